@@ -2,6 +2,7 @@
 #ifndef RSP_BASE_STATUS_H
 #define RSP_BASE_STATUS_H
 
+#include <inttypes.h>
 #include <ringspan/base.h>
 
 enum { RSP_ERROR_BYTES = 1024 };

@@ -1,0 +1,114 @@
+/* The CPU kernels, and what a rank needs to run them: threads, scratch memory and an instruction set.
+ * No kernel allocates or fails, and none gives other bits with another number of threads. */
+#ifndef RSP_KERNEL_KERNEL_H
+#define RSP_KERNEL_KERNEL_H
+
+#include <ringspan/tensor.h>
+
+#include "base/block.h"
+#include "base/half.h"
+#include "base/pool.h"
+
+/* [tokens, heads, width], with strides in elements. */
+typedef struct rsp_array {
+    void *data;
+    rsp_type type;
+    int64_t tokens, heads, width;
+    int64_t token_stride, head_stride;
+} rsp_array;
+
+static inline void *rsp_array_at(const rsp_array *array, int64_t token, int64_t head) {
+    return (char *)array->data +
+           (token * array->token_stride + head * array->head_stride) * rsp_type_bytes(array->type);
+}
+
+/* Element (i, j) is data[i * row_stride + j * column_stride], and one of the strides is 1. */
+typedef struct rsp_matrix {
+    const float *data;
+    int64_t row_stride, column_stride;
+} rsp_matrix;
+
+static inline rsp_matrix rsp_by_rows(const float *data, int64_t stride) {
+    return (rsp_matrix){data, stride, 1};
+}
+static inline rsp_matrix rsp_transposed(const float *data, int64_t stride) {
+    return (rsp_matrix){data, 1, stride};
+}
+
+/* c[rows, columns] = a[rows, depth] b[depth, columns], or += it. A row's bits depend on no other row. */
+typedef struct rsp_product {
+    int64_t rows, columns, depth;
+    rsp_matrix a, b;
+    float *c;
+    int64_t c_stride;
+    bool add;
+} rsp_product;
+
+/* One batch of keys for a rank's queries. Both directions add to what earlier batches left, from zeros. */
+typedef struct rsp_attend {
+    const rsp_block *blocks; /* disjoint, and sorted by rsp_blocks_sort */
+    int64_t block_count;
+    int64_t first_head; /* the model's index of q's head 0; the arrays of keys start at that head's KV head */
+    int64_t heads_per_kv;     /* in the whole model */
+    const rsp_scores *scores; /* with the scale filled in */
+    rsp_array q, k, v;
+    /* Forward: the fp32 output before division, and [maximum in units of log 2, sum] for each query and head.
+     * Backward: the output's gradient, and [log-sum-exp, delta], which prepare_backward makes. */
+    rsp_array out, statistics;
+    rsp_array dq, dk, dv; /* fp32 */
+} rsp_attend;
+
+typedef struct rsp_cpu rsp_cpu;
+
+typedef struct rsp_kernels {
+    void (*product)(rsp_cpu *cpu, const rsp_product *product);
+    void (*attend_forward)(rsp_cpu *cpu, const rsp_attend *attend);
+    void (*attend_backward)(rsp_cpu *cpu, const rsp_attend *attend);
+    /* Ends the forward pass: divides `sums` into `out`, which may be the same array. */
+    void (*finish_forward)(rsp_cpu *cpu, const rsp_array *sums, const rsp_array *statistics,
+                           const float *sinks, const rsp_array *out, const rsp_array *lse);
+    /* delta = out . d_out - d_lse, where d_lse may have no data. */
+    void (*prepare_backward)(rsp_cpu *cpu, const rsp_array *out, const rsp_array *d_out, const rsp_array *lse,
+                             const rsp_array *d_lse, const rsp_array *statistics);
+    /* From those statistics, on the calling thread. */
+    void (*sink_gradient)(const rsp_array *statistics, const float *sinks, float *d_sinks);
+    /* to = from, in the same type or from fp32; to += from, in fp32; to = 0. */
+    void (*copy)(rsp_cpu *cpu, const rsp_array *to, const rsp_array *from);
+    void (*add)(rsp_cpu *cpu, const rsp_array *to, const rsp_array *from);
+    void (*clear)(rsp_cpu *cpu, const rsp_array *to);
+    /* On the calling thread: turns logits into weight times their softmax, and returns their log-sum-exp. */
+    double (*softmax)(float *logits, int64_t count, float weight);
+} rsp_kernels;
+
+enum { RSP_SCRATCH_FLOATS = 1 << 19 }; /* for each thread */
+
+/* How far a thread has come in the backward pass; see simd/backward.h. */
+typedef struct rsp_progress {
+    _Alignas(64) _Atomic int64_t task;
+    _Atomic int64_t key_row;
+} rsp_progress;
+
+struct rsp_cpu {
+    int isa; /* an index in the build's list, RSP_EACH_ISA */
+    const rsp_kernels *kernels;
+    rsp_pool *pool;
+    float *scratch;
+    rsp_progress *progress;
+    /* If set, attention calls it on the calling thread between tiles, so that transfers move meanwhile. */
+    void (*poll)(void *context);
+    void *poll_context;
+};
+
+/* `isa` names an instruction set. For NULL it is the variable RINGSPAN_ISA, or else the best that runs here.
+ */
+rsp_status rsp_cpu_create(int threads, const char *isa, rsp_cpu **cpu);
+void rsp_cpu_destroy(rsp_cpu *cpu);
+
+/* The build's instruction sets, best first, whether this processor has them or not. NULL after the last. */
+const char *rsp_isa_name(int isa);
+
+static inline float *rsp_cpu_scratch(const rsp_cpu *cpu, int thread) {
+    return cpu->scratch + (int64_t)thread * RSP_SCRATCH_FLOATS;
+}
+
+#endif

@@ -1,0 +1,124 @@
+/* The dense product. A task packs a block of b into panels that stay in the second-level cache, and sweeps
+ * rows of a across them. Only the depth is cut in a way that changes sums, and its cuts depend on it alone.
+ */
+#ifndef RSP_KERNEL_SIMD_PRODUCT_H
+#define RSP_KERNEL_SIMD_PRODUCT_H
+
+#include "kernel/simd/tile.h"
+
+enum {
+    BLOCK_DEPTH = 384,
+    BLOCK_COLUMNS = LANES >= 16 ? 320 : 160,
+    BAND_ROWS = 48, /* of a transposed a, copied at once: whole tiles and whole cache lines */
+    FEWEST_TASK_ROWS = 192,
+};
+
+typedef struct product_job {
+    rsp_cpu *cpu;
+    const rsp_product *product;
+    int64_t row_parts, column_parts;
+} product_job;
+
+/* Part `part` of `parts`, cut at multiples of `unit`. */
+static rsp_range part_of(int64_t total, int64_t unit, int64_t parts, int64_t part) {
+    int64_t units = rsp_divide_up(total, unit);
+    return (rsp_range){rsp_cut(units, parts, part) * unit,
+                       rsp_min(rsp_cut(units, parts, part + 1) * unit, total)};
+}
+
+static const float *element(rsp_matrix matrix, int64_t row, int64_t column) {
+    return matrix.data + row * matrix.row_stride + column * matrix.column_stride;
+}
+
+/* Panels of [depth][TILE_COLUMNS], one after the other. */
+static void pack_panels(float *panels, rsp_matrix b, rsp_range depths, rsp_range columns) {
+    int64_t depth = rsp_length(depths), width = rsp_length(columns);
+    if (b.column_stride == 1) {
+        for (int64_t k = 0; k < depth; k++) {
+            const float *row = element(b, depths.start + k, columns.start);
+            for (int64_t j = 0; j < width; j += LANES)
+                vec_store(panels + (j / TILE_COLUMNS * depth + k) * TILE_COLUMNS + j % TILE_COLUMNS,
+                          vec_get(row + j, width - j));
+        }
+        return;
+    }
+    for (int64_t j = 0; j < width; j += TILE_COLUMNS) {
+        if (width - j < TILE_COLUMNS)
+            memset(panels + j * depth, 0, (size_t)depth * TILE_COLUMNS * sizeof *panels);
+        transpose(panels + j * depth, TILE_COLUMNS, element(b, depths.start, columns.start + j),
+                  b.column_stride, rsp_min(width - j, TILE_COLUMNS), depth);
+    }
+}
+
+/* A tile whose last vector would reach past the end of c's rows. */
+static void multiply_at_edge(rsp_product piece) {
+    float sums[TILE_ROWS][TILE_COLUMNS], *c = piece.c;
+    rsp_product inside = piece;
+    inside.c = sums[0], inside.c_stride = TILE_COLUMNS, inside.add = false;
+    multiply(&inside);
+    for (int64_t i = 0; i < piece.rows; i++, c += piece.c_stride)
+        for (int64_t j = 0; j < piece.columns; j++) c[j] = piece.add ? sums[i][j] + c[j] : sums[i][j];
+}
+
+/* `band.b` is the packed panels. */
+static void multiply_band(const rsp_product *band) {
+    rsp_product piece = *band;
+    for (int64_t i = 0; i < band->rows; i += TILE_ROWS) {
+        piece.rows = rsp_min(band->rows - i, TILE_ROWS);
+        piece.a.data = element(band->a, i, 0);
+        for (int64_t j = 0; j < band->columns; j += TILE_COLUMNS) {
+            piece.columns = rsp_min(band->columns - j, TILE_COLUMNS);
+            piece.b.data = band->b.data + j * band->depth;
+            piece.c = band->c + i * band->c_stride + j;
+            for (int64_t row = 0; row < piece.rows; row++)
+                for (int64_t at = 0; at < piece.columns; at += LINE_FLOATS)
+                    __builtin_prefetch(piece.c + row * piece.c_stride + at, 1);
+            if (piece.columns % LANES == 0)
+                multiply(&piece);
+            else
+                multiply_at_edge(piece);
+        }
+    }
+}
+
+static void product_task(void *context, int64_t task, int thread) {
+    const product_job *job = context;
+    const rsp_product *p = job->product;
+    rsp_range rows = part_of(p->rows, BAND_ROWS, job->row_parts, task / job->column_parts);
+    rsp_range columns = part_of(p->columns, TILE_COLUMNS, job->column_parts, task % job->column_parts);
+    float *copy = rsp_cpu_scratch(job->cpu, thread), *panels = copy + (int64_t)BLOCK_DEPTH * BAND_ROWS;
+    int64_t depth_parts = rsp_max(rsp_divide_up(p->depth, BLOCK_DEPTH), 1);
+
+    for (int64_t part = 0; part < depth_parts; part++) {
+        rsp_range depths = part_of(p->depth, LINE_FLOATS, depth_parts, part);
+        pack_panels(panels, p->b, depths, columns);
+        for (int64_t row = rows.start; row < rows.end; row += BAND_ROWS) {
+            rsp_product band = {.rows = rsp_min(rows.end - row, BAND_ROWS),
+                                .columns = rsp_length(columns),
+                                .depth = rsp_length(depths),
+                                .a = {element(p->a, row, depths.start), p->a.row_stride, p->a.column_stride},
+                                .b = rsp_by_rows(panels, TILE_COLUMNS),
+                                .c = p->c + row * p->c_stride + columns.start,
+                                .c_stride = p->c_stride,
+                                .add = p->add || part > 0};
+            if (p->a.column_stride != 1) {
+                for (int64_t k = 0; k < band.depth; k++)
+                    scale_row(copy + k * BAND_ROWS, element(band.a, 0, k), band.rows, 1);
+                band.a = rsp_transposed(copy, BAND_ROWS);
+            }
+            multiply_band(&band);
+        }
+    }
+}
+
+static void dense_product(rsp_cpu *cpu, const rsp_product *product) {
+    if (product->rows == 0 || product->columns == 0) return;
+    int64_t threads = rsp_pool_threads(cpu->pool);
+    product_job job = {cpu, product, 1, rsp_divide_up(product->columns, BLOCK_COLUMNS)};
+    /* Each part of the rows packs b again, so they are cut only as far as sharing the work needs. */
+    int64_t most_parts = rsp_max(product->rows / FEWEST_TASK_ROWS, 1);
+    if (job.column_parts < 8 * threads) job.row_parts = rsp_min(threads, most_parts);
+    rsp_pool_run(cpu->pool, job.row_parts * job.column_parts, product_task, &job);
+}
+
+#endif
