@@ -1,0 +1,113 @@
+/* Planning: which rank holds which tokens (the layout), and what a rank does with them (its plan).
+ * It is pure, with no I/O and no peers, so one process can look at any rank of any degree.
+ * Layouts and plans never change once made, and outlive what they were made from. */
+#ifndef RINGSPAN_PLAN_H
+#define RINGSPAN_PLAN_H
+
+#include <ringspan/mask.h>
+
+RSP_BEGIN_DECLARATIONS
+
+typedef struct rsp_layout rsp_layout;
+typedef struct rsp_plan rsp_plan;
+
+typedef enum rsp_layout_kind {
+    RSP_LAYOUT_AUTO = 0,         /* the cheapest of the others under the cost model */
+    RSP_LAYOUT_CONTIGUOUS,       /* one run a rank */
+    RSP_LAYOUT_ZIGZAG,           /* of 2P chunks, rank r has chunks r and 2P - 1 - r */
+    RSP_LAYOUT_ZIGZAG_DOCUMENTS, /* the same inside each document */
+    RSP_LAYOUT_BALANCED,         /* equal tokens and equal work, cut where few keys cross */
+    RSP_LAYOUT_CUSTOM,           /* made by rsp_layout_from_runs */
+} rsp_layout_kind;
+
+typedef enum rsp_strategy {
+    RSP_STRATEGY_AUTO = 0,  /* the cheapest of the others under the cost model */
+    RSP_STRATEGY_RING,      /* keys arrive from one owner at a time */
+    RSP_STRATEGY_ALLGATHER, /* keys arrive from all owners at once */
+    RSP_STRATEGY_ALLTOALL,  /* ranks trade tokens for heads (Ulysses) */
+    RSP_STRATEGY_HYBRID,    /* that trade inside teams of consecutive ranks, and a ring across the teams */
+} rsp_strategy;
+
+typedef struct rsp_shape {
+    int64_t heads, kv_heads; /* kv_heads divides heads */
+    int64_t dim, value_dim;  /* 1 to 256 */
+    rsp_type type;           /* of q, k, v, the output and their gradients */
+} rsp_shape;
+
+/* Start from RSP_PLAN_DEFAULTS. The last five describe the machine to the cost model. */
+typedef struct rsp_plan_options {
+    size_t size;
+    rsp_strategy strategy;
+    int ulysses_degree; /* the ranks in a team of `hybrid`; 0 leaves it to the cost model */
+    int64_t
+        key_budget; /* the most bytes that a rank holds of travelling keys and gradients; 0 for no limit */
+    int64_t ranks_per_node;           /* 0 if all are on one node */
+    double flops;                     /* a rank's, in attention */
+    double bandwidth, node_bandwidth; /* bytes a second into a rank: from other nodes, and from its own */
+    double latency;                   /* seconds a message */
+} rsp_plan_options;
+
+#define RSP_PLAN_DEFAULTS \
+    { sizeof(rsp_plan_options), RSP_STRATEGY_AUTO, 0, 0, 0, 2e11, 3e9, 1e10, 5e-6 }
+
+/* Rank `rank` holds tokens [start, end). */
+typedef struct rsp_run {
+    int64_t start, end;
+    int rank;
+} rsp_run;
+
+/* One layout for all of a model's layers. `masks` has an entry for each layer, or one for all.
+ * Only RSP_LAYOUT_AUTO looks at `shape` and `options`. `options` may be NULL, and `shape` too for other
+ * kinds. */
+RSP_API rsp_status rsp_layout_create(rsp_layout_kind kind, const rsp_mask *const *masks, int64_t mask_count,
+                                     int degree, const rsp_shape *shape, const rsp_plan_options *options,
+                                     rsp_layout **layout);
+
+/* The caller's own. The runs cover each token once, and a rank keeps its runs in the order given. */
+RSP_API rsp_status rsp_layout_from_runs(int64_t tokens, int degree, const rsp_run *runs, int64_t count,
+                                        rsp_layout **layout);
+
+RSP_API void rsp_layout_destroy(rsp_layout *layout);
+
+/* Never RSP_LAYOUT_AUTO: what it came to. */
+RSP_API rsp_layout_kind rsp_layout_kind_of(const rsp_layout *layout);
+
+/* A shard may be uneven or empty. Both give a count of -1 for a rank that the layout does not have. */
+RSP_API int64_t rsp_layout_tokens(const rsp_layout *layout, int rank);
+RSP_API const rsp_run *rsp_layout_runs(const rsp_layout *layout, int rank, int64_t *count);
+
+/* Copies a rank's part out of an array with `token_bytes` for each token. See also rsp_unshard. */
+RSP_API rsp_status rsp_shard(const rsp_layout *layout, int rank, const void *whole, int64_t token_bytes,
+                             void *shard);
+
+/* One rank's steps, forward and backward. `options` may be NULL. */
+RSP_API rsp_status rsp_plan_create(const rsp_mask *mask, const rsp_layout *layout, int rank,
+                                   const rsp_shape *shape, const rsp_plan_options *options, rsp_plan **plan);
+RSP_API void rsp_plan_destroy(rsp_plan *plan);
+
+typedef struct rsp_pass_summary {
+    int64_t bytes_sent, bytes_received;
+    int64_t buffer_bytes, key_buffer_bytes; /* all working memory, and the part that `key_budget` limits */
+} rsp_pass_summary;
+
+typedef struct rsp_plan_summary {
+    rsp_strategy strategy; /* never RSP_STRATEGY_AUTO: what it came to */
+    int ulysses_degree;
+    int64_t tokens;        /* that the rank holds */
+    int64_t pairs, heads;  /* it computes so many pairs for each of so many heads */
+    int64_t keys_received; /* in the forward pass, in tokens */
+    rsp_pass_summary forward, backward;
+} rsp_plan_summary;
+
+RSP_API const rsp_plan_summary *rsp_plan_summarize(const rsp_plan *plan);
+
+/* The cost model's seconds for forward plus backward. Replaces what `options` leaves open by its choice. */
+RSP_API rsp_status rsp_predict(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
+                               rsp_plan_options *options, double *seconds);
+
+/* Shows of all ranks' plans that each pair of the mask is computed once for each head, each send has its
+ * receive, no rank waits for ever, and no buffer is touched while a transfer uses it. */
+RSP_API rsp_status rsp_plan_verify(const rsp_plan *const *plans, int degree);
+
+RSP_END_DECLARATIONS
+#endif

@@ -1,0 +1,59 @@
+/* Checks what a plan is made from. */
+#include <math.h>
+#include <ringspan/tensor.h>
+
+#include "base/options.h"
+#include "plan/cost.h"
+
+enum { MAX_HEADS = 1 << 16 };
+
+static rsp_status check_shape(const rsp_shape *shape) {
+    if (!shape) return RSP_FAIL(RSP_INVALID, "the shape is NULL");
+    if (shape->heads < 1 || shape->heads > MAX_HEADS || shape->kv_heads < 1 ||
+        shape->heads % shape->kv_heads != 0)
+        return RSP_FAIL(RSP_INVALID,
+                        "%" PRId64 " heads over %" PRId64
+                        " KV heads: both must be 1 to %d, and the second must divide the first",
+                        shape->heads, shape->kv_heads, MAX_HEADS);
+    if (shape->dim < 1 || shape->dim > RSP_MAX_HEAD_DIM || shape->value_dim < 1 ||
+        shape->value_dim > RSP_MAX_HEAD_DIM)
+        return RSP_FAIL(RSP_INVALID, "head sizes %" PRId64 " (keys) and %" PRId64 " (values) must be 1 to %d",
+                        shape->dim, shape->value_dim, RSP_MAX_HEAD_DIM);
+    if ((unsigned)shape->type > RSP_F16) return RSP_FAIL(RSP_INVALID, "%d is not a type", (int)shape->type);
+    return RSP_OK;
+}
+
+static bool is_rate(double value) { return value >= 1 && isfinite(value); }
+
+rsp_status rsp_take_plan_inputs(const rsp_shape *shape, const rsp_plan_options *given, int degree,
+                                rsp_plan_options *options) {
+    RSP_TRY(check_shape(shape));
+    *options = (rsp_plan_options)RSP_PLAN_DEFAULTS;
+    RSP_TRY(rsp_take_options(options, given, "RSP_PLAN_DEFAULTS"));
+    rsp_strategy strategy = options->strategy;
+    int team = options->ulysses_degree, implied = strategy == RSP_STRATEGY_ALLTOALL ? degree : 1;
+    if ((unsigned)strategy > RSP_STRATEGY_HYBRID)
+        return RSP_FAIL(RSP_INVALID, "%d is not a strategy", (int)strategy);
+    if (team < 0 || team > degree)
+        return RSP_FAIL(RSP_INVALID, "the Ulysses degree is %d, but must be 1 to the degree, %d", team,
+                        degree);
+    if (team != 0 && team != implied && strategy != RSP_STRATEGY_HYBRID && strategy != RSP_STRATEGY_AUTO)
+        return RSP_FAIL(RSP_INVALID, "a Ulysses degree of %d needs the hybrid strategy", team);
+    if (options->key_budget < 0 || options->ranks_per_node < 0)
+        return RSP_FAIL(RSP_INVALID, "the key budget and the ranks per node cannot be negative");
+    if (!is_rate(options->flops) || !is_rate(options->bandwidth) || !is_rate(options->node_bandwidth) ||
+        !is_rate(1 + options->latency))
+        return RSP_FAIL(
+            RSP_INVALID,
+            "flops and bandwidths must be finite and at least 1, and latency finite and at least 0");
+    return RSP_OK;
+}
+
+rsp_status rsp_take_all_inputs(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
+                               const rsp_plan_options *given, rsp_plan_options *options) {
+    if (!mask || !layout) return RSP_FAIL(RSP_INVALID, "the %s is NULL", mask ? "layout" : "mask");
+    if (mask->tokens != layout->tokens)
+        return RSP_FAIL(RSP_INVALID, "the mask has %" PRId64 " tokens, but the layout %" PRId64, mask->tokens,
+                        layout->tokens);
+    return rsp_take_plan_inputs(shape, given, layout->degree, options);
+}

@@ -1,0 +1,39 @@
+/* Inside a layout: the same runs in two orders. */
+#ifndef RSP_PLAN_LAYOUT_H
+#define RSP_PLAN_LAYOUT_H
+
+#include <ringspan/plan.h>
+
+#include "plan/mask.h"
+
+enum { RSP_MAX_DEGREE = 1 << 20 };
+
+typedef RSP_LIST(rsp_run) rsp_run_list;
+
+struct rsp_layout {
+    rsp_layout_kind kind;
+    int64_t tokens, run_count;
+    int degree;
+    rsp_run *by_rank;     /* each rank's in the order of its rows */
+    rsp_run *by_start;    /* ascending */
+    int64_t *first_run;   /* [degree + 1]: where a rank's runs start in `by_rank` */
+    int64_t *first_token; /* [degree + 1]: the tokens of all lower ranks */
+    int64_t largest_shard;
+    uint64_t hash;
+};
+
+/* The tokens of a range of ranks. */
+static inline int64_t rsp_tokens_of(const rsp_layout *layout, rsp_range ranks) {
+    return layout->first_token[ranks.end] - layout->first_token[ranks.start];
+}
+
+/* A model's distinct masks, each with the number of layers that use it. */
+typedef struct rsp_weighted_mask {
+    const rsp_mask *mask;
+    int64_t layers;
+} rsp_weighted_mask;
+
+/* Appends the runs of the balanced layout, ascending for each rank. */
+rsp_status rsp_balance(const rsp_weighted_mask *masks, int64_t mask_count, int degree, rsp_run_list *runs);
+
+#endif

@@ -1,0 +1,42 @@
+/* Inside a mask: disjoint blocks, whatever it was made from. */
+#ifndef RSP_PLAN_MASK_H
+#define RSP_PLAN_MASK_H
+
+#include "base/block.h"
+#include "base/memory.h"
+#include "base/sorted.h"
+
+/* So that every count of pairs fits 63 bits. */
+#define RSP_MAX_TOKENS ((int64_t)1 << 31)
+
+typedef RSP_LIST(rsp_block) rsp_block_list;
+typedef RSP_LIST(rsp_range) rsp_range_list;
+
+typedef struct rsp_document {
+    rsp_range tokens;
+    int64_t position; /* of its first token */
+} rsp_document;
+
+struct rsp_mask {
+    _Atomic int64_t owners; /* plans point into `words` */
+    int64_t tokens, pairs;
+    rsp_block_list blocks; /* sorted */
+    RSP_LIST(rsp_document) documents;
+    RSP_LIST(uint64_t) words; /* of the blocks that have bits */
+    uint64_t lengths_hash, hash;
+};
+
+/* Making a mask: start, add slices and documents, and end with the status so far. A failure destroys it. */
+rsp_status rsp_mask_start(rsp_mask **mask);
+rsp_status rsp_mask_add(rsp_mask *mask, rsp_slice slice);
+rsp_status rsp_mask_end(rsp_mask **mask, rsp_status status);
+
+rsp_mask *rsp_mask_share(const rsp_mask *mask);
+
+/* The part of `block` that lies in `slice`, where rows are indices. */
+bool rsp_block_within(const rsp_block *block, rsp_slice slice, rsp_block *part);
+
+/* Fails, naming a pair, if two blocks of a sorted list share one. */
+rsp_status rsp_check_disjoint(const rsp_block *blocks, int64_t count);
+
+#endif

@@ -1,0 +1,86 @@
+/* A predicate is evaluated once, into tiles of 64 by 64. Empty tiles vanish, full ones are plain blocks, and
+ * partial ones are blocks with bits. Neighbours of one kind in a row of tiles become one block. */
+#include "plan/mask.h"
+
+typedef enum fill { EMPTY, PARTIAL, FULL } fill;
+
+typedef struct filter {
+    rsp_predicate *keep;
+    void *context;
+    rsp_mask *mask;
+    uint64_t *words; /* of the current row of tiles, by key */
+} filter;
+
+static fill evaluate(const filter *f, const rsp_block *row, rsp_range keys) {
+    int64_t first = row->slice.q0 / RSP_BIT_TILE * RSP_BIT_TILE;
+    bool any = false, all = true;
+    for (int64_t key = keys.start; key < keys.end; key++) {
+        uint64_t viewers = rsp_block_viewers(row, key, first), kept = 0;
+        for (uint64_t rest = viewers; rest; rest &= rest - 1) {
+            int bit = __builtin_ctzll(rest);
+            if (f->keep(f->context, first + bit, key)) kept |= (uint64_t)1 << bit;
+        }
+        f->words[key] = kept;
+        any |= kept != 0;
+        all &= kept == viewers && !row->bits;
+    }
+    return !any ? EMPTY : all ? FULL : PARTIAL;
+}
+
+/* `words` may still move, so a partial block only marks that it has bits. */
+static rsp_status add_tiles(const filter *f, const rsp_block *row, rsp_range keys, fill kind) {
+    rsp_block block;
+    if (kind == EMPTY || !rsp_block_clip(row, RSP_ALL_ROWS, keys, &block)) return RSP_OK;
+    block.bits = kind == PARTIAL ? f->words : NULL;
+    for (int64_t key = block.slice.k0; kind == PARTIAL && key < block.slice.k1; key++)
+        RSP_TRY(RSP_PUSH(f->mask->words, f->words[key]));
+    return RSP_PUSH(f->mask->blocks, block);
+}
+
+static rsp_status add_row(const filter *f, const rsp_block *row) {
+    rsp_range run = {row->slice.k0, row->slice.k0};
+    fill run_kind = EMPTY;
+    while (run.end < row->slice.k1) {
+        rsp_range keys = {run.end, rsp_min(rsp_round_up(run.end + 1, RSP_BIT_TILE), row->slice.k1)};
+        fill kind = evaluate(f, row, keys);
+        if (kind != run_kind) {
+            RSP_TRY(add_tiles(f, row, run, run_kind));
+            run.start = keys.start, run_kind = kind;
+        }
+        run.end = keys.end;
+    }
+    return add_tiles(f, row, run, run_kind);
+}
+
+static rsp_status add_filtered(filter *f, const rsp_mask *base) {
+    if (!base || !f->keep) return RSP_FAIL(RSP_INVALID, "rsp_mask_filter needs a mask and a predicate");
+    rsp_mask *mask = f->mask;
+    mask->tokens = base->tokens;
+    RSP_TRY(RSP_NEW(f->words, base->tokens));
+    for (int64_t i = 0; i < base->documents.count; i++)
+        RSP_TRY(RSP_PUSH(mask->documents, base->documents.items[i]));
+    for (int64_t i = 0; i < base->blocks.count; i++) {
+        const rsp_block *block = &base->blocks.items[i];
+        for (int64_t q = block->slice.q0 / RSP_BIT_TILE * RSP_BIT_TILE; q < block->slice.q1;
+             q += RSP_BIT_TILE) {
+            rsp_block row;
+            if (rsp_block_clip(block, (rsp_range){q, q + RSP_BIT_TILE}, RSP_ALL_ROWS, &row))
+                RSP_TRY(add_row(f, &row));
+        }
+    }
+    for (int64_t i = 0, word = 0; i < mask->blocks.count; i++) {
+        rsp_block *block = &mask->blocks.items[i];
+        if (!block->bits) continue;
+        block->bits = mask->words.items + word;
+        word += block->slice.k1 - block->slice.k0;
+    }
+    return RSP_OK;
+}
+
+rsp_status rsp_mask_filter(const rsp_mask *base, rsp_predicate *keep, void *context, rsp_mask **mask) {
+    RSP_TRY(rsp_mask_start(mask));
+    filter f = {keep, context, *mask, NULL};
+    rsp_status status = add_filtered(&f, base);
+    free(f.words);
+    return rsp_mask_end(mask, status);
+}

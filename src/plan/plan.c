@@ -1,0 +1,136 @@
+/* A rank's plan: what comes before and after the stages in each direction. */
+#include <math.h>
+
+#include "plan/cost.h"
+#include "plan/planner.h"
+
+static rsp_status add_forward(rsp_planner *p) {
+    rsp_view out = rsp_own(p, RSP_OUT), lse = rsp_own(p, RSP_LSE);
+    rsp_operands o = {0};
+    RSP_TRY(rsp_add_trade_in(p, rsp_own(p, RSP_Q), &o.q));
+    o.out = rsp_pooled_result(p, out, RSP_F32);
+    o.statistics = rsp_take_scratch(p->pass, RSP_F32, o.q.tokens, o.q.heads, 2);
+    RSP_TRY(rsp_add_clear(p->pass, o.out));
+    RSP_TRY(rsp_add_clear(p->pass, o.statistics));
+
+    RSP_TRY(rsp_add_stages(p, &o, (rsp_range){0, p->pass->transfers}));
+
+    rsp_view pooled_out = out.type == RSP_F32 ? o.out : rsp_pooled_result(p, out, out.type);
+    rsp_view pooled_lse = rsp_pooled_result(p, lse, RSP_F32);
+    RSP_TRY(rsp_add_step(p->pass, RSP_FINISH, (rsp_view[]){o.out, o.statistics, pooled_out, pooled_lse}, 4,
+                         (rsp_range){0, 0}));
+    RSP_TRY(rsp_add_trade_out(p, pooled_out, out));
+    return rsp_add_trade_out(p, pooled_lse, lse);
+}
+
+/* Gradients are summed in fp32: in the caller's tensor if it is that. */
+static rsp_view sums_for(rsp_planner *p, rsp_view own) {
+    return own.type == RSP_F32 ? own : rsp_take_scratch(p->pass, RSP_F32, own.tokens, own.heads, own.width);
+}
+
+static rsp_status add_backward(rsp_planner *p) {
+    rsp_view d_out = rsp_own(p, RSP_D_OUT), dq = rsp_own(p, RSP_DQ);
+    rsp_view dk = rsp_own(p, RSP_DK), dv = rsp_own(p, RSP_DV);
+    rsp_view statistics = rsp_take_scratch(p->pass, RSP_F32, d_out.tokens, d_out.heads, 2);
+    rsp_view prepared[] = {rsp_own(p, RSP_OUT), d_out, rsp_own(p, RSP_LSE), rsp_own(p, RSP_D_LSE),
+                           statistics};
+    RSP_TRY(rsp_add_step(p->pass, RSP_PREPARE, prepared, RSP_COUNT(prepared), (rsp_range){0, 0}));
+
+    rsp_operands o;
+    RSP_TRY(rsp_add_trade_in(p, rsp_own(p, RSP_Q), &o.q));
+    RSP_TRY(rsp_add_trade_in(p, d_out, &o.out));
+    RSP_TRY(rsp_add_trade_in(p, statistics, &o.statistics));
+    o.dq = rsp_pooled_result(p, dq, RSP_F32);
+    o.dk = sums_for(p, dk);
+    o.dv = sums_for(p, dv);
+    RSP_TRY(rsp_add_clear(p->pass, o.dq));
+    RSP_TRY(rsp_add_clear(p->pass, o.dk));
+    RSP_TRY(rsp_add_clear(p->pass, o.dv));
+
+    RSP_TRY(rsp_add_stages(p, &o, (rsp_range){0, p->pass->transfers}));
+
+    RSP_TRY(rsp_add_trade_out(p, o.dq, dq));
+    RSP_TRY(rsp_add_copy(p->pass, dk, o.dk));
+    return rsp_add_copy(p->pass, dv, o.dv);
+}
+
+static rsp_pass_summary summarize_pass(const rsp_pass *pass) {
+    rsp_pass_summary summary = {0};
+    for (int64_t i = 0; i < pass->steps.count; i++) {
+        const rsp_step *step = &pass->steps.items[i];
+        if (step->kind != RSP_SEND && step->kind != RSP_RECEIVE) continue;
+        *(step->kind == RSP_SEND ? &summary.bytes_sent : &summary.bytes_received) +=
+            rsp_length(rsp_view_bytes(pass->views.items[step->views.start]));
+    }
+    for (int buffer = RSP_TENSORS; buffer < RSP_SCRATCH; buffer++)
+        summary.key_buffer_bytes += pass->buffer_bytes[buffer];
+    summary.buffer_bytes = summary.key_buffer_bytes + pass->buffer_bytes[RSP_SCRATCH];
+    return summary;
+}
+
+static void summarize(const rsp_planner *p, const rsp_plan_options *options, rsp_plan *plan) {
+    rsp_plan_summary *summary = &plan->summary;
+    *summary = (rsp_plan_summary){.strategy = options->strategy,
+                                  .ulysses_degree = options->ulysses_degree,
+                                  .tokens = rsp_layout_tokens(p->layout, p->rank),
+                                  .heads = rsp_length(p->heads),
+                                  .forward = summarize_pass(&plan->forward),
+                                  .backward = summarize_pass(&plan->backward)};
+    if (summary->heads == 0) return;
+    for (int64_t i = 0; i < p->needs.blocks.count; i++)
+        summary->pairs += rsp_block_pairs(&p->needs.blocks.items[i]);
+    for (int owner = 0; owner < plan->degree; owner++)
+        summary->keys_received += owner == p->rank ? 0 : p->needs.reads[owner].tokens;
+}
+
+static rsp_status fill(rsp_plan *plan, rsp_planner *p, const rsp_plan_options *options) {
+    p->members = rsp_members(&p->teams, p->rank / p->teams.size);
+    p->heads = rsp_heads_of(&p->teams, p->shape, p->rank);
+    p->kv_heads = rsp_kv_heads_of(&p->teams, p->shape, p->rank);
+    plan->first_head = p->heads.start;
+    RSP_TRY(rsp_needs_find(plan->mask, p->layout, &p->teams, p->rank, &p->needs));
+    for (int backward = 0; backward < 2; backward++) {
+        p->pass = backward ? &plan->backward : &plan->forward;
+        p->backward = backward;
+        p->rounds = rsp_rounds(&p->teams, p->layout, p->shape, options->key_budget, backward);
+        RSP_TRY(backward ? add_backward(p) : add_forward(p));
+    }
+    summarize(p, options, plan);
+    return RSP_OK;
+}
+
+rsp_status rsp_plan_create(const rsp_mask *mask, const rsp_layout *layout, int rank, const rsp_shape *shape,
+                           const rsp_plan_options *options, rsp_plan **plan) {
+    *plan = NULL;
+    rsp_plan_options chosen;
+    RSP_TRY(rsp_take_all_inputs(mask, layout, shape, options, &chosen));
+    if (rank < 0 || rank >= layout->degree)
+        return RSP_FAIL(RSP_INVALID, "a layout of degree %d has no rank %d", layout->degree, rank);
+    RSP_TRY(rsp_choose_strategy(mask, layout, shape, &chosen, INFINITY, NULL));
+    RSP_TRY(RSP_NEW(*plan, 1));
+    **plan = (rsp_plan){.mask = rsp_mask_share(mask),
+                        .layout_hash = layout->hash,
+                        .rank = rank,
+                        .degree = layout->degree,
+                        .shape = *shape,
+                        .key_budget = chosen.key_budget};
+    rsp_planner planner = {
+        .layout = layout, .shape = shape, .teams = rsp_teams_of(layout->degree, &chosen), .rank = rank};
+    rsp_status status = fill(*plan, &planner, &chosen);
+    rsp_needs_free(&planner.needs);
+    if (status != RSP_OK) {
+        rsp_plan_destroy(*plan);
+        *plan = NULL;
+    }
+    return status;
+}
+
+void rsp_plan_destroy(rsp_plan *plan) {
+    if (!plan) return;
+    rsp_mask_destroy(plan->mask);
+    rsp_pass_free(&plan->forward);
+    rsp_pass_free(&plan->backward);
+    free(plan);
+}
+
+const rsp_plan_summary *rsp_plan_summarize(const rsp_plan *plan) { return &plan->summary; }

@@ -1,0 +1,44 @@
+/* What the three parts of the planner share: plan.c puts a pass together, stages.c moves the keys, and
+ * trade.c moves a team's queries. */
+#ifndef RSP_PLAN_PLANNER_H
+#define RSP_PLAN_PLANNER_H
+
+#include "plan/needs.h"
+#include "plan/steps.h"
+
+typedef struct rsp_planner {
+    const rsp_layout *layout;
+    const rsp_shape *shape;
+    rsp_teams teams;
+    int rank;
+    rsp_range members, heads, kv_heads; /* of this rank's team, and what it computes */
+    rsp_needs needs;
+
+    rsp_pass *pass;
+    bool backward;
+    int64_t rounds;
+} rsp_planner;
+
+static inline rsp_view rsp_own(const rsp_planner *planner, rsp_place tensor) {
+    return rsp_tensor_view(planner->shape, rsp_layout_tokens(planner->layout, planner->rank), tensor);
+}
+
+/* What the stages attend with. The first four have the team's tokens and this rank's heads; dk and dv have
+ * this rank's tokens and all KV heads. Forward has no gradients. */
+typedef struct rsp_operands {
+    rsp_view q, out, statistics, dq;
+    rsp_view dk, dv;
+} rsp_operands;
+
+/* Brings in every key that the team sees, attends to it, and in backward sends its gradient home.
+ * `pending` are transfers that must end before the first key is attended to. */
+rsp_status rsp_add_stages(rsp_planner *planner, const rsp_operands *operands, rsp_range pending);
+
+/* Starts to trade [own tokens, all heads] for [the team's tokens, own heads]. The caller waits. */
+rsp_status rsp_add_trade_in(rsp_planner *planner, rsp_view own, rsp_view *pooled);
+
+/* A place for results with the team's tokens and own heads, and the trade that brings them to `own`. */
+rsp_view rsp_pooled_result(rsp_planner *planner, rsp_view own, rsp_type type);
+rsp_status rsp_add_trade_out(rsp_planner *planner, rsp_view pooled, rsp_view own);
+
+#endif

@@ -1,0 +1,234 @@
+/* The stages of a pass. Stage 0 attends to the rank's own keys, and each later one to keys that it fetches.
+ * All ranks number the stages alike and start their transfers in that order, which is why sends and receives
+ * match without tags and why nobody waits for ever. */
+#include "plan/planner.h"
+
+/* Keys and values travel as one array, [tokens, KV heads, dim + value_dim], and so do their gradients. */
+typedef struct shipment {
+    int64_t peer;
+    rsp_view view;  /* in the stage's buffer of keys; their gradients get one of the same shape */
+    rsp_range runs; /* if it goes out: its rows in this rank's shard, in the pass's list */
+} shipment;
+typedef RSP_LIST(shipment) shipment_list;
+
+typedef struct stage {
+    int parity;
+    shipment_list out, in;
+    rsp_view keys, gradients; /* all that comes in, and all that goes back */
+    rsp_piece_list pieces;    /* the keys to attend to */
+    rsp_range receives, sends, gradient_receives, gradient_sends;
+} stage;
+
+typedef struct stager {
+    rsp_planner *planner;
+    rsp_pass *pass;
+    const rsp_operands *operands;
+    int64_t last;    /* the last stage that fetches */
+    stage stages[4]; /* stage s is at s % 4: from the one after the current to two before it */
+    rsp_piece_list given;
+} stager;
+
+static stage *stage_at(stager *s, int64_t index) { return &s->stages[(index + 4) % 4]; }
+
+static rsp_view key_part(const stager *s, rsp_view both) { return both.width = s->planner->shape->dim, both; }
+
+static rsp_view value_part(const stager *s, rsp_view both) {
+    both.offset += s->planner->shape->dim * rsp_type_bytes(both.type);
+    return both.width = s->planner->shape->value_dim, both;
+}
+
+static rsp_view take_both(stager *s, int buffer, int64_t *used, rsp_type type, int64_t tokens,
+                          int64_t heads) {
+    return rsp_take_view(s->pass, (rsp_place)buffer, used, type, tokens, heads,
+                         s->planner->shape->dim + s->planner->shape->value_dim);
+}
+
+/* A team of one has no turn with itself. */
+static int64_t first_turn(const rsp_teams *teams) { return teams->size == 1; }
+
+static rsp_range turns_of(const rsp_planner *p, int64_t index) {
+    int64_t turn = first_turn(&p->teams) + (index - 1) / p->rounds;
+    return (rsp_range){turn, p->teams.all_at_once ? p->teams.count : turn + 1};
+}
+
+static rsp_status list_incoming(stager *s, stage *st, rsp_range owners, int64_t round, int64_t *tokens) {
+    const rsp_planner *p = s->planner;
+    for (int64_t owner = owners.start; owner < owners.end && rsp_length(p->heads) > 0; owner++) {
+        if (owner == p->rank) continue;
+        int64_t first_piece = st->pieces.count, first_row = *tokens;
+        RSP_TRY(rsp_parcel_part(&p->needs, p->needs.reads[owner], p->rounds, round, &st->pieces));
+        for (int64_t i = first_piece; i < st->pieces.count; i++) {
+            st->pieces.items[i].row = *tokens;
+            *tokens += rsp_length(st->pieces.items[i].keys);
+        }
+        if (*tokens > first_row)
+            RSP_TRY(RSP_PUSH(st->in,
+                             (shipment){.peer = owner,
+                                        .view = {.first_token = first_row, .tokens = *tokens - first_row}}));
+    }
+    return RSP_OK;
+}
+
+static rsp_status list_outgoing(stager *s, stage *st, int64_t team, int64_t round, int64_t *used) {
+    const rsp_planner *p = s->planner;
+    s->given.count = 0;
+    RSP_TRY(rsp_parcel_part(&p->needs, p->needs.gives[team], p->rounds, round, &s->given));
+    rsp_range runs = {s->pass->runs.count, s->pass->runs.count + s->given.count},
+              readers = rsp_members(&p->teams, team);
+    int64_t tokens = 0;
+    for (int64_t i = 0; i < s->given.count; i++) {
+        rsp_piece piece = s->given.items[i];
+        RSP_TRY(RSP_PUSH(s->pass->runs, (rsp_range){piece.row, piece.row + rsp_length(piece.keys)}));
+        tokens += rsp_length(piece.keys);
+    }
+    for (int64_t reader = readers.start; reader < readers.end && tokens > 0; reader++) {
+        if (reader == p->rank) continue;
+        int64_t heads = rsp_length(rsp_kv_heads_of(&p->teams, p->shape, reader));
+        rsp_view view = take_both(s, RSP_KEYS_OUT + st->parity, used, p->shape->type, tokens, heads);
+        RSP_TRY(RSP_PUSH(st->out, (shipment){reader, view, runs}));
+    }
+    return RSP_OK;
+}
+
+/* Works out what a stage holds, and adds no step. Backward keeps half of the rank's own keys for after the
+ * last fetch, so that the last gradients too travel while it computes. */
+static rsp_status open_stage(stager *s, int64_t index) {
+    const rsp_planner *p = s->planner;
+    stage *st = stage_at(s, index);
+    *st = (stage){.parity = (int)(index % 2), .out = st->out, .in = st->in, .pieces = st->pieces};
+    st->out.count = st->in.count = st->pieces.count = 0;
+    if (index == 0 || index > s->last) {
+        int64_t parts = p->backward && s->last > 0 ? 2 : 1, part = index == 0 ? 0 : index - s->last;
+        return part < parts ? rsp_parcel_part(&p->needs, p->needs.reads[p->rank], parts, part, &st->pieces)
+                            : RSP_OK;
+    }
+    int64_t team = p->rank / p->teams.size, teams = p->teams.count, round = (index - 1) % p->rounds;
+    int64_t tokens = 0, used_out = 0, used_in = 0;
+    rsp_range turns = turns_of(p, index);
+    for (int64_t turn = turns.start; turn < turns.end; turn++) {
+        int64_t distance = rsp_distance_on(&p->teams, turn);
+        RSP_TRY(
+            list_incoming(s, st, rsp_members(&p->teams, (team - distance + teams) % teams), round, &tokens));
+        RSP_TRY(list_outgoing(s, st, (team + distance) % teams, round, &used_out));
+    }
+    st->keys =
+        take_both(s, RSP_KEYS_IN + st->parity, &used_in, p->shape->type, tokens, rsp_length(p->kv_heads));
+    return RSP_OK;
+}
+
+/* Starts a transfer with each owner, of its rows of `all`. */
+static rsp_status add_owner_transfers(stager *s, const stage *st, rsp_step_kind kind, rsp_view all,
+                                      rsp_range *transfers) {
+    transfers->start = s->pass->transfers;
+    for (int64_t i = 0; i < st->in.count; i++) {
+        shipment from = st->in.items[i];
+        RSP_TRY(rsp_add_transfer(s->pass, kind, from.peer,
+                                 rsp_view_tokens(all, from.view.first_token, from.view.tokens)));
+    }
+    transfers->end = s->pass->transfers;
+    return RSP_OK;
+}
+
+static rsp_status add_fetch(stager *s, int64_t index) {
+    const rsp_planner *p = s->planner;
+    RSP_TRY(open_stage(s, index));
+    stage *st = stage_at(s, index);
+    RSP_TRY(rsp_add_wait(s->pass, stage_at(s, index - 2)->sends));
+    RSP_TRY(add_owner_transfers(s, st, RSP_RECEIVE, st->keys, &st->receives));
+    st->sends.start = s->pass->transfers;
+    for (int64_t i = 0; i < st->out.count; i++) {
+        shipment to = st->out.items[i];
+        rsp_range heads = rsp_kv_heads_of(&p->teams, p->shape, to.peer);
+        rsp_view keys[] = {key_part(s, to.view), rsp_view_heads(rsp_own(p, RSP_K), heads)};
+        rsp_view values[] = {value_part(s, to.view), rsp_view_heads(rsp_own(p, RSP_V), heads)};
+        RSP_TRY(rsp_add_step(s->pass, RSP_PACK, keys, 2, to.runs));
+        RSP_TRY(rsp_add_step(s->pass, RSP_PACK, values, 2, to.runs));
+        RSP_TRY(rsp_add_transfer(s->pass, RSP_SEND, to.peer, to.view));
+    }
+    st->sends.end = s->pass->transfers;
+    return RSP_OK;
+}
+
+static rsp_status add_attend(stager *s, int64_t index) {
+    const rsp_planner *p = s->planner;
+    const rsp_operands *o = s->operands;
+    stage *st = stage_at(s, index);
+    rsp_view k = rsp_view_heads(rsp_own(p, RSP_K), p->kv_heads), dk = rsp_view_heads(o->dk, p->kv_heads);
+    rsp_view v = rsp_view_heads(rsp_own(p, RSP_V), p->kv_heads), dv = rsp_view_heads(o->dv, p->kv_heads);
+    RSP_TRY(rsp_add_wait(s->pass, st->receives));
+    RSP_TRY(rsp_add_wait(s->pass, stage_at(s, index - 2)->gradient_sends));
+    if (st->in.count > 0) k = key_part(s, st->keys), v = value_part(s, st->keys);
+    if (st->in.count > 0 && p->backward) {
+        int64_t used = 0;
+        st->gradients = take_both(s, RSP_GRADIENTS_OUT + st->parity, &used, RSP_F32, k.tokens, k.heads);
+        dk = key_part(s, st->gradients), dv = value_part(s, st->gradients);
+        RSP_TRY(rsp_add_clear(s->pass, st->gradients));
+    }
+    rsp_range blocks = {s->pass->blocks.count, 0};
+    RSP_TRY(rsp_blocks_over(&p->needs, &st->pieces, &s->pass->blocks));
+    blocks.end = s->pass->blocks.count;
+    rsp_view views[] = {o->q, k, v, o->out, o->statistics, o->dq, dk, dv};
+    return rsp_length(blocks) ? rsp_add_step(s->pass, RSP_ATTEND, views, p->backward ? 8 : 5, blocks)
+                              : RSP_OK;
+}
+
+/* From here on, a shipment's view is that of its gradients. */
+static rsp_status add_return(stager *s, int64_t index) {
+    stage *st = stage_at(s, index);
+    st->gradient_receives.start = s->pass->transfers;
+    for (int64_t i = 0, used = 0; i < st->out.count; i++) {
+        shipment *to = &st->out.items[i];
+        to->view =
+            take_both(s, RSP_GRADIENTS_IN + st->parity, &used, RSP_F32, to->view.tokens, to->view.heads);
+        RSP_TRY(rsp_add_transfer(s->pass, RSP_RECEIVE, to->peer, to->view));
+    }
+    st->gradient_receives.end = s->pass->transfers;
+    return add_owner_transfers(s, st, RSP_SEND, st->gradients, &st->gradient_sends);
+}
+
+static rsp_status add_accumulate(stager *s, int64_t index) {
+    const stage *st = stage_at(s, index);
+    RSP_TRY(rsp_add_wait(s->pass, st->gradient_receives));
+    for (int64_t i = 0; i < st->out.count; i++) {
+        shipment to = st->out.items[i];
+        rsp_range heads = rsp_kv_heads_of(&s->planner->teams, s->planner->shape, to.peer);
+        rsp_view keys[] = {rsp_view_heads(s->operands->dk, heads), key_part(s, to.view)};
+        rsp_view values[] = {rsp_view_heads(s->operands->dv, heads), value_part(s, to.view)};
+        RSP_TRY(rsp_add_step(s->pass, RSP_ACCUMULATE, keys, 2, to.runs));
+        RSP_TRY(rsp_add_step(s->pass, RSP_ACCUMULATE, values, 2, to.runs));
+    }
+    return RSP_OK;
+}
+
+/* Two stages past the last fetch, everything that was started has been waited for. */
+static rsp_status add_all(stager *s, rsp_range pending) {
+    RSP_TRY(open_stage(s, 0));
+    for (int64_t index = 0; index <= s->last + 2; index++) {
+        if (index < s->last) {
+            RSP_TRY(add_fetch(s, index + 1));
+        } else {
+            RSP_TRY(open_stage(s, index + 1));
+        }
+        if (index == 0) RSP_TRY(rsp_add_wait(s->pass, pending));
+        RSP_TRY(add_attend(s, index));
+        if (index >= s->last) RSP_TRY(rsp_add_wait(s->pass, stage_at(s, index - 1)->sends));
+        if (!s->planner->backward) continue;
+        RSP_TRY(add_return(s, index));
+        RSP_TRY(add_accumulate(s, index - 1));
+    }
+    return RSP_OK;
+}
+
+rsp_status rsp_add_stages(rsp_planner *planner, const rsp_operands *operands, rsp_range pending) {
+    int64_t turns = planner->teams.count - first_turn(&planner->teams);
+    stager s = {.planner = planner, .pass = planner->pass, .operands = operands};
+    s.last = (planner->teams.all_at_once ? rsp_min(turns, 1) : turns) * planner->rounds;
+    rsp_status status = add_all(&s, pending);
+    for (int i = 0; i < RSP_COUNT(s.stages); i++) {
+        free(s.stages[i].out.items);
+        free(s.stages[i].in.items);
+        free(s.stages[i].pieces.items);
+    }
+    free(s.given.items);
+    return status;
+}

@@ -1,0 +1,67 @@
+#include "plan/team.h"
+
+#include "base/half.h"
+
+/* Keys go out and come in, each through two buffers, and in backward their fp32 gradients do too.
+ * This is the most that those buffers grow when every transfer of a stage gets one token more. */
+static int64_t bytes_per_token(const rsp_teams *teams, const rsp_shape *shape, bool backward) {
+    int64_t most_heads = 0;
+    for (int64_t rank = 0; rank < teams->degree; rank++)
+        most_heads = rsp_max(most_heads, rsp_length(rsp_kv_heads_of(teams, shape, rank)));
+    int64_t peers = rsp_min(teams->all_at_once ? teams->degree : teams->size, teams->degree - 1);
+    return 4 * peers * most_heads * (shape->dim + shape->value_dim) *
+           (rsp_type_bytes(shape->type) + (backward ? 4 : 0));
+}
+
+enum { ALIGNMENT_SLACK = 8 * RSP_CACHE_LINE };
+
+int64_t rsp_least_budget(const rsp_teams *teams, const rsp_shape *shape) {
+    return bytes_per_token(teams, shape, true) + ALIGNMENT_SLACK;
+}
+
+int64_t rsp_rounds(const rsp_teams *teams, const rsp_layout *layout, const rsp_shape *shape, int64_t budget,
+                   bool backward) {
+    if (budget == 0 || teams->degree == 1) return 1;
+    int64_t tokens = (budget - ALIGNMENT_SLACK) / bytes_per_token(teams, shape, backward);
+    return tokens < 1 ? 0 : rsp_max(rsp_divide_up(layout->largest_shard, tokens), 1);
+}
+
+rsp_status rsp_blocks_of(const rsp_mask *mask, const rsp_layout *layout, rsp_range ranks,
+                         rsp_block_list *blocks) {
+    blocks->count = 0;
+    for (int64_t i = layout->first_run[ranks.start], row = 0; i < layout->first_run[ranks.end]; i++) {
+        rsp_range run = {layout->by_rank[i].start, layout->by_rank[i].end};
+        rsp_range near = rsp_blocks_near(mask->blocks.items, mask->blocks.count, run);
+        for (int64_t j = near.start; j < near.end; j++) {
+            rsp_block part;
+            if (!rsp_block_clip(&mask->blocks.items[j], run, RSP_ALL_ROWS, &part)) continue;
+            part.q_row += row - run.start;
+            RSP_TRY(RSP_PUSH(*blocks, part));
+        }
+        row += rsp_length(run);
+    }
+    return RSP_OK;
+}
+
+static rsp_status add_keys(rsp_range_list *keys, rsp_range more) {
+    rsp_range *last = keys->count ? &keys->items[keys->count - 1] : NULL;
+    if (!last || more.start > last->end || more.end < last->start) return RSP_PUSH(*keys, more);
+    *last = (rsp_range){rsp_min(last->start, more.start), rsp_max(last->end, more.end)};
+    return RSP_OK;
+}
+
+rsp_status rsp_keys_seen(const rsp_block_list *blocks, rsp_range_list *keys) {
+    keys->count = 0;
+    for (int64_t i = 0; i < blocks->count; i++) {
+        const rsp_block *block = &blocks->items[i];
+        if (!block->bits) RSP_TRY(add_keys(keys, rsp_key_rows(block)));
+        for (int64_t key = block->slice.k0; block->bits && key < block->slice.k1; key++)
+            if (rsp_block_viewers(block, key, block->slice.q0))
+                RSP_TRY(add_keys(keys, (rsp_range){key, key + 1}));
+    }
+    int64_t count = keys->count;
+    rsp_sort_by_start(keys->items, count, sizeof *keys->items);
+    keys->count = 0;
+    for (int64_t i = 0; i < count; i++) RSP_TRY(add_keys(keys, keys->items[i])); /* in place */
+    return RSP_OK;
+}
