@@ -1,3 +1,28 @@
-add_library(ringspan_static STATIC base/memory.c base/pool.c base/status.c)
-target_include_directories(ringspan_static PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(ringspan_static PUBLIC Threads::Threads m)
+# The program and the tests also see the private headers, and link the static library.
+add_library(ringspan_headers INTERFACE)
+target_include_directories(ringspan_headers INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR}
+                           ${PROJECT_BINARY_DIR}/generated)
+
+add_library(ringspan_objects OBJECT
+  base/block.c base/memory.c base/pool.c base/status.c
+  plan/balance.c plan/cost.c plan/inputs.c plan/layout.c plan/layout_kinds.c plan/mask.c plan/mask_documents.c
+  plan/mask_filter.c plan/needs.c plan/plan.c plan/stages.c plan/steps.c plan/team.c plan/trade.c plan/verify.c
+  kernel/cpu.c
+  comm/agree.c comm/collectives.c comm/group.c comm/threads.c
+  attention/attention.c attention/executor.c attention/unshard.c
+  loss/head.c)
+target_link_libraries(ringspan_objects PRIVATE ringspan_headers)
+ringspan_compile_for_each_isa(ringspan_kernels kernel/simd/table.c kernels)
+
+add_library(ringspan_static STATIC $<TARGET_OBJECTS:ringspan_objects> ${kernels})
+target_link_libraries(ringspan_static PUBLIC ringspan_headers Threads::Threads m)
+
+add_library(ringspan SHARED $<TARGET_OBJECTS:ringspan_objects> ${kernels})
+target_include_directories(ringspan PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(ringspan PRIVATE Threads::Threads m)
+set_target_properties(ringspan_static PROPERTIES OUTPUT_NAME ringspan)
+
+if(MPI_C_FOUND)
+  add_library(ringspan_mpi STATIC mpi/transport.c)
+  target_link_libraries(ringspan_mpi PUBLIC ringspan_static MPI::MPI_C)
+endif()

@@ -1,0 +1,10 @@
+/* ringspan: context parallelism. Make a mask, a layout and a plan, then attend on a group. */
+#ifndef RINGSPAN_RINGSPAN_H
+#define RINGSPAN_RINGSPAN_H
+
+#include <ringspan/attention.h>
+#include <ringspan/group.h>
+#include <ringspan/mask.h>
+#include <ringspan/plan.h>
+
+#endif

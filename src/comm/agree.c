@@ -1,0 +1,78 @@
+/* Ranks compare one word each. Only if those differ do they exchange enough to say why. */
+#include <stdio.h>
+
+#include "base/integer.h"
+#include "base/memory.h"
+#include "comm/group.h"
+
+enum { FAILED = 0, NAME_BYTES = 48 };
+
+typedef struct report {
+    int64_t status;
+    char error[RSP_ERROR_BYTES];
+    char first_name[NAME_BYTES]; /* tells one collective call from another */
+    uint64_t values[RSP_MOST_FACTS];
+} report;
+
+static rsp_status explain_failure(const report *reports, int degree, int failed) {
+    bool everywhere = true;
+    for (int rank = 0; rank < degree; rank++)
+        everywhere &= strcmp(reports[rank].error, reports[failed].error) == 0;
+    rsp_status status = (rsp_status)reports[failed].status;
+    return everywhere ? RSP_FAIL(status, "%s", reports[failed].error)
+                      : RSP_FAIL(status, "rank %d: %s", failed, reports[failed].error);
+}
+
+static rsp_status explain_difference(rsp_fact fact, uint64_t first, uint64_t other, int rank) {
+    rsp_fact a = {.hash = first}, b = {.hash = other};
+    if (fact.kind == RSP_COUNTED)
+        return RSP_FAIL(RSP_MISMATCH, "ranks differ in %s: %" PRId64 " on rank 0, %" PRId64 " on rank %d",
+                        fact.name, a.count, b.count, rank);
+    if (fact.kind == RSP_MEASURED)
+        return RSP_FAIL(RSP_MISMATCH, "ranks differ in %s: %.9g on rank 0, %.9g on rank %d", fact.name,
+                        a.measure, b.measure, rank);
+    return RSP_FAIL(RSP_MISMATCH, "ranks 0 and %d differ in %s", rank, fact.name);
+}
+
+static rsp_status explain(const report *reports, int degree, const rsp_fact *facts, int64_t count) {
+    for (int rank = 0; rank < degree; rank++)
+        if (reports[rank].status != RSP_OK) return explain_failure(reports, degree, rank);
+    for (int rank = 1; rank < degree; rank++)
+        if (strcmp(reports[rank].first_name, reports[0].first_name) != 0)
+            return RSP_FAIL(RSP_MISMATCH, "ranks 0 and %d are in different collective calls", rank);
+    for (int64_t i = 0; i < count; i++)
+        for (int rank = 1; rank < degree; rank++)
+            if (reports[rank].values[i] != reports[0].values[i])
+                return explain_difference(facts[i], reports[0].values[i], reports[rank].values[i], rank);
+    return RSP_FAIL(RSP_MISMATCH, "ranks are in different collective calls");
+}
+
+static rsp_status exchange_reports(rsp_group *group, rsp_status status, const rsp_fact *facts,
+                                   int64_t count) {
+    report own = {.status = status}, *reports;
+    if (status != RSP_OK) snprintf(own.error, sizeof own.error, "%s", rsp_last_error());
+    if (status == RSP_OK && count > 0) snprintf(own.first_name, sizeof own.first_name, "%s", facts[0].name);
+    for (int64_t i = 0; status == RSP_OK && i < count; i++) own.values[i] = facts[i].hash;
+    if (RSP_NEW(reports, group->degree) != RSP_OK) return rsp_abort(group, RSP_NO_MEMORY);
+    reports[group->rank] = own;
+    status = rsp_all_gather(group, reports, group->degree, sizeof own);
+    if (status == RSP_OK) status = explain(reports, group->degree, facts, count);
+    free(reports);
+    return status;
+}
+
+rsp_status rsp_agree_on(rsp_group *group, rsp_status status, const rsp_fact *facts, int64_t count) {
+    if (group->degree == 1 || (group->aborted && status != RSP_OK)) return status;
+    uint64_t digest = 0;
+    for (int64_t i = 0; status == RSP_OK && i < count; i++) digest = rsp_hash(digest, facts[i].hash);
+    group->words[group->rank] = digest = status == RSP_OK ? digest | 1 : FAILED;
+    RSP_TRY(rsp_all_gather(group, group->words, group->degree, sizeof digest));
+    for (int rank = 0; rank < group->degree; rank++)
+        if (group->words[rank] != digest || digest == FAILED)
+            return exchange_reports(group, status, facts, count);
+    return RSP_OK;
+}
+
+rsp_status rsp_group_agree(rsp_group *group, rsp_status status) {
+    return group ? rsp_agree_on(group, status, NULL, 0) : status;
+}

@@ -1,0 +1,78 @@
+#include "comm/group.h"
+
+#include "base/memory.h"
+#include "base/options.h"
+
+static rsp_status create(rsp_transport transport, int rank, int degree, rsp_group **group) {
+    rsp_group *made;
+    RSP_TRY(RSP_NEW(made, 1));
+    rsp_status status;
+    RSP_TRY_OR_DONE(RSP_NEW(made->offsets, (int64_t)degree + 1));
+    RSP_TRY_OR_DONE(RSP_NEW(made->words, degree));
+    RSP_TRY_OR_DONE(RSP_NEW(made->transfers, 2 * (int64_t)degree + 2));
+    made->rank = rank, made->degree = degree, made->transport = transport;
+    *group = made, made = NULL;
+done:
+    rsp_group_destroy(made);
+    return status;
+}
+
+rsp_status rsp_group_create(const rsp_transport *transport, void *context, int rank, int degree,
+                            rsp_group **group) {
+    *group = NULL;
+    rsp_transport table = {.size = sizeof table};
+    RSP_TRY(rsp_take_options(&table, transport, "{.size = sizeof(rsp_transport)}"));
+    if (!table.start_send || !table.start_receive || !table.wait || !table.abort)
+        return RSP_FAIL(RSP_INVALID, "a transport needs start_send, start_receive, wait and abort");
+    if (rank < 0 || rank >= degree)
+        return RSP_FAIL(RSP_INVALID, "a group of degree %d has no rank %d", degree, rank);
+    RSP_TRY(create(table, rank, degree, group));
+    (*group)->context = context;
+    return RSP_OK;
+}
+
+rsp_status rsp_group_alone(rsp_group **group) { return create((rsp_transport){0}, 0, 1, group); }
+
+void rsp_group_destroy(rsp_group *group) {
+    if (!group) return;
+    if (group->transport.destroy) group->transport.destroy(group->context);
+    free(group->offsets);
+    free(group->words);
+    free(group->transfers);
+    free(group);
+}
+
+int rsp_group_rank(const rsp_group *group) { return group->rank; }
+int rsp_group_degree(const rsp_group *group) { return group->degree; }
+
+rsp_status rsp_abort(rsp_group *group, rsp_status status) {
+    if (!group->aborted && group->transport.abort) group->transport.abort(group->context, rsp_last_error());
+    group->aborted = true;
+    return status;
+}
+
+static rsp_status call(rsp_group *group, int (*function)(void *, rsp_transfer *), rsp_transfer *transfer) {
+    if (group->aborted) return RSP_FAIL(RSP_TRANSPORT, "the group was aborted by an earlier failure");
+    int code = function(group->context, transfer);
+    if (code == 0) return RSP_OK;
+    if (!group->words_its_errors)
+        rsp_set_error("a transfer with rank %d failed with code %d", transfer->peer, code);
+    return rsp_abort(group, RSP_TRANSPORT);
+}
+
+rsp_status rsp_start_send(rsp_group *group, rsp_transfer *transfer, int peer, const void *data,
+                          int64_t bytes) {
+    *transfer = (rsp_transfer){.peer = peer, .data = (void *)data, .bytes = bytes};
+    return bytes > 0 ? call(group, group->transport.start_send, transfer) : RSP_OK;
+}
+
+rsp_status rsp_start_receive(rsp_group *group, rsp_transfer *transfer, int peer, void *data, int64_t bytes) {
+    *transfer = (rsp_transfer){.peer = peer, .data = data, .bytes = bytes};
+    return bytes > 0 ? call(group, group->transport.start_receive, transfer) : RSP_OK;
+}
+
+rsp_status rsp_wait(rsp_group *group, rsp_transfer *transfers, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        if (transfers[i].bytes > 0) RSP_TRY(call(group, group->transport.wait, &transfers[i]));
+    return RSP_OK;
+}
