@@ -1,0 +1,17 @@
+find_package(PkgConfig REQUIRED)
+# PCRE2 knows the White_Space property from 10.40, and libcurl takes protocols by name from 7.85.
+pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>=10.40 libutf8proc libcurl>=7.85)
+
+add_library(ringspan_io STATIC
+  io/dataset.c io/file.c io/json.c io/json_parse.c io/message.c io/model_files.c io/model_folder.c
+  io/safetensors.c io/text.c
+  io/hub/client.c io/hub/hub.c io/hub/settings.c
+  io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/nfc.c io/tokenizer/pattern.c
+  io/tokenizer/rewrite.c io/tokenizer/split.c io/tokenizer/step.c io/tokenizer/template.c
+  io/tokenizer/tokenizer.c)
+target_include_directories(ringspan_io PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(ringspan_io PUBLIC ringspan_static PkgConfig::IO_LIBRARIES)
+
+add_executable(ringspan_program cli/arguments.c cli/main.c cli/options.c cli/tokenize.c)
+set_target_properties(ringspan_program PROPERTIES OUTPUT_NAME ringspan)
+target_link_libraries(ringspan_program PRIVATE ringspan_io)

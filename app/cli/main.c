@@ -1,0 +1,87 @@
+/* The program: finds the subcommand, reads its options, and turns its status into a message and an exit code.
+ */
+#include <stdio.h>
+
+#include "cli/options.h"
+#include "io/file.h"
+#include "io/message.h"
+
+enum { EXIT_BAD_INPUT = 2 };
+
+typedef struct subcommand {
+    const char *name;
+    unsigned bit;
+    rsp_status (*run)(const options *given);
+    const char *summary;
+    const char *examples[4]; /* what follows the name */
+} subcommand;
+
+static const subcommand SUBCOMMANDS[] = {
+    {
+        "tokenize",
+        TOKENIZE,
+        run_tokenize,
+        "Print the token ids of each document as a line of JSON.",
+        {"--model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt",
+         "--model ./my-model --data chats.jsonl --out ids.jsonl"},
+    },
+};
+
+static void print_overview(void) {
+    printf("ringspan trains language models on long sequences, each split over ranks.\n\n"
+           "Usage: ringspan SUBCOMMAND [OPTION]...\n"
+           "       ringspan SUBCOMMAND --help\n"
+           "       ringspan --version\n\nSubcommands:\n");
+    for (int64_t i = 0; i < RSP_COUNT(SUBCOMMANDS); i++)
+        printf("  %-10s%s\n", SUBCOMMANDS[i].name, SUBCOMMANDS[i].summary);
+    printf("\nExamples:\n");
+    for (int64_t i = 0; i < RSP_COUNT(SUBCOMMANDS); i++)
+        printf("  ringspan %s %s\n", SUBCOMMANDS[i].name, SUBCOMMANDS[i].examples[0]);
+}
+
+static void print_help(const subcommand *chosen) {
+    printf("%s\n\nUsage: ringspan %s", chosen->summary, chosen->name);
+    arguments_print_usage(OPTIONS, chosen->bit);
+    printf(" [OPTION]...\n\nOptions:\n");
+    arguments_print_options(OPTIONS, chosen->bit);
+    printf("\nExamples:\n");
+    for (int64_t i = 0; i < RSP_COUNT(chosen->examples) && chosen->examples[i]; i++)
+        printf("  ringspan %s %s\n", chosen->name, chosen->examples[i]);
+}
+
+static bool asks_for_help(const char *word) { return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0; }
+
+static rsp_status run_subcommand(const subcommand *chosen, char *const *words) {
+    for (char *const *word = words; *word; word++)
+        if (asks_for_help(*word)) {
+            print_help(chosen);
+            return RSP_OK;
+        }
+    options given = {0};
+    rsp_status status = arguments_parse(OPTIONS, chosen->bit, words, &given);
+    if (status != RSP_OK)
+        return RSP_FAIL(status, "%s; see ringspan %s --help", rsp_last_error(), chosen->name);
+    return chosen->run(&given);
+}
+
+static rsp_status run(char *const *words) {
+    if (!words[0]) return RSP_FAIL(RSP_INVALID, "a subcommand is needed; see ringspan --help");
+    for (int64_t i = 0; i < RSP_COUNT(SUBCOMMANDS); i++)
+        if (strcmp(words[0], SUBCOMMANDS[i].name) == 0) return run_subcommand(&SUBCOMMANDS[i], words + 1);
+    if (asks_for_help(words[0]))
+        print_overview();
+    else if (strcmp(words[0], "--version") == 0)
+        puts("ringspan " RSP_VERSION);
+    else
+        return RSP_FAIL(RSP_INVALID, "unknown subcommand '%s'; see ringspan --help", words[0]);
+    return RSP_OK;
+}
+
+int main(int count, char **words) {
+    rsp_status status = run(count > 0 ? words + 1 : words);
+    if (status == RSP_OK && (fflush(stdout) != 0 || ferror(stdout)))
+        status = FILE_FAIL("write to", "standard output");
+    if (status == RSP_OK) return EXIT_SUCCESS;
+    message_print("%s", rsp_last_error());
+    return status == RSP_INVALID || status == RSP_UNSUPPORTED ? EXIT_BAD_INPUT : EXIT_FAILURE;
+}

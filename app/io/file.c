@@ -1,0 +1,139 @@
+#include "io/file.h"
+
+#include <errno.h>
+#include <ftw.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/integer.h"
+
+enum { READ_BYTES = 1 << 16, OPEN_FOLDERS = 16 };
+
+rsp_status path_format(char path[PATH_MAX], const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(path, PATH_MAX, format, arguments);
+    va_end(arguments);
+    if (length < 0 || length >= PATH_MAX)
+        return RSP_FAIL(RSP_INVALID, "%.200s... is longer than %d bytes", path, PATH_MAX - 1);
+    return RSP_OK;
+}
+
+static int length_without_slashes(const char *path) {
+    int length = (int)strnlen(path, PATH_MAX);
+    while (length > 0 && path[length - 1] == '/') length--;
+    return length;
+}
+
+rsp_status path_join(char path[PATH_MAX], const char *folder, const char *name) {
+    return path_format(path, "%.*s/%s", length_without_slashes(folder), folder, name);
+}
+
+rsp_status path_private(char path[PATH_MAX], const char *final) {
+    uint64_t random; /* process ids repeat among the machines that share a file system */
+    if (getentropy(&random, sizeof random) != 0) return FILE_FAIL("choose a name beside", final);
+    return path_format(path, "%.*s.%016" PRIx64 ".incomplete", length_without_slashes(final), final, random);
+}
+
+bool path_is_plain_name(const char *name) {
+    return name[0] && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
+}
+
+bool path_exists(const char *path) { return access(path, F_OK) == 0; }
+
+bool path_is_folder(const char *path) {
+    struct stat about;
+    return stat(path, &about) == 0 && S_ISDIR(about.st_mode);
+}
+
+rsp_status path_check_unused(const char *path) {
+    struct stat about;
+    if (lstat(path, &about) != 0) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID, "%s exists and will not be overwritten; remove it or choose another name",
+                    path);
+}
+
+bool file_set_error(const char *action, const char *path) {
+    static const int WRONG_PATH[] = {ENOENT, ENOTDIR, EISDIR, EEXIST, ENOTEMPTY, ENAMETOOLONG, ELOOP};
+    int error = errno;
+    rsp_set_error("cannot %s %s: %s", action, path, strerror(error));
+    for (int64_t i = 0; i < RSP_COUNT(WRONG_PATH); i++)
+        if (error == WRONG_PATH[i]) return true;
+    return false;
+}
+
+rsp_status file_read_until(FILE *stream, const char *path, int64_t limit, byte_list *bytes) {
+    do {
+        int64_t wanted = rsp_min(READ_BYTES, limit - bytes->count);
+        RSP_TRY(RSP_RESERVE(*bytes, wanted + 1));
+        bytes->count += (int64_t)fread(bytes->items + bytes->count, 1, (size_t)wanted, stream);
+        bytes->items[bytes->count] = '\0';
+        if (ferror(stream)) return FILE_FAIL("read", path);
+    } while (bytes->count < limit && !feof(stream));
+    return RSP_OK;
+}
+
+rsp_status file_create(const char *path, FILE **stream) {
+    *stream = fopen(path, "wbx");
+    return *stream ? RSP_OK : FILE_FAIL("create", path);
+}
+
+rsp_status file_finish(FILE *stream, const char *path, rsp_status status) {
+    if (status == RSP_OK && (fflush(stream) != 0 || ferror(stream) || fsync(fileno(stream)) != 0))
+        status = FILE_FAIL("write", path);
+    if (fclose(stream) != 0 && status == RSP_OK) status = FILE_FAIL("write", path);
+    if (status != RSP_OK) path_remove(path);
+    return status;
+}
+
+rsp_status file_write(const char *path, byte_span bytes) {
+    FILE *stream;
+    RSP_TRY(file_create(path, &stream));
+    fwrite(bytes.bytes, 1, (size_t)bytes.length, stream);
+    return file_finish(stream, path, RSP_OK);
+}
+
+rsp_status file_copy(const char *to, const char *from) {
+    FILE *stream = fopen(from, "rb");
+    if (!stream) return FILE_FAIL("open", from);
+    byte_list bytes = {0};
+    rsp_status status = file_read_until(stream, from, INT64_MAX, &bytes);
+    if (status == RSP_OK) status = file_write(to, span_of(&bytes));
+    fclose(stream);
+    free(bytes.items);
+    return status;
+}
+
+rsp_status file_rename(const char *to, const char *from) {
+    if (rename(from, to) == 0) return RSP_OK;
+    rsp_status status = FILE_FAIL("create", to);
+    path_remove(from);
+    return status;
+}
+
+rsp_status folder_make(const char *path) {
+    if (path_is_folder(path)) return RSP_OK;
+    RSP_TRY(folder_make_parent(path));
+    if (mkdir(path, 0777) == 0) return RSP_OK;
+    /* Another process may have been first. */
+    return errno == EEXIST && path_is_folder(path) ? RSP_OK : FILE_FAIL("create the folder", path);
+}
+
+rsp_status folder_make_parent(const char *path) {
+    int length = length_without_slashes(path);
+    while (length > 0 && path[length - 1] != '/') length--;
+    if (length == 0) return RSP_OK;
+    char parent[PATH_MAX];
+    RSP_TRY(path_format(parent, "%.*s", length, path));
+    return folder_make(parent);
+}
+
+static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place) {
+    (void)about, (void)kind, (void)place;
+    remove(path);
+    return 0;
+}
+
+void path_remove(const char *path) { nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS); }

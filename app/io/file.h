@@ -1,0 +1,51 @@
+/* Paths, whole files and folders. A path lives in a buffer of PATH_MAX bytes, so none needs freeing.
+ * Nothing here overwrites, except file_rename. */
+#ifndef APP_IO_FILE_H
+#define APP_IO_FILE_H
+
+#include <limits.h>
+#include <stdio.h>
+
+#include "io/bytes.h"
+
+rsp_status path_format(char path[PATH_MAX], const char *format, ...) __attribute__((format(printf, 2, 3)));
+rsp_status path_join(char path[PATH_MAX], const char *folder, const char *name);
+
+/* A name beside `final` that no other process will choose, to write under before renaming. */
+rsp_status path_private(char path[PATH_MAX], const char *final);
+
+/* Whether a name from an untrusted source stays inside the folder that it is joined to. */
+bool path_is_plain_name(const char *name);
+bool path_exists(const char *path);
+bool path_is_folder(const char *path);
+
+/* Fails if anything is at `path`, for refusing before the work and not after it. */
+rsp_status path_check_unused(const char *path);
+
+/* return FILE_FAIL("open", path);  words errno. A path that is wrong is bad input; the rest is the system's.
+ */
+#define FILE_FAIL(action, path) (file_set_error(action, path) ? RSP_INVALID : RSP_SYSTEM)
+bool file_set_error(const char *action, const char *path);
+
+/* Appends from the stream until it ends or the list holds `limit` bytes. */
+rsp_status file_read_until(FILE *stream, const char *path, int64_t limit, byte_list *bytes);
+
+/* Every file_create is followed by a file_finish, which takes the status of the writing between them and
+ * finds the stream's own errors. The file is then on the disk, or removed. */
+rsp_status file_create(const char *path, FILE **stream);
+rsp_status file_finish(FILE *stream, const char *path, rsp_status status);
+
+rsp_status file_write(const char *path, byte_span bytes);
+rsp_status file_copy(const char *to, const char *from);
+
+/* Moves a file or a folder in one step, or removes it if that fails. */
+rsp_status file_rename(const char *to, const char *from);
+
+/* Makes the missing parents too. A folder that exists is no error. */
+rsp_status folder_make(const char *path);
+rsp_status folder_make_parent(const char *path);
+
+/* Removes a file, or a folder with all that it holds, as far as it can. */
+void path_remove(const char *path);
+
+#endif

@@ -1,0 +1,219 @@
+/* Redirects are followed here and not by libcurl, for two reasons: the facts of a file come with the hub's
+ * own reply and not with that of the storage behind it, and the token must go to the endpoint alone. */
+#include "io/hub/client.h"
+
+#include <ctype.h>
+#include <curl/curl.h>
+#include <inttypes.h>
+#include <time.h>
+
+#include "io/message.h"
+
+enum { MAX_REDIRECTS = 10, FRUITLESS_ATTEMPTS = 3, PROGRESS_SECONDS = 5, ANNOUNCED_BYTES = 1000000 };
+enum {
+    HTTP_OK = 200,
+    HTTP_PARTIAL = 206,
+    HTTP_UNAUTHORIZED = 401,
+    HTTP_FORBIDDEN = 403,
+    HTTP_NOT_FOUND = 404
+};
+
+struct hub_client {
+    const hub_settings *settings;
+    CURL *curl;
+    struct curl_slist *authorization;
+    char problem[CURL_ERROR_SIZE];
+    char url[PATH_MAX];
+};
+
+rsp_status hub_client_create(const hub_settings *settings, hub_client **client) {
+    RSP_TRY(RSP_NEW(*client, 1));
+    hub_client *made = *client;
+    char header[sizeof "Authorization: Bearer " + sizeof settings->token];
+    snprintf(header, sizeof header, "Authorization: Bearer %s", settings->token);
+    made->settings = settings;
+    made->authorization = curl_slist_append(NULL, header);
+    made->curl = curl_easy_init();
+    if (!made->curl || !made->authorization) return RSP_FAIL(RSP_SYSTEM, "libcurl did not start");
+    curl_easy_setopt(made->curl, CURLOPT_ERRORBUFFER, made->problem);
+    curl_easy_setopt(made->curl, CURLOPT_USERAGENT, "ringspan/" RSP_VERSION);
+    curl_easy_setopt(made->curl, CURLOPT_PROTOCOLS_STR, "http,https");
+    curl_easy_setopt(made->curl, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(made->curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    if (settings->authorities_file) curl_easy_setopt(made->curl, CURLOPT_CAINFO, settings->authorities_file);
+    if (settings->authorities_folder)
+        curl_easy_setopt(made->curl, CURLOPT_CAPATH, settings->authorities_folder);
+    return RSP_OK;
+}
+
+void hub_client_free(hub_client *client) {
+    if (!client) return;
+    curl_easy_cleanup(client->curl);
+    curl_slist_free_all(client->authorization);
+    free(client);
+}
+
+/* Requests */
+
+static rsp_status aim(hub_client *client, const remote_file *file, bool body) {
+    long seconds = body ? client->settings->download_seconds : client->settings->reply_seconds;
+    curl_easy_setopt(client->curl, CURLOPT_NOBODY, (long)!body);
+    curl_easy_setopt(client->curl, CURLOPT_CONNECTTIMEOUT, seconds);
+    curl_easy_setopt(client->curl, CURLOPT_LOW_SPEED_TIME, seconds);
+    curl_easy_setopt(client->curl, CURLOPT_TIMEOUT, body ? 0 : seconds);
+    curl_easy_setopt(client->curl, CURLOPT_RANGE, NULL);
+    char *name = curl_easy_escape(client->curl, file->name, 0);
+    if (!name) return RSP_FAIL(RSP_NO_MEMORY, "out of memory for a request");
+    rsp_status status = path_format(client->url, "%s%s/resolve/%s/%s", client->settings->endpoint,
+                                    file->model, file->revision, name);
+    curl_free(name);
+    return status;
+}
+
+static bool aims_at_endpoint(const hub_client *client) {
+    return strncmp(client->url, client->settings->endpoint, strlen(client->settings->endpoint)) == 0;
+}
+
+static long reply_code(const hub_client *client) {
+    long code = 0;
+    curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &code);
+    return code;
+}
+
+static const char *reply_header(const hub_client *client, const char *name) {
+    struct curl_header *header;
+    return curl_easy_header(client->curl, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK ? header->value
+                                                                                           : NULL;
+}
+
+/* Sends one request. If the reply is a redirect, the client then aims where it leads. A URL may be signed,
+ * so no message quotes one. */
+static rsp_status request(hub_client *client, int hop, bool *redirected) {
+    bool authorized = client->settings->token[0] && aims_at_endpoint(client);
+    curl_easy_setopt(client->curl, CURLOPT_URL, client->url);
+    curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, authorized ? client->authorization : NULL);
+    CURLcode result = curl_easy_perform(client->curl);
+    if (result != CURLE_OK)
+        return RSP_FAIL(RSP_SYSTEM, "%s", client->problem[0] ? client->problem : curl_easy_strerror(result));
+    char *next = NULL;
+    curl_easy_getinfo(client->curl, CURLINFO_REDIRECT_URL, &next);
+    *redirected = next;
+    if (next && (hop == MAX_REDIRECTS || snprintf(client->url, PATH_MAX, "%s", next) >= PATH_MAX))
+        return RSP_FAIL(RSP_SYSTEM, "the hub's redirects do not end");
+    return RSP_OK;
+}
+
+static rsp_status refusal(const hub_client *client) {
+    long code = reply_code(client);
+    if (code != HTTP_UNAUTHORIZED && code != HTTP_FORBIDDEN)
+        return RSP_FAIL(RSP_SYSTEM, "the hub answers HTTP %ld", code);
+    return RSP_FAIL(
+        RSP_INVALID,
+        "the hub answers HTTP %ld; check the name, and for a private or gated model set HF_TOKEN to a "
+        "token that has access",
+        code);
+}
+
+/* Describing */
+
+/* Takes a header's value, without an etag's W/ and quotes, unless `name` has one already. */
+static rsp_status learn_name(const hub_client *client, const char *header, char name[HUB_NAME_BYTES]) {
+    const char *value = reply_header(client, header);
+    if (!value || name[0]) return RSP_OK;
+    const char *start = strncmp(value, "W/", 2) == 0 ? value + 2 : value;
+    start += start[0] == '"';
+    int length = snprintf(name, HUB_NAME_BYTES, "%.*s", (int)strcspn(start, "\""), start);
+    if (length < HUB_NAME_BYTES && path_is_plain_name(name)) return RSP_OK;
+    return RSP_FAIL(RSP_SYSTEM, "the hub's %s, %.80s, cannot name a file", header, value);
+}
+
+static void learn_size(const hub_client *client, const char *header, int64_t *size) {
+    const char *value = reply_header(client, header);
+    if (value && *size < 0 && isdigit((uint8_t)value[0])) *size = strtoll(value, NULL, 10);
+}
+
+rsp_status hub_describe(hub_client *client, remote_file *file) {
+    file->size = -1;
+    RSP_TRY(aim(client, file, false));
+    bool redirected = true;
+    for (int hop = 0; redirected && (aims_at_endpoint(client) || !file->etag[0]); hop++) {
+        RSP_TRY(request(client, hop, &redirected));
+        RSP_TRY(learn_name(client, "X-Repo-Commit", file->commit));
+        RSP_TRY(learn_name(client, "X-Linked-Etag", file->etag));
+        learn_size(client, "X-Linked-Size", &file->size);
+    }
+    if (reply_code(client) == HTTP_NOT_FOUND) return RSP_OK;
+    if (!redirected) { /* a redirect's own etag and length are those of its text */
+        if (reply_code(client) != HTTP_OK) return refusal(client);
+        RSP_TRY(learn_name(client, "ETag", file->etag));
+        learn_size(client, "Content-Length", &file->size);
+    }
+    file->exists = true;
+    if (file->commit[0] && file->etag[0]) return RSP_OK;
+    return RSP_FAIL(RSP_SYSTEM,
+                    "the reply lacks X-Repo-Commit or ETag, so it is not a hub's; check HF_ENDPOINT");
+}
+
+/* Downloading */
+
+typedef struct download {
+    hub_client *client;
+    const remote_file *file;
+    FILE *stream;
+    int64_t written;
+    int64_t arriving; /* the place in the file of the reply's next byte; -1 before its first */
+    time_t reported;
+} download;
+
+static void report(download *job) {
+    const remote_file *file = job->file;
+    job->reported = time(NULL);
+    if (job->client->settings->quiet || file->size < ANNOUNCED_BYTES) return;
+    message_print("downloading %s/%s: %.0f of %.0f MB", file->model, file->name, (double)job->written / 1e6,
+                  (double)file->size / 1e6);
+}
+
+static size_t receive(const char *bytes, size_t one, size_t count, void *context) {
+    download *job = context;
+    long code = reply_code(job->client);
+    if (code != HTTP_OK && code != HTTP_PARTIAL) return count;
+    /* A server may ignore the range, and send again what we have. */
+    if (job->arriving < 0) job->arriving = code == HTTP_PARTIAL ? job->written : 0;
+    int64_t known = job->written - job->arriving;
+    job->arriving += (int64_t)count;
+    if (known < (int64_t)count)
+        job->written += (int64_t)fwrite(bytes + known, one, count - (size_t)known, job->stream);
+    if (time(NULL) - job->reported >= PROGRESS_SECONDS) report(job);
+    bool too_long = job->file->size >= 0 && job->written > job->file->size;
+    return too_long || ferror(job->stream) ? 0 : count;
+}
+
+static rsp_status attempt(download *job) {
+    hub_client *client = job->client;
+    char range[32];
+    snprintf(range, sizeof range, "%" PRId64 "-", job->written);
+    RSP_TRY(aim(client, job->file, true));
+    if (job->written > 0) curl_easy_setopt(client->curl, CURLOPT_RANGE, range);
+    curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, receive);
+    curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, job);
+    job->arriving = -1;
+    bool redirected = true;
+    for (int hop = 0; redirected; hop++) RSP_TRY(request(client, hop, &redirected));
+    return reply_code(client) == HTTP_OK || reply_code(client) == HTTP_PARTIAL ? RSP_OK : refusal(client);
+}
+
+rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream) {
+    download job = {.client = client, .file = file, .stream = stream};
+    rsp_status status = RSP_SYSTEM;
+    report(&job);
+    for (int fruitless = 0; status == RSP_SYSTEM && fruitless < FRUITLESS_ATTEMPTS;) {
+        int64_t before = job.written;
+        status = attempt(&job);
+        if (ferror(stream)) return FILE_FAIL("write into", client->settings->cache);
+        if (file->size >= 0 && (job.written > file->size || (status == RSP_OK && job.written < file->size)))
+            return RSP_FAIL(RSP_SYSTEM, "the hub announced %" PRId64 " bytes and sent %s; try again",
+                            file->size, job.written > file->size ? "more" : "fewer");
+        fruitless = job.written > before ? 0 : fruitless + 1;
+    }
+    return status;
+}

@@ -1,0 +1,28 @@
+/* The two requests that the hub is asked: what a file is, and its bytes. */
+#ifndef APP_IO_HUB_CLIENT_H
+#define APP_IO_HUB_CLIENT_H
+
+#include "io/hub/settings.h"
+
+enum { HUB_NAME_BYTES = 128 };
+
+typedef struct hub_client hub_client;
+
+typedef struct remote_file {
+    const char *model, *revision, *name;
+    /* What hub_describe learns. The names are safe in a path; a file that exists has both. */
+    bool exists;
+    char commit[HUB_NAME_BYTES], etag[HUB_NAME_BYTES];
+    int64_t size; /* -1 if the hub does not say */
+} remote_file;
+
+/* The client keeps the pointer. Free it, also after a failure. */
+rsp_status hub_client_create(const hub_settings *settings, hub_client **client);
+void hub_client_free(hub_client *client);
+
+rsp_status hub_describe(hub_client *client, remote_file *file);
+
+/* Writes a described file into an empty stream, whole or with an error. A transfer that is cut resumes. */
+rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream);
+
+#endif

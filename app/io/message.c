@@ -1,0 +1,33 @@
+#include "io/message.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <utf8proc.h>
+
+#include "io/text.h"
+
+static bool is_control(int32_t character) {
+    utf8proc_category_t category = utf8proc_category(character);
+    return category == UTF8PROC_CATEGORY_CC || category == UTF8PROC_CATEGORY_ZL ||
+           category == UTF8PROC_CATEGORY_ZP;
+}
+
+void message_print(const char *format, ...) {
+    char raw[RSP_ERROR_BYTES], escaped[4 * RSP_ERROR_BYTES], *end = escaped;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(raw, sizeof raw, format, arguments);
+    va_end(arguments);
+
+    byte_span text = {raw, (int64_t)strlen(raw)};
+    for (int64_t at = 0; at < text.length;) {
+        int32_t character;
+        int64_t bytes = text_decode(text, at, &character);
+        if (bytes < 0 || is_control(character))
+            end += sprintf(end, "\\x%02x", (uint8_t)raw[at++]);
+        else
+            while (bytes-- > 0) *end++ = raw[at++];
+    }
+    /* One write, so that the lines of several ranks do not mix. */
+    fprintf(stderr, "ringspan: %.*s\n", (int)(end - escaped), escaped);
+}

@@ -1,0 +1,148 @@
+#include "io/model_folder.h"
+
+#include "io/file.h"
+#include "io/model_files.h"
+
+struct weights {
+    RSP_LIST(safetensors_file) files;
+    RSP_LIST(stored_tensor) tensors; /* of all the files, by name */
+};
+
+/* Reading */
+
+static int compare_names(const void *left, const void *right) {
+    return strcmp(((const stored_tensor *)left)->name, ((const stored_tensor *)right)->name);
+}
+
+static rsp_status open_files(weights *all, const char *folder, const char *const *names, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        char path[PATH_MAX];
+        RSP_TRY(path_join(path, folder, names[i]));
+        RSP_TRY(RSP_PUSH(all->files, (safetensors_file){0}));
+        safetensors_file *file = &all->files.items[i];
+        RSP_TRY(safetensors_open(path, file));
+        for (int64_t j = 0; j < file->tensors.count; j++)
+            RSP_TRY(RSP_PUSH(all->tensors, file->tensors.items[j]));
+    }
+    stored_tensor *tensors = all->tensors.items;
+    if (!tensors) return RSP_FAIL(RSP_INVALID, "the weights in %s hold no tensor", folder);
+    qsort(tensors, (size_t)all->tensors.count, sizeof *tensors, compare_names);
+    for (int64_t i = 1; i < all->tensors.count; i++)
+        if (compare_names(&tensors[i - 1], &tensors[i]) == 0)
+            return RSP_FAIL(RSP_INVALID, "tensor %.200s is in both %s and %s; are they shards of one model?",
+                            tensors[i].name, tensors[i - 1].path, tensors[i].path);
+    return RSP_OK;
+}
+
+static rsp_status open_shards(weights *all, const char *folder, const shard_index *index) {
+    RSP_TRY(open_files(all, folder, index->shards.items, index->shards.count));
+    json_object_object_foreach (index->shard_of_tensor, tensor, shard) {
+        if (!weights_find(all, tensor))
+            return RSP_FAIL(RSP_INVALID, "%s/%s lacks tensor %.200s, which the index puts there", folder,
+                            json_as_text(shard).bytes, tensor);
+    }
+    return RSP_OK;
+}
+
+static rsp_status open_folder(weights *all, const char *folder) {
+    char path[PATH_MAX];
+    RSP_TRY(path_join(path, folder, WEIGHTS_FILE));
+    if (path_exists(path)) return open_files(all, folder, (const char *[]){WEIGHTS_FILE}, 1);
+    RSP_TRY(path_join(path, folder, INDEX_FILE));
+    if (!path_exists(path))
+        return RSP_FAIL(RSP_INVALID,
+                        "%s has neither " WEIGHTS_FILE " nor " INDEX_FILE
+                        "; download the weights, or convert "
+                        "those of another format with transformers' save_pretrained",
+                        folder);
+    shard_index index;
+    rsp_status status = shard_index_read(path, &index);
+    if (status == RSP_OK) status = open_shards(all, folder, &index);
+    shard_index_free(&index);
+    return status;
+}
+
+rsp_status weights_open(const char *folder, weights **opened) {
+    RSP_TRY(RSP_NEW(*opened, 1));
+    rsp_status status = open_folder(*opened, folder);
+    if (status != RSP_OK) {
+        weights_close(*opened);
+        *opened = NULL;
+    }
+    return status;
+}
+
+void weights_close(weights *opened) {
+    if (!opened) return;
+    for (int64_t i = 0; i < opened->files.count; i++) safetensors_close(&opened->files.items[i]);
+    free(opened->files.items);
+    free(opened->tensors.items);
+    free(opened);
+}
+
+int64_t weights_count(const weights *opened) { return opened->tensors.count; }
+
+const stored_tensor *weights_at(const weights *opened, int64_t index) {
+    return &opened->tensors.items[index];
+}
+
+const stored_tensor *weights_find(const weights *opened, const char *name) {
+    stored_tensor wanted = {.name = name};
+    return bsearch(&wanted, opened->tensors.items, (size_t)opened->tensors.count, sizeof wanted,
+                   compare_names);
+}
+
+/* Writing */
+
+/* transformers 5 calls it dtype, and earlier versions torch_dtype. The source's spelling is kept. */
+static rsp_status set_type(json_object *config, rsp_type type) {
+    static const char *const NAMES[] = {
+        [RSP_F32] = "float32", [RSP_BF16] = "bfloat16", [RSP_F16] = "float16"};
+    bool old = json_get(config, "torch_dtype");
+    if (old) RSP_TRY(json_set(config, "torch_dtype", json_object_new_string(NAMES[type])));
+    if (!old || json_get(config, "dtype"))
+        RSP_TRY(json_set(config, "dtype", json_object_new_string(NAMES[type])));
+    return RSP_OK;
+}
+
+static rsp_status write_config(const char *folder, const char *source, rsp_type type) {
+    char to[PATH_MAX], from[PATH_MAX];
+    json_object *config;
+    RSP_TRY(path_join(to, folder, CONFIG_FILE));
+    RSP_TRY(path_join(from, source, CONFIG_FILE));
+    RSP_TRY(json_read_file(from, &config));
+    rsp_status status = set_type(config, type);
+    if (status == RSP_OK) status = json_write_file(to, config);
+    json_object_put(config);
+    return status;
+}
+
+static rsp_status copy_if_present(const char *folder, const char *source, const char *name) {
+    char to[PATH_MAX], from[PATH_MAX];
+    RSP_TRY(path_join(to, folder, name));
+    RSP_TRY(path_join(from, source, name));
+    return path_exists(from) ? file_copy(to, from) : RSP_OK;
+}
+
+static rsp_status fill_folder(const char *folder, const char *source, rsp_type type,
+                              const tensor_to_write *tensors, int64_t count) {
+    RSP_TRY(folder_make(folder));
+    RSP_TRY(write_config(folder, source, type));
+    RSP_TRY(copy_if_present(folder, source, GENERATION_FILE));
+    for (const char *const *name = TOKENIZER_FILES; *name; name++)
+        RSP_TRY(copy_if_present(folder, source, *name));
+    char path[PATH_MAX];
+    RSP_TRY(path_join(path, folder, WEIGHTS_FILE));
+    return safetensors_write(path, tensors, count);
+}
+
+rsp_status model_folder_write(const char *folder, const char *source, rsp_type type,
+                              const tensor_to_write *tensors, int64_t count) {
+    char draft[PATH_MAX];
+    RSP_TRY(path_check_unused(folder));
+    RSP_TRY(path_private(draft, folder));
+    rsp_status status = fill_folder(draft, source, type, tensors, count);
+    if (status == RSP_OK) return file_rename(folder, draft);
+    path_remove(draft);
+    return status;
+}

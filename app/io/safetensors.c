@@ -1,0 +1,245 @@
+/* Tensors are read with pread and not mapped: they need not be aligned, a rank may want only a slice, and a
+ * file that shrinks under us is then an error and not a signal. The format is little-endian, as our
+ * processors are. */
+#include "io/safetensors.h"
+
+#include <inttypes.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/half.h"
+#include "base/integer.h"
+#include "io/file.h"
+#include "io/json.h"
+
+enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, CHUNK_ELEMENTS = 8192 };
+
+static const char *const TYPE_NAMES[] = {[RSP_F32] = "F32", [RSP_BF16] = "BF16", [RSP_F16] = "F16"};
+static const char METADATA[] = "__metadata__";
+
+static bool count_elements(const tensor_shape *shape, int64_t *elements) {
+    *elements = 1;
+    for (int i = 0; i < shape->dims; i++)
+        if (shape->sizes[i] < 0 || __builtin_mul_overflow(*elements, shape->sizes[i], elements)) return false;
+    return *elements <= INT64_MAX / (int64_t)sizeof(float);
+}
+
+/* Reading */
+
+static rsp_status cut_short(const char *path, int64_t size, uint64_t needed) {
+    return RSP_FAIL(RSP_INVALID,
+                    "%s is cut short: it has %" PRId64 " bytes and needs %" PRIu64
+                    "; copy or download it again",
+                    path, size, needed);
+}
+
+static rsp_status read_header(safetensors_file *file, int64_t size, byte_list *text) {
+    uint64_t length;
+    if (size < LENGTH_BYTES) return cut_short(file->path, size, LENGTH_BYTES);
+    if (fread(&length, LENGTH_BYTES, 1, file->stream) != 1) return FILE_FAIL("read", file->path);
+    if (memcmp(&length, "version ", LENGTH_BYTES) == 0)
+        return RSP_FAIL(RSP_INVALID, "%s is a Git LFS pointer, not the weights; run git lfs pull",
+                        file->path);
+    if (length > MAX_HEADER_BYTES)
+        return RSP_FAIL(RSP_INVALID, "%s is no safetensors file: its header would take %" PRIu64 " bytes",
+                        file->path, length);
+    if ((int64_t)length > size - LENGTH_BYTES) return cut_short(file->path, size, LENGTH_BYTES + length);
+    RSP_TRY(file_read_until(file->stream, file->path, (int64_t)length, text));
+    return json_parse(file->path, text, &file->header);
+}
+
+/* Returns what is wrong with a header's entry, or NULL. */
+static const char *parse_entry(json_object *entry, int64_t data_start, stored_tensor *tensor) {
+    tensor->type_name = json_as_text(json_get(entry, "dtype")).bytes;
+    if (!tensor->type_name) return "no type";
+    for (int type = 0; type < RSP_COUNT(TYPE_NAMES); type++)
+        if (strcmp(tensor->type_name, TYPE_NAMES[type]) == 0) {
+            tensor->readable = true;
+            tensor->type = (rsp_type)type;
+        }
+
+    json_object *sizes = json_get(entry, "shape");
+    if (json_length(sizes) < 0) return "no shape";
+    if (json_length(sizes) > TENSOR_MAX_DIMS) return "too many dimensions";
+    tensor->shape.dims = (int)json_length(sizes);
+    for (int i = 0; i < tensor->shape.dims; i++)
+        if (!json_as_integer(json_at(sizes, i), &tensor->shape.sizes[i])) return "an impossible shape";
+    if (!count_elements(&tensor->shape, &tensor->elements)) return "an impossible shape";
+
+    json_object *offsets = json_get(entry, "data_offsets");
+    int64_t start, end;
+    if (json_length(offsets) != 2 || !json_as_integer(json_at(offsets, 0), &start) ||
+        !json_as_integer(json_at(offsets, 1), &end) || start < 0 || end < start ||
+        end > INT64_MAX - data_start)
+        return "impossible offsets";
+    if (tensor->readable && end - start != tensor->elements * rsp_type_bytes(tensor->type))
+        return "offsets that do not fit its shape";
+    tensor->start = data_start + start;
+    tensor->end = data_start + end;
+    return NULL;
+}
+
+static rsp_status list_tensors(safetensors_file *file, int64_t data_start) {
+    json_object_object_foreach (file->header, name, entry) {
+        if (strcmp(name, METADATA) == 0) continue;
+        stored_tensor tensor = {.name = name, .path = file->path, .descriptor = fileno(file->stream)};
+        const char *problem = parse_entry(entry, data_start, &tensor);
+        if (problem)
+            return RSP_FAIL(RSP_INVALID, "%s is damaged: tensor %.200s has %s: %.200s", file->path, name,
+                            problem, json_show(entry));
+        RSP_TRY(RSP_PUSH(file->tensors, tensor));
+    }
+    return RSP_OK;
+}
+
+static int compare_places(const void *left, const void *right) {
+    const stored_tensor *a = left, *b = right;
+    if (a->start != b->start) return a->start < b->start ? -1 : 1;
+    return (a->end > b->end) - (a->end < b->end);
+}
+
+/* The tensors must fill the rest of the file, with no gap or overlap. */
+static rsp_status check_places(safetensors_file *file, int64_t data_start, int64_t size) {
+    stored_tensor *tensors = file->tensors.items;
+    if (tensors) qsort(tensors, (size_t)file->tensors.count, sizeof *tensors, compare_places);
+    int64_t end = data_start;
+    for (int64_t i = 0; i < file->tensors.count; end = tensors[i++].end)
+        if (tensors[i].start != end)
+            return RSP_FAIL(RSP_INVALID, "%s is damaged: tensor %.200s %s", file->path, tensors[i].name,
+                            tensors[i].start < end ? "overlaps another" : "follows a gap");
+    if (end > size) return cut_short(file->path, size, (uint64_t)end);
+    if (end < size)
+        return RSP_FAIL(RSP_INVALID, "%s is damaged: %" PRId64 " bytes follow its last tensor", file->path,
+                        size - end);
+    return RSP_OK;
+}
+
+rsp_status safetensors_open(const char *path, safetensors_file *file) {
+    *file = (safetensors_file){0};
+    RSP_TRY(string_copy(&file->path, path));
+    struct stat about;
+    file->stream = fopen(path, "rb");
+    if (!file->stream || fstat(fileno(file->stream), &about) != 0) return FILE_FAIL("open", path);
+    byte_list text = {0};
+    rsp_status status = read_header(file, about.st_size, &text);
+    free(text.items);
+    RSP_TRY(status);
+    RSP_TRY(list_tensors(file, LENGTH_BYTES + text.count));
+    return check_places(file, LENGTH_BYTES + text.count, about.st_size);
+}
+
+void safetensors_close(safetensors_file *file) {
+    if (file->stream) fclose(file->stream);
+    json_object_put(file->header);
+    free(file->tensors.items);
+    free(file->path);
+    *file = (safetensors_file){0};
+}
+
+static rsp_status read_bytes(const stored_tensor *tensor, int64_t start, int64_t bytes, void *to) {
+    for (int64_t done = 0, got; done < bytes; done += got) {
+        got = pread(tensor->descriptor, (char *)to + done, (size_t)(bytes - done), start + done);
+        if (got < 0) return FILE_FAIL("read", tensor->path);
+        if (got == 0) return cut_short(tensor->path, start + done, (uint64_t)tensor->end);
+    }
+    return RSP_OK;
+}
+
+rsp_status safetensors_read(const stored_tensor *tensor, int64_t first, int64_t count, float *values) {
+    if (!tensor->readable)
+        return RSP_FAIL(RSP_UNSUPPORTED, "%s: tensor %s has type %s; use weights in F32, F16 or BF16",
+                        tensor->path, tensor->name, tensor->type_name);
+    if (first < 0 || count < 0 || count > tensor->elements - first)
+        return RSP_FAIL(RSP_INVALID, "%s: tensor %s has %" PRId64 " elements, not %" PRId64 " from %" PRId64,
+                        tensor->path, tensor->name, tensor->elements, count, first);
+    int64_t width = rsp_type_bytes(tensor->type), start = tensor->start + first * width;
+    if (tensor->type == RSP_F32) return read_bytes(tensor, start, count * width, values);
+    for (int64_t done = 0; done < count; done += CHUNK_ELEMENTS) {
+        uint16_t halves[CHUNK_ELEMENTS];
+        int64_t elements = rsp_min(CHUNK_ELEMENTS, count - done);
+        RSP_TRY(read_bytes(tensor, start + done * width, elements * width, halves));
+        rsp_widen(values + done, halves, tensor->type, elements);
+    }
+    return RSP_OK;
+}
+
+/* Writing */
+
+typedef struct placed_tensor {
+    const tensor_to_write *tensor;
+    int64_t elements, offsets[2];
+} placed_tensor;
+
+/* Wide types go first, which leaves every tensor aligned for readers that map the file. */
+static rsp_status place_tensors(const tensor_to_write *tensors, int64_t count, placed_tensor *placed) {
+    int64_t end = 0;
+    for (int64_t width = 4; width >= 2; width /= 2)
+        for (int64_t i = 0; i < count; i++) {
+            int64_t elements;
+            if (rsp_type_bytes(tensors[i].type) != width) continue;
+            if (!count_elements(&tensors[i].shape, &elements))
+                return RSP_FAIL(RSP_INVALID, "tensor %s has an impossible shape", tensors[i].name);
+            *placed++ = (placed_tensor){&tensors[i], elements, {end, end + elements * width}};
+            end += elements * width;
+        }
+    return RSP_OK;
+}
+
+static rsp_status set_integers(json_object *object, const char *key, const int64_t *integers, int count) {
+    RSP_TRY(json_set(object, key, json_object_new_array()));
+    for (int i = 0; i < count; i++)
+        RSP_TRY(json_append(json_get(object, key), json_object_new_int64(integers[i])));
+    return RSP_OK;
+}
+
+static rsp_status fill_header(json_object *header, const placed_tensor *placed, int64_t count) {
+    RSP_TRY(json_set(header, METADATA, json_object_new_object()));
+    RSP_TRY(json_set(json_get(header, METADATA), "format", json_object_new_string("pt")));
+    for (int64_t i = 0; i < count; i++) {
+        const tensor_to_write *tensor = placed[i].tensor;
+        if (json_get(header, tensor->name))
+            return RSP_FAIL(RSP_INVALID, "two tensors are named %s", tensor->name);
+        RSP_TRY(json_set(header, tensor->name, json_object_new_object()));
+        json_object *entry = json_get(header, tensor->name);
+        RSP_TRY(json_set(entry, "dtype", json_object_new_string(TYPE_NAMES[tensor->type])));
+        RSP_TRY(set_integers(entry, "shape", tensor->shape.sizes, tensor->shape.dims));
+        RSP_TRY(set_integers(entry, "data_offsets", placed[i].offsets, 2));
+    }
+    return RSP_OK;
+}
+
+static void write_header(FILE *stream, const char *text) {
+    int64_t padded = rsp_round_up((int64_t)strlen(text), LENGTH_BYTES);
+    fwrite(&padded, LENGTH_BYTES, 1, stream);
+    fprintf(stream, "%-*s", (int)padded, text);
+}
+
+static void write_values(FILE *stream, const placed_tensor *placed) {
+    const tensor_to_write *tensor = placed->tensor;
+    for (int64_t done = 0; done < placed->elements && !ferror(stream); done += CHUNK_ELEMENTS) {
+        uint16_t chunk[2 * CHUNK_ELEMENTS];
+        int64_t elements = rsp_min(CHUNK_ELEMENTS, placed->elements - done);
+        rsp_narrow(chunk, tensor->type, tensor->values + done, elements);
+        fwrite(chunk, (size_t)rsp_type_bytes(tensor->type), (size_t)elements, stream);
+    }
+}
+
+rsp_status safetensors_write(const char *path, const tensor_to_write *tensors, int64_t count) {
+    rsp_status status;
+    placed_tensor *placed;
+    const char *text;
+    FILE *stream;
+    json_object *header = json_object_new_object();
+    RSP_TRY_OR_DONE(RSP_NEW(placed, count));
+    RSP_TRY_OR_DONE(place_tensors(tensors, count, placed));
+    RSP_TRY_OR_DONE(fill_header(header, placed, count));
+    RSP_TRY_OR_DONE(json_print(header, JSON_C_TO_STRING_PLAIN, &text));
+    RSP_TRY_OR_DONE(file_create(path, &stream));
+    write_header(stream, text);
+    for (int64_t i = 0; i < count; i++) write_values(stream, &placed[i]);
+    status = file_finish(stream, path, RSP_OK);
+done:
+    json_object_put(header);
+    free(placed);
+    return status;
+}

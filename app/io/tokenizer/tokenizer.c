@@ -1,0 +1,183 @@
+/* From tokenizer.json to a chain of steps. The tables here are all that we implement. */
+#include "io/tokenizer.h"
+
+#include "io/file.h"
+#include "io/message.h"
+#include "io/model_files.h"
+#include "io/tokenizer/step.h"
+
+struct tokenizer {
+    step *chain;
+    bool nfc;
+    int byte_levels;
+};
+
+/* A kind of normalizer, pre-tokenizer or post-processor. */
+typedef struct component {
+    const char *type;
+    rsp_status (*add)(tokenizer *made, json_object *settings); /* NULL if it changes no id */
+    setting settings[6];
+} component;
+
+typedef struct section {
+    const char *key;
+    const char *members; /* where a Sequence lists its components */
+    component components[3];
+} section;
+
+static rsp_status add_nfc(tokenizer *made, json_object *settings) {
+    (void)settings;
+    made->nfc = true;
+    return add_rewrite(&made->chain, rewrite_nfc);
+}
+
+static rsp_status add_byte_level(tokenizer *made, json_object *settings) {
+    static const char GPT2_WORDS[] =
+        "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
+    made->byte_levels++;
+    if (setting_is_on(settings, "add_prefix_space"))
+        RSP_TRY(add_rewrite(&made->chain, rewrite_leading_space));
+    if (!json_get(settings, "use_regex") || setting_is_on(settings, "use_regex"))
+        RSP_TRY(add_split(&made->chain, GPT2_WORDS, false, "Isolated", false));
+    return add_rewrite(&made->chain, rewrite_byte_alphabet);
+}
+
+static rsp_status add_digits(tokenizer *made, json_object *settings) {
+    const char *behavior = setting_is_on(settings, "individual_digits") ? "Isolated" : "Contiguous";
+    return add_split(&made->chain, "\\p{N}", false, behavior, false);
+}
+
+static rsp_status add_pattern(tokenizer *made, json_object *settings) {
+    json_object *pattern = json_get(settings, "pattern"), *literal = json_get(pattern, "String");
+    byte_span expression = json_as_text(literal ? literal : json_get(pattern, "Regex"));
+    const char *behavior = json_as_text(json_get(settings, "behavior")).bytes;
+    if (!expression.bytes || !behavior || (int64_t)strlen(expression.bytes) < expression.length)
+        return RSP_FAIL(RSP_INVALID, "%.200s lacks a usable pattern or behavior", json_show(settings));
+    return add_split(&made->chain, expression.bytes, literal, behavior, setting_is_on(settings, "invert"));
+}
+
+static rsp_status add_template_processing(tokenizer *made, json_object *settings) {
+    return add_template(&made->chain, settings);
+}
+
+#define ANY(name) \
+    { .key = (name) }
+#define BYTE_LEVEL_SETTINGS \
+    { ANY("type"), ANY("add_prefix_space"), ANY("trim_offsets"), ANY("use_regex") }
+
+static const section NORMALIZER = {"normalizer", "normalizers", {{"NFC", add_nfc, {ANY("type")}}}};
+
+static const section PRE_TOKENIZER = {
+    "pre_tokenizer",
+    "pretokenizers",
+    {
+        {"ByteLevel", add_byte_level, BYTE_LEVEL_SETTINGS},
+        {"Digits", add_digits, {ANY("type"), ANY("individual_digits")}},
+        {"Split", add_pattern, {ANY("type"), ANY("pattern"), ANY("behavior"), ANY("invert")}},
+    },
+};
+
+static const section POST_PROCESSOR = {
+    "post_processor",
+    "processors",
+    {
+        {"ByteLevel", NULL, BYTE_LEVEL_SETTINGS},
+        {"TemplateProcessing",
+         add_template_processing,
+         {ANY("type"), ANY("single"), ANY("pair"), ANY("special_tokens")}},
+    },
+};
+
+static const setting MODEL_SETTINGS[] = {
+    {"type", "\"BPE\""},
+    {"dropout", "0.0"},
+    {"byte_fallback", "false"},
+    {"continuing_subword_prefix", "\"\""},
+    {"end_of_word_suffix", "\"\""},
+    ANY("vocab"),
+    ANY("merges"),
+    ANY("ignore_merges"),
+    ANY("unk_token"),
+    ANY("fuse_unk"),
+    {0},
+};
+
+static const setting FILE_SETTINGS[] = {
+    {"version", "\"1.0\""}, ANY("model"),   ANY("added_tokens"), ANY("normalizer"), ANY("pre_tokenizer"),
+    ANY("post_processor"),  ANY("decoder"), ANY("truncation"),   ANY("padding"),    {0},
+};
+
+/* Left in the file by whoever called the tokenizer last. transformers turns them off too. */
+static const char *const NOT_APPLIED[] = {"truncation", "padding"};
+
+static rsp_status add_component(tokenizer *made, const section *part, json_object *settings) {
+    json_object *type = json_get(settings, "type"), *members = json_get(settings, part->members);
+    if (json_is_text(type, "Sequence") && json_length(members) >= 0) {
+        for (int64_t i = 0; i < json_length(members); i++)
+            RSP_TRY(add_component(made, part, json_at(members, i)));
+        return RSP_OK;
+    }
+    for (int64_t i = 0; i < RSP_COUNT(part->components); i++) {
+        const component *kind = &part->components[i];
+        if (!kind->type || !json_is_text(type, kind->type)) continue;
+        RSP_TRY(settings_check(kind->type, settings, kind->settings));
+        return kind->add ? kind->add(made, settings) : RSP_OK;
+    }
+    return RSP_FAIL(RSP_UNSUPPORTED, "the %s %.80s is not supported", part->key,
+                    json_show(type ? type : settings));
+}
+
+static rsp_status add_section(tokenizer *made, const section *part, json_object *root) {
+    json_object *settings = json_get(root, part->key);
+    return settings ? add_component(made, part, settings) : RSP_OK;
+}
+
+static rsp_status build(tokenizer *made, json_object *root) {
+    json_object *model = json_get(root, "model");
+    RSP_TRY(settings_check("a tokenizer", root, FILE_SETTINGS));
+    RSP_TRY(settings_check("a model", model, MODEL_SETTINGS));
+    if (!json_object_is_type(json_get(model, "vocab"), json_type_object))
+        return RSP_FAIL(RSP_INVALID, "the model has no vocab of tokens and their ids");
+
+    RSP_TRY(add_section(made, &POST_PROCESSOR, root));
+    RSP_TRY(add_added_tokens(&made->chain, root, false, false));
+    RSP_TRY(add_section(made, &NORMALIZER, root));
+    RSP_TRY(add_added_tokens(&made->chain, root, true, made->nfc));
+    RSP_TRY(add_section(made, &PRE_TOKENIZER, root));
+    if (made->byte_levels != 1)
+        return RSP_FAIL(RSP_UNSUPPORTED, "BPE needs one ByteLevel pre_tokenizer, and this has %d",
+                        made->byte_levels);
+    return add_bpe(&made->chain, model);
+}
+
+static rsp_status load(tokenizer *made, const char *path) {
+    json_object *root;
+    RSP_TRY(json_read_file(path, &root));
+    rsp_status status = build(made, root);
+    if (status != RSP_OK) rsp_set_error("%s: %s", path, rsp_last_error());
+    for (int64_t i = 0; status == RSP_OK && i < RSP_COUNT(NOT_APPLIED); i++)
+        if (json_get(root, NOT_APPLIED[i])) message_print("%s: its %s is not applied", path, NOT_APPLIED[i]);
+    json_object_put(root);
+    return status;
+}
+
+rsp_status tokenizer_load(const char *model_folder, tokenizer **loaded) {
+    char path[PATH_MAX];
+    *loaded = NULL;
+    RSP_TRY(path_join(path, model_folder, TOKENIZER_FILE));
+    RSP_TRY(RSP_NEW(*loaded, 1));
+    rsp_status status = load(*loaded, path);
+    if (status == RSP_OK) return RSP_OK;
+    tokenizer_free(*loaded);
+    *loaded = NULL;
+    return RSP_FAIL(status, "%s; data with input_ids needs no tokenizer", rsp_last_error());
+}
+
+void tokenizer_free(tokenizer *encoder) {
+    if (encoder) steps_free(encoder->chain);
+    free(encoder);
+}
+
+rsp_status tokenizer_encode(tokenizer *encoder, byte_span text, token_list *ids) {
+    return encoder->chain->run(encoder->chain, text, ids);
+}
