@@ -86,8 +86,7 @@ static rsp_status set_value(const option *row, const char *text, void *values) {
 
 /* Words */
 
-/* Whether the word is this option, as --name or --name=value. No value that stands alone starts with two
- * dashes. */
+/* Whether the word is this option, as --name or --name=value. A value never starts with two dashes. */
 static bool names(const char *word, const option *row) {
     size_t length = strlen(row->name);
     return strncmp(word, row->name, length) == 0 && (word[length] == '\0' || word[length] == '=');

@@ -1,5 +1,4 @@
-/* The program: finds the subcommand, reads its options, and turns its status into a message and an exit code.
- */
+/* The program: finds the subcommand, reads its options, and turns a failure into a line and an exit code. */
 #include <stdio.h>
 
 #include "cli/options.h"

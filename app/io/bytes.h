@@ -29,7 +29,7 @@ static inline bool span_starts_with(byte_span span, byte_span prefix) {
 }
 
 static inline rsp_status bytes_append(byte_list *list, const void *bytes, int64_t length) {
-    RSP_TRY(RSP_RESERVE(*list, length + 1));
+    if (RSP_RESERVE(*list, length + 1) != RSP_OK || !list->items) return RSP_NO_MEMORY;
     memcpy(list->items + list->count, bytes, (size_t)length);
     list->count += length;
     list->items[list->count] = '\0';

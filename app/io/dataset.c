@@ -1,6 +1,5 @@
 /* A path is walked to files, a file's ending says how it splits into documents, and a record's fields say
- * where its ids come from. Those readers only append ids and labels; end_document makes a document of them.
- */
+ * where its ids come from. Those readers only append ids and labels; end_document does the rest. */
 #include "io/dataset.h"
 
 #include <dirent.h>

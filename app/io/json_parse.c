@@ -1,6 +1,5 @@
-/* From text to JSON values. json-c misreads three things without a word, so a first pass takes them out of
- * its way: it clamps integers past 64 bits, replaces a lone surrogate, and loses some pairs, such as U+2D800.
- */
+/* From text to JSON values. json-c misreads three things without a word, so a first pass sees to them:
+ * it clamps integers past 64 bits, replaces a lone surrogate, and loses some pairs, such as U+2D800. */
 #include <ctype.h>
 #include <inttypes.h>
 

@@ -1,6 +1,5 @@
 /* Tensors are read with pread and not mapped: they need not be aligned, a rank may want only a slice, and a
- * file that shrinks under us is then an error and not a signal. The format is little-endian, as our
- * processors are. */
+ * file that shrinks under us is then an error and not a signal. Like the format, we are little-endian. */
 #include "io/safetensors.h"
 
 #include <inttypes.h>
@@ -101,7 +100,8 @@ static int compare_places(const void *left, const void *right) {
 /* The tensors must fill the rest of the file, with no gap or overlap. */
 static rsp_status check_places(safetensors_file *file, int64_t data_start, int64_t size) {
     stored_tensor *tensors = file->tensors.items;
-    if (tensors) qsort(tensors, (size_t)file->tensors.count, sizeof *tensors, compare_places);
+    if (!tensors) return RSP_FAIL(RSP_INVALID, "%s holds no tensor", file->path);
+    qsort(tensors, (size_t)file->tensors.count, sizeof *tensors, compare_places);
     int64_t end = data_start;
     for (int64_t i = 0; i < file->tensors.count; end = tensors[i++].end)
         if (tensors[i].start != end)
@@ -154,8 +154,8 @@ rsp_status safetensors_read(const stored_tensor *tensor, int64_t first, int64_t 
                         tensor->path, tensor->name, tensor->elements, count, first);
     int64_t width = rsp_type_bytes(tensor->type), start = tensor->start + first * width;
     if (tensor->type == RSP_F32) return read_bytes(tensor, start, count * width, values);
+    uint16_t halves[CHUNK_ELEMENTS] = {0};
     for (int64_t done = 0; done < count; done += CHUNK_ELEMENTS) {
-        uint16_t halves[CHUNK_ELEMENTS];
         int64_t elements = rsp_min(CHUNK_ELEMENTS, count - done);
         RSP_TRY(read_bytes(tensor, start + done * width, elements * width, halves));
         rsp_widen(values + done, halves, tensor->type, elements);

@@ -32,8 +32,7 @@ typedef struct safetensors_file {
     struct json_object *header;
 } safetensors_file;
 
-/* Checks the whole header against the file's size, and reads no tensor. Close `file`, also after a failure.
- */
+/* Checks the header against the file's size, and reads no tensor. Close `file`, also after a failure. */
 rsp_status safetensors_open(const char *path, safetensors_file *file);
 void safetensors_close(safetensors_file *file);
 

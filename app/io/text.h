@@ -1,5 +1,4 @@
-/* Text files as people save them, brought to one form: UTF-8 with no byte order mark, and lines that end in
- * LF. */
+/* Text files as people save them, brought to one form: UTF-8 with LF and no byte order mark. */
 #ifndef APP_IO_TEXT_H
 #define APP_IO_TEXT_H
 

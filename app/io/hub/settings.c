@@ -10,8 +10,7 @@
 
 enum { DEFAULT_SECONDS = 10, MAX_SECONDS = 32767 /* libcurl takes no more */ };
 
-/* A path is `below` the first of these variables that is set. The last row, with none, is for the home
- * folder. */
+/* A path is `below` the first of these variables that is set. The last row stands for the home folder. */
 typedef struct place {
     const char *variable, *below;
 } place;

@@ -6,7 +6,7 @@
 
 enum { BACKTRACKS = 10000000, BACKTRACKS_A_BYTE = 16 };
 
-/* One unit of an expression that means the same to both, where a unit is an escape or else a character. */
+/* SHARED_START matches as much of an expression as means the same to both: escapes, classes and the rest. */
 #define SHARED_ESCAPE "\\\\(?:[pP]\\{\\^?[CLMNPSZ][a-z]?\\}|x\\{[[:xdigit:]]+\\}|[sSdDfnrt]|[^[:alnum:]])"
 /* Oniguruma nests classes and intersects them. */
 #define SHARED_CLASS "\\[(?:" SHARED_ESCAPE "|(?!&&)[^][\\\\])++\\]"

@@ -2,8 +2,7 @@
  *
  *     template -> added tokens -> NFC -> normalized added tokens -> splits and the byte alphabet -> BPE
  *
- * A kind of step is a struct that starts with a `step`, and a function that adds one to the end of a chain.
- */
+ * A kind of step is a struct that starts with a `step`, and a function that adds one to a chain. */
 #ifndef APP_IO_TOKENIZER_STEP_H
 #define APP_IO_TOKENIZER_STEP_H
 
