@@ -1,0 +1,44 @@
+"""Runs the built program as a user would."""
+
+import json
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("RINGSPAN_BUILD", REPOSITORY / "build")).resolve()
+PROGRAM = BUILD / "ringspan"
+
+# Whole sweeps, in place of a seeded sample of each.
+FULL = os.environ.get("RINGSPAN_TEST_FULL") == "1"
+
+Result = subprocess.CompletedProcess[str]
+
+
+def run(*arguments: object, env: Mapping[str, object] | None = None, timeout: float = 300) -> Result:
+    """`env` is laid over this process's environment; a value of None unsets a variable."""
+    merged = {**os.environ, **(env or {})}
+    return subprocess.run(
+        [PROGRAM, *map(str, arguments)],
+        env={name: str(value) for name, value in merged.items() if value is not None},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=timeout,
+        check=False,
+    )
+
+
+def records(result: Result) -> list[dict[str, Any]]:
+    """The JSON lines that a successful run printed."""
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def assert_fails(result: Result, *phrases: object, code: int = 2) -> None:
+    """The run printed nothing but one line of error, which holds these phrases."""
+    assert (result.returncode, result.stdout) == (code, ""), result.stderr
+    assert result.stderr.startswith("ringspan: ") and result.stderr.count("\n") == 1, result.stderr
+    for phrase in phrases:
+        assert str(phrase) in result.stderr

@@ -1,0 +1,216 @@
+"""Models by hub name, from a loopback server, through the cache that huggingface_hub uses."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from byte_model import FILES, encoded
+from loopback_hub import MODEL, Hub, Storage
+from program import assert_fails, records, run
+
+IN_CACHE = "models--some-org--tiny.model"
+TOKEN = "hf_madeUpForThisTest"
+
+
+@pytest.fixture
+def hub():
+    server = Hub(dict(FILES))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def storage(hub):
+    hub.storage = Storage(hub.files)
+    yield hub.storage
+    hub.storage.stop()
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / ".cache/huggingface/hub"
+
+
+@pytest.fixture
+def tokenize(tmp_path, hub):
+    """Runs in a home of its own, with none of the user's hub settings."""
+    (tmp_path / "data.txt").write_text("hi")
+    unset = {
+        name: None for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_", "XDG_"))
+    }
+    own = {"HOME": tmp_path, "HF_ENDPOINT": hub.url, "no_proxy": "*"}
+
+    def run_tokenize(model=MODEL, **env):
+        return run("tokenize", "--model", model, "--data", tmp_path / "data.txt", env=unset | own | env)
+
+    return run_tokenize
+
+
+def assert_works(result):
+    assert records(result) == encoded("hi")
+
+
+def files_in(folder):
+    return sorted(path.name for path in folder.rglob("*") if path.is_file())
+
+
+def test_only_the_files_needed_are_downloaded_and_from_one_commit(tokenize, hub):
+    hub.files["model.safetensors"] = b"weights"
+    assert_works(tokenize())
+    assert hub.downloads() == ["config.json", "tokenizer.json"]
+    assert all(f"/resolve/{hub.commit}/" in path for _, path, _ in hub.requests[1:])
+
+
+def test_a_cached_model_costs_one_request(tokenize, hub):
+    assert_works(tokenize())
+    hub.requests.clear()
+    assert_works(tokenize())
+    assert [method for method, _, _ in hub.requests] == ["HEAD"]
+
+
+def test_a_new_commit_downloads_only_what_changed(tokenize, hub, cache):
+    assert_works(tokenize())
+    hub.requests.clear()
+    hub.commit, hub.files["config.json"] = "2" * 40, b'{"vocab_size": 10}'
+    assert_fails(tokenize(), "vocabulary (10)")
+    assert hub.downloads() == ["config.json"]
+    assert (cache / IN_CACHE / "refs/main").read_text() == hub.commit
+
+
+def test_huggingface_hub_reads_our_cache(tokenize, cache):
+    assert_works(tokenize())
+    for name, content in FILES.items():
+        path = huggingface_hub.hf_hub_download(MODEL, name, cache_dir=cache, local_files_only=True)
+        assert Path(path).read_bytes() == content
+    missing = huggingface_hub.try_to_load_from_cache(MODEL, "vocab.json", cache_dir=cache)
+    assert missing is huggingface_hub._CACHED_NO_EXIST
+    scanned = huggingface_hub.scan_cache_dir(cache)
+    assert not scanned.warnings and scanned.size_on_disk == sum(map(len, FILES.values()))
+
+
+def test_we_read_huggingface_hubs_cache(tokenize, hub, cache):
+    for name in FILES:
+        huggingface_hub.hf_hub_download(MODEL, name, cache_dir=cache, endpoint=hub.url, token=False)
+    hub.requests.clear()
+    assert_works(tokenize(HF_HUB_OFFLINE="True"))
+    assert hub.requests == []
+    assert_works(tokenize())
+    assert hub.downloads() == []
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [
+        ({"HF_HUB_CACHE": "~/a", "HF_HOME": "~/b"}, "a"),
+        ({"HF_HOME": "~/b", "XDG_CACHE_HOME": "~/c"}, "b/hub"),
+        ({"HF_HOME": "", "XDG_CACHE_HOME": "~/c d"}, "c d/huggingface/hub"),
+    ],
+)
+def test_the_environment_places_the_cache(tokenize, tmp_path, variables, place):
+    assert_works(tokenize(**variables))
+    assert (tmp_path / place / IN_CACHE / "refs/main").exists()
+
+
+def test_offline_without_a_cached_copy_says_so(tokenize, hub):
+    assert_fails(tokenize(HF_HUB_OFFLINE=1), MODEL, "HF_HUB_OFFLINE")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("outage", ["error", "silence", "closed"])
+def test_the_cache_serves_when_the_hub_is_down(tokenize, hub, outage):
+    assert_works(tokenize())
+    hub.failure = 503
+    if outage != "error":
+        hub.shutdown()
+    if outage == "closed":
+        hub.server_close()
+    result = tokenize(HF_HUB_ETAG_TIMEOUT=1)
+    assert_works(result)
+    assert f"using the cached {MODEL}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("failure", "phrase", "code"),
+    [(401, "HF_TOKEN", 2), (403, "gated", 2), (404, "no such model", 2), (503, 503, 1)],
+)
+def test_a_refusal_is_explained(tokenize, hub, cache, failure, phrase, code):
+    hub.failure = failure
+    assert_fails(tokenize(), MODEL, phrase, code=code)
+    assert not cache.exists()
+
+
+@pytest.mark.parametrize("name", ["./gone", "/gone/model", "a/b/c", "a/..", "a b", "a/b?c", "a--b"])
+def test_a_name_that_no_hub_model_has_is_not_asked_for(tokenize, hub, name):
+    assert_fails(tokenize(name), name, "neither a folder nor a hub name")
+    assert hub.requests == []
+
+
+def test_a_renamed_model_is_followed(tokenize):
+    assert_works(tokenize("old/name"))
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_the_token_goes_to_the_hub_alone(tokenize, hub, storage, cache, source):
+    cache.parent.mkdir(parents=True)
+    (cache.parent / "token").write_text(f"{TOKEN}\n" if source == "file" else "outranked")
+    result = tokenize(HF_TOKEN=TOKEN if source == "variable" else None)
+    assert_works(result)
+    assert {headers["Authorization"] for _, _, headers in hub.requests} == {f"Bearer {TOKEN}"}
+    assert {headers["Authorization"] for _, _, headers in storage.requests} == {None}
+    assert TOKEN not in result.stderr
+
+
+def test_a_malformed_token_is_neither_sent_nor_shown(tokenize, hub):
+    result = tokenize(HF_TOKEN=f"{TOKEN}\nsecond line")
+    assert_fails(result, "HF_TOKEN")
+    assert TOKEN not in result.stderr and hub.requests == []
+
+
+def test_a_cut_download_resumes(tokenize, storage):
+    storage.cut_after = 1000
+    assert_works(tokenize())
+    ranges = [headers["Range"] for _, path, headers in storage.requests if path == "/tokenizer.json"]
+    assert ranges == [None, *(f"bytes={start}-" for start in range(1000, len(FILES["tokenizer.json"]), 1000))]
+
+
+def test_an_update_that_fails_leaves_no_piece_and_the_old_snapshot_in_use(tokenize, hub, storage, cache):
+    assert_works(tokenize())
+    blobs = files_in(cache / IN_CACHE / "blobs")
+    hub.commit, hub.files["tokenizer.json"] = "2" * 40, FILES["tokenizer.json"] + b" "
+    storage.cut_after, storage.honours_ranges = 1000, False
+    assert_fails(tokenize(), "tokenizer.json", code=1)
+    assert files_in(cache / IN_CACHE / "blobs") == blobs
+    assert_works(tokenize(HF_HUB_OFFLINE=1))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "phrase"),
+    [
+        ({"X-Linked-Size": 5}, "announced 5 bytes and sent more"),
+        ({"X-Linked-Size": 500}, "announced 500 bytes and sent fewer"),
+        ({"X-Linked-Etag": '"../../outside"'}, "cannot name a file"),
+        ({"X-Repo-Commit": ".."}, "cannot name a file"),
+        ({"X-Repo-Commit": None}, "HF_ENDPOINT"),
+        ({"Location": f"/{MODEL}/resolve/main/config.json"}, "redirects do not end"),
+    ],
+)
+def test_a_wrong_reply_puts_nothing_in_the_cache(tokenize, hub, storage, tmp_path, overrides, phrase):
+    hub.overrides = overrides
+    assert_fails(tokenize(), phrase, code=1)
+    assert files_in(tmp_path) == ["data.txt"]
+
+
+def test_only_large_downloads_show_progress(tokenize, hub):
+    hub.files["tokenizer.json"] += b" " * 2_000_000
+    assert tokenize().stderr == f"ringspan: downloading {MODEL}/tokenizer.json: 0 of 2 MB\n"
+
+
+def test_several_processes_download_at_once(tokenize, hub, cache):
+    hub.files["tokenizer.json"] += b" " * 2_000_000
+    with ThreadPoolExecutor(4) as pool:
+        for result in pool.map(tokenize, [MODEL] * 4):
+            assert_works(result)
+    assert len(files_in(cache / IN_CACHE / "blobs")) == len(FILES)
+    assert not list(cache.rglob("*.incomplete"))
