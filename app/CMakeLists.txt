@@ -12,6 +12,23 @@ add_library(ringspan_io STATIC
 target_include_directories(ringspan_io PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ringspan_io PUBLIC ringspan_static PkgConfig::IO_LIBRARIES)
 
-add_executable(ringspan_program cli/arguments.c cli/main.c cli/options.c cli/tokenize.c)
+ringspan_compile_for_each_isa(ringspan_layers model/layers_simd.c layers)
+foreach(isa IN LISTS RINGSPAN_ISAS)
+  target_include_directories(ringspan_layers_${isa} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+endforeach()
+
+add_library(ringspan_trainer STATIC ${layers}
+  model/activations.c model/config.c model/decoder.c model/layers.c model/parameters.c model/rope.c
+  model/settings.c
+  train/launch.c train/learner.c train/log.c train/loop.c train/optimizer.c train/rows.c train/sharding.c
+  train/source_model.c)
+target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
+if(MPI_C_FOUND)
+  target_compile_definitions(ringspan_trainer PRIVATE RINGSPAN_HAS_MPI)
+  target_link_libraries(ringspan_trainer PRIVATE ringspan_mpi)
+endif()
+
+add_executable(ringspan_program cli/arguments.c cli/main.c cli/options.c cli/plan.c cli/plan_picture.c
+               cli/plan_tables.c cli/tokenize.c cli/train.c cli/verify.c)
 set_target_properties(ringspan_program PROPERTIES OUTPUT_NAME ringspan)
-target_link_libraries(ringspan_program PRIVATE ringspan_io)
+target_link_libraries(ringspan_program PRIVATE ringspan_trainer)

@@ -17,12 +17,38 @@ typedef struct subcommand {
 
 static const subcommand SUBCOMMANDS[] = {
     {
+        "train",
+        TRAIN,
+        run_train,
+        "Fine-tune a model on rows that are each split over ranks: threads, or those of mpirun or srun.",
+        {"--model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt --out run --seq-len 8192 --steps 20 "
+         "--cp 2",
+         "--model ./my-model --data chats.jsonl --out run --seq-len 32768 --steps 500 --cp 4 \\\n"
+         "      --global-batch-size 8 --lr 2e-5 --schedule cosine --warmup-steps 20"},
+    },
+    {
         "tokenize",
         TOKENIZE,
         run_tokenize,
         "Print the token ids of each document as a line of JSON.",
         {"--model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt",
          "--model ./my-model --data chats.jsonl --out ids.jsonl"},
+    },
+    {
+        "plan",
+        PLAN,
+        run_plan,
+        "Show each rank's tokens, work, traffic and buffers for one layer's attention, without running it.",
+        {"--tokens 131072 --cp 8", "--tokens 524288 --cp 64 --sliding-window 4096 --json",
+         "--docs lengths.txt --cp 64 --ranks-per-node 8 --type bf16 --flops 4e14 --bandwidth 5e10 --svg "
+         "plan.svg"},
+    },
+    {
+        "verify",
+        VERIFY,
+        run_verify,
+        "Compare a model's loss and gradients on a small row at degree 1 and at degree N.",
+        {"--model HuggingFaceTB/SmolLM2-135M-Instruct --cp 3", "--model ./my-model --cp 4 --strategy hybrid"},
     },
 };
 
@@ -80,7 +106,8 @@ int main(int count, char **words) {
     rsp_status status = run(count > 0 ? words + 1 : words);
     if (status == RSP_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = FILE_FAIL("write to", "standard output");
+    if (status != RSP_OK) message_print("%s", rsp_last_error());
+    launch_end();
     if (status == RSP_OK) return EXIT_SUCCESS;
-    message_print("%s", rsp_last_error());
     return status == RSP_INVALID || status == RSP_UNSUPPORTED ? EXIT_BAD_INPUT : EXIT_FAILURE;
 }

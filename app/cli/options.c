@@ -1,13 +1,134 @@
 #include "cli/options.h"
 
+#include <math.h>
+
 #define FIELD(name) offsetof(options, name)
+#define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define MOST_TOKENS 2147483648.0
+
+enum { RUNS = TRAIN | VERIFY, SPLITS = TRAIN | VERIFY | PLAN };
+
+const char *const LAYOUT_NAMES[] = {"auto", "contiguous", "zigzag", "zigzag-documents", "balanced", NULL};
+const char *const STRATEGY_NAMES[] = {"auto", "ring", "allgather", "alltoall", "hybrid", NULL};
 
 const option OPTIONS[] = {
-    {"--model", "MODEL", OPTION_TEXT, FIELD(model), .required_by = TOKENIZE,
+    {"--model", "MODEL", OPTION_TEXT, FIELD(model), .required_by = RUNS | TOKENIZE, .taken_by = PLAN,
      .help = "a model's folder, or its name on the Hugging Face hub"},
-    {"--data", "PATH", OPTION_TEXT, FIELD(data), .required_by = TOKENIZE,
+    {"--data", "PATH", OPTION_TEXT, FIELD(data), .required_by = TRAIN | TOKENIZE,
      .help = "a text file, JSON Lines with text or input_ids, or a folder of them"},
     {"--out", "FILE", OPTION_TEXT, FIELD(out), .taken_by = TOKENIZE,
      .help = "a new file to write, in place of standard output"},
+    {"--out", "DIR", OPTION_TEXT, FIELD(out), .required_by = TRAIN,
+     .help = "where metrics.jsonl and model/ go; neither is ever overwritten"},
+
+    {"--seq-len", "N", OPTION_INTEGER, FIELD(packing.seq_len), NULL, 1, MOST_TOKENS, .required_by = TRAIN,
+     .help = "the most tokens in a row; documents are packed into rows"},
+    {"--steps", "N", OPTION_INTEGER, FIELD(optimizer.steps), NULL, 1, INFINITY, .required_by = TRAIN,
+     .help = "optimizer steps; the data repeats until then"},
+    {"--global-batch-size", "ROWS", OPTION_INTEGER, FIELD(packing.rows_per_step), "1", 1, INFINITY,
+     .taken_by = TRAIN, .help = "rows in a step, whose gradients are accumulated"},
+    {"--seed", "N", OPTION_INTEGER, FIELD(packing.seed), "0", 0, INFINITY, .taken_by = RUNS,
+     .help = "for shuffling, or for verify's random tokens"},
+    {"--no-shuffle", NULL, OPTION_SWITCH, FIELD(packing.in_order), .taken_by = TRAIN,
+     .help = "take documents in the data's order"},
+    {"--overlong", NULL, OPTION_CHOICE, FIELD(packing.overlong), "error",
+     .choices = NAMES("error", "drop", "truncate"), .taken_by = TRAIN,
+     .help = "for a record with labels that is longer than a row"},
+
+    {"--lr", "X", OPTION_REAL, FIELD(optimizer.lr), "5e-5", 0, INFINITY, .taken_by = TRAIN,
+     .help = "AdamW's peak learning rate"},
+    {"--schedule", NULL, OPTION_CHOICE, FIELD(optimizer.schedule), "constant",
+     .choices = NAMES("constant", "linear", "cosine"), .taken_by = TRAIN,
+     .help = "how the rate falls after the warm-up"},
+    {"--warmup-steps", "N", OPTION_INTEGER, FIELD(optimizer.warmup_steps), "0", 0, INFINITY,
+     .taken_by = TRAIN, .help = "steps in which the rate rises from 0"},
+    {"--beta1", "X", OPTION_REAL, FIELD(optimizer.beta1), "0.9", 0, 0.9999999, .taken_by = TRAIN,
+     .help = "the first moment's decay"},
+    {"--beta2", "X", OPTION_REAL, FIELD(optimizer.beta2), "0.999", 0, 0.9999999, .taken_by = TRAIN,
+     .help = "the second moment's decay"},
+    {"--eps", "X", OPTION_REAL, FIELD(optimizer.epsilon), "1e-8", 1e-37, INFINITY, .taken_by = TRAIN,
+     .help = "added to AdamW's denominator"},
+    {"--weight-decay", "X", OPTION_REAL, FIELD(optimizer.weight_decay), "0", 0, INFINITY, .taken_by = TRAIN,
+     .help = "for every parameter"},
+    {"--max-grad-norm", "X", OPTION_REAL, FIELD(optimizer.max_gradient_norm), "1", 0, INFINITY,
+     .taken_by = TRAIN, .help = "clip the gradient to this norm; 0 turns that off"},
+
+    {"--save-type", NULL, OPTION_CHOICE, FIELD(save_type), "source",
+     .choices = NAMES("source", "fp32", "bf16", "fp16"), .taken_by = TRAIN,
+     .help = "of the saved weights; training is always in fp32"},
+    {"--save-gradients", "FILE", OPTION_TEXT, FIELD(save_gradients), .taken_by = TRAIN,
+     .help = "write the first step's gradients, before clipping, as safetensors"},
+    {"--recompute", NULL, OPTION_CHOICE, FIELD(recompute), "auto", .choices = NAMES("auto", "on", "off"),
+     .taken_by = TRAIN, .help = "keep less for backward; auto does if the run would not fit otherwise"},
+
+    {"--tokens", "N", OPTION_INTEGER, FIELD(tokens), "500", 8, MOST_TOKENS, .taken_by = VERIFY,
+     .help = "in the row that is compared"},
+    {"--tokens", "N", OPTION_INTEGER, FIELD(tokens), NULL, 1, MOST_TOKENS, .taken_by = PLAN,
+     .help = "one document of this length"},
+    {"--docs", "FILE", OPTION_TEXT, FIELD(docs), .taken_by = PLAN,
+     .help = "packed documents: a length on each line"},
+    {"--mask", NULL, OPTION_CHOICE, FIELD(full_mask), "causal", .choices = NAMES("causal", "full"),
+     .taken_by = PLAN, .help = "inside each document"},
+    {"--sliding-window", "N", OPTION_INTEGER, FIELD(sliding_window), NULL, 1, INFINITY, .taken_by = PLAN,
+     .help = "a token sees itself and N - 1 before it; under a full mask, after it too"},
+    {"--sink-tokens", "N", OPTION_INTEGER, FIELD(sink_tokens), NULL, 1, INFINITY, .taken_by = PLAN,
+     .help = "leading tokens that stay visible outside the window"},
+    {"--block", "N", OPTION_INTEGER, FIELD(block), NULL, 1, INFINITY, .taken_by = PLAN,
+     .help = "block-causal: a token sees all of its own block of N"},
+    {"--heads", "N", OPTION_INTEGER, FIELD(shape.heads), NULL, 1, 65536, .taken_by = PLAN,
+     .help = "query heads (default: the model's, or 32)"},
+    {"--kv-heads", "N", OPTION_INTEGER, FIELD(shape.kv_heads), NULL, 1, 65536, .taken_by = PLAN,
+     .help = "(default: the model's, or --heads, or 8)"},
+    {"--head-dim", "N", OPTION_INTEGER, FIELD(shape.dim), NULL, 1, RSP_MAX_HEAD_DIM, .taken_by = PLAN,
+     .help = "(default: the model's, or 128)"},
+    {"--type", NULL, OPTION_CHOICE, FIELD(shape.type), "fp32", .choices = NAMES("fp32", "bf16", "fp16"),
+     .taken_by = PLAN, .help = "of queries, keys and values"},
+    {"--json", NULL, OPTION_SWITCH, FIELD(json), .taken_by = PLAN, .help = "print JSON in place of tables"},
+    {"--svg", "FILE", OPTION_TEXT, FIELD(svg), .taken_by = PLAN,
+     .help = "draw the mask by owner, and each rank's work, in a new file"},
+
+    {"--cp", "N", OPTION_INTEGER, FIELD(cp), NULL, 1, 1 << 20, .taken_by = RUNS,
+     .help = "ranks that a row is split over (default: the launcher's, or 1)"},
+    {"--cp", "N", OPTION_INTEGER, FIELD(cp), NULL, 1, 1 << 20, .required_by = PLAN,
+     .help = "ranks that the row is split over"},
+    {"--threads", "N", OPTION_INTEGER, FIELD(threads), NULL, 1, RSP_MAX_THREADS, .taken_by = RUNS,
+     .help = "of each rank (default: its share of the cores)"},
+    {"--isa", "NAME", OPTION_TEXT, FIELD(isa), .taken_by = RUNS,
+     .help = "avx512, avx2, neon or portable (default: the best here)"},
+    {"--layout", NULL, OPTION_CHOICE, FIELD(layout), "auto", .choices = LAYOUT_NAMES, .taken_by = SPLITS,
+     .help = "which rank holds which tokens"},
+    {"--strategy", NULL, OPTION_CHOICE, FIELD(plan.strategy), "auto", .choices = STRATEGY_NAMES,
+     .taken_by = SPLITS, .help = "how queries and keys meet"},
+    {"--ulysses-degree", "N", OPTION_INTEGER, FIELD(ulysses_degree), NULL, 1, 1 << 20, .taken_by = SPLITS,
+     .help = "ranks in a team of hybrid (default: the cheapest)"},
+    {"--key-budget", "BYTES", OPTION_INTEGER, FIELD(plan.key_budget), NULL, 1, INFINITY, .taken_by = SPLITS,
+     .help = "the most that a rank holds of travelling keys and gradients"},
+    {"--ranks-per-node", "N", OPTION_INTEGER, FIELD(plan.ranks_per_node), NULL, 1, INFINITY,
+     .taken_by = SPLITS, .help = "for the cost model (default: as launched; in plan, all)"},
+    {"--flops", "X", OPTION_REAL, FIELD(plan.flops), "2e11", 1, INFINITY, .taken_by = SPLITS,
+     .help = "for the cost model: a rank's, in attention"},
+    {"--bandwidth", "X", OPTION_REAL, FIELD(plan.bandwidth), "3e9", 1, INFINITY, .taken_by = SPLITS,
+     .help = "for the cost model: bytes a second into a rank from other nodes"},
+    {"--node-bandwidth", "X", OPTION_REAL, FIELD(plan.node_bandwidth), NULL, 1, INFINITY, .taken_by = SPLITS,
+     .help = "the same from its own node (default: 3.3 times --bandwidth)"},
+    {"--latency", "X", OPTION_REAL, FIELD(plan.latency), "5e-6", 0, INFINITY, .taken_by = SPLITS,
+     .help = "for the cost model: seconds a message"},
     {0},
 };
+
+splitting options_splitting(const options *given) {
+    const rsp_plan_options defaults = RSP_PLAN_DEFAULTS;
+    splitting how = {given->layout, given->plan};
+    how.plan.size = sizeof how.plan;
+    how.plan.ulysses_degree = (int)given->ulysses_degree;
+    if (how.plan.node_bandwidth == 0)
+        how.plan.node_bandwidth = how.plan.bandwidth / defaults.bandwidth * defaults.node_bandwidth;
+    return how;
+}
+
+learner_settings options_learner(const options *given, const launch *l) {
+    learner_settings settings = {.splitting = options_splitting(given),
+                                 .kernels = {sizeof settings.kernels, l->threads, given->isa}};
+    if (given->plan.ranks_per_node == 0) settings.splitting.plan.ranks_per_node = l->ranks_per_node;
+    return settings;
+}

@@ -3,18 +3,51 @@
 #define APP_CLI_OPTIONS_H
 
 #include "cli/arguments.h"
+#include "train/launch.h"
+#include "train/optimizer.h"
 
 /* The subcommands, a bit each. */
-enum { TOKENIZE = 1 << 0 };
+enum { TRAIN = 1 << 0, TOKENIZE = 1 << 1, PLAN = 1 << 2, VERIFY = 1 << 3 };
+
+typedef enum recomputation { RECOMPUTE_AUTO, RECOMPUTE_ON, RECOMPUTE_OFF } recomputation;
 
 /* A field whose option has no default and was not given is zero. */
 typedef struct options {
     const char *model, *data, *out;
+
+    packing packing;
+    optimizer_settings optimizer;
+    int save_type; /* 0 for the source's, else a type plus 1 */
+    const char *save_gradients;
+    recomputation recompute;
+
+    int64_t cp, threads;
+    const char *isa;
+    rsp_layout_kind layout;
+    rsp_plan_options plan;
+    int64_t ulysses_degree;
+
+    int64_t tokens;
+    const char *docs, *svg;
+    bool json;
+    int full_mask;
+    int64_t sliding_window, sink_tokens, block;
+    rsp_shape shape;
 } options;
 
 extern const option OPTIONS[];
+extern const char *const LAYOUT_NAMES[], *const STRATEGY_NAMES[];
+
+/* The layout and the planner's options, with the library's defaults for what was not given. */
+splitting options_splitting(const options *given);
+
+/* The settings of a learner on this launch, less the model and the rows. */
+learner_settings options_learner(const options *given, const launch *l);
 
 /* A subcommand is a file of its own, and a row in main.c. */
+rsp_status run_train(const options *given);
 rsp_status run_tokenize(const options *given);
+rsp_status run_plan(const options *given);
+rsp_status run_verify(const options *given);
 
 #endif

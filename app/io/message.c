@@ -31,3 +31,15 @@ void message_print(const char *format, ...) {
     /* One write, so that the lines of several ranks do not mix. */
     fprintf(stderr, "ringspan: %.*s\n", (int)(end - escaped), escaped);
 }
+
+const char *bytes_as_text(double bytes, char text[BYTES_TEXT]) {
+    static const char *const UNITS[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+    int unit = 0;
+    for (; bytes >= 1000 && unit < 4; unit++) bytes /= 1024;
+    snprintf(text, BYTES_TEXT, "%.*f %s",
+             unit == 0 || bytes >= 100 ? 0
+             : bytes >= 10             ? 1
+                                       : 2,
+             bytes, UNITS[unit]);
+    return text;
+}

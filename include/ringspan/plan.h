@@ -93,9 +93,9 @@ typedef struct rsp_pass_summary {
 typedef struct rsp_plan_summary {
     rsp_strategy strategy; /* never RSP_STRATEGY_AUTO: what it came to */
     int ulysses_degree;
-    int64_t tokens;        /* that the rank holds */
-    int64_t pairs, heads;  /* it computes so many pairs for each of so many heads */
-    int64_t keys_received; /* in the forward pass, in tokens */
+    int64_t tokens, own_pairs; /* that the rank holds, and that those queries have */
+    int64_t pairs, heads;      /* it computes so many pairs for each of so many heads */
+    int64_t keys_received;     /* in the forward pass, in tokens */
     rsp_pass_summary forward, backward;
 } rsp_plan_summary;
 

@@ -76,9 +76,15 @@ static void summarize(const rsp_planner *p, const rsp_plan_options *options, rsp
                                   .heads = rsp_length(p->heads),
                                   .forward = summarize_pass(&plan->forward),
                                   .backward = summarize_pass(&plan->backward)};
+    int64_t first_row = rsp_tokens_of(p->layout, (rsp_range){p->members.start, p->rank});
+    for (int64_t i = 0; i < p->needs.blocks.count; i++) {
+        const rsp_block *block = &p->needs.blocks.items[i];
+        int64_t pairs = rsp_block_pairs(block);
+        if (summary->heads > 0) summary->pairs += pairs;
+        if (block->q_row >= first_row && block->q_row < first_row + summary->tokens)
+            summary->own_pairs += pairs;
+    }
     if (summary->heads == 0) return;
-    for (int64_t i = 0; i < p->needs.blocks.count; i++)
-        summary->pairs += rsp_block_pairs(&p->needs.blocks.items[i]);
     for (int owner = 0; owner < plan->degree; owner++)
         summary->keys_received += owner == p->rank ? 0 : p->needs.reads[owner].tokens;
 }

@@ -1,0 +1,132 @@
+/* ringspan plan: makes every rank's plan in one process, and runs none. */
+#include "cli/plan.h"
+
+#include <ctype.h>
+#include <math.h>
+
+#include "base/clock.h"
+#include "io/file.h"
+#include "io/hub.h"
+#include "io/text.h"
+#include "train/source_model.h"
+
+typedef RSP_LIST(int64_t) length_list;
+
+/* A line holds one whole number, as 512, 512.0 or 5.12e2, or nothing. */
+static rsp_status add_length(const char *path, int64_t line, const char *start, const char *end,
+                             length_list *lengths) {
+    while (start < end && isspace((unsigned char)*start)) start++;
+    while (start < end && isspace((unsigned char)end[-1])) end--;
+    if (start == end) return RSP_OK;
+    char text[64], *rest;
+    int written = snprintf(text, sizeof text, "%.*s", (int)rsp_min(end - start, sizeof text), start);
+    double length = strtod(text, &rest);
+    /* 2.000 is two thousand in much of the world. */
+    const char *point = strchr(text, '.');
+    bool ambiguous = point && strlen(point) == 4 && strspn(point + 1, "0123456789") == 3;
+    if (written != end - start || rest != text + written || ambiguous || !(length >= 0 && length <= 0x1p53) ||
+        length != floor(length))
+        return RSP_FAIL(RSP_INVALID,
+                        "%s:%" PRId64
+                        ": '%.40s' is not a length; each line must hold one whole number, without separators",
+                        path, line, text);
+    return RSP_PUSH(*lengths, (int64_t)length);
+}
+
+static rsp_status read_lengths(const char *path, length_list *lengths) {
+    byte_list text = {0};
+    rsp_status status = text_read_file(path, &text);
+    for (int64_t at = 0, line = 1; status == RSP_OK && at < text.count; line++) {
+        const char *start = (const char *)text.items + at,
+                   *end = memchr(start, '\n', (size_t)(text.count - at));
+        if (!end) end = start + (text.count - at);
+        status = add_length(path, line, start, end, lengths);
+        at += end - start + 1;
+    }
+    free(text.items);
+    return status;
+}
+
+static rsp_status make_mask(const options *given, preview *p) {
+    if (!given->tokens == !given->docs) return RSP_FAIL(RSP_INVALID, "plan takes one of --tokens and --docs");
+    if (given->sink_tokens && !given->sliding_window)
+        return RSP_FAIL(RSP_INVALID, "--sink-tokens needs --sliding-window");
+    rsp_mask_options how = RSP_MASK_DEFAULTS;
+    how.causal = !given->full_mask;
+    how.window_left = given->sliding_window - 1;
+    how.window_right = how.causal ? -1 : how.window_left;
+    how.sink_tokens = given->sink_tokens;
+    how.block = given->block;
+    length_list lengths = {0};
+    rsp_status status = given->docs ? read_lengths(given->docs, &lengths) : RSP_PUSH(lengths, given->tokens);
+    if (status == RSP_OK) status = rsp_mask_from_documents(lengths.items, lengths.count, &how, &p->mask);
+    if (status == RSP_OK && rsp_mask_tokens(p->mask) == 0)
+        status = RSP_FAIL(RSP_INVALID, "%s lists no token", given->docs);
+    p->documents = lengths.count;
+    free(lengths.items);
+    return status;
+}
+
+/* Flags come before the model, and the model before Llama 3 8B. */
+static rsp_status find_shape(const options *given, rsp_shape *shape) {
+    *shape = (rsp_shape){32, given->shape.heads ? given->shape.heads : 8, 128, 128, RSP_F32};
+    if (given->model) {
+        source_model model;
+        rsp_status status = source_model_open(&(launch){.leads = true}, given->model, 0, &model);
+        *shape = config_shape(&model.config);
+        source_model_close(&model);
+        RSP_TRY(status);
+    }
+    if (given->shape.heads) shape->heads = given->shape.heads;
+    if (given->shape.kv_heads) shape->kv_heads = given->shape.kv_heads;
+    if (given->shape.dim) shape->dim = shape->value_dim = given->shape.dim;
+    shape->type = given->shape.type;
+    return RSP_OK;
+}
+
+static rsp_status plan_rank(const preview *p, int rank, const rsp_plan_options *how) {
+    rsp_plan *plan;
+    RSP_TRY(rsp_plan_create(p->mask, p->layout, rank, &p->shape, how, &plan));
+    p->ranks[rank] = *rsp_plan_summarize(plan);
+    rsp_plan_destroy(plan);
+    return RSP_OK;
+}
+
+static rsp_status plan_share(rsp_group *threads, void *context) {
+    const preview *p = context;
+    for (int rank = 1 + threads->rank; rank < p->degree; rank += threads->degree)
+        RSP_TRY(plan_rank(p, rank, &p->chosen));
+    return RSP_OK;
+}
+
+/* Rank 0 is timed doing all that a real rank does. The others are spared the choice of a strategy. */
+static rsp_status make_plans(preview *p, rsp_layout_kind kind) {
+    RSP_TRY(RSP_NEW(p->ranks, p->degree));
+    double start = rsp_seconds();
+    RSP_TRY(rsp_layout_create(kind, (const rsp_mask *[]){p->mask}, 1, p->degree, &p->shape, &p->asked,
+                              &p->layout));
+    RSP_TRY(plan_rank(p, 0, &p->asked));
+    p->planning_seconds = rsp_seconds() - start;
+    p->chosen = p->asked;
+    RSP_TRY(rsp_predict(p->mask, p->layout, &p->shape, &p->chosen, &p->predicted_seconds));
+    return rsp_run_threads((int)rsp_min(rsp_available_cores(), p->degree), plan_share, p);
+}
+
+rsp_status run_plan(const options *given) {
+    preview p = {.degree = (int)given->cp, .asked = options_splitting(given).plan};
+    rsp_status status;
+    if (given->svg) RSP_TRY(path_check_unused(given->svg));
+    RSP_TRY_OR_DONE(make_mask(given, &p));
+    RSP_TRY_OR_DONE(find_shape(given, &p.shape));
+    RSP_TRY_OR_DONE(make_plans(&p, given->layout));
+    if (given->svg) RSP_TRY_OR_DONE(preview_draw(&p, given->svg));
+    if (given->json)
+        preview_print_json(&p);
+    else
+        status = preview_print_tables(&p);
+done:
+    free(p.ranks);
+    rsp_layout_destroy(p.layout);
+    rsp_mask_destroy(p.mask);
+    return status;
+}

@@ -1,0 +1,32 @@
+/* What `ringspan plan` has worked out, and its three ways of showing it. */
+#ifndef APP_CLI_PLAN_H
+#define APP_CLI_PLAN_H
+
+#include "cli/options.h"
+
+typedef struct preview {
+    int degree;
+    int64_t documents;
+    rsp_shape shape;
+    rsp_mask *mask;
+    rsp_layout *layout;
+    rsp_plan_options asked, chosen;
+    rsp_plan_summary *ranks;
+    double planning_seconds, predicted_seconds;
+} preview;
+
+/* A rank's work: pairs times heads, over the model's heads. It is the rank's pairs unless heads are traded.
+ */
+static inline double preview_work(const preview *p, int rank) {
+    return (double)p->ranks[rank].pairs * (double)p->ranks[rank].heads / (double)p->shape.heads;
+}
+
+static inline double preview_mean_work(const preview *p) {
+    return (double)rsp_mask_pairs(p->mask) / p->degree;
+}
+
+void preview_print_json(const preview *p);
+rsp_status preview_print_tables(const preview *p);
+rsp_status preview_draw(const preview *p, const char *path);
+
+#endif

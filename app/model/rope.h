@@ -1,0 +1,24 @@
+/* Rotary position embeddings: from a config's settings to frequencies, and from those to tables. */
+#ifndef APP_MODEL_ROPE_H
+#define APP_MODEL_ROPE_H
+
+#include <ringspan/tensor.h>
+
+#include "base/pool.h"
+
+typedef struct rope_frequencies {
+    int64_t count;                             /* half a head */
+    double per_position[RSP_MAX_HEAD_DIM / 2]; /* in radians */
+    double amplitude;                          /* YaRN also scales cosines and sines */
+} rope_frequencies;
+
+struct json_object;
+rsp_status rope_read(struct json_object *config, int64_t head_dim, int64_t max_positions,
+                     rope_frequencies *rope);
+
+/* Writes [tokens, 2, count]: a token's cosines, then its sines. Angles are taken in double precision,
+ * because at position 131,072 a float is a hundredth of a radian coarse. */
+void rope_fill_table(rsp_pool *pool, const rope_frequencies *rope, const int64_t *positions, int64_t tokens,
+                     float *table);
+
+#endif

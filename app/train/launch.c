@@ -1,0 +1,103 @@
+#include "train/launch.h"
+
+#include <unistd.h>
+
+#include "base/integer.h"
+#include "base/memory.h"
+#include "base/pool.h"
+#include "io/message.h"
+
+#ifdef RINGSPAN_HAS_MPI
+#include <ringspan/mpi.h>
+#endif
+
+typedef struct launcher {
+    const char *variable; /* that holds the number of ranks */
+    long fewest_ranks;    /* `srun --pty bash` is one task, and no launch */
+    const char *unbind;   /* the flag that gives a rank more cores */
+} launcher;
+
+static const launcher LAUNCHERS[] = {
+    {"OMPI_COMM_WORLD_SIZE", 1, "mpirun --bind-to none"},
+    {"PMI_SIZE", 1, "mpiexec -bind-to none, or srun --cpus-per-task"},
+    {"SLURM_STEP_NUM_TASKS", 2, "srun --cpus-per-task"},
+};
+
+static const launcher *find_launcher(long *ranks) {
+    for (const launcher *row = LAUNCHERS; row < LAUNCHERS + RSP_COUNT(LAUNCHERS); row++) {
+        const char *value = getenv(row->variable);
+        if (value && (*ranks = strtol(value, NULL, 10)) >= row->fewest_ranks) return row;
+    }
+    return NULL;
+}
+
+#ifdef RINGSPAN_HAS_MPI
+static rsp_status join(launch *l) {
+    int provided;
+    MPI_Comm machine;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
+    MPI_Comm_size(machine, &l->ranks_here);
+    MPI_Comm_free(&machine);
+    MPI_Allreduce(&l->ranks_here, &l->ranks_per_node, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    return rsp_group_from_mpi(MPI_COMM_WORLD, &l->group);
+}
+
+void launch_end(void) {
+    int started;
+    MPI_Initialized(&started);
+    if (!started) return;
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Finalize();
+}
+#else
+static rsp_status join(launch *l) {
+    (void)l;
+    return RSP_FAIL(RSP_UNSUPPORTED, "a launcher started this program, but it was built without MPI; install "
+                                     "MPI and build it again, or start it alone with --cp");
+}
+
+void launch_end(void) {}
+#endif
+
+static rsp_status join_launcher(launch *l, const launcher *row, long ranks, int64_t degree) {
+    RSP_TRY(join(l));
+    l->degree = l->group->degree;
+    l->leads = l->group->rank == 0;
+    rsp_status status = RSP_OK;
+    if (l->degree != ranks)
+        status = RSP_FAIL(RSP_INVALID,
+                          "the launcher started %ld ranks (%s), but MPI sees %d; use the launcher of the MPI "
+                          "that ringspan was built with",
+                          ranks, row->variable, l->degree);
+    else if (degree != 0 && degree != l->degree)
+        status = RSP_FAIL(RSP_INVALID,
+                          "--cp is %" PRId64
+                          ", but the launcher started %d ranks; make them equal, or leave --cp out",
+                          degree, l->degree);
+    return rsp_group_agree(l->group, status);
+}
+
+rsp_status launch_start(int64_t degree, int64_t threads, launch *l) {
+    *l = (launch){.degree = (int)rsp_max(degree, 1), .leads = true};
+    l->ranks_here = l->ranks_per_node = l->degree;
+    long ranks = 0;
+    const launcher *row = find_launcher(&ranks);
+    if (row) RSP_TRY(join_launcher(l, row, ranks, degree));
+
+    /* A launcher's rank may have cores of its own, or share all of the machine's. */
+    int64_t cores = rsp_available_cores(),
+            share = (row ? sysconf(_SC_NPROCESSORS_ONLN) : cores) / l->ranks_here;
+    l->threads = (int)(threads ? threads : rsp_clamp(rsp_min(cores, share), 1, RSP_MAX_THREADS));
+    if (row && l->leads && cores < (threads ? threads : share))
+        message_print("warning: a rank is bound to %" PRId64 " core%s, where it could use %" PRId64
+                      "; start it with %s",
+                      cores, cores == 1 ? "" : "s", threads ? threads : share, row->unbind);
+    return RSP_OK;
+}
+
+rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context) {
+    return l->group ? body(l->group, context) : rsp_run_threads(l->degree, body, context);
+}
+
+void launch_free(launch *l) { rsp_group_destroy(l->group); }

@@ -1,0 +1,25 @@
+/* Where the ranks come from: threads of this process, or the processes of a launcher such as mpirun or srun.
+ */
+#ifndef APP_TRAIN_LAUNCH_H
+#define APP_TRAIN_LAUNCH_H
+
+#include "comm/group.h"
+
+typedef struct launch {
+    int degree, threads; /* threads of each rank */
+    int ranks_here;      /* on this machine */
+    int ranks_per_node;  /* the most on any machine: the same on all ranks */
+    bool leads;          /* this process has rank 0 */
+    rsp_group *group;    /* under a launcher; else NULL, which rsp_group_agree takes too */
+} launch;
+
+/* A degree or a thread count of 0 is left open. MPI is started only under a launcher. */
+rsp_status launch_start(int64_t degree, int64_t threads, launch *l);
+rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context);
+void launch_free(launch *l);
+
+/* The last thing that the process does. Until all ranks are here none exits, so each gets its error printed.
+ */
+void launch_end(void);
+
+#endif

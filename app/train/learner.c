@@ -1,0 +1,94 @@
+#include "train/learner.h"
+
+#include <math.h>
+
+rsp_status learner_check(const learner_settings *settings, int degree) {
+    rsp_cpu *cpu;
+    RSP_TRY(rsp_cpu_create(1, settings->kernels.isa, &cpu));
+    rsp_cpu_destroy(cpu);
+    sharder trial;
+    rsp_status status =
+        sharder_init(&trial, 0, degree, config_shape(settings->config), settings->splitting, 0);
+    if (status == RSP_OK) status = sharder_cut(&trial, NULL, &(row){0}, 0, &(shard){0});
+    sharder_free(&trial);
+    return status;
+}
+
+static rsp_status set_up(learner *l, const learner_settings *s) {
+    int rank = l->group->rank, degree = l->group->degree;
+    RSP_TRY(parameters_describe(s->config, &l->parameters));
+    RSP_TRY(parameters_load(&l->parameters, s->weights));
+    RSP_TRY(decoder_init(&l->decoder, s->config, &l->parameters, l->attention,
+                         most_shard_tokens(s->most_row_tokens, degree), s->recompute));
+    RSP_TRY(
+        sharder_init(&l->sharder, rank, degree, config_shape(s->config), s->splitting, s->most_row_tokens));
+    return RSP_NEW(l->room, rsp_max(LEARNER_ROOM_FLOATS, degree));
+}
+
+/* A sample of each tensor tells one checkpoint from another. */
+static uint64_t hash_weights(const parameters *all) {
+    enum { SAMPLE = 4096 };
+    uint64_t hash = 0;
+    for (int64_t i = 0; i < all->tensors.count; i++) {
+        const named_tensor *tensor = &all->tensors.items[i];
+        hash = rsp_hash_bytes(hash, all->units.items[tensor->unit].values + tensor->offset,
+                              rsp_min(tensor->count, SAMPLE) * (int64_t)sizeof(float));
+    }
+    return hash;
+}
+
+rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *settings) {
+    *l = (learner){.group = group};
+    RSP_TRY(rsp_attention_create(group, &settings->kernels, &l->attention));
+    rsp_status status = set_up(l, settings);
+    rsp_fact same_weights = {"the model's weights", RSP_HASHED,
+                             .hash = status == RSP_OK ? hash_weights(&l->parameters) : 0};
+    return rsp_agree_on(group, status, &same_weights, 1);
+}
+
+void learner_free(learner *l) {
+    sharder_free(&l->sharder);
+    decoder_free(&l->decoder);
+    parameters_free(&l->parameters);
+    rsp_attention_destroy(l->attention);
+    free(l->room);
+}
+
+static rsp_status sum_gradients(learner *l, double *norm) {
+    double squares = 0;
+    for (unit *u = l->parameters.units.items; u < l->parameters.units.items + l->parameters.units.count;
+         u++) {
+        rsp_range slice = learner_slice(l, u);
+        RSP_TRY(rsp_reduce_scatter(l->group, u->gradients, u->count, l->room,
+                                   rsp_max(LEARNER_ROOM_FLOATS, l->group->degree)));
+        squares += l->decoder.kernels->sum_of_squares(l->decoder.cpu->pool, u->gradients + slice.start,
+                                                      rsp_length(slice));
+    }
+    RSP_TRY(rsp_sum_over_ranks(l->group, &squares));
+    *norm = sqrt(squares);
+    return RSP_OK;
+}
+
+/* A term's weight comes from the whole step, so losses and gradients are plain sums over rows and ranks. */
+rsp_status learner_step(learner *l, const dataset *data, const row *rows, int64_t count,
+                        step_result *result) {
+    *result = (step_result){0};
+    for (int64_t i = 0; i < count; i++) result->tokens += rows[i].tokens, result->targets += rows[i].targets;
+    for (int64_t i = 0; i < l->parameters.units.count; i++)
+        clear_floats(l->decoder.cpu, l->parameters.units.items[i].gradients,
+                     l->parameters.units.items[i].count);
+    for (int64_t i = 0; i < count; i++) {
+        shard own;
+        RSP_TRY(rsp_group_agree(l->group, sharder_cut(&l->sharder, data, &rows[i],
+                                                      1 / (double)rsp_max(result->targets, 1), &own)));
+        RSP_TRY(decoder_learn(&l->decoder, &own, &result->loss));
+    }
+    RSP_TRY(rsp_sum_over_ranks(l->group, &result->loss));
+    return sum_gradients(l, &result->gradient_norm);
+}
+
+rsp_status learner_share(learner *l, bool gradients) {
+    for (unit *u = l->parameters.units.items; u < l->parameters.units.items + l->parameters.units.count; u++)
+        RSP_TRY(rsp_all_gather(l->group, gradients ? u->gradients : u->values, u->count, sizeof(float)));
+    return RSP_OK;
+}

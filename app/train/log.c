@@ -1,0 +1,40 @@
+#include "train/log.h"
+
+#include "io/file.h"
+#include "io/message.h"
+
+rsp_status log_open(run_log *log, const char *folder, int64_t steps) {
+    *log = (run_log){.steps = steps};
+    RSP_TRY(folder_make(folder));
+    RSP_TRY(path_join(log->path, folder, METRICS_FILE));
+    return file_create(log->path, &log->stream);
+}
+
+/* A run that ends before its first line leaves nothing in the way of the next. */
+void log_close(run_log *log) {
+    if (!log->stream) return;
+    if (ftell(log->stream) == 0) path_remove(log->path);
+    fclose(log->stream);
+}
+
+static void print_progress(const run_log *log, int64_t step, const step_result *result, double seconds) {
+    int64_t left = (int64_t)(log->seconds / (double)step * (double)(log->steps - step) + 0.5);
+    fprintf(stderr,
+            "step %" PRId64 "/%" PRId64 "  loss %.4f  grad norm %.3g  %.0f tokens/s  %" PRId64
+            ":%02d:%02d left\n",
+            step, log->steps, result->loss, result->gradient_norm, (double)result->tokens / seconds,
+            left / 3600, (int)(left / 60 % 60), (int)(left % 60));
+}
+
+rsp_status log_step(run_log *log, int64_t step, const step_result *result, double rate, double seconds) {
+    log->seconds += seconds;
+    if (result->targets == 0)
+        message_print("warning: step %" PRId64 " has no target, so its loss and gradients are 0", step);
+    print_progress(log, step, result, seconds);
+    fprintf(log->stream,
+            "{\"step\": %" PRId64
+            ", \"loss\": %.17g, \"grad_norm\": %.17g, \"lr\": %.15g, \"tokens\": %" PRId64
+            ", \"targets\": %" PRId64 ", \"seconds\": %.6f}\n",
+            step, result->loss, result->gradient_norm, rate, result->tokens, result->targets, seconds);
+    return fflush(log->stream) == 0 ? RSP_OK : FILE_FAIL("write to", log->path);
+}

@@ -1,0 +1,82 @@
+#include "train/loop.h"
+
+#include <math.h>
+
+#include "base/clock.h"
+#include "io/file.h"
+#include "io/message.h"
+#include "train/log.h"
+
+typedef struct rank_state {
+    const training *run;
+    rsp_group *group;
+    bool leads; /* only rank 0 writes */
+    learner learner;
+    optimizer optimizer;
+    row_source rows;
+    run_log log;
+} rank_state;
+
+static rsp_status write_gradients(const parameters *all, const char *path) {
+    tensor_to_write *tensors;
+    RSP_TRY(folder_make_parent(path));
+    RSP_TRY(parameters_to_write(all, true, RSP_F32, &tensors));
+    rsp_status status = safetensors_write(path, tensors, all->tensors.count);
+    free(tensors);
+    return status;
+}
+
+static rsp_status write_model(const parameters *all, const training *run) {
+    char folder[PATH_MAX];
+    tensor_to_write *tensors;
+    RSP_TRY(path_join(folder, run->out, MODEL_FOLDER));
+    RSP_TRY(parameters_to_write(all, false, run->save_type, &tensors));
+    rsp_status status =
+        model_folder_write(folder, run->source_folder, tensors[0].type, tensors, all->tensors.count);
+    if (status == RSP_OK) message_print("wrote %s", folder);
+    free(tensors);
+    return status;
+}
+
+static rsp_status take_step(rank_state *r, int64_t step) {
+    const training *run = r->run;
+    double start = rsp_seconds();
+    int64_t count;
+    const row *rows = rows_next_step(&r->rows, &count);
+    step_result result;
+    RSP_TRY(learner_step(&r->learner, run->data, rows, count, &result));
+    if (!isfinite(result.loss) || !isfinite(result.gradient_norm))
+        return RSP_FAIL(RSP_SYSTEM,
+                        "step %" PRId64 " has loss %g and gradient norm %g; stopped before the update (%s)",
+                        step, result.loss, result.gradient_norm,
+                        step == 1 ? "are the model's weights finite?" : "try a lower --lr");
+    if (step == 1 && run->gradients_path) {
+        RSP_TRY(learner_share(&r->learner, true));
+        RSP_TRY(rsp_group_agree(
+            r->group, r->leads ? write_gradients(&r->learner.parameters, run->gradients_path) : RSP_OK));
+    }
+    RSP_TRY(optimizer_update(&r->optimizer, &r->learner, step, result.gradient_norm));
+    double rate = optimizer_rate(&run->optimizer, step);
+    return rsp_group_agree(r->group,
+                           r->leads ? log_step(&r->log, step, &result, rate, rsp_seconds() - start) : RSP_OK);
+}
+
+static rsp_status train(rank_state *r) {
+    const training *run = r->run;
+    RSP_TRY(learner_init(&r->learner, r->group, &run->learner));
+    RSP_TRY(rsp_group_agree(r->group, optimizer_init(&r->optimizer, &run->optimizer, &r->learner)));
+    RSP_TRY(rsp_group_agree(r->group, rows_init(&r->rows, run->data, run->packing)));
+    RSP_TRY(rsp_group_agree(r->group, r->leads ? log_open(&r->log, run->out, run->optimizer.steps) : RSP_OK));
+    for (int64_t step = 1; step <= run->optimizer.steps; step++) RSP_TRY(take_step(r, step));
+    return rsp_group_agree(r->group, r->leads ? write_model(&r->learner.parameters, run) : RSP_OK);
+}
+
+rsp_status train_rank(rsp_group *group, void *context) {
+    rank_state r = {.run = context, .group = group, .leads = group->rank == 0};
+    rsp_status status = train(&r);
+    log_close(&r.log);
+    rows_free(&r.rows);
+    optimizer_free(&r.optimizer);
+    learner_free(&r.learner);
+    return status;
+}

@@ -1,0 +1,53 @@
+#include "train/optimizer.h"
+
+#include <math.h>
+
+rsp_status optimizer_init(optimizer *o, const optimizer_settings *settings, const learner *l) {
+    *o = (optimizer){.settings = *settings};
+    int64_t count = 0;
+    for (int64_t i = 0; i < l->parameters.units.count; i++)
+        count += rsp_length(learner_slice(l, &l->parameters.units.items[i]));
+    RSP_TRY(RSP_NEW(o->first, count));
+    return RSP_NEW(o->second, count);
+}
+
+void optimizer_free(optimizer *o) {
+    free(o->first);
+    free(o->second);
+}
+
+double optimizer_rate(const optimizer_settings *s, int64_t step) {
+    int64_t done = step - 1;
+    if (done < s->warmup_steps) return s->lr * (double)done / (double)s->warmup_steps;
+    double progress = (double)(done - s->warmup_steps) / (double)(s->steps - s->warmup_steps);
+    switch (s->schedule) {
+    case SCHEDULE_LINEAR: return s->lr * (1 - progress);
+    case SCHEDULE_COSINE: return s->lr * (1 + cos(M_PI * progress)) / 2;
+    default: return s->lr;
+    }
+}
+
+rsp_status optimizer_update(optimizer *o, learner *l, int64_t step, double gradient_norm) {
+    const optimizer_settings *s = &o->settings;
+    double rate = optimizer_rate(s, step);
+    adamw_step constants = {
+        .gradient_scale =
+            s->max_gradient_norm > 0 ? (float)fmin(s->max_gradient_norm / (gradient_norm + 1e-6), 1) : 1,
+        .beta1 = (float)s->beta1,
+        .beta2 = (float)s->beta2,
+        .rest1 = (float)(1 - s->beta1),
+        .rest2 = (float)(1 - s->beta2),
+        .kept = (float)(1 - rate * s->weight_decay),
+        .step_size = (float)(rate / (1 - pow(s->beta1, (double)step))),
+        .second_scale = (float)(1 / sqrt(1 - pow(s->beta2, (double)step))),
+        .epsilon = (float)s->epsilon,
+    };
+    for (int64_t i = 0, done = 0; i < l->parameters.units.count; i++) {
+        const unit *u = &l->parameters.units.items[i];
+        rsp_range slice = learner_slice(l, u);
+        l->decoder.kernels->adamw(l->decoder.cpu->pool, u->values + slice.start, u->gradients + slice.start,
+                                  o->first + done, o->second + done, rsp_length(slice), &constants);
+        done += rsp_length(slice);
+    }
+    return learner_share(l, false);
+}
