@@ -109,5 +109,6 @@ int main(int count, char **words) {
     if (status != RSP_OK) message_print("%s", rsp_last_error());
     launch_end();
     if (status == RSP_OK) return EXIT_SUCCESS;
-    return status == RSP_INVALID || status == RSP_UNSUPPORTED ? EXIT_BAD_INPUT : EXIT_FAILURE;
+    return status == RSP_INVALID || status == RSP_UNSUPPORTED || status == RSP_MISMATCH ? EXIT_BAD_INPUT
+                                                                                        : EXIT_FAILURE;
 }

@@ -60,6 +60,12 @@ const option OPTIONS[] = {
      .help = "write the first step's gradients, before clipping, as safetensors"},
     {"--recompute", NULL, OPTION_CHOICE, FIELD(recompute), "auto", .choices = NAMES("auto", "on", "off"),
      .taken_by = TRAIN, .help = "keep less for backward; auto does if the run would not fit otherwise"},
+    {"--max-memory", "BYTES", OPTION_INTEGER, FIELD(max_memory), NULL, 1, INFINITY, .taken_by = TRAIN,
+     .help = "that a rank may use (default: its share of what is free)"},
+    {"--dry-run", NULL, OPTION_SWITCH, FIELD(dry_run), .taken_by = TRAIN,
+     .help = "check the inputs, print a rank's memory, and write nothing"},
+    {"--trace", "FILE", OPTION_TEXT, FIELD(trace), .taken_by = TRAIN,
+     .help = "write when each rank computes and waits, for ui.perfetto.dev"},
 
     {"--tokens", "N", OPTION_INTEGER, FIELD(tokens), "500", 8, MOST_TOKENS, .taken_by = VERIFY,
      .help = "in the row that is compared"},

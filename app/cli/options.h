@@ -3,13 +3,11 @@
 #define APP_CLI_OPTIONS_H
 
 #include "cli/arguments.h"
-#include "train/launch.h"
+#include "train/memory.h"
 #include "train/optimizer.h"
 
 /* The subcommands, a bit each. */
 enum { TRAIN = 1 << 0, TOKENIZE = 1 << 1, PLAN = 1 << 2, VERIFY = 1 << 3 };
-
-typedef enum recomputation { RECOMPUTE_AUTO, RECOMPUTE_ON, RECOMPUTE_OFF } recomputation;
 
 /* A field whose option has no default and was not given is zero. */
 typedef struct options {
@@ -18,8 +16,10 @@ typedef struct options {
     packing packing;
     optimizer_settings optimizer;
     int save_type; /* 0 for the source's, else a type plus 1 */
-    const char *save_gradients;
+    const char *save_gradients, *trace;
     recomputation recompute;
+    int64_t max_memory;
+    bool dry_run;
 
     int64_t cp, threads;
     const char *isa;

@@ -14,7 +14,6 @@ typedef struct inputs {
     row_source rows; /* of the first pass */
 } inputs;
 
-/* Found out now, a folder that cannot be written costs no training. */
 static rsp_status check_outputs(const options *given) {
     const char *const names[] = {METRICS_FILE, MODEL_FOLDER};
     if (path_exists(given->out) && !path_is_folder(given->out))
@@ -24,6 +23,7 @@ static rsp_status check_outputs(const options *given) {
         RSP_TRY(path_join(path, given->out, names[i]));
         RSP_TRY(path_check_unused(path));
     }
+    if (given->trace) RSP_TRY(path_check_unused(given->trace));
     return given->save_gradients ? path_check_unused(given->save_gradients) : RSP_OK;
 }
 
@@ -60,18 +60,25 @@ static rsp_status agree_on_run(const options *given, const inputs *in, rsp_statu
         {"--weight-decay", RSP_MEASURED, .measure = o->weight_decay},
         {"--max-grad-norm", RSP_MEASURED, .measure = o->max_gradient_norm},
         {"--save-gradients", RSP_HASHED, .hash = given->save_gradients != NULL},
+        {"--trace", RSP_HASHED, .hash = given->trace != NULL},
+        {"--dry-run", RSP_HASHED, .hash = given->dry_run},
     };
     return rsp_agree_on(in->launch.group, status, facts, RSP_COUNT(facts));
 }
 
-static void describe(const options *given, const inputs *in) {
+static const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
+
+static void describe(const options *given, const inputs *in, bool recompute) {
     const row_source *rows = &in->rows;
     const launch *l = &in->launch;
-    message_print("%.1fM parameters; %" PRId64 " tokens in %" PRId64 " documents, %" PRId64
-                  " rows a pass; %d rank%s of %d thread%s%s",
-                  (double)in->model.parameter_count / 1e6, rows->tokens, in->data.documents.count,
-                  rows->row_count, l->degree, l->degree == 1 ? "" : "s", l->threads,
-                  l->threads == 1 ? "" : "s", l->group ? " over MPI" : "");
+    int64_t documents = in->data.documents.count;
+    message_print("%.1fM parameters; %" PRId64 " tokens in %" PRId64 " document%s, %" PRId64
+                  " row%s a pass; %d rank%s of %d thread%s%s",
+                  (double)in->model.parameter_count / 1e6, rows->tokens, documents, plural(documents),
+                  rows->row_count, plural(rows->row_count), l->degree, plural(l->degree), l->threads,
+                  plural(l->threads), l->group ? " over MPI" : "");
+    if (recompute && given->recompute == RECOMPUTE_AUTO)
+        message_print("note: recomputing activations in backward, since the run would not fit otherwise");
     if (rows->overlong_documents > 0)
         message_print("warning: --overlong %s leaves out %" PRId64 " tokens of %" PRId64 " records",
                       given->packing.overlong == OVERLONG_DROP ? "drop" : "truncate", rows->lost_tokens,
@@ -89,14 +96,28 @@ static rsp_status train(const options *given, inputs *in) {
     RSP_TRY(source_model_open(l, given->model, HUB_TOKENIZER | HUB_WEIGHTS, &in->model));
     RSP_TRY(agree_on_run(given, in, read_rows(given, in)));
 
-    training run = {options_learner(given, l), given->optimizer, given->packing,       &in->data,
-                    in->model.folder,          given->out,       given->save_type - 1, given->save_gradients};
+    training run = {options_learner(given, l),
+                    given->optimizer,
+                    given->packing,
+                    &in->data,
+                    in->model.folder,
+                    given->out,
+                    given->save_type - 1,
+                    given->save_gradients,
+                    given->trace};
     run.learner.config = &in->model.config;
     run.learner.weights = in->model.weights;
     run.learner.most_row_tokens = rows_most_tokens(&in->rows);
-    run.learner.recompute = given->recompute == RECOMPUTE_ON;
-    RSP_TRY(rsp_group_agree(l->group, learner_check(&run.learner, l->degree)));
-    if (l->leads) describe(given, in);
+    RSP_TRY(rsp_group_agree(l->group, rsp_isa_choose(given->isa, &(int){0})));
+
+    memory_plan memory;
+    RSP_TRY(
+        rsp_group_agree(l->group, memory_plan_make(l, &in->rows, in->model.parameter_count, given->recompute,
+                                                   given->max_memory, &run.learner, &memory)));
+    if (given->dry_run && l->leads) memory_plan_print(&memory, l, &run.learner);
+    RSP_TRY(rsp_group_agree(l->group, memory_plan_check(&memory, l, &run.learner, given->recompute)));
+    if (l->leads) describe(given, in, run.learner.recompute);
+    if (given->dry_run) return RSP_OK;
     return launch_run(l, train_rank, &run);
 }
 

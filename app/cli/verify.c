@@ -25,14 +25,14 @@ static rsp_status make_row(check *c, int64_t tokens, int64_t seed) {
     }
     const int64_t cuts[DOCUMENTS + 1] = {0, tokens / 7, tokens / 7 + 1, tokens - tokens / 5, tokens};
     for (int i = 0; i < DOCUMENTS; i++) c->pieces[i] = (rsp_range){cuts[i], cuts[i + 1]};
-    c->row = (row){c->pieces, DOCUMENTS, tokens, tokens - DOCUMENTS};
+    c->row = (row){c->pieces, DOCUMENTS, .tokens = tokens, .targets = tokens - DOCUMENTS};
     c->settings.most_row_tokens = tokens;
     return RSP_OK;
 }
 
 static rsp_status learn(learner *l, rsp_group *group, const learner_settings *settings, const check *c,
                         step_result *result) {
-    RSP_TRY(learner_init(l, group, settings));
+    RSP_TRY(learner_init(l, group, settings, NULL));
     RSP_TRY(learner_step(l, &c->data, &c->row, 1, result));
     return learner_share(l, true);
 }
@@ -106,7 +106,7 @@ rsp_status run_verify(const options *given) {
     RSP_TRY_OR_DONE(source_model_open(&l, given->model, HUB_WEIGHTS, &model));
     c.settings = options_learner(given, &l);
     c.settings.config = &model.config, c.settings.weights = model.weights;
-    RSP_TRY_OR_DONE(rsp_group_agree(l.group, learner_check(&c.settings, l.degree)));
+
     RSP_TRY_OR_DONE(rsp_group_agree(l.group, make_row(&c, given->tokens, given->packing.seed)));
     status = launch_run(&l, verify_rank, &c);
 done:

@@ -157,6 +157,7 @@ static void mlp_backward(const decoder *d, const kept *k, const unit_view *w) {
 }
 
 static rsp_status layer_forward(const decoder *d, const shard *s, int64_t layer) {
+    timeline_mark(d->phases, "forward layer", layer);
     const unit_view *w = parameters_acquire(d->parameters, layer_unit(layer));
     kept k = kept_of(d, layer, s->tokens);
     RSP_TRY(attention_forward(d, s, &k, w));
@@ -166,6 +167,7 @@ static rsp_status layer_forward(const decoder *d, const shard *s, int64_t layer)
 }
 
 static rsp_status layer_backward(const decoder *d, const shard *s, int64_t layer) {
+    timeline_mark(d->phases, "backward layer", layer);
     const unit_view *w = parameters_acquire(d->parameters, layer_unit(layer));
     kept k = kept_of(d, layer, s->tokens);
     mlp_backward(d, &k, w);
@@ -196,6 +198,7 @@ static void embedding_backward(const decoder *d, const shard *s) {
 
 /* Returns the loss, and starts the stream's gradient. */
 static double head_forward_and_backward(const decoder *d, const shard *s) {
+    timeline_mark(d->phases, "head and loss", -1);
     int64_t last = layer_unit(d->config->layers);
     bool tied = d->config->tied_head;
     const unit_view *w = parameters_acquire(d->parameters, last),
@@ -223,4 +226,12 @@ rsp_status decoder_learn(decoder *d, const shard *s, double *loss) {
     for (int64_t layer = d->config->layers - 1; layer >= 0; layer--) RSP_TRY(layer_backward(d, s, layer));
     embedding_backward(d, s);
     return RSP_OK;
+}
+
+double decoder_flops(const model_config *c, int64_t tokens, int64_t targets, int64_t pairs) {
+    double in_a_layer =
+        (double)(c->hidden * (2 * (c->heads + c->kv_heads) * c->head_dim + 3 * c->intermediate));
+    double attention = 14 * (double)(c->heads * c->head_dim) * (double)pairs;
+    return (double)c->layers * (6 * in_a_layer * (double)tokens + attention) +
+           6 * (double)(c->hidden * c->vocabulary) * (double)targets;
 }

@@ -4,6 +4,7 @@
 
 #include <ringspan/attention.h>
 
+#include "io/timeline.h"
 #include "loss/head.h"
 #include "model/activations.h"
 #include "model/parameters.h"
@@ -25,6 +26,7 @@ typedef struct decoder {
     const layer_kernels *kernels;
     activations memory;
     rsp_head head;
+    timeline *phases; /* may be NULL */
 } decoder;
 
 /* For shards of up to `tokens`. Free `d`, also after a failure. */
@@ -34,5 +36,8 @@ void decoder_free(decoder *d);
 
 /* Collective. Adds this rank's terms to `*loss`, and its share of the gradients to the parameters'. */
 rsp_status decoder_learn(decoder *d, const shard *s, double *loss);
+
+/* Of forward plus backward on a row. */
+double decoder_flops(const model_config *c, int64_t tokens, int64_t targets, int64_t pairs);
 
 #endif

@@ -119,7 +119,7 @@ static rsp_status check_tied_copy(const stored_tensor *head, const stored_tensor
             if (a[i] != b[i])
                 return RSP_FAIL(RSP_INVALID,
                                 "%s: " HEAD_NAME " differs from the embedding, but config.json ties them; "
-                                                 "set tie_word_embeddings to false",
+                                "set tie_word_embeddings to false",
                                 head->path);
     }
     return RSP_OK;

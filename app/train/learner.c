@@ -2,20 +2,11 @@
 
 #include <math.h>
 
-rsp_status learner_check(const learner_settings *settings, int degree) {
-    rsp_cpu *cpu;
-    RSP_TRY(rsp_cpu_create(1, settings->kernels.isa, &cpu));
-    rsp_cpu_destroy(cpu);
-    sharder trial;
-    rsp_status status =
-        sharder_init(&trial, 0, degree, config_shape(settings->config), settings->splitting, 0);
-    if (status == RSP_OK) status = sharder_cut(&trial, NULL, &(row){0}, 0, &(shard){0});
-    sharder_free(&trial);
-    return status;
-}
+#include "attention/executor.h"
 
 static rsp_status set_up(learner *l, const learner_settings *s) {
     int rank = l->group->rank, degree = l->group->degree;
+    RSP_TRY(rsp_reserve_workspace(l->attention, s->attention_bytes));
     RSP_TRY(parameters_describe(s->config, &l->parameters));
     RSP_TRY(parameters_load(&l->parameters, s->weights));
     RSP_TRY(decoder_init(&l->decoder, s->config, &l->parameters, l->attention,
@@ -37,10 +28,11 @@ static uint64_t hash_weights(const parameters *all) {
     return hash;
 }
 
-rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *settings) {
+rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *settings, timeline *phases) {
     *l = (learner){.group = group};
     RSP_TRY(rsp_attention_create(group, &settings->kernels, &l->attention));
     rsp_status status = set_up(l, settings);
+    l->decoder.phases = phases;
     rsp_fact same_weights = {"the model's weights", RSP_HASHED,
                              .hash = status == RSP_OK ? hash_weights(&l->parameters) : 0};
     return rsp_agree_on(group, status, &same_weights, 1);
@@ -73,16 +65,23 @@ static rsp_status sum_gradients(learner *l, double *norm) {
 rsp_status learner_step(learner *l, const dataset *data, const row *rows, int64_t count,
                         step_result *result) {
     *result = (step_result){0};
-    for (int64_t i = 0; i < count; i++) result->tokens += rows[i].tokens, result->targets += rows[i].targets;
+    for (int64_t i = 0; i < count; i++) {
+        result->tokens += rows[i].tokens;
+        result->targets += rows[i].targets;
+        result->flops += decoder_flops(l->decoder.config, rows[i].tokens, rows[i].targets, rows[i].pairs);
+    }
+    timeline_mark(l->decoder.phases, "clear gradients", -1);
     for (int64_t i = 0; i < l->parameters.units.count; i++)
         clear_floats(l->decoder.cpu, l->parameters.units.items[i].gradients,
                      l->parameters.units.items[i].count);
     for (int64_t i = 0; i < count; i++) {
         shard own;
+        timeline_mark(l->decoder.phases, "plan row", i);
         RSP_TRY(rsp_group_agree(l->group, sharder_cut(&l->sharder, data, &rows[i],
                                                       1 / (double)rsp_max(result->targets, 1), &own)));
         RSP_TRY(decoder_learn(&l->decoder, &own, &result->loss));
     }
+    timeline_mark(l->decoder.phases, "sum gradients", -1);
     RSP_TRY(rsp_sum_over_ranks(l->group, &result->loss));
     return sum_gradients(l, &result->gradient_norm);
 }

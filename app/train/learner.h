@@ -10,7 +10,7 @@ typedef struct learner_settings {
     const weights *weights;
     splitting splitting;
     rsp_attention_options kernels;
-    int64_t most_row_tokens;
+    int64_t most_row_tokens, attention_bytes;
     bool recompute;
 } learner_settings;
 
@@ -25,11 +25,8 @@ typedef struct learner {
 
 enum { LEARNER_ROOM_FLOATS = 1 << 19 };
 
-/* Refuses, before any weight is read, settings that the planner or the kernels would. */
-rsp_status learner_check(const learner_settings *settings, int degree);
-
-/* Collective. Free `l`, also after a failure. */
-rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *settings);
+/* Collective. `phases` may be NULL. Free `l`, also after a failure. */
+rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *settings, timeline *phases);
 void learner_free(learner *l);
 
 /* The part of a unit whose gradient ends up on this rank, and that it updates. */
@@ -41,6 +38,7 @@ static inline rsp_range learner_slice(const learner *l, const unit *u) {
 typedef struct step_result {
     int64_t tokens, targets;
     double loss, gradient_norm;
+    double flops; /* useful ones, of all ranks: neither recomputation nor masked pairs count */
 } step_result;
 
 /* Collective. The loss is the mean over all the rows' targets. Leaves its gradient in this rank's slices. */

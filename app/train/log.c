@@ -1,5 +1,7 @@
 #include "train/log.h"
 
+#include <math.h>
+
 #include "io/file.h"
 #include "io/message.h"
 
@@ -17,20 +19,24 @@ void log_close(run_log *log) {
     fclose(log->stream);
 }
 
-static void print_progress(const run_log *log, int64_t step, const step_result *result, double seconds) {
-    int64_t left = (int64_t)(log->seconds / (double)step * (double)(log->steps - step) + 0.5);
+static void print_progress(const run_log *log, int64_t step, const step_result *result, double seconds,
+                           double waiting) {
+    int64_t left = lround(log->seconds / (double)step * (double)(log->steps - step));
     fprintf(stderr,
-            "step %" PRId64 "/%" PRId64 "  loss %.4f  grad norm %.3g  %.0f tokens/s  %" PRId64
+            "step %" PRId64 "/%" PRId64
+            "  loss %.4f  grad norm %.3g  %.0f tokens/s  %.0f GFLOP/s  %.0f%% waiting  %" PRId64
             ":%02d:%02d left\n",
             step, log->steps, result->loss, result->gradient_norm, (double)result->tokens / seconds,
-            left / 3600, (int)(left / 60 % 60), (int)(left % 60));
+            result->flops / seconds / 1e9, 100 * waiting, left / 3600, (int)(left / 60 % 60),
+            (int)(left % 60));
 }
 
-rsp_status log_step(run_log *log, int64_t step, const step_result *result, double rate, double seconds) {
+rsp_status log_step(run_log *log, int64_t step, const step_result *result, double rate, double seconds,
+                    double waiting) {
     log->seconds += seconds;
     if (result->targets == 0)
         message_print("warning: step %" PRId64 " has no target, so its loss and gradients are 0", step);
-    print_progress(log, step, result, seconds);
+    print_progress(log, step, result, seconds, waiting);
     fprintf(log->stream,
             "{\"step\": %" PRId64
             ", \"loss\": %.17g, \"grad_norm\": %.17g, \"lr\": %.15g, \"tokens\": %" PRId64

@@ -19,6 +19,8 @@ typedef struct run_log {
 rsp_status log_open(run_log *log, const char *folder, int64_t steps);
 void log_close(run_log *log);
 
-rsp_status log_step(run_log *log, int64_t step, const step_result *result, double rate, double seconds);
+/* `waiting` is the ranks' mean share of the step spent waiting for each other. */
+rsp_status log_step(run_log *log, int64_t step, const step_result *result, double rate, double seconds,
+                    double waiting);
 
 #endif

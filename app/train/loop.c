@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "io/file.h"
 #include "io/message.h"
+#include "io/system_memory.h"
 #include "train/log.h"
 
 typedef struct rank_state {
@@ -15,6 +16,7 @@ typedef struct rank_state {
     optimizer optimizer;
     row_source rows;
     run_log log;
+    timeline phases;
 } rank_state;
 
 static rsp_status write_gradients(const parameters *all, const char *path) {
@@ -27,13 +29,15 @@ static rsp_status write_gradients(const parameters *all, const char *path) {
 }
 
 static rsp_status write_model(const parameters *all, const training *run) {
-    char folder[PATH_MAX];
+    char folder[PATH_MAX], peak[BYTES_TEXT];
     tensor_to_write *tensors;
     RSP_TRY(path_join(folder, run->out, MODEL_FOLDER));
     RSP_TRY(parameters_to_write(all, false, run->save_type, &tensors));
     rsp_status status =
         model_folder_write(folder, run->source_folder, tensors[0].type, tensors, all->tensors.count);
-    if (status == RSP_OK) message_print("wrote %s", folder);
+    if (status == RSP_OK)
+        message_print("wrote %s; this process held at most %s", folder,
+                      bytes_as_text((double)system_peak_bytes(), peak));
     free(tensors);
     return status;
 }
@@ -41,6 +45,7 @@ static rsp_status write_model(const parameters *all, const training *run) {
 static rsp_status take_step(rank_state *r, int64_t step) {
     const training *run = r->run;
     double start = rsp_seconds();
+    r->group->seconds_waited = 0;
     int64_t count;
     const row *rows = rows_next_step(&r->rows, &count);
     step_result result;
@@ -55,18 +60,24 @@ static rsp_status take_step(rank_state *r, int64_t step) {
         RSP_TRY(rsp_group_agree(
             r->group, r->leads ? write_gradients(&r->learner.parameters, run->gradients_path) : RSP_OK));
     }
+    timeline_mark(&r->phases, "update", -1);
     RSP_TRY(optimizer_update(&r->optimizer, &r->learner, step, result.gradient_norm));
+
+    double seconds = rsp_seconds() - start, waiting = r->group->seconds_waited / seconds / r->group->degree;
+    RSP_TRY(timeline_flush(&r->phases));
+    RSP_TRY(rsp_sum_over_ranks(r->group, &waiting));
     double rate = optimizer_rate(&run->optimizer, step);
     return rsp_group_agree(r->group,
-                           r->leads ? log_step(&r->log, step, &result, rate, rsp_seconds() - start) : RSP_OK);
+                           r->leads ? log_step(&r->log, step, &result, rate, seconds, waiting) : RSP_OK);
 }
 
 static rsp_status train(rank_state *r) {
     const training *run = r->run;
-    RSP_TRY(learner_init(&r->learner, r->group, &run->learner));
+    RSP_TRY(learner_init(&r->learner, r->group, &run->learner, &r->phases));
     RSP_TRY(rsp_group_agree(r->group, optimizer_init(&r->optimizer, &run->optimizer, &r->learner)));
     RSP_TRY(rsp_group_agree(r->group, rows_init(&r->rows, run->data, run->packing)));
     RSP_TRY(rsp_group_agree(r->group, r->leads ? log_open(&r->log, run->out, run->optimizer.steps) : RSP_OK));
+    RSP_TRY(timeline_open(&r->phases, r->group, run->trace_path));
     for (int64_t step = 1; step <= run->optimizer.steps; step++) RSP_TRY(take_step(r, step));
     return rsp_group_agree(r->group, r->leads ? write_model(&r->learner.parameters, run) : RSP_OK);
 }
@@ -74,6 +85,7 @@ static rsp_status train(rank_state *r) {
 rsp_status train_rank(rsp_group *group, void *context) {
     rank_state r = {.run = context, .group = group, .leads = group->rank == 0};
     rsp_status status = train(&r);
+    timeline_close(&r.phases);
     log_close(&r.log);
     rows_free(&r.rows);
     optimizer_free(&r.optimizer);

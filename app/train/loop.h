@@ -13,8 +13,8 @@ typedef struct training {
     packing packing;
     const dataset *data;
     const char *source_folder, *out;
-    int save_type;              /* a type, or AS_STORED */
-    const char *gradients_path; /* may be NULL */
+    int save_type;                           /* a type, or AS_STORED */
+    const char *gradients_path, *trace_path; /* may be NULL */
 } training;
 
 /* An rsp_rank_body whose context is a `training`. */

@@ -44,6 +44,7 @@ static void start_pass(row_source *s) {
         row *last = &s->rows[s->row_count - 1];
         last->piece_count++;
         last->tokens += tokens;
+        last->pairs += tokens * (tokens + 1) / 2;
         last->targets += count_targets(s->data, s->shuffled[i]);
     }
 }

@@ -17,7 +17,7 @@ typedef struct packing {
 /* Pieces are documents, or parts of a long one, as ranges of the dataset's tokens. */
 typedef struct row {
     const rsp_range *pieces;
-    int64_t piece_count, tokens, targets;
+    int64_t piece_count, tokens, targets, pairs;
 } row;
 
 typedef struct row_source {

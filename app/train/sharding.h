@@ -22,6 +22,8 @@ typedef struct sharder {
     RSP_LIST(rsp_range) places; /* of the row's pieces, in the row */
 } sharder;
 
+enum { SHARD_TOKEN_BYTES = sizeof(int32_t) + sizeof(int64_t) + sizeof(rsp_term) };
+
 /* No built-in layout gives a rank more of a row. */
 int64_t most_shard_tokens(int64_t row_tokens, int degree);
 

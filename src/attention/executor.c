@@ -6,16 +6,19 @@ typedef struct execution {
     char *buffers[RSP_PLACES];
 } execution;
 
+rsp_status rsp_reserve_workspace(rsp_attention *attention, int64_t bytes) {
+    if (attention->workspace && bytes <= attention->workspace_bytes) return RSP_OK;
+    free(attention->workspace);
+    attention->workspace_bytes = 0;
+    RSP_TRY(RSP_NEW(attention->workspace, bytes));
+    attention->workspace_bytes = bytes;
+    return RSP_OK;
+}
+
 rsp_status rsp_reserve(rsp_attention *attention, const rsp_call *call) {
     const rsp_plan_summary *summary = &call->plan->summary;
-    int64_t bytes =
-        call->pass == &call->plan->forward ? summary->forward.buffer_bytes : summary->backward.buffer_bytes;
-    if (bytes > attention->workspace_bytes || !attention->workspace) {
-        free(attention->workspace);
-        attention->workspace_bytes = 0;
-        RSP_TRY(RSP_NEW(attention->workspace, bytes));
-        attention->workspace_bytes = bytes;
-    }
+    RSP_TRY(rsp_reserve_workspace(
+        attention, (call->pass == &call->plan->forward ? summary->forward : summary->backward).buffer_bytes));
     return RSP_RESERVE(attention->transfers, call->pass->transfers);
 }
 

@@ -27,6 +27,8 @@ typedef struct rsp_call {
     float *d_sinks;
 } rsp_call;
 
+rsp_status rsp_reserve_workspace(rsp_attention *attention, int64_t bytes);
+
 /* Makes room for a call. After it, only a transfer can fail. */
 rsp_status rsp_reserve(rsp_attention *attention, const rsp_call *call);
 rsp_status rsp_execute(rsp_attention *attention, const rsp_call *call);

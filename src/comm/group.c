@@ -1,5 +1,6 @@
 #include "comm/group.h"
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/options.h"
 
@@ -72,7 +73,11 @@ rsp_status rsp_start_receive(rsp_group *group, rsp_transfer *transfer, int peer,
 }
 
 rsp_status rsp_wait(rsp_group *group, rsp_transfer *transfers, int64_t count) {
+    double start = rsp_seconds();
     for (int64_t i = 0; i < count; i++)
         if (transfers[i].bytes > 0) RSP_TRY(call(group, group->transport.wait, &transfers[i]));
+    double end = rsp_seconds();
+    group->seconds_waited += end - start;
+    if (group->on_wait) group->on_wait(group->on_wait_context, start, end);
     return RSP_OK;
 }

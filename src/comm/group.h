@@ -13,6 +13,9 @@ struct rsp_group {
     void *context;
     bool words_its_errors; /* the transport sets the error text itself */
     bool aborted;
+    double seconds_waited;
+    void (*on_wait)(void *context, double start, double end); /* if set, told of each wait */
+    void *on_wait_context;
     /* Room for the collectives, so that they need not allocate. */
     int64_t *offsets;        /* [degree + 1] */
     uint64_t *words;         /* [degree] */

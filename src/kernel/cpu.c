@@ -17,7 +17,7 @@ static const char *const names[] = {RSP_EACH_ISA(NAME)};
 
 const char *rsp_isa_name(int isa) { return isa < RSP_COUNT(names) ? names[isa] : NULL; }
 
-static rsp_status choose_isa(const char *wanted, int *chosen) {
+rsp_status rsp_isa_choose(const char *wanted, int *chosen) {
     const bool present[] = {RSP_EACH_ISA(PRESENT)};
     const char *source = wanted ? "" : "RINGSPAN_ISA: ";
     if (!wanted) wanted = getenv("RINGSPAN_ISA");
@@ -33,7 +33,7 @@ static rsp_status choose_isa(const char *wanted, int *chosen) {
 }
 
 static rsp_status set_up(rsp_cpu *cpu, int threads, const char *isa) {
-    RSP_TRY(choose_isa(isa, &cpu->isa));
+    RSP_TRY(rsp_isa_choose(isa, &cpu->isa));
     cpu->kernels = tables[cpu->isa];
     RSP_TRY(rsp_pool_create(threads, &cpu->pool));
     RSP_TRY(RSP_NEW(cpu->scratch, (int64_t)threads * RSP_SCRATCH_FLOATS));

@@ -99,8 +99,10 @@ struct rsp_cpu {
     void *poll_context;
 };
 
-/* `isa` names an instruction set. For NULL it is the variable RINGSPAN_ISA, or else the best that runs here.
+/* Both take the name of an instruction set. For NULL it is the variable RINGSPAN_ISA, or else the best that
+ * runs here.
  */
+rsp_status rsp_isa_choose(const char *wanted, int *chosen);
 rsp_status rsp_cpu_create(int threads, const char *isa, rsp_cpu **cpu);
 void rsp_cpu_destroy(rsp_cpu *cpu);
 

@@ -6,9 +6,18 @@
  */
 enum { CHUNK_BYTES = 56 << 20, FEWEST_CHUNK_TERMS = 96, MOST_CHUNK_TERMS = 1536 };
 
-rsp_status rsp_head_init(rsp_head *head, int64_t hidden, int64_t vocabulary, int64_t most_terms) {
+static int64_t chunk_terms(int64_t hidden, int64_t vocabulary, int64_t most_terms) {
     int64_t fitting = CHUNK_BYTES / (int64_t)sizeof(float) / (vocabulary + hidden);
-    int64_t chunk = rsp_min(rsp_clamp(fitting, FEWEST_CHUNK_TERMS, MOST_CHUNK_TERMS), rsp_max(most_terms, 1));
+    return rsp_min(rsp_clamp(fitting, FEWEST_CHUNK_TERMS, MOST_CHUNK_TERMS), rsp_max(most_terms, 1));
+}
+
+int64_t rsp_head_bytes(int64_t hidden, int64_t vocabulary, int64_t most_terms) {
+    return chunk_terms(hidden, vocabulary, most_terms) *
+           ((vocabulary + hidden) * (int64_t)sizeof(float) + (int64_t)sizeof(double));
+}
+
+rsp_status rsp_head_init(rsp_head *head, int64_t hidden, int64_t vocabulary, int64_t most_terms) {
+    int64_t chunk = chunk_terms(hidden, vocabulary, most_terms);
     *head = (rsp_head){.hidden = hidden, .vocabulary = vocabulary, .chunk = chunk};
     RSP_TRY(RSP_NEW(head->logits, chunk * vocabulary));
     RSP_TRY(RSP_NEW(head->states, chunk * hidden));

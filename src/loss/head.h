@@ -17,6 +17,8 @@ typedef struct rsp_head {
     double *losses;
 } rsp_head;
 
+int64_t rsp_head_bytes(int64_t hidden, int64_t vocabulary, int64_t most_terms);
+
 /* `head` is to be freed after a failure too. */
 rsp_status rsp_head_init(rsp_head *head, int64_t hidden, int64_t vocabulary, int64_t most_terms);
 void rsp_head_free(rsp_head *head);

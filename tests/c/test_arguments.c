@@ -1,8 +1,8 @@
 /* Each kind of option, on a table of the test's own. */
 #include <math.h>
 
-#include "assert_status.h"
 #include "cli/arguments.h"
+#include "support/unit.h"
 
 enum { FIRST = 1, SECOND = 2 };
 
@@ -62,14 +62,14 @@ static void a_bad_value_is_named_with_what_would_do(void **state) {
     };
     values given;
     for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++)
-        assert_refused(PARSE(FIRST, &given, CASES[i][0]), RSP_INVALID, CASES[i][1]);
+        assert_error(PARSE(FIRST, &given, CASES[i][0]), RSP_INVALID, CASES[i][1]);
 }
 
 static void each_subcommand_has_its_own_options(void **state) {
     (void)state;
     values given;
-    assert_refused(PARSE(SECOND, &given, NULL), RSP_INVALID, "--steps is required");
-    assert_refused(PARSE(SECOND, &given, "--steps=1", "--resume"), RSP_INVALID, "unknown option '--resume'");
+    assert_error(PARSE(SECOND, &given, NULL), RSP_INVALID, "--steps is required");
+    assert_error(PARSE(SECOND, &given, "--steps=1", "--resume"), RSP_INVALID, "unknown option '--resume'");
 }
 
 int main(void) {

@@ -2,11 +2,11 @@
 #include <glob.h>
 #include <unistd.h>
 
-#include "assert_status.h"
 #include "io/file.h"
 #include "io/model_files.h"
 #include "io/model_folder.h"
 #include "io/text.h"
+#include "support/unit.h"
 
 #define ENTRY(name, type, shape, offsets) \
     "\"" name "\":{\"dtype\":\"" type "\",\"shape\":[" shape "],\"data_offsets\":[" offsets "]}"
@@ -75,9 +75,8 @@ static void unaligned_tensors_are_read_beside_buffers_of_other_types(void **stat
     assert_holds(opened, "empty", VALUES, 0);
     assert_null(weights_find(opened, "absent"));
     float value;
-    assert_refused(safetensors_read(weights_find(opened, "mask"), 0, 1, &value), RSP_UNSUPPORTED, "BOOL");
-    assert_refused(safetensors_read(weights_find(opened, "half"), 2, 1, &value), RSP_INVALID,
-                   "has 2 elements");
+    assert_error(safetensors_read(weights_find(opened, "mask"), 0, 1, &value), RSP_UNSUPPORTED, "BOOL");
+    assert_error(safetensors_read(weights_find(opened, "half"), 2, 1, &value), RSP_INVALID, "has 2 elements");
     weights_close(opened);
 }
 
@@ -111,7 +110,7 @@ static void any_slice_of_each_type_survives_a_round_trip(void **state) {
 static void a_file_is_never_overwritten(void **state) {
     (void)state;
     assert_ok(safetensors_write(WEIGHTS_FILE, &A, 1));
-    assert_refused(safetensors_write(WEIGHTS_FILE, &B, 1), RSP_INVALID, "exists");
+    assert_error(safetensors_write(WEIGHTS_FILE, &B, 1), RSP_INVALID, "exists");
     assert_ok(try_to_open());
 }
 
@@ -123,8 +122,8 @@ static void a_file_cut_anywhere_is_refused_also_once_open(void **state) {
     for (int64_t size = weights_at(opened, 0)->end - 1; size >= 0; size--) {
         float values[RSP_COUNT(VALUES)];
         assert_int_equal(truncate(WEIGHTS_FILE, size), 0);
-        assert_refused(try_to_open(), RSP_INVALID, "cut short");
-        assert_refused(safetensors_read(weights_at(opened, 0), 0, 4, values), RSP_INVALID, "cut short");
+        assert_error(try_to_open(), RSP_INVALID, "cut short");
+        assert_error(safetensors_read(weights_at(opened, 0), 0, 4, values), RSP_INVALID, "cut short");
     }
     weights_close(opened);
 }
@@ -151,17 +150,17 @@ static void a_damaged_header_is_refused(void **state) {
     };
     for (int64_t i = 0; i < RSP_COUNT(CASES); i++) {
         write_by_hand(CASES[i][0], VALUES, 8);
-        assert_refused(try_to_open(), RSP_INVALID, CASES[i][1]);
+        assert_error(try_to_open(), RSP_INVALID, CASES[i][1]);
     }
 }
 
 static void what_stands_in_place_of_weights_is_named(void **state) {
     (void)state;
-    assert_refused(try_to_open(), RSP_INVALID, "has neither model.safetensors");
+    assert_error(try_to_open(), RSP_INVALID, "has neither model.safetensors");
     write_text(WEIGHTS_FILE, "version https://git-lfs.github.com/spec/v1\n");
-    assert_refused(try_to_open(), RSP_INVALID, "git lfs pull");
+    assert_error(try_to_open(), RSP_INVALID, "git lfs pull");
     write_text(WEIGHTS_FILE, "<!DOCTYPE html>");
-    assert_refused(try_to_open(), RSP_INVALID, "is no safetensors file");
+    assert_error(try_to_open(), RSP_INVALID, "is no safetensors file");
 }
 
 static void shards_are_read_as_one(void **state) {
@@ -195,7 +194,7 @@ static void a_wrong_index_is_refused(void **state) {
     assert_ok(safetensors_write("two", (tensor_to_write[]){A, B}, 2));
     for (int64_t i = 0; i < RSP_COUNT(CASES); i++) {
         write_text(INDEX_FILE, CASES[i][0]);
-        assert_refused(try_to_open(), RSP_INVALID, CASES[i][1]);
+        assert_error(try_to_open(), RSP_INVALID, CASES[i][1]);
     }
 }
 
@@ -218,8 +217,8 @@ static void a_written_folder_has_the_new_type_and_the_sources_other_files(void *
     assert_string_equal(text.items, "{ }");
     free(text.items);
 
-    assert_refused(model_folder_write("run/model", ".", RSP_F32, &A, 1), RSP_INVALID,
-                   "will not be overwritten");
+    assert_error(model_folder_write("run/model", ".", RSP_F32, &A, 1), RSP_INVALID,
+                 "will not be overwritten");
     weights *opened;
     assert_ok(weights_open("run/model", &opened));
     assert_holds(opened, "b", VALUES + 2, 2);
@@ -229,8 +228,8 @@ static void a_written_folder_has_the_new_type_and_the_sources_other_files(void *
 static void a_folder_that_cannot_be_finished_leaves_nothing(void **state) {
     (void)state;
     write_text(CONFIG_FILE, "{}");
-    assert_refused(model_folder_write("model", ".", RSP_F32, (tensor_to_write[]){A, A}, 2), RSP_INVALID,
-                   "two tensors");
+    assert_error(model_folder_write("model", ".", RSP_F32, (tensor_to_write[]){A, A}, 2), RSP_INVALID,
+                 "two tensors");
     glob_t found;
     assert_int_equal(glob("model*", 0, NULL, &found), GLOB_NOMATCH);
     globfree(&found);

@@ -17,15 +17,23 @@ FULL = os.environ.get("RINGSPAN_TEST_FULL") == "1"
 Result = subprocess.CompletedProcess[str]
 
 
-def run(*arguments: object, env: Mapping[str, object] | None = None, timeout: float = 300) -> Result:
+def mpirun(ranks: int) -> list[str]:
+    """Ranks talk through shared memory alone."""
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self,vader"]
+    return ["mpirun", *flags, "--mca", "pml", "ob1", "--mca", "oob_tcp_if_include", "lo", "-n", str(ranks)]
+
+
+def run(
+    *arguments: object, env: Mapping[str, object] | None = None, mpi: int = 0, program: Path = PROGRAM
+) -> Result:
     """`env` is laid over this process's environment; a value of None unsets a variable."""
     merged = {**os.environ, **(env or {})}
     return subprocess.run(
-        [PROGRAM, *map(str, arguments)],
+        [*(mpirun(mpi) if mpi else []), program, *map(str, arguments)],
         env={name: str(value) for name, value in merged.items() if value is not None},
         capture_output=True,
         encoding="utf-8",
-        timeout=timeout,
+        timeout=600,
         check=False,
     )
 

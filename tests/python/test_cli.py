@@ -8,6 +8,8 @@ import pytest
 from byte_model import encoded, write_model
 from program import PROGRAM, assert_fails, records, run
 
+pytestmark = pytest.mark.sanitized
+
 
 @pytest.fixture
 def tokenize(tmp_path):

@@ -10,6 +10,8 @@ import pytest
 from byte_model import encoded, write_model
 from program import assert_fails, records, run
 
+pytestmark = pytest.mark.sanitized
+
 TEXTS = ["première\nligne", "", 'a "quote" \\ud800 \0 😀 \U0002d800 \u2028', "12345678901234567890123\r\n"]
 OBJECTS = [{"text": text} for text in TEXTS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in OBJECTS)

@@ -10,6 +10,8 @@ from byte_model import FILES, encoded
 from loopback_hub import MODEL, Hub, Storage
 from program import assert_fails, records, run
 
+pytestmark = pytest.mark.sanitized
+
 IN_CACHE = "models--some-org--tiny.model"
 TOKEN = "hf_madeUpForThisTest"
 

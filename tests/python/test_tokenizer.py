@@ -160,7 +160,7 @@ def test_long_runs_take_neither_quadratic_time_nor_the_stack(tmp_path, style):
     length = 2**20 if FULL else 2**17
     runs = ["a", "\n", " ", "7", "\u0301\u0323"]
     texts = [run * (length // len(run)) + "x" for run in runs] + ["<right>" + " " * length + "<left>"]
-    assert_agrees(tmp_path, in_style(style), texts, timeout=60 if FULL else 10)
+    assert_agrees(tmp_path, in_style(style), texts)
 
 
 def test_merges_may_be_strings(tmp_path):

@@ -6,7 +6,10 @@
 #include <ringspan/base.h>
 #include <stdlib.h>
 
-static inline bool full_sweep(void) { return getenv("RINGSPAN_TEST_FULL") != NULL; }
+static inline bool full_sweep(void) {
+    const char *value = getenv("RINGSPAN_TEST_FULL");
+    return value && value[0] == '1';
+}
 
 static inline void *zeros(int64_t count, size_t size) {
     void *memory = calloc((size_t)count + 1, size);

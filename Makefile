@@ -1,0 +1,109 @@
+# A thin layer over CMake that also installs what is missing. CMake alone never installs anything.
+#
+#   make            build/ringspan, the libraries and the example
+#   make demo       fine-tune SmolLM2-135M-Instruct on this project's own text, split over two ranks
+#   make test       a seeded sample of every kind of test; make test-full runs the whole sweeps
+#   make bench      measure beside the peers and rewrite docs/performance.md; ONLY="attention ..." picks parts
+#   make format     apply the formatters
+
+MAKEFLAGS += --no-print-directory
+JOBS ?= $(shell nproc)
+VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ringspan/venv
+DEMO_OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
+
+C_FILES = $(shell find include src app tests bench examples -name '*.[ch]')
+PYTEST = $(VENV)/bin/python -m pytest -q
+CTEST = ctest --output-on-failure --no-tests=error
+CHECKED = -DRINGSPAN_TESTS=ON -DRINGSPAN_WERROR=ON
+
+# $(call cmake,FOLDER,OPTIONS,TARGETS)
+cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $2 >/dev/null && \
+	MAKEFLAGS=-s cmake --build $1 -j $(JOBS) $(if $3,--target $3)
+
+.PHONY: all demo test test-full checked-build lint test-c test-python test-address test-thread test-emulated \
+	test-qemu bench format clean
+
+all:
+	@scripts/install-packages build
+	@echo "ringspan: building" >&2
+	@$(call cmake,build)
+	@echo "ringspan: built build/ringspan" >&2
+
+demo: all
+	@mkdir -p build && cat README.md docs/*.md include/ringspan/*.h src/plan/*.c > build/demo.txt
+	build/ringspan train --model HuggingFaceTB/SmolLM2-135M-Instruct --data build/demo.txt --out $(DEMO_OUT) \
+		--cp 2 --seq-len 4096 --steps 12 --lr 1e-4
+
+test:
+	@scripts/install-packages test
+	@scripts/install-python $(VENV)
+	@$(MAKE) checked-build
+	@$(MAKE) -j 2 --output-sync=target test-python lint test-address test-c test-thread test-emulated test-qemu
+	@echo "ringspan: all tests passed" >&2
+
+test-full:
+	@RINGSPAN_TEST_FULL=1 $(MAKE) test
+
+checked-build:
+	$(call cmake,build,$(CHECKED) -DRINGSPAN_MPI=ON)
+
+# clang-tidy 14 misreads va_list in every file after its first, so each file gets a run of its own.
+lint:
+	clang-format --dry-run --Werror $(C_FILES)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build \
+		--extra-arg=-fno-caret-diagnostics
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
+
+test-c:
+	$(CTEST) --test-dir build
+
+test-python:
+	$(PYTEST)
+
+# Open MPI leaks by design, so the sanitized builds leave it out.
+SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF
+
+test-address:
+	$(call cmake,build/address,$(SANITIZED) -DRINGSPAN_SWEEP=150 -DRINGSPAN_SANITIZE='address$(comma)undefined')
+	$(CTEST) --test-dir build/address -E peer_shapes
+	RINGSPAN_BUILD=build/address $(PYTEST) -m sanitized -k 'not mpi'
+
+# ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
+test-thread:
+	$(call cmake,build/thread,$(SANITIZED) -DRINGSPAN_SWEEP=40 -DRINGSPAN_SANITIZE=thread,sweep test_group ringspan_program)
+	setarch -R $(CTEST) --test-dir build/thread -R 'sweep|group'
+	RINGSPAN_BUILD=build/thread setarch -R $(PYTEST) -k 'must_not_change and not mpi'
+
+# Every instruction set through SIMDe, whatever this processor has: the library's kernels and the model's.
+test-emulated:
+	$(call cmake,build/emulated,$(CHECKED) -DRINGSPAN_MPI=OFF -DRINGSPAN_EMULATE=ON,sweep ringspan_program)
+	build/emulated/sweep 80
+	RINGSPAN_BUILD=build/emulated RINGSPAN_TEST_ISAS='avx512 avx2 neon' $(PYTEST) -k every_instruction_set
+
+# Real NEON code, and the choice at run time on a processor without AVX.
+test-qemu:
+ifeq ($(shell uname -m),x86_64)
+	$(call cmake,build/arm,$(CHECKED) --toolchain cmake/aarch64-qemu.cmake -DRINGSPAN_SWEEP=30 \
+		-DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF,sweep)
+	$(CTEST) --test-dir build/arm
+	qemu-x86_64 -cpu Nehalem build/sweep 4
+endif
+
+# Variables that tie OpenBLAS to an older processor would weaken that peer.
+bench:
+	@scripts/install-packages bench
+	@scripts/install-python $(VENV)
+	@$(MAKE) checked-build
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(VENV)/bin/python bench/run.py $(ONLY)
+
+format:
+	clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff check --quiet --fix-only .
+	$(VENV)/bin/ruff format --quiet .
+
+clean:
+	rm -rf build
+
+comma = ,

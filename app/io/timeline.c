@@ -1,0 +1,90 @@
+#include "io/timeline.h"
+
+#include "base/clock.h"
+#include "io/file.h"
+
+static void record(timeline *t, interval done) {
+    done.start -= t->origin, done.end -= t->origin;
+    if (t->status == RSP_OK) t->status = RSP_PUSH(t->intervals, done);
+}
+
+static void record_wait(void *context, double start, double end) {
+    timeline *t = context;
+    if (t->phase.name[0]) record(t, (interval){start, end, "waiting"});
+}
+
+static rsp_status start_file(timeline *t) {
+    RSP_TRY(folder_make_parent(t->path));
+    RSP_TRY(file_create(t->path, &t->stream));
+    for (int rank = 0; rank < t->group->degree; rank++)
+        fprintf(t->stream,
+                "%s\n{\"ph\": \"M\", \"name\": \"thread_name\", \"pid\": 1, \"tid\": %d, \"args\": "
+                "{\"name\": \"rank %d\"}}",
+                rank ? "," : "[", rank + 1, rank);
+    return RSP_OK;
+}
+
+/* Machines' clocks differ, so each rank counts from the moment that they all agreed. */
+rsp_status timeline_open(timeline *t, rsp_group *group, const char *path) {
+    *t = (timeline){.group = path ? group : NULL, .path = path};
+    if (!path) return RSP_OK;
+    RSP_TRY(rsp_group_agree(group, group->rank == 0 ? start_file(t) : RSP_OK));
+    t->origin = rsp_seconds();
+    group->on_wait = record_wait;
+    group->on_wait_context = t;
+    return RSP_OK;
+}
+
+void timeline_close(timeline *t) {
+    if (t->group) t->group->on_wait = NULL;
+    if (t->stream) fputs("\n]\n", t->stream), fclose(t->stream);
+    free(t->intervals.items);
+}
+
+void timeline_mark(timeline *t, const char *name, int64_t index) {
+    if (!t || !t->group) return;
+    t->phase.end = rsp_seconds();
+    if (t->phase.name[0]) record(t, t->phase);
+    t->phase.start = t->phase.end;
+    snprintf(t->phase.name, sizeof t->phase.name, index < 0 ? "%s" : "%s %" PRId64, name, index);
+}
+
+static void write_intervals(const timeline *t, int rank, int64_t count) {
+    for (const interval *s = t->intervals.items; s < t->intervals.items + count && s->name[0]; s++)
+        fprintf(t->stream,
+                ",\n{\"ph\": \"X\", \"name\": \"%s\", \"pid\": 1, \"tid\": %d, \"ts\": %" PRId64
+                ", \"dur\": %" PRId64 "}",
+                s->name, rank + 1, (int64_t)(s->start * 1e6),
+                (int64_t)(s->end * 1e6) - (int64_t)(s->start * 1e6));
+}
+
+/* Rank 0 takes one rank's intervals at a time into its own list. Shorter lists are filled up with nameless
+ * intervals.
+ */
+rsp_status timeline_flush(timeline *t) {
+    rsp_group *group = t->group;
+    if (!group) return RSP_OK;
+    timeline_mark(t, "", -1);
+    int64_t own = t->intervals.count, most = 0;
+    group->words[group->rank] = (uint64_t)own;
+    RSP_TRY(rsp_all_gather(group, group->words, group->degree, sizeof *group->words));
+    for (int rank = 0; rank < group->degree; rank++)
+        most = (int64_t)group->words[rank] > most ? (int64_t)group->words[rank] : most;
+    t->intervals.count = 0;
+    RSP_TRY(rsp_group_agree(group, t->status == RSP_OK ? RSP_RESERVE(t->intervals, most) : t->status));
+    if (most > own) memset(t->intervals.items + own, 0, (size_t)(most - own) * sizeof(interval));
+
+    rsp_transfer transfer;
+    int64_t bytes = most * (int64_t)sizeof(interval);
+    if (group->rank > 0) {
+        RSP_TRY(rsp_start_send(group, &transfer, 0, t->intervals.items, bytes));
+        RSP_TRY(rsp_wait(group, &transfer, 1));
+        return rsp_group_agree(group, RSP_OK);
+    }
+    for (int rank = 0; rank < group->degree; rank++) {
+        RSP_TRY(rsp_start_receive(group, &transfer, rank, t->intervals.items, rank > 0 ? bytes : 0));
+        RSP_TRY(rsp_wait(group, &transfer, 1));
+        write_intervals(t, rank, most);
+    }
+    return rsp_group_agree(group, fflush(t->stream) == 0 ? RSP_OK : FILE_FAIL("write to", t->path));
+}

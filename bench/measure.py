@@ -1,0 +1,82 @@
+"""What all benchmarks share: running ringspan's side, alternating it with a peer, and a row of results."""
+
+import itertools
+import os
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+BUILD = Path(os.environ.get("RINGSPAN_BUILD", REPOSITORY / "build")).resolve()
+CORES = 2
+
+# Runs once untimed, and returns the seconds of each of a few more runs.
+Contender = Callable[[], list[float]]
+
+
+@dataclass(frozen=True)
+class Row:
+    """`value` is held against `target`: from below, or with `at_most` from above."""
+
+    work: str
+    ours: str
+    peer: str
+    measure: str
+    value: float
+    target: float | None = None
+    at_most: bool = False
+
+    @property
+    def missed(self) -> bool:
+        if self.target is None:
+            return False
+        return self.value > self.target if self.at_most else self.value < self.target
+
+
+def mpirun(ranks: int, *flags: str) -> list[str]:
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", *flags, "-n", str(ranks)]
+
+
+def output_of(*command: object) -> str:
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise RuntimeError(f"{command} failed:\n{result.stderr}")
+    return result.stdout
+
+
+def native(*arguments: object, launcher: Sequence[str] = ()) -> Contender:
+    return lambda: [float(line) for line in output_of(*launcher, BUILD / "bench_native", *arguments).split()]
+
+
+def in_process(work: Callable[[], object], repeats: int) -> Contender:
+    def contender() -> list[float]:
+        marks = []
+        for _ in range(repeats + 1):
+            work()
+            marks.append(time.perf_counter())
+        return [end - start for start, end in itertools.pairwise(marks)]
+
+    return contender
+
+
+def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
+    """The median seconds of each. They take turns, so that a noisy minute hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            time.sleep(0.2)  # until the last contender's idle threads have stopped spinning
+            seconds[name] += contender()
+    return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def peak(threads: int) -> Contender:
+    """Its seconds are those of 1e9 flops."""
+    command = [BUILD / "bench_native", "peak", "--threads", threads]
+    return lambda: [float(line) for line in output_of(*command).split()[1:]]
+
+
+def instruction_set() -> str:
+    return output_of(BUILD / "bench_native", "peak", "--repeats", 0).strip()

@@ -1,0 +1,53 @@
+/* What a rank gets of a row: targets and positions made on the whole of it. */
+#include "support/unit.h"
+#include "train/sharding.h"
+
+enum { NONE = -1 };
+
+/* A row of the ids 10 to 17, cut into two documents at `cut`, on two ranks. */
+static void expect_shard(int64_t cut, rsp_layout_kind layout, int rank, const int64_t targets[4],
+                         const int64_t positions[4]) {
+    int32_t ids[] = {10, 11, 12, 13, 14, 15, 16, 17};
+    dataset data = {.ids = {ids, 8, 8}, .labels = {ids, 8, 8}};
+    row whole = {(rsp_range[]){{0, cut}, {cut, 8}}, cut < 8 ? 2 : 1, .tokens = 8};
+    sharder s;
+    shard made;
+    assert_ok(sharder_init(&s, rank, 2, (rsp_shape){1, 1, 2, 2, RSP_F32},
+                           (splitting){layout, RSP_PLAN_DEFAULTS}, 8));
+    assert_ok(sharder_cut(&s, &data, &whole, 1, &made));
+    int64_t got[4] = {NONE, NONE, NONE, NONE};
+    for (int64_t i = 0; i < made.term_count; i++) got[made.terms[i].token] = made.terms[i].target;
+    assert_int_equal(made.tokens, 4);
+    assert_memory_equal(got, targets, sizeof got);
+    assert_memory_equal(made.positions, positions, sizeof got);
+    sharder_free(&s);
+}
+
+TEST(targets_are_shifted_before_sharding) {
+    expect_shard(8, RSP_LAYOUT_ZIGZAG, 0, (int64_t[]){11, 12, 17, NONE}, (int64_t[]){0, 1, 6, 7});
+    expect_shard(8, RSP_LAYOUT_ZIGZAG, 1, (int64_t[]){13, 14, 15, 16}, (int64_t[]){2, 3, 4, 5});
+    expect_shard(3, RSP_LAYOUT_ZIGZAG, 1, (int64_t[]){NONE, 14, 15, 16}, (int64_t[]){2, 0, 1, 2});
+}
+
+TEST(positions_are_not_rebuilt_from_a_shard) {
+    expect_shard(4, RSP_LAYOUT_ZIGZAG_DOCUMENTS, 0, (int64_t[]){11, NONE, 15, NONE}, (int64_t[]){0, 3, 0, 3});
+}
+
+TEST(rope_angles_are_right_at_long_positions) {
+    rsp_pool *pool;
+    assert_ok(rsp_pool_create(1, &pool));
+    float angles[3][2];
+    rope_fill_table(pool, &(rope_frequencies){1, {1}, 1}, (int64_t[]){256, 257, 131071}, 3, angles[0]);
+    const double cosines[] = {-0.03979, 0.81931, -0.81798};
+    for (int i = 0; i < 3; i++) assert_near(angles[i][0], cosines[i], 1e-5);
+    rsp_pool_destroy(pool);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(targets_are_shifted_before_sharding),
+        cmocka_unit_test(positions_are_not_rebuilt_from_a_shard),
+        cmocka_unit_test(rope_angles_are_right_at_long_positions),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

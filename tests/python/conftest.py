@@ -1,0 +1,51 @@
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import oracle
+import pytest
+from program import Result, run
+
+
+@dataclass
+class Training:
+    result: Result
+    out: Path
+
+    @property
+    def metrics(self):
+        assert self.result.returncode == 0, self.result.stderr
+        return [json.loads(line) for line in (self.out / "metrics.jsonl").read_text().splitlines()]
+
+    def column(self, name):
+        return [line[name] for line in self.metrics]
+
+    def assert_matches(self, loss, gradients):
+        norm = sum(float(gradient.square().sum()) for gradient in gradients.values()) ** 0.5
+        assert self.metrics[0]["loss"] == pytest.approx(loss, rel=1e-5)
+        assert self.metrics[0]["grad_norm"] == pytest.approx(norm, rel=1e-5)
+        oracle.assert_tensors_match(self.out / "gradients.safetensors", gradients)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return oracle.make_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Runs `ringspan train` into a new folder. `data` is records or a path, and keywords are flags."""
+    numbers = itertools.count()
+
+    def run_train(model, data, *switches, mpi=0, env=None, gradients=True, **flags):
+        out = tmp_path / f"run{next(numbers)}"
+        if isinstance(data, list):
+            data = oracle.write_records(out.with_suffix(".jsonl"), data)
+        flags = {"model": model, "data": data, "out": out, "seq_len": 4096, "steps": 1} | flags
+        if gradients:
+            flags["save_gradients"] = out / "gradients.safetensors"
+        words = [word for name, value in flags.items() for word in ("--" + name.replace("_", "-"), value)]
+        return Training(run("train", *words, *switches, mpi=mpi, env=env), flags["out"])
+
+    return run_train
