@@ -49,8 +49,8 @@ checked-build:
 
 # clang-tidy 14 misreads va_list in every file after its first, so each file gets a run of its own.
 lint:
-	clang-format --dry-run --Werror $(C_FILES)
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build \
+	@clang-format --dry-run --Werror $(C_FILES)
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build \
 		--extra-arg=-fno-caret-diagnostics
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
@@ -99,7 +99,7 @@ bench:
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(VENV)/bin/python bench/run.py $(ONLY)
 
 format:
-	clang-format -i $(C_FILES)
+	@clang-format -i $(C_FILES)
 	$(VENV)/bin/ruff check --quiet --fix-only .
 	$(VENV)/bin/ruff format --quiet .
 

@@ -47,7 +47,7 @@ class Work:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
 
         def by_document(*qkv: Tensor) -> Tensor:
-            documents = zip(*(x.split(list(self.lengths), 2) for x in qkv), strict=True)
+            documents = zip(*(torch.split(x, list(self.lengths), 2) for x in qkv), strict=True)
             return torch.cat([attend(*document) for document in documents], 2)
 
         return attend if len(self.lengths) == 1 else by_document
@@ -170,7 +170,7 @@ def masks(rounds: int) -> Iterator[Row]:
         blocks = create_block_mask(
             lambda b, h, q, k: (k <= q) & (q - k < 512), 1, 1, 4096, 4096, device="cpu"
         )
-        flex: Callable[..., Tensor] = torch.compile(flex_attention)  # type: ignore[assignment]
+        flex: Callable[..., Tensor] = torch.compile(flex_attention)
         torch.testing.assert_close(flex(*x.tensors[:3], block_mask=blocks), x.expected[0], rtol=0, atol=1e-4)
         s = x.speeds(rounds, ours=x.ours(), peer=x.peer(lambda q, k, v: flex(q, k, v, block_mask=blocks)))
         yield ratio(

@@ -33,7 +33,7 @@ class Row:
     def missed(self) -> bool:
         if self.target is None:
             return False
-        return self.value > self.target if self.at_most else self.value < self.target
+        return bool(self.value > self.target if self.at_most else self.value < self.target)
 
 
 def mpirun(ranks: int, *flags: str) -> list[str]:

@@ -32,7 +32,7 @@ class Swap:
 
 
 def attend(q: Tensor, kv: Tensor, d_out: Tensor) -> list[Tensor]:
-    """Rank 0's later queries see all of rank 1's keys, and all of rank 1's queries see rank 0's earlier keys."""
+    """Rank 0's later queries see all of rank 1's keys, and rank 1's queries see rank 0's earlier keys."""
     half = q.shape[2] // 2
     rows, keys = (slice(half, None), slice(None)) if dist.get_rank() == 0 else (slice(None), slice(half))
     swap = Swap(kv)

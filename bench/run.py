@@ -31,7 +31,8 @@ def machine() -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     flops = 1 / alternate({"peak": peak(CORES)}, 3)["peak"]
     software = f"PyTorch {version('torch')}, transformers {version('transformers')}, {products.openblas()}"
-    return f"{CORES} cores of {names[0] if names else 'a processor'} ({instruction_set()}), FMA peak {flops:.0f} GFLOP/s; {software}."
+    cores = f"{CORES} cores of {names[0] if names else 'a processor'} ({instruction_set()})"
+    return f"{cores}, FMA peak {flops:.0f} GFLOP/s; {software}."
 
 
 def as_line(row: Row) -> str:

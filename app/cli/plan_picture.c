@@ -16,13 +16,14 @@ enum {
 };
 enum { WIDTH = BARS_LEFT + BARS_WIDTH + 56, HEIGHT = TOP + SIDE + 24 };
 
-/* Hues a golden angle apart keep neighbours distinct at any degree. */
+/* Hues a golden angle apart, in three shades, keep neighbours distinct at any degree. */
 static void print_colour(FILE *svg, int rank) {
     double hue = fmod(210 + 137.508 * rank, 360) / 30;
     fprintf(svg, " fill=\"#");
     for (int channel = 0; channel < 3; channel++) {
         double k = fmod(hue + 12 - 4 * channel, 12);
-        fprintf(svg, "%02x", (int)(255 * (0.52 - 0.27 * fmax(-1, fmin(fmin(k - 3, 9 - k), 1)))));
+        fprintf(svg, "%02x",
+                (int)(255 * (0.46 + 0.09 * (rank % 3) - 0.27 * fmax(-1, fmin(fmin(k - 3, 9 - k), 1)))));
     }
     fputc('"', svg);
 }

@@ -85,6 +85,7 @@ static void print_ranks(const preview *p) {
 static rsp_status print_prediction(const preview *p, rsp_layout_kind kind, rsp_strategy strategy) {
     rsp_plan_options how = p->asked;
     how.strategy = strategy;
+    if (strategy == p->chosen.strategy) how.key_budget = p->chosen.key_budget;
     if (strategy != RSP_STRATEGY_HYBRID) how.ulysses_degree = 0;
     bool is_own = kind == rsp_layout_kind_of(p->layout);
     rsp_layout *other = NULL;

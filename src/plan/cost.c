@@ -6,7 +6,7 @@
 
 #include "base/half.h"
 
-/* Without a budget, `auto` takes allgather only if no rank then holds more than so many shards of keys. */
+/* Without a budget, `auto` cuts an allgather into rounds of at most so many shards of keys. */
 enum { MOST_GATHERED_SHARDS = 16 };
 
 /* What one team has to do with the keys of another. */
@@ -32,7 +32,8 @@ typedef struct model {
     load *loads;     /* by the owners' team */
     int64_t *owners; /* the teams whose load is not zero */
     int64_t owner_count;
-    turn *turns; /* by distance */
+    turn *turns;        /* by distance */
+    int64_t *keys_sent; /* by team */
 } model;
 
 static double larger(double a, double b) { return a > b ? a : b; }
@@ -86,16 +87,22 @@ static rsp_status least_seconds(model *m, double *seconds) {
 /* Adds, to each owner's load, the pairs that `block` has in `keys`; or without a block, the keys themselves.
  */
 static void charge_owners(model *m, rsp_range keys, const rsp_block *block) {
-    const rsp_layout *layout = m->layout;
-    for (int64_t i = RSP_FIRST_ABOVE(layout->by_start, layout->run_count, end, keys.start);
-         i < layout->run_count && layout->by_start[i].start < keys.end; i++) {
-        rsp_range held = rsp_intersect(keys, (rsp_range){layout->by_start[i].start, layout->by_start[i].end});
-        int64_t owner = layout->by_start[i].rank / (int)m->teams.size;
+    const rsp_run *runs = m->layout->by_start, *end = runs + m->layout->run_count;
+    rsp_range seen_by_all = {0, 0};
+    if (block && !block->bits)
+        seen_by_all =
+            (rsp_range){block->slice.q1 - 1 + block->slice.lo, block->slice.q0 + block->slice.hi + 1};
+    for (const rsp_run *run = runs + RSP_FIRST_ABOVE(runs, end - runs, end, keys.start);
+         run < end && run->start < keys.end; run++) {
+        rsp_range held = rsp_intersect(keys, (rsp_range){run->start, run->end});
+        int64_t owner = run->rank / (int)m->teams.size;
         load *l = &m->loads[owner];
         rsp_block part;
         if (!block) {
             if (l->keys == 0) m->owners[m->owner_count++] = owner;
             l->keys += rsp_length(held);
+        } else if (held.start >= seen_by_all.start && held.end <= seen_by_all.end) {
+            l->pairs += rsp_length(held) * rsp_length(rsp_query_rows(block));
         } else if (rsp_block_clip(block, RSP_ALL_ROWS, held, &part)) {
             l->pairs += rsp_block_pairs(&part);
         }
@@ -136,16 +143,19 @@ static void add_team(model *m, int64_t team, estimate *e) {
         *slowest = (turn){larger(slowest->computing, t.computing), larger(slowest->fetching, t.fetching)};
         *(own ? &local : &remote) += t.computing;
         fetching += t.fetching;
-        keys += own ? 0 : m->loads[owner].keys;
+        if (own) continue;
+        keys += m->loads[owner].keys;
+        m->keys_sent[owner] += m->loads[owner].keys;
+        e->gathered_keys = rsp_max(e->gathered_keys, rsp_max(keys, m->keys_sent[owner]));
     }
     double first_round = fetching / m->rounds;
     e->gather = larger(e->gather, larger(local, first_round) + larger(remote, fetching - first_round));
-    e->gathered_keys = rsp_max(e->gathered_keys, keys);
     e->ring = larger(e->ring, trade_seconds(m, members));
 }
 
 static rsp_status estimate_teams(model *m, estimate *e) {
     *e = (estimate){0};
+    memset(m->keys_sent, 0, (size_t)m->teams.count * sizeof *m->keys_sent);
     memset(m->turns, 0, (size_t)m->teams.count * sizeof *m->turns);
     for (int64_t team = 0; team < m->teams.count; team++) {
         RSP_TRY(survey(m, rsp_members(&m->teams, team)));
@@ -193,6 +203,12 @@ static rsp_status list_candidates(const rsp_plan_options *options, int degree, i
                : RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, (int)rsp_min(rsp_min(degree, heads), 2)});
 }
 
+static int64_t gathering_budget(const model *m, int64_t keys) {
+    int64_t shard = m->layout->largest_shard,
+            rounds = rsp_divide_up(keys, MOST_GATHERED_SHARDS * rsp_max(shard, 1));
+    return rounds > 1 ? rsp_budget_for(&m->teams, m->shape, rsp_divide_up(shard, rounds)) : 0;
+}
+
 static rsp_status choose(model *m, const candidate_list *candidates, double bound, rsp_plan_options *best,
                          double *seconds) {
     bool is_auto = best->strategy == RSP_STRATEGY_AUTO, any_fits = false;
@@ -203,8 +219,11 @@ static rsp_status choose(model *m, const candidate_list *candidates, double boun
         m->options.strategy = candidates->items[i].strategy;
         m->options.ulysses_degree = candidates->items[i].team;
         m->teams = rsp_teams_of(m->layout->degree, &m->options);
-        int64_t rounds = rsp_rounds(&m->teams, m->layout, m->shape, budget, true);
-        least_budget = rsp_min(least_budget, rsp_least_budget(&m->teams, m->shape));
+        /* The ring comes just before, and its estimate has the keys. */
+        m->options.key_budget =
+            is_auto && m->teams.all_at_once && budget == 0 ? gathering_budget(m, e.gathered_keys) : budget;
+        int64_t rounds = rsp_rounds(&m->teams, m->layout, m->shape, m->options.key_budget, true);
+        least_budget = rsp_min(least_budget, rsp_budget_for(&m->teams, m->shape, 1));
         if (rounds == 0) continue;
         any_fits = true;
         if (!seconds && candidates->count == 1) return *best = m->options, RSP_OK;
@@ -218,9 +237,6 @@ static rsp_status choose(model *m, const candidate_list *candidates, double boun
             estimated_team = m->teams.size, estimated_rounds = rounds;
         }
         double predicted = m->teams.all_at_once ? e.gather : e.ring;
-        if (is_auto && m->teams.all_at_once && budget == 0 &&
-            e.gathered_keys > MOST_GATHERED_SHARDS * m->layout->largest_shard)
-            continue;
         if (predicted < bound)
             *best = m->options, best_seconds = predicted, bound = predicted * RSP_CLEARLY_LESS;
     }
@@ -241,6 +257,7 @@ rsp_status rsp_choose_strategy(const rsp_mask *mask, const rsp_layout *layout, c
     RSP_TRY_OR_DONE(RSP_NEW(m.loads, layout->degree));
     RSP_TRY_OR_DONE(RSP_NEW(m.owners, layout->degree));
     RSP_TRY_OR_DONE(RSP_NEW(m.turns, layout->degree));
+    RSP_TRY_OR_DONE(RSP_NEW(m.keys_sent, layout->degree));
     status = choose(&m, &candidates, bound, options, seconds);
 done:
     free(candidates.items);
@@ -249,6 +266,7 @@ done:
     free(m.loads);
     free(m.owners);
     free(m.turns);
+    free(m.keys_sent);
     return status;
 }
 
@@ -257,6 +275,6 @@ rsp_status rsp_predict(const rsp_mask *mask, const rsp_layout *layout, const rsp
     rsp_plan_options chosen;
     RSP_TRY(rsp_take_all_inputs(mask, layout, shape, options, &chosen));
     RSP_TRY(rsp_choose_strategy(mask, layout, shape, &chosen, INFINITY, seconds));
-    if (options) options->strategy = chosen.strategy, options->ulysses_degree = chosen.ulysses_degree;
+    if (options) memcpy(&options->strategy, &chosen.strategy, options->size - sizeof options->size);
     return RSP_OK;
 }

@@ -15,8 +15,9 @@ rsp_status rsp_take_plan_inputs(const rsp_shape *shape, const rsp_plan_options *
 rsp_status rsp_take_all_inputs(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
                                const rsp_plan_options *given, rsp_plan_options *options);
 
-/* Fills in the strategy and the Ulysses degree. If no candidate takes less than `bound`, `*seconds` is
- * infinite and `options` unchanged. If `seconds` is NULL, a lone candidate is taken without an estimate. */
+/* Fills in the strategy, the Ulysses degree and maybe a budget. If no candidate takes less than `bound`,
+ * `*seconds` is infinite and `options` unchanged. If `seconds` is NULL, a lone candidate is taken without an
+ * estimate. */
 rsp_status rsp_choose_strategy(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
                                rsp_plan_options *options, double bound, double *seconds);
 

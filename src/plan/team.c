@@ -15,14 +15,15 @@ static int64_t bytes_per_token(const rsp_teams *teams, const rsp_shape *shape, b
 
 enum { ALIGNMENT_SLACK = 8 * RSP_CACHE_LINE };
 
-int64_t rsp_least_budget(const rsp_teams *teams, const rsp_shape *shape) {
-    return bytes_per_token(teams, shape, true) + ALIGNMENT_SLACK;
+int64_t rsp_budget_for(const rsp_teams *teams, const rsp_shape *shape, int64_t tokens) {
+    return tokens * bytes_per_token(teams, shape, true) + ALIGNMENT_SLACK;
 }
 
 int64_t rsp_rounds(const rsp_teams *teams, const rsp_layout *layout, const rsp_shape *shape, int64_t budget,
                    bool backward) {
-    if (budget == 0 || teams->degree == 1) return 1;
-    int64_t tokens = (budget - ALIGNMENT_SLACK) / bytes_per_token(teams, shape, backward);
+    int64_t each = budget > 0 ? bytes_per_token(teams, shape, backward) : 0;
+    if (each == 0) return 1;
+    int64_t tokens = (budget - ALIGNMENT_SLACK) / each;
     return tokens < 1 ? 0 : rsp_max(rsp_divide_up(layout->largest_shard, tokens), 1);
 }
 

@@ -47,8 +47,8 @@ static inline int64_t rsp_distance_on(const rsp_teams *teams, int64_t turn) {
 int64_t rsp_rounds(const rsp_teams *teams, const rsp_layout *layout, const rsp_shape *shape, int64_t budget,
                    bool backward);
 
-/* The smallest budget that both directions can keep. */
-int64_t rsp_least_budget(const rsp_teams *teams, const rsp_shape *shape);
+/* The budget under which backward takes so many tokens from each peer in a round. */
+int64_t rsp_budget_for(const rsp_teams *teams, const rsp_shape *shape, int64_t tokens);
 
 /* Replaces `blocks` by the part of the mask whose queries these ranks hold. Query rows run through the ranks'
  * shards one after the other, and key rows are still indices. */

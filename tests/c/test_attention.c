@@ -147,7 +147,7 @@ TEST(the_error_in_bf16_does_not_grow_with_the_degree) {
     p.shape = (rsp_shape){2, 1, 64, 64, RSP_BF16};
     problem_fill(&p);
     answer want = reference_answer(&p), got;
-    double alone[4];
+    double alone[4] = {0};
     for (p.degree = 1; p.degree <= 16; p.degree *= 2) {
         EACH_STRATEGY (p) {
             assert_ok(solve(&p, false, &got));

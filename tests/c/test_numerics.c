@@ -3,7 +3,8 @@
 #include "support/unit.h"
 
 TEST(every_16_bit_float_widens_and_every_tie_rounds_to_even) {
-    for (rsp_type type = RSP_BF16; type <= RSP_F16; type++) {
+    for (int is_f16 = 0; is_f16 < 2; is_f16++) {
+        rsp_type type = is_f16 ? RSP_F16 : RSP_BF16;
         for (uint32_t i = 0; i < 1 << 16; i++) {
             uint16_t bits = (uint16_t)i, back;
             float wide;

@@ -1,6 +1,11 @@
 /* NEON on 64-bit Arm: 32 registers of 4 floats. */
 #ifdef RSP_EMULATE
 #include <simde/arm/neon.h>
+#include <simde/x86/sse.h>
+#ifndef vdivq_f32 /* Debian 12's SIMDe lacks these two */
+#define vdivq_f32 simde_mm_div_ps
+#define vsqrtq_f32 simde_mm_sqrt_ps
+#endif
 #else
 #include <arm_neon.h>
 #endif
