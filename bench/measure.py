@@ -67,7 +67,7 @@ def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, flo
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            time.sleep(0.2)  # until the last contender's idle threads have stopped spinning
+            time.sleep(0.08)  # until the last contender's idle threads have stopped spinning
             seconds[name] += contender()
     return {name: statistics.median(values) for name, values in seconds.items()}
 

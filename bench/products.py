@@ -32,7 +32,7 @@ def compare(rows: int, columns: int, depth: int, form: str, threads: int, rounds
     left, right = a.T if form[0] == "T" else a, b.T if form[1] == "T" else b
     c = np.empty((rows, columns), np.float32)
     flops = 2 * rows * columns * depth
-    repeats = max(2, min(20, int(2e10 / flops)))
+    repeats = max(1, min(6, int(1e10 / flops)))
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(threads):
         a.tofile(Path(folder, "a"))
         b.tofile(Path(folder, "b"))
@@ -45,7 +45,9 @@ def compare(rows: int, columns: int, depth: int, form: str, threads: int, rounds
         got = np.fromfile(Path(folder, "c"), np.float32).reshape(rows, columns)
         np.testing.assert_allclose(got, left @ right, rtol=0, atol=2e-5 * depth**0.5)
         peer = in_process(lambda: np.matmul(left, right, out=c), repeats)
-        return {name: flops / s / 1e9 for name, s in alternate({"ours": ours, "peer": peer}, rounds).items()}
+        return {
+            name: flops / s / 1e9 for name, s in alternate({"ours": ours, "peer": peer}, 3 * rounds).items()
+        }
 
 
 def run(rounds: int) -> Iterator[Row]:

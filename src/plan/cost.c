@@ -120,8 +120,8 @@ static rsp_status survey(model *m, rsp_range members) {
     return RSP_OK;
 }
 
-/* The seconds of the ring over the teams, and of gathering from all at once with the most keys that it
- * brings. */
+/* The seconds of the ring over the teams, and of gathering from all at once, with the most keys that a rank
+ * then sends or receives. */
 typedef struct estimate {
     double ring, gather;
     int64_t gathered_keys;

@@ -11,7 +11,7 @@
 
 #include "kernel/simd/scores.h"
 
-enum { BACKWARD_CACHE_FLOATS = 1 << 15 };
+enum { BACKWARD_CACHE_FLOATS = 3 << 14 };
 
 typedef struct backward_chunk {
     float *queries, *d_outputs, *d_queries;       /* panels */
@@ -77,10 +77,10 @@ static void backward_tile(const backward_chunk *c, const tile *t, const rsp_atte
 
     compute_scores(c->weights, c->slopes, t, attend, c->queries, c->keys);
     /* dP = V dO */
-    multiply(&(rsp_product){t->keys, t->lanes, value_dim,
-                            rsp_by_rows(c->values + t->key * v_stride, v_stride),
-                            rsp_by_rows(c->d_outputs + lane_of(t->row, value_dim), PANEL_STRIDE), c->d_scores,
-                            PANEL_STRIDE, false});
+    multiply(t->ahead, &(rsp_product){t->keys, t->lanes, value_dim,
+                                      rsp_by_rows(c->values + t->key * v_stride, v_stride),
+                                      rsp_by_rows(c->d_outputs + lane_of(t->row, value_dim), PANEL_STRIDE),
+                                      c->d_scores, PANEL_STRIDE, false});
     if (drops) {
         draw_dropout(c->dropout, t, attend->scores);
         scale_tile(c->d_scores, c->dropout, t);
@@ -90,13 +90,14 @@ static void backward_tile(const backward_chunk *c, const tile *t, const rsp_atte
     if (attend->scores->softcap > 0) scale_tile(c->d_scores, c->slopes, t);
 
     /* dV += P dO,  dK += dS Q,  dQ += K dS */
-    multiply(&(rsp_product){t->keys, value_dim, t->lanes, rsp_by_rows(c->weights, PANEL_STRIDE),
-                            rsp_by_rows(c->d_output_rows + t->row * v_stride, v_stride),
-                            c->d_values + t->key * v_stride, v_stride, true});
-    multiply(&(rsp_product){t->keys, dim, t->lanes, rsp_by_rows(c->d_scores, PANEL_STRIDE),
-                            rsp_by_rows(c->query_rows + t->row * k_stride, k_stride),
-                            c->d_keys + t->key * k_stride, k_stride, true});
-    multiply(&(rsp_product){dim, t->lanes, t->keys, rsp_transposed(c->keys + t->key * k_stride, k_stride),
+    multiply(t->ahead, &(rsp_product){t->keys, value_dim, t->lanes, rsp_by_rows(c->weights, PANEL_STRIDE),
+                                      rsp_by_rows(c->d_output_rows + t->row * v_stride, v_stride),
+                                      c->d_values + t->key * v_stride, v_stride, true});
+    multiply(t->ahead, &(rsp_product){t->keys, dim, t->lanes, rsp_by_rows(c->d_scores, PANEL_STRIDE),
+                                      rsp_by_rows(c->query_rows + t->row * k_stride, k_stride),
+                                      c->d_keys + t->key * k_stride, k_stride, true});
+    multiply(t->ahead,
+             &(rsp_product){dim, t->lanes, t->keys, rsp_transposed(c->keys + t->key * k_stride, k_stride),
                             rsp_by_rows(c->d_scores, PANEL_STRIDE), c->d_queries + lane_of(t->row, dim),
                             PANEL_STRIDE, true});
 }

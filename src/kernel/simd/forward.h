@@ -95,7 +95,8 @@ static void forward_tile(const forward_chunk *c, const tile *t, const rsp_attend
         draw_dropout(c->dropout, t, attend->scores);
         scale_tile(c->scores, c->dropout, t);
     }
-    multiply(&(rsp_product){value_dim, t->lanes, t->keys, rsp_transposed(c->values + t->key * stride, stride),
+    multiply(t->ahead,
+             &(rsp_product){value_dim, t->lanes, t->keys, rsp_transposed(c->values + t->key * stride, stride),
                             rsp_by_rows(c->scores, PANEL_STRIDE), c->outputs + lane_of(t->row, value_dim),
                             PANEL_STRIDE, true});
 }

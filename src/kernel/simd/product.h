@@ -7,10 +7,12 @@
 #include "kernel/simd/tile.h"
 
 enum {
-    BLOCK_DEPTH = 384,
-    BLOCK_COLUMNS = LANES >= 16 ? 320 : 160,
+    BLOCK_DEPTH = 288,
+    BLOCK_COLUMNS = LANES >= 16 ? 576 : 192,
     BAND_ROWS = 48, /* of a transposed a, copied at once: whole tiles and whole cache lines */
+    COLUMN_UNIT = 2 * LANES,
     FEWEST_TASK_ROWS = 192,
+    AMPLE_TASK_ROWS = 1536,
 };
 
 typedef struct product_job {
@@ -55,7 +57,7 @@ static void multiply_at_edge(rsp_product piece) {
     float sums[TILE_ROWS][TILE_COLUMNS], *c = piece.c;
     rsp_product inside = piece;
     inside.c = sums[0], inside.c_stride = TILE_COLUMNS, inside.add = false;
-    multiply(&inside);
+    multiply(NULL, &inside);
     for (int64_t i = 0; i < piece.rows; i++, c += piece.c_stride)
         for (int64_t j = 0; j < piece.columns; j++) c[j] = piece.add ? sums[i][j] + c[j] : sums[i][j];
 }
@@ -74,7 +76,7 @@ static void multiply_band(const rsp_product *band) {
                 for (int64_t at = 0; at < piece.columns; at += LINE_FLOATS)
                     __builtin_prefetch(piece.c + row * piece.c_stride + at, 1);
             if (piece.columns % LANES == 0)
-                multiply(&piece);
+                multiply(NULL, &piece);
             else
                 multiply_at_edge(piece);
         }
@@ -85,7 +87,7 @@ static void product_task(void *context, int64_t task, int thread) {
     const product_job *job = context;
     const rsp_product *p = job->product;
     rsp_range rows = part_of(p->rows, BAND_ROWS, job->row_parts, task / job->column_parts);
-    rsp_range columns = part_of(p->columns, TILE_COLUMNS, job->column_parts, task % job->column_parts);
+    rsp_range columns = part_of(p->columns, COLUMN_UNIT, job->column_parts, task % job->column_parts);
     float *copy = rsp_cpu_scratch(job->cpu, thread), *panels = copy + (int64_t)BLOCK_DEPTH * BAND_ROWS;
     int64_t depth_parts = rsp_max(rsp_divide_up(p->depth, BLOCK_DEPTH), 1);
 
@@ -111,13 +113,17 @@ static void product_task(void *context, int64_t task, int thread) {
     }
 }
 
+/* Tasks come in a multiple of the threads. Each part of the rows packs b again, so rows are cut only where
+ * the columns are too few to share, or the rows so many that packing hardly counts. */
 static void dense_product(rsp_cpu *cpu, const rsp_product *product) {
     if (product->rows == 0 || product->columns == 0) return;
-    int64_t threads = rsp_pool_threads(cpu->pool);
-    product_job job = {cpu, product, 1, rsp_divide_up(product->columns, BLOCK_COLUMNS)};
-    /* Each part of the rows packs b again, so they are cut only as far as sharing the work needs. */
-    int64_t most_parts = rsp_max(product->rows / FEWEST_TASK_ROWS, 1);
-    if (job.column_parts < 8 * threads) job.row_parts = rsp_min(threads, most_parts);
+    int64_t threads = rsp_pool_threads(cpu->pool), blocks = rsp_divide_up(product->columns, BLOCK_COLUMNS);
+    int64_t row_parts = rsp_clamp(product->rows / FEWEST_TASK_ROWS, 1, rsp_divide_up(threads, blocks));
+    if (threads > 1 && product->rows >= threads * AMPLE_TASK_ROWS)
+        row_parts = product->rows / AMPLE_TASK_ROWS / threads * threads;
+    int64_t column_parts = rsp_round_up(blocks * row_parts, threads) / row_parts;
+    product_job job = {cpu, product, row_parts,
+                       rsp_min(column_parts, rsp_divide_up(product->columns, COLUMN_UNIT))};
     rsp_pool_run(cpu->pool, job.row_parts * job.column_parts, product_task, &job);
 }
 

@@ -51,7 +51,8 @@ static void compute_scores(float *scores, float *slopes, const tile *t, const rs
                            const float *queries, const float *keys) {
     const rsp_scores *options = attend->scores;
     int64_t dim = attend->q.width;
-    multiply(&(rsp_product){t->keys, t->lanes, dim, rsp_by_rows(keys + t->key * spread(dim), spread(dim)),
+    multiply(t->ahead,
+             &(rsp_product){t->keys, t->lanes, dim, rsp_by_rows(keys + t->key * spread(dim), spread(dim)),
                             rsp_by_rows(queries + lane_of(t->row, dim), PANEL_STRIDE), scores, PANEL_STRIDE,
                             false});
     if (options->softcap > 0) cap_scores(scores, slopes, t, options->softcap);

@@ -12,6 +12,26 @@ enum { TILE_ROWS = 6, TILE_COLUMNS = TILE_VECTORS * LANES, LINE_FLOATS = 16 };
 /* A stride for rows of this width: an odd number of cache lines, so that a column meets every cache set. */
 static inline int64_t spread(int64_t width) { return (rsp_divide_up(width, LINE_FLOATS) | 1) * LINE_FLOATS; }
 
+/* Rows that will be needed soon and lie too far apart for the processor to guess. One of each array is
+ * prefetched before each register tile, so that memory works while the multipliers do. */
+typedef struct lookahead {
+    struct {
+        const char *next;
+        int64_t stride, bytes;
+    } arrays[4];
+    int64_t count, rows_left;
+} lookahead;
+
+INLINE void look_ahead(lookahead *ahead) {
+    if (!ahead || ahead->rows_left <= 0) return;
+    ahead->rows_left--;
+    for (int i = 0; i < ahead->count; i++) {
+        for (int64_t at = 0; at < ahead->arrays[i].bytes; at += 64)
+            __builtin_prefetch(ahead->arrays[i].next + at, 0, 2);
+        ahead->arrays[i].next += ahead->arrays[i].stride;
+    }
+}
+
 INLINE void multiply_tile(const rsp_product *p, const int rows, const int vectors, const float *a,
                           const float *b, float *c) {
     const int64_t a_row = p->a.row_stride, a_step = p->a.column_stride, b_step = p->b.row_stride;
@@ -49,25 +69,28 @@ INLINE void multiply_tile(const rsp_product *p, const int rows, const int vector
 }
 
 /* One column of tiles. Rows that are left over go in tiles of 4, 2 and 1. */
-INLINE void multiply_strip(const rsp_product *p, const int vectors, const float *b, float *c) {
+INLINE void multiply_strip(const rsp_product *p, lookahead *ahead, const int vectors, const float *b,
+                           float *c) {
     int64_t row = 0;
     UNROLL
     for (int shrink = 0; shrink < 4; shrink++) {
         const int rows = shrink < 3 ? TILE_ROWS - 2 * shrink : 1;
-        for (; p->rows - row >= rows; row += rows)
+        for (; p->rows - row >= rows; row += rows) {
+            look_ahead(ahead);
             multiply_tile(p, rows, vectors, p->a.data + row * p->a.row_stride, b, c + row * p->c_stride);
+        }
     }
 }
 
 /* A product small enough for the cache. b lies by rows, and the rows of b and c have room for whole vectors.
- */
-static void multiply(const rsp_product *product) {
+ * `ahead` may be NULL. */
+static void multiply(lookahead *ahead, const rsp_product *product) {
     const rsp_product p = *product; /* a copy that no store can alias */
     for (int64_t column = 0; column < p.columns; column += TILE_COLUMNS) {
         int64_t vectors = rsp_min(rsp_divide_up(p.columns - column, LANES), TILE_VECTORS);
         UNROLL
         for (int known = 1; known <= TILE_VECTORS; known++) {
-            if (vectors == known) multiply_strip(&p, known, p.b.data + column, p.c + column);
+            if (vectors == known) multiply_strip(&p, ahead, known, p.b.data + column, p.c + column);
         }
     }
 }

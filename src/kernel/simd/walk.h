@@ -32,6 +32,7 @@ typedef struct walk {
     rsp_range rows, blocks;
     rsp_range keys;       /* the current batch's rows */
     int64_t block, panel; /* where to look for the batch's next tile */
+    lookahead ahead;
     float *free_scratch;
 } walk;
 
@@ -41,6 +42,7 @@ typedef struct tile {
     int64_t row, lanes; /* its queries in the chunk, widened to whole vectors */
     int64_t query;      /* the global index that lane 0 has, or would have if it were in the block */
     int64_t head;       /* the model's */
+    lookahead *ahead;
 } tile;
 
 /* Chunks are as long as the cache allows, since each packs the keys again, but leave every thread some. */
@@ -80,6 +82,26 @@ static float *take_scratch(walk *w, int64_t floats) {
     return w->free_scratch - floats;
 }
 
+static void look_at_rows(walk *w, const rsp_array *array, int64_t row) {
+    int64_t size = rsp_type_bytes(array->type);
+    const char *first = rsp_array_at(array, row, w->kv_head);
+    w->ahead.arrays[w->ahead.count].next = first;
+    w->ahead.arrays[w->ahead.count].stride = array->token_stride * size;
+    w->ahead.arrays[w->ahead.count++].bytes = array->width * size + (int64_t)((uintptr_t)first % 64);
+}
+
+/* During a batch: the keys that follow it, and in backward its own gradients. */
+static void aim_ahead(walk *w, int64_t end) {
+    const rsp_attend *attend = w->job->attend;
+    int64_t rows = rsp_length(w->keys), following = rsp_min(w->keys.end, end - rows);
+    w->ahead = (lookahead){.rows_left = rows};
+    look_at_rows(w, &attend->k, following);
+    look_at_rows(w, &attend->v, following);
+    if (!attend->dk.data) return;
+    look_at_rows(w, &attend->dk, w->keys.start);
+    look_at_rows(w, &attend->dv, w->keys.start);
+}
+
 static bool next_batch(walk *w) {
     const rsp_cpu *cpu = w->job->cpu;
     if (w->thread == 0 && cpu->poll) cpu->poll(cpu->poll_context);
@@ -92,6 +114,7 @@ static bool next_batch(walk *w) {
     w->keys = (rsp_range){seen.start, rsp_min(seen.start + BATCH_KEYS, seen.end)};
     w->block = w->blocks.start;
     w->panel = 0;
+    if (seen.start < seen.end) aim_ahead(w, seen.end);
     return seen.start < seen.end;
 }
 
@@ -109,6 +132,7 @@ static bool next_tile(walk *w, tile *next) {
         next->lanes = rsp_round_up(rsp_query_rows(part).end - w->rows.start, LANES) - next->row;
         next->query = part->slice.q0 - (part->q_row - w->rows.start - next->row);
         next->head = attend->first_head + w->head;
+        next->ahead = &w->ahead;
         return true;
     }
     return false;
