@@ -96,6 +96,7 @@ bench:
 	@scripts/install-packages bench
 	@scripts/install-python $(VENV)
 	@$(MAKE) checked-build
+	$(call cmake,build/mpich,$(CHECKED) -DRINGSPAN_MPI=ON -DMPI_EXECUTABLE_SUFFIX=.mpich,bench_native)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(VENV)/bin/python bench/run.py $(ONLY)
 
 format:

@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -83,7 +83,7 @@ class Inputs:
             (self.folder / name).unlink()
         return contender
 
-    def ours(self, threads: int = CORES, degree: int = 1, mpi: bool = False) -> Contender:
+    def ours(self, threads: int = CORES, degree: int = 1, launcher: Sequence[str] = ()) -> Contender:
         w = self.work
         flags = [
             "--dim",
@@ -99,9 +99,7 @@ class Inputs:
         flags += ["--forward-only"] * w.forward_only
         for name in ["out", "dq", "dk", "dv"]:
             (self.folder / name).unlink(missing_ok=True)
-        return self.checked(
-            native("attention", "--folder", self.folder, *flags, launcher=mpirun(degree) * mpi)
-        )
+        return self.checked(native("attention", "--folder", self.folder, *flags, launcher=launcher))
 
     def peer(self, attend: Attend | None = None, repeats: int | None = None) -> Contender:
         chosen = attend or self.work.sdpa()
@@ -150,12 +148,23 @@ def ranks(rounds: int) -> Iterator[Row]:
     for tokens in (4096, 8192):
         with inputs(Work((tokens,))) as x:
             s = x.speeds(
-                rounds, threads=x.ours(1, 2), MPI=x.ours(1, 2, mpi=True), one=x.ours(1), peer=x.gloo_ring()
+                rounds, threads=x.ours(1, 2), MPI=x.ours(1, 2, mpirun(2)), one=x.ours(1), peer=x.gloo_ring()
             )
         for transport in ("threads", "MPI"):
             name = f"Causal, size 64, {tokens} tokens, 2 ranks over {transport}"
             yield ratio(name, s[transport], "zigzag ring on SDPA over gloo", s["peer"], 1.35)
             yield ratio(name, s[transport], "twice our one rank", 2 * s["one"], 0.95)
+
+
+def crowded(rounds: int) -> Iterator[Row]:
+    """More ranks than cores: a rank that spun while it waited would starve the one that it waits for."""
+    launchers = {"threads": [], "Open MPI": mpirun(8), "MPICH": ["mpiexec.mpich", "-iface", "lo", "-n", "8"]}
+    with inputs(Work((4096,))) as x:
+        s = x.speeds(rounds, two=x.ours(1, 2), **{name: x.ours(1, 8, how) for name, how in launchers.items()})
+    for name in launchers:
+        yield ratio(
+            f"Causal, size 64, 4096 tokens, 8 ranks over {name}", s[name], "our 2 ranks", s["two"], None
+        )
 
 
 def masks(rounds: int) -> Iterator[Row]:
@@ -192,5 +201,5 @@ def types_and_heads(rounds: int) -> Iterator[Row]:
 
 def run(rounds: int) -> Iterator[Row]:
     torch.set_num_threads(CORES)
-    for part in (causal, ranks, masks, types_and_heads):
+    for part in (causal, ranks, crowded, masks, types_and_heads):
         yield from part(rounds)

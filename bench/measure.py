@@ -48,7 +48,8 @@ def output_of(*command: object) -> str:
 
 
 def native(*arguments: object, launcher: Sequence[str] = ()) -> Contender:
-    return lambda: [float(line) for line in output_of(*launcher, BUILD / "bench_native", *arguments).split()]
+    build = BUILD / "mpich" if "mpiexec.mpich" in launcher else BUILD
+    return lambda: [float(line) for line in output_of(*launcher, build / "bench_native", *arguments).split()]
 
 
 def in_process(work: Callable[[], object], repeats: int) -> Contender:

@@ -6,9 +6,6 @@
 
 #include "base/half.h"
 
-/* Without a budget, `auto` cuts an allgather into rounds of at most so many shards of keys. */
-enum { MOST_GATHERED_SHARDS = 16 };
-
 /* What one team has to do with the keys of another. */
 typedef struct load {
     int64_t pairs, keys;
@@ -120,14 +117,7 @@ static rsp_status survey(model *m, rsp_range members) {
     return RSP_OK;
 }
 
-/* The seconds of the ring over the teams, and of gathering from all at once, with the most keys that a rank
- * then sends or receives. */
-typedef struct estimate {
-    double ring, gather;
-    int64_t gathered_keys;
-} estimate;
-
-static void add_team(model *m, int64_t team, estimate *e) {
+static void add_team(model *m, int64_t team, rsp_estimate *e) {
     rsp_range members = rsp_members(&m->teams, team);
     double per_pair = seconds_per_pair(m, members), per_key = bytes_per_key(m, members);
     double local = 0, remote = 0, fetching = 0;
@@ -153,10 +143,8 @@ static void add_team(model *m, int64_t team, estimate *e) {
     e->ring = larger(e->ring, trade_seconds(m, members));
 }
 
-static rsp_status estimate_teams(model *m, estimate *e) {
-    *e = (estimate){0};
-    memset(m->keys_sent, 0, (size_t)m->teams.count * sizeof *m->keys_sent);
-    memset(m->turns, 0, (size_t)m->teams.count * sizeof *m->turns);
+static rsp_status estimate_teams(model *m, rsp_estimate *e) {
+    *e = (rsp_estimate){0};
     for (int64_t team = 0; team < m->teams.count; team++) {
         RSP_TRY(survey(m, rsp_members(&m->teams, team)));
         add_team(m, team, e);
@@ -174,93 +162,24 @@ static rsp_status estimate_teams(model *m, estimate *e) {
     return RSP_OK;
 }
 
-typedef struct candidate {
-    rsp_strategy strategy;
-    int team;
-} candidate;
-typedef RSP_LIST(candidate) candidate_list;
-
-/* Left open, a team's size divides the degree and leaves every member a head. */
-static rsp_status list_candidates(const rsp_plan_options *options, int degree, int64_t heads,
-                                  candidate_list *list) {
-    rsp_strategy strategy = options->strategy;
-    int team = options->ulysses_degree;
-    if (strategy == RSP_STRATEGY_RING || strategy == RSP_STRATEGY_ALLGATHER)
-        return RSP_PUSH(*list, (candidate){strategy, 1});
-    if (strategy == RSP_STRATEGY_ALLTOALL) return RSP_PUSH(*list, (candidate){strategy, degree});
-    if (team > 0) return RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, team});
-    bool is_auto = strategy == RSP_STRATEGY_AUTO;
-    if (is_auto) RSP_TRY(RSP_PUSH(*list, (candidate){RSP_STRATEGY_RING, 1}));
-    if (is_auto && degree > 2) RSP_TRY(RSP_PUSH(*list, (candidate){RSP_STRATEGY_ALLGATHER, 1}));
-    for (team = 2; team < degree && team <= heads; team++)
-        if (degree % team == 0) RSP_TRY(RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, team}));
-    if (is_auto)
-        return degree > 1 && degree <= heads ? RSP_PUSH(*list, (candidate){RSP_STRATEGY_ALLTOALL, degree})
-                                             : RSP_OK;
-    /* Asked for by name where the degree has no such divisor, a hybrid has a short last team. */
-    return list->count
-               ? RSP_OK
-               : RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, (int)rsp_min(rsp_min(degree, heads), 2)});
-}
-
-static int64_t gathering_budget(const model *m, int64_t keys) {
-    int64_t shard = m->layout->largest_shard,
-            rounds = rsp_divide_up(keys, MOST_GATHERED_SHARDS * rsp_max(shard, 1));
-    return rounds > 1 ? rsp_budget_for(&m->teams, m->shape, rsp_divide_up(shard, rounds)) : 0;
-}
-
-static rsp_status choose(model *m, const candidate_list *candidates, double bound, rsp_plan_options *best,
-                         double *seconds) {
-    bool is_auto = best->strategy == RSP_STRATEGY_AUTO, any_fits = false;
-    int64_t budget = best->key_budget, least_budget = INT64_MAX;
-    double best_seconds = INFINITY;
-    estimate e = {0};
-    for (int64_t i = 0, estimated_team = 0, estimated_rounds = 0; i < candidates->count; i++) {
-        m->options.strategy = candidates->items[i].strategy;
-        m->options.ulysses_degree = candidates->items[i].team;
-        m->teams = rsp_teams_of(m->layout->degree, &m->options);
-        /* The ring comes just before, and its estimate has the keys. */
-        m->options.key_budget =
-            is_auto && m->teams.all_at_once && budget == 0 ? gathering_budget(m, e.gathered_keys) : budget;
-        int64_t rounds = rsp_rounds(&m->teams, m->layout, m->shape, m->options.key_budget, true);
-        least_budget = rsp_min(least_budget, rsp_budget_for(&m->teams, m->shape, 1));
-        if (rounds == 0) continue;
-        any_fits = true;
-        if (!seconds && candidates->count == 1) return *best = m->options, RSP_OK;
-
-        if (estimated_team != m->teams.size || estimated_rounds != rounds) {
-            double least = 0;
-            if (bound < INFINITY) RSP_TRY(least_seconds(m, &least));
-            if (least >= bound) continue;
-            m->rounds = (double)rounds;
-            RSP_TRY(estimate_teams(m, &e));
-            estimated_team = m->teams.size, estimated_rounds = rounds;
-        }
-        double predicted = m->teams.all_at_once ? e.gather : e.ring;
-        if (predicted < bound)
-            *best = m->options, best_seconds = predicted, bound = predicted * RSP_CLEARLY_LESS;
-    }
-    if (seconds) *seconds = best_seconds;
-    return any_fits ? RSP_OK
-                    : RSP_FAIL(RSP_INVALID,
-                               "a key budget of %" PRId64
-                               " bytes is too small: these heads at this degree need %" PRId64,
-                               budget, least_budget);
-}
-
-rsp_status rsp_choose_strategy(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
-                               rsp_plan_options *options, double bound, double *seconds) {
-    model m = {.mask = mask, .layout = layout, .shape = shape, .options = *options};
-    candidate_list candidates = {0};
-    rsp_status status;
-    RSP_TRY_OR_DONE(list_candidates(options, layout->degree, shape->heads, &candidates));
-    RSP_TRY_OR_DONE(RSP_NEW(m.loads, layout->degree));
-    RSP_TRY_OR_DONE(RSP_NEW(m.owners, layout->degree));
-    RSP_TRY_OR_DONE(RSP_NEW(m.turns, layout->degree));
-    RSP_TRY_OR_DONE(RSP_NEW(m.keys_sent, layout->degree));
-    status = choose(&m, &candidates, bound, options, seconds);
+rsp_status rsp_estimate_seconds(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
+                                const rsp_plan_options *options, double bound, rsp_estimate *estimate) {
+    model m = {.mask = mask,
+               .layout = layout,
+               .shape = shape,
+               .options = *options,
+               .teams = rsp_teams_of(layout->degree, options)};
+    m.rounds = (double)rsp_rounds(&m.teams, layout, shape, options->key_budget, true);
+    *estimate = (rsp_estimate){INFINITY, INFINITY, 0};
+    double least = 0;
+    rsp_status status = bound < INFINITY ? least_seconds(&m, &least) : RSP_OK;
+    if (status != RSP_OK || least >= bound) goto done;
+    RSP_TRY_OR_DONE(RSP_NEW(m.loads, m.teams.count));
+    RSP_TRY_OR_DONE(RSP_NEW(m.owners, m.teams.count));
+    RSP_TRY_OR_DONE(RSP_NEW(m.turns, m.teams.count));
+    RSP_TRY_OR_DONE(RSP_NEW(m.keys_sent, m.teams.count));
+    status = estimate_teams(&m, estimate);
 done:
-    free(candidates.items);
     free(m.blocks.items);
     free(m.keys.items);
     free(m.loads);
@@ -268,13 +187,4 @@ done:
     free(m.turns);
     free(m.keys_sent);
     return status;
-}
-
-rsp_status rsp_predict(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
-                       rsp_plan_options *options, double *seconds) {
-    rsp_plan_options chosen;
-    RSP_TRY(rsp_take_all_inputs(mask, layout, shape, options, &chosen));
-    RSP_TRY(rsp_choose_strategy(mask, layout, shape, &chosen, INFINITY, seconds));
-    if (options) memcpy(&options->strategy, &chosen.strategy, options->size - sizeof options->size);
-    return RSP_OK;
 }

@@ -3,7 +3,7 @@
 #include <ringspan/tensor.h>
 
 #include "base/options.h"
-#include "plan/cost.h"
+#include "plan/choice.h"
 
 enum { MAX_HEADS = 1 << 16 };
 
@@ -42,10 +42,9 @@ rsp_status rsp_take_plan_inputs(const rsp_shape *shape, const rsp_plan_options *
     if (options->key_budget < 0 || options->ranks_per_node < 0)
         return RSP_FAIL(RSP_INVALID, "the key budget and the ranks per node cannot be negative");
     if (!is_rate(options->flops) || !is_rate(options->bandwidth) || !is_rate(options->node_bandwidth) ||
-        !is_rate(1 + options->latency))
-        return RSP_FAIL(
-            RSP_INVALID,
-            "flops and bandwidths must be finite and at least 1, and latency finite and at least 0");
+        !(options->latency >= 0 && options->latency <= 1e6))
+        return RSP_FAIL(RSP_INVALID,
+                        "flops and bandwidths must be finite and at least 1, and latency 0 to 1e6 seconds");
     return RSP_OK;
 }
 

@@ -1,7 +1,7 @@
 /* The built-in layouts, and the choice among them. */
 #include <math.h>
 
-#include "plan/cost.h"
+#include "plan/choice.h"
 
 typedef struct request {
     RSP_LIST(rsp_weighted_mask) masks;

@@ -1,7 +1,7 @@
 /* A rank's plan: what comes before and after the stages in each direction. */
 #include <math.h>
 
-#include "plan/cost.h"
+#include "plan/choice.h"
 #include "plan/planner.h"
 
 static rsp_status add_forward(rsp_planner *p) {

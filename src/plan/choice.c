@@ -1,0 +1,100 @@
+/* Chooses a strategy: lists the candidates that the options allow, and takes the cheapest. */
+#include "plan/choice.h"
+
+#include <math.h>
+
+#include "plan/cost.h"
+
+/* Without a budget, `auto` cuts an allgather into rounds of at most so many shards of keys. */
+enum { MOST_GATHERED_SHARDS = 16 };
+
+typedef struct candidate {
+    rsp_strategy strategy;
+    int team;
+} candidate;
+typedef RSP_LIST(candidate) candidate_list;
+
+/* Left open, a team's size divides the degree and leaves every member a head. */
+static rsp_status list_candidates(const rsp_plan_options *options, int degree, int64_t heads,
+                                  candidate_list *list) {
+    rsp_strategy strategy = options->strategy;
+    int team = options->ulysses_degree;
+    if (strategy == RSP_STRATEGY_RING || strategy == RSP_STRATEGY_ALLGATHER)
+        return RSP_PUSH(*list, (candidate){strategy, 1});
+    if (strategy == RSP_STRATEGY_ALLTOALL) return RSP_PUSH(*list, (candidate){strategy, degree});
+    if (team > 0) return RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, team});
+    bool is_auto = strategy == RSP_STRATEGY_AUTO;
+    if (is_auto) RSP_TRY(RSP_PUSH(*list, (candidate){RSP_STRATEGY_RING, 1}));
+    if (is_auto && degree > 2) RSP_TRY(RSP_PUSH(*list, (candidate){RSP_STRATEGY_ALLGATHER, 1}));
+    for (team = 2; team < degree && team <= heads; team++)
+        if (degree % team == 0) RSP_TRY(RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, team}));
+    if (is_auto)
+        return degree > 1 && degree <= heads ? RSP_PUSH(*list, (candidate){RSP_STRATEGY_ALLTOALL, degree})
+                                             : RSP_OK;
+    /* Asked for by name where the degree has no such divisor, a hybrid has a short last team. */
+    return list->count
+               ? RSP_OK
+               : RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, (int)rsp_min(rsp_min(degree, heads), 2)});
+}
+
+static int64_t gathering_budget(const rsp_teams *teams, const rsp_layout *layout, const rsp_shape *shape,
+                                int64_t keys) {
+    int64_t rounds = rsp_divide_up(keys, MOST_GATHERED_SHARDS * rsp_max(layout->largest_shard, 1));
+    return rounds > 1 ? rsp_budget_for(teams, shape, rsp_divide_up(layout->largest_shard, rounds)) : 0;
+}
+
+static rsp_status choose(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
+                         const candidate_list *candidates, double bound, rsp_plan_options *best,
+                         double *seconds) {
+    const rsp_plan_options asked = *best;
+    int64_t least_budget = INT64_MAX;
+    rsp_estimate estimate = {0};
+    for (int64_t i = 0; i < candidates->count; i++) {
+        rsp_plan_options trial = asked;
+        trial.strategy = candidates->items[i].strategy;
+        trial.ulysses_degree = candidates->items[i].team;
+        rsp_teams teams = rsp_teams_of(layout->degree, &trial);
+        least_budget = rsp_min(least_budget, layout->degree > 1 ? rsp_budget_for(&teams, shape, 1) : 0);
+        if (rsp_rounds(&teams, layout, shape, asked.key_budget, true) == 0) continue;
+        if (!seconds && candidates->count == 1) {
+            *best = trial;
+            break;
+        }
+        /* The ring comes just before the allgather. Its estimate has the keys, and serves both in one round.
+         */
+        bool after_ring = teams.all_at_once && asked.strategy == RSP_STRATEGY_AUTO && asked.key_budget == 0;
+        if (after_ring) trial.key_budget = gathering_budget(&teams, layout, shape, estimate.gathered_keys);
+        if (!after_ring || trial.key_budget > 0)
+            RSP_TRY(rsp_estimate_seconds(mask, layout, shape, &trial, bound, &estimate));
+
+        double predicted = teams.all_at_once ? estimate.gather : estimate.ring;
+        if (predicted >= bound) continue;
+        *best = trial;
+        bound = predicted * RSP_CLEARLY_LESS;
+        if (seconds) *seconds = predicted;
+    }
+    if (asked.key_budget == 0 || asked.key_budget >= least_budget) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID,
+                    "a key budget of %" PRId64
+                    " bytes is too small: these heads at this degree need %" PRId64,
+                    asked.key_budget, least_budget);
+}
+
+rsp_status rsp_choose_strategy(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
+                               rsp_plan_options *options, double bound, double *seconds) {
+    if (seconds) *seconds = INFINITY;
+    candidate_list candidates = {0};
+    rsp_status status = list_candidates(options, layout->degree, shape->heads, &candidates);
+    if (status == RSP_OK) status = choose(mask, layout, shape, &candidates, bound, options, seconds);
+    free(candidates.items);
+    return status;
+}
+
+rsp_status rsp_predict(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
+                       rsp_plan_options *options, double *seconds) {
+    rsp_plan_options chosen;
+    RSP_TRY(rsp_take_all_inputs(mask, layout, shape, options, &chosen));
+    RSP_TRY(rsp_choose_strategy(mask, layout, shape, &chosen, INFINITY, seconds));
+    if (options) memcpy(&options->strategy, &chosen.strategy, options->size - sizeof options->size);
+    return RSP_OK;
+}
