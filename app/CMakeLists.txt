@@ -20,8 +20,8 @@ endforeach()
 add_library(ringspan_trainer STATIC ${layers}
   model/activations.c model/config.c model/decoder.c model/layers.c model/parameters.c model/rope.c
   model/settings.c cli/arguments.c
-  train/launch.c train/learner.c train/log.c train/loop.c train/memory.c train/optimizer.c train/rows.c
-  train/sharding.c train/source_model.c)
+  train/attention_memory.c train/launch.c train/learner.c train/log.c train/loop.c train/memory.c
+  train/optimizer.c train/rows.c train/sharding.c train/source_model.c)
 target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
 if(MPI_C_FOUND)
   target_compile_definitions(ringspan_trainer PRIVATE RINGSPAN_HAS_MPI)

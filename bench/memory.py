@@ -13,7 +13,7 @@ import transformers
 from measure import Row, mpirun, output_of
 from runs import MIB
 
-VOCABULARY, TOKENS, LONG, CAP = 512, 32768, 131072, 384 * MIB
+VOCABULARY, TOKENS, LONG, CAP = 512, 20480, 131072, 384 * MIB
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
@@ -29,7 +29,7 @@ def small_model(folder: Path, layers: int) -> Path:
 
 def scaling(folder: Path) -> Iterator[Row]:
     """Activation memory is the largest rank's peak, less the peak of the same run on 16 tokens."""
-    model, errors, losses = small_model(folder / "four", 4), [], []
+    model, errors, losses = small_model(folder / "deep", 12), [], []
 
     def activations(tokens: int, degree: int) -> int:
         data = runs.write_row(folder / "row.jsonl", [16], VOCABULARY)

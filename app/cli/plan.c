@@ -8,7 +8,6 @@
 #include "io/file.h"
 #include "io/hub.h"
 #include "io/text.h"
-#include "train/source_model.h"
 
 typedef RSP_LIST(int64_t) length_list;
 
@@ -71,10 +70,10 @@ static rsp_status make_mask(const options *given, preview *p) {
 static rsp_status find_shape(const options *given, rsp_shape *shape) {
     *shape = (rsp_shape){32, given->shape.heads ? given->shape.heads : 8, 128, 128, RSP_F32};
     if (given->model) {
-        source_model model;
-        rsp_status status = source_model_open(&(launch){.leads = true}, given->model, 0, &model);
-        *shape = config_shape(&model.config);
-        source_model_close(&model);
+        char *folder;
+        RSP_TRY(hub_resolve(given->model, HUB_CONFIG, &folder));
+        rsp_status status = config_read_shape(folder, shape);
+        free(folder);
         RSP_TRY(status);
     }
     if (given->shape.heads) shape->heads = given->shape.heads;

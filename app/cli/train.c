@@ -14,17 +14,27 @@ typedef struct inputs {
     row_source rows; /* of the first pass */
 } inputs;
 
+static bool holds(const char *outer, const char *inner) {
+    size_t length = strlen(outer);
+    return strncmp(outer, inner, length) == 0 && (inner[length] == '\0' || inner[length] == '/');
+}
+
+/* Found out now, a path that cannot be written costs no training. */
 static rsp_status check_outputs(const options *given) {
-    const char *const names[] = {METRICS_FILE, MODEL_FOLDER};
-    if (path_exists(given->out) && !path_is_folder(given->out))
-        return RSP_FAIL(RSP_INVALID, "--out %s is a file, not a folder", given->out);
-    for (int64_t i = 0; i < RSP_COUNT(names); i++) {
-        char path[PATH_MAX];
-        RSP_TRY(path_join(path, given->out, names[i]));
-        RSP_TRY(path_check_unused(path));
+    enum { OUTPUTS = 4 };
+    char metrics[PATH_MAX], model[PATH_MAX], resolved[OUTPUTS][PATH_MAX];
+    RSP_TRY(path_join(metrics, given->out, METRICS_FILE));
+    RSP_TRY(path_join(model, given->out, MODEL_FOLDER));
+    const char *const paths[OUTPUTS] = {metrics, model, given->trace, given->save_gradients};
+    for (int i = 0; i < OUTPUTS; i++) {
+        if (!paths[i]) continue;
+        RSP_TRY(path_check_new(paths[i], resolved[i]));
+        for (int j = 0; j < i; j++)
+            if (paths[j] && (holds(resolved[i], resolved[j]) || holds(resolved[j], resolved[i])))
+                return RSP_FAIL(RSP_INVALID, "%s would be in the way of %s; choose another name", paths[i],
+                                paths[j]);
     }
-    if (given->trace) RSP_TRY(path_check_unused(given->trace));
-    return given->save_gradients ? path_check_unused(given->save_gradients) : RSP_OK;
+    return RSP_OK;
 }
 
 static rsp_status read_rows(const options *given, inputs *in) {
@@ -83,6 +93,8 @@ static void describe(const options *given, const inputs *in, bool recompute) {
         message_print("warning: --overlong %s leaves out %" PRId64 " tokens of %" PRId64 " records",
                       given->packing.overlong == OVERLONG_DROP ? "drop" : "truncate", rows->lost_tokens,
                       rows->overlong_documents);
+    if (given->optimizer.warmup_steps >= given->optimizer.steps)
+        message_print("warning: the run ends within its warm-up, so the rate never reaches --lr");
     if (rows->longest_piece > in->model.config.max_positions)
         message_print("warning: positions go up to %" PRId64
                       ", past the model's max_position_embeddings of %" PRId64,
@@ -93,7 +105,7 @@ static rsp_status train(const options *given, inputs *in) {
     const launch *l = &in->launch;
     RSP_TRY(launch_start(given->cp, given->threads, &in->launch));
     RSP_TRY(rsp_group_agree(l->group, l->leads ? check_outputs(given) : RSP_OK));
-    RSP_TRY(source_model_open(l, given->model, HUB_TOKENIZER | HUB_WEIGHTS, &in->model));
+    RSP_TRY(source_model_open(l, given->model, HUB_TOKENIZER, &in->model));
     RSP_TRY(agree_on_run(given, in, read_rows(given, in)));
 
     training run = {options_learner(given, l),
@@ -108,12 +120,11 @@ static rsp_status train(const options *given, inputs *in) {
     run.learner.config = &in->model.config;
     run.learner.weights = in->model.weights;
     run.learner.most_row_tokens = rows_most_tokens(&in->rows);
-    RSP_TRY(rsp_group_agree(l->group, rsp_isa_choose(given->isa, &(int){0})));
+    RSP_TRY(rsp_group_agree(l->group, learner_check(&run.learner, l->degree)));
 
     memory_plan memory;
-    RSP_TRY(
-        rsp_group_agree(l->group, memory_plan_make(l, &in->rows, in->model.parameter_count, given->recompute,
-                                                   given->max_memory, &run.learner, &memory)));
+    memory_plan_make(l, in->model.parameter_count, given->recompute, given->max_memory, &run.learner,
+                     &memory);
     if (given->dry_run && l->leads) memory_plan_print(&memory, l, &run.learner);
     RSP_TRY(rsp_group_agree(l->group, memory_plan_check(&memory, l, &run.learner, given->recompute)));
     if (l->leads) describe(given, in, run.learner.recompute);

@@ -2,7 +2,8 @@
 #include <math.h>
 
 #include "cli/options.h"
-#include "io/hub.h"
+
+#include "io/message.h"
 #include "train/source_model.h"
 
 #define TOLERANCE 1e-3 /* rounding in fp32 stays far below it, and a wrong mask or sum far above */
@@ -94,6 +95,22 @@ static rsp_status verify_rank(rsp_group *group, void *context) {
     return status;
 }
 
+/* There is no optimizer, but rank 0 also holds the unsplit model. */
+static rsp_status check_memory(const launch *l, const source_model *model, learner_settings *settings) {
+    memory_plan plan;
+    memory_plan_make(l, model->parameter_count, RECOMPUTE_OFF, 0, settings, &plan);
+    int64_t unsplit = plan.parts[MODEL_STATE] + plan.parts[LOSS_CHUNK] +
+                      activations_bytes(&model->config, settings->most_row_tokens, false);
+    int64_t needed = plan.total - plan.parts[OPTIMIZER_STATE] + unsplit / l->ranks_here;
+    if (needed <= plan.allowed) return RSP_OK;
+    char texts[2][BYTES_TEXT];
+    return RSP_FAIL(RSP_INVALID,
+                    "verify holds the model on each rank and once more unsplit, so a rank needs %s, but has "
+                    "%s (%s); lower --cp or --tokens",
+                    bytes_as_text((double)needed, texts[0]), bytes_as_text((double)plan.allowed, texts[1]),
+                    plan.limit);
+}
+
 rsp_status run_verify(const options *given) {
     launch l;
     source_model model = {0};
@@ -103,11 +120,13 @@ rsp_status run_verify(const options *given) {
     if (l.degree == 1)
         RSP_TRY_OR_DONE(
             RSP_FAIL(RSP_INVALID, "verify compares a split run with an unsplit one: give --cp 2 or more"));
-    RSP_TRY_OR_DONE(source_model_open(&l, given->model, HUB_WEIGHTS, &model));
+    RSP_TRY_OR_DONE(source_model_open(&l, given->model, 0, &model));
     c.settings = options_learner(given, &l);
     c.settings.config = &model.config, c.settings.weights = model.weights;
 
     RSP_TRY_OR_DONE(rsp_group_agree(l.group, make_row(&c, given->tokens, given->packing.seed)));
+    RSP_TRY_OR_DONE(rsp_group_agree(l.group, learner_check(&c.settings, l.degree)));
+    RSP_TRY_OR_DONE(rsp_group_agree(l.group, check_memory(&l, &model, &c.settings)));
     status = launch_run(&l, verify_rank, &c);
 done:
     dataset_free(&c.data);

@@ -9,6 +9,7 @@
 
 #include "io/file.h"
 #include "io/json.h"
+#include "io/message.h"
 #include "io/text.h"
 
 typedef struct reader {
@@ -127,6 +128,10 @@ static rsp_status read_text_file(reader *in) {
     byte_list text = {0};
     rsp_status status = text_read_file(in->file, &text);
     if (status == RSP_OK) {
+        if (text.count > 1 && memcmp(text.items, "{\"", 2) == 0)
+            message_print(
+                "warning: %s looks like JSON, but is read as one text; name it .jsonl if it holds records",
+                in->file);
         status = append_text(in, span_of(&text));
         if (status != RSP_OK) rsp_set_error("%s: %s", in->file, rsp_last_error());
     }

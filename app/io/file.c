@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <ftw.h>
 #include <inttypes.h>
+#include <libgen.h>
 #include <stdarg.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -53,6 +54,30 @@ rsp_status path_check_unused(const char *path) {
     if (lstat(path, &about) != 0) return RSP_OK;
     return RSP_FAIL(RSP_INVALID, "%s exists and will not be overwritten; remove it or choose another name",
                     path);
+}
+
+/* Resolves the parents that exist, and appends the rest. */
+static rsp_status resolve_new(const char *path, char resolved[PATH_MAX]) {
+    if (realpath(path, resolved)) {
+        if (!path_is_folder(resolved)) return RSP_FAIL(RSP_INVALID, "%s is a file, not a folder", path);
+        return access(resolved, W_OK | X_OK) == 0 ? RSP_OK : FILE_FAIL("write to", path);
+    }
+    char for_parent[PATH_MAX], for_name[PATH_MAX], above[PATH_MAX];
+    RSP_TRY(path_format(for_parent, "%s", path));
+    RSP_TRY(path_format(for_name, "%s", path));
+    const char *parent = dirname(for_parent), *name = basename(for_name);
+    if (strcmp(parent, path) == 0) return FILE_FAIL("find", path);
+    RSP_TRY(resolve_new(parent, above));
+    return strcmp(name, ".") == 0 ? path_format(resolved, "%s", above) : path_join(resolved, above, name);
+}
+
+rsp_status path_check_new(const char *path, char resolved[PATH_MAX]) {
+    enum { MOST_PARENTS = 128 }; /* each takes three paths of stack */
+    int parents = 0;
+    for (const char *at = path; *at; at++) parents += *at == '/';
+    if (parents > MOST_PARENTS) return RSP_FAIL(RSP_INVALID, "%.200s lies too many folders deep", path);
+    RSP_TRY(path_check_unused(path));
+    return resolve_new(path, resolved);
 }
 
 bool file_set_error(const char *action, const char *path) {

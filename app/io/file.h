@@ -22,6 +22,9 @@ bool path_is_folder(const char *path);
 /* Fails if anything is at `path`, for refusing before the work and not after it. */
 rsp_status path_check_unused(const char *path);
 
+/* Also fails if it could not be made. `resolved` gets the path in a form that can be compared. */
+rsp_status path_check_new(const char *path, char resolved[PATH_MAX]);
+
 /* return FILE_FAIL("open", path);  words errno. A wrong path is bad input; the rest is the system's. */
 #define FILE_FAIL(action, path) (file_set_error(action, path) ? RSP_INVALID : RSP_SYSTEM)
 bool file_set_error(const char *action, const char *path);

@@ -44,6 +44,7 @@ static const char *const READ[] = {"model_type",
                                    "rope_scaling",
                                    "rope_parameters",
                                    "original_max_position_embeddings",
+                                   "use_sliding_window",
                                    NULL};
 
 /* Settings that change nothing in training. */
@@ -80,6 +81,7 @@ static const struct {
 
 static rsp_status find_architecture(json_object *root, const architecture **found) {
     json_object *type = json_get(root, "model_type"), *classes = json_get(root, "architectures");
+    if (!type) return RSP_FAIL(RSP_INVALID, "there is no model_type; is this a transformers model?");
     for (*found = ARCHITECTURES; *found < ARCHITECTURES + RSP_COUNT(ARCHITECTURES); ++*found) {
         if (!json_is_text(type, (*found)->model_type)) continue;
         if (!json_at(classes, 0) || json_is_text(json_at(classes, 0), (*found)->class_name)) return RSP_OK;
@@ -108,6 +110,9 @@ static rsp_status check_fixed(json_object *root, const char *name, bool *is_fixe
 }
 
 static rsp_status check_other_settings(json_object *root, const char *path, bool notes) {
+    bool windowed = true;
+    RSP_TRY(setting_switch(root, "use_sliding_window", &windowed));
+    if (!windowed) json_object_object_del(root, "sliding_window");
     for (int noting = 0; noting <= notes; noting++) {
         json_object_object_foreach (root, name, value) {
             bool known = !value || is_among(name, READ) || is_among(name, HARMLESS);
@@ -155,13 +160,33 @@ static rsp_status read_settings(json_object *root, model_config *c) {
     return rope_read(root, c->head_dim, c->max_positions, &c->rope);
 }
 
-rsp_status config_read(const char *folder, bool notes, model_config *config) {
+static rsp_status read_shape(json_object *root, model_config *c) {
+    if (!json_get(root, "hidden_size") || !json_get(root, "num_attention_heads"))
+        return RSP_FAIL(
+            RSP_UNSUPPORTED,
+            "there is no hidden_size or num_attention_heads; give --heads, --kv-heads and --head-dim");
+    RSP_TRY(setting_integer(root, "hidden_size", 1, MOST_WIDTH, &c->hidden));
+    return read_heads(root, c);
+}
+
+static rsp_status read_file(const char *folder, bool whole, bool notes, model_config *config) {
     char path[PATH_MAX];
     json_object *root;
     RSP_TRY(path_join(path, folder, CONFIG_FILE));
     RSP_TRY(json_read_file(path, &root));
-    rsp_status status = read_settings(root, config);
-    if (status == RSP_OK) status = check_other_settings(root, path, notes);
+    rsp_status status = whole ? read_settings(root, config) : read_shape(root, config);
+    if (status == RSP_OK && whole) status = check_other_settings(root, path, notes);
     json_object_put(root);
     return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s: %s", path, rsp_last_error());
+}
+
+rsp_status config_read(const char *folder, bool notes, model_config *config) {
+    return read_file(folder, true, notes, config);
+}
+
+rsp_status config_read_shape(const char *folder, rsp_shape *shape) {
+    model_config config = {.heads = 1};
+    RSP_TRY(read_file(folder, false, false, &config));
+    *shape = config_shape(&config);
+    return RSP_OK;
 }

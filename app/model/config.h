@@ -20,6 +20,9 @@ typedef struct model_config {
  * With `notes`, settings that are unknown are listed on standard error. */
 rsp_status config_read(const char *folder, bool notes, model_config *config);
 
+/* Only the heads, of any architecture. */
+rsp_status config_read_shape(const char *folder, rsp_shape *shape);
+
 static inline rsp_shape config_shape(const model_config *config) {
     return (rsp_shape){config->heads, config->kv_heads, config->head_dim, config->head_dim, RSP_F32};
 }

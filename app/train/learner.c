@@ -4,6 +4,16 @@
 
 #include "attention/executor.h"
 
+rsp_status learner_check(const learner_settings *settings, int degree) {
+    RSP_TRY(rsp_isa_choose(settings->kernels.isa, &(int){0}));
+    sharder trial;
+    rsp_status status =
+        sharder_init(&trial, 0, degree, config_shape(settings->config), settings->splitting, 0);
+    if (status == RSP_OK) status = sharder_cut(&trial, NULL, &(row){0}, 0, &(shard){0});
+    sharder_free(&trial);
+    return status;
+}
+
 static rsp_status set_up(learner *l, const learner_settings *s) {
     int rank = l->group->rank, degree = l->group->degree;
     RSP_TRY(rsp_reserve_workspace(l->attention, s->attention_bytes));

@@ -25,6 +25,9 @@ typedef struct learner {
 
 enum { LEARNER_ROOM_FLOATS = 1 << 19 };
 
+/* Refuses, before any weight is read, settings that the planner or the kernels would. */
+rsp_status learner_check(const learner_settings *settings, int degree);
+
 /* Collective. `phases` may be NULL. Free `l`, also after a failure. */
 rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *settings, timeline *phases);
 void learner_free(learner *l);

@@ -1,5 +1,6 @@
 #include "train/loop.h"
 
+#include <float.h>
 #include <math.h>
 
 #include "base/clock.h"
@@ -28,13 +29,37 @@ static rsp_status write_gradients(const parameters *all, const char *path) {
     return status;
 }
 
+/* The last update is not followed by a loss that would show an overflow. Where only 16 bits are too few for a
+ * weight, the training is worth more than the type. */
+static rsp_status check_range(const parameters *all, tensor_to_write *tensors) {
+    bool overflows = false;
+    for (int64_t i = 0; i < all->tensors.count; i++) {
+        float largest = tensors[i].type == RSP_F16 ? 65504 : tensors[i].type == RSP_BF16 ? 3.38e38F : FLT_MAX;
+        for (const float *value = tensors[i].values; value < tensors[i].values + all->tensors.items[i].count;
+             value++) {
+            if (fabsf(*value) <= largest) continue;
+            if (!isfinite(*value))
+                return RSP_FAIL(
+                    RSP_SYSTEM,
+                    "%s is not finite after the last step, so no model is written (try a lower --lr)",
+                    tensors[i].name);
+            overflows = true;
+        }
+    }
+    if (overflows)
+        message_print("warning: some weights are too large for 16 bits, so the model is saved in fp32");
+    for (int64_t i = 0; overflows && i < all->tensors.count; i++) tensors[i].type = RSP_F32;
+    return RSP_OK;
+}
+
 static rsp_status write_model(const parameters *all, const training *run) {
     char folder[PATH_MAX], peak[BYTES_TEXT];
     tensor_to_write *tensors;
     RSP_TRY(path_join(folder, run->out, MODEL_FOLDER));
     RSP_TRY(parameters_to_write(all, false, run->save_type, &tensors));
-    rsp_status status =
-        model_folder_write(folder, run->source_folder, tensors[0].type, tensors, all->tensors.count);
+    rsp_status status = check_range(all, tensors);
+    if (status == RSP_OK)
+        status = model_folder_write(folder, run->source_folder, tensors[0].type, tensors, all->tensors.count);
     if (status == RSP_OK)
         message_print("wrote %s; this process held at most %s", folder,
                       bytes_as_text((double)system_peak_bytes(), peak));

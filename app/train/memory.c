@@ -2,36 +2,24 @@
 
 #include "io/message.h"
 #include "io/system_memory.h"
+#include "train/attention_memory.h"
 
-enum { ROWS_PLANNED_AHEAD = 64, MOST_SUGGESTED_DEGREE = 1 << 16 };
+enum { MOST_SUGGESTED_DEGREE = 1 << 16 };
 
-/* Attention's buffers depend on the row. This is the most that the first rows need on four of the ranks. */
-static rsp_status measure_attention(const learner_settings *s, const row_source *rows, int degree,
-                                    int64_t *bytes) {
-    const int ranks[] = {0, 1 % degree, degree / 2, degree - 1};
-    rsp_status status = RSP_OK;
-    *bytes = 0;
-    for (int i = 0; i < rsp_min(RSP_COUNT(ranks), degree) && status == RSP_OK; i++) {
-        sharder trial;
-        status = sharder_init(&trial, degree <= RSP_COUNT(ranks) ? i : ranks[i], degree,
-                              config_shape(s->config), s->splitting, s->most_row_tokens);
-        for (int64_t j = 0; j < rsp_min(rows->row_count, ROWS_PLANNED_AHEAD) && status == RSP_OK; j++) {
-            status = sharder_cut(&trial, rows->data, &rows->rows[j], 0, &(shard){0});
-            if (status != RSP_OK) break;
-            const rsp_plan_summary *summary = rsp_plan_summarize(trial.plan);
-            *bytes = rsp_max(*bytes, rsp_max(summary->forward.buffer_bytes, summary->backward.buffer_bytes));
-        }
-        sharder_free(&trial);
-    }
-    return status;
+static int64_t key_budget_at(const memory_plan *plan, const learner_settings *s, int64_t degree) {
+    int64_t tokens = most_shard_tokens(s->most_row_tokens, (int)degree);
+    return plan->given_budget ? plan->given_budget
+                              : default_key_budget(config_shape(s->config), degree, tokens);
 }
 
-/* The parts that depend on the degree, but for attention's buffers. */
 static void size_up(memory_plan *plan, const learner_settings *s, int64_t degree, bool recompute) {
     int64_t tokens = most_shard_tokens(s->most_row_tokens, (int)degree), two_floats = 2 * sizeof(float);
+    rsp_plan_options how = s->splitting.plan;
+    how.key_budget = key_budget_at(plan, s, degree);
     plan->parts[MODEL_STATE] = plan->parameter_count * two_floats;
     plan->parts[OPTIMIZER_STATE] = rsp_divide_up(plan->parameter_count, degree) * two_floats;
     plan->parts[ACTIVATIONS] = activations_bytes(s->config, tokens, recompute) + tokens * SHARD_TOKEN_BYTES;
+    plan->parts[ATTENTION_BUFFERS] = most_attention_bytes(config_shape(s->config), degree, tokens, &how);
     plan->parts[LOSS_CHUNK] = rsp_head_bytes(s->config->hidden, s->config->vocabulary, tokens);
     plan->total = 0;
     for (int part = 0; part < MEMORY_PARTS; part++) plan->total += plan->parts[part];
@@ -41,13 +29,15 @@ static void limit_to(memory_plan *plan, int64_t bytes, const char *limit) {
     if (bytes < plan->allowed) plan->allowed = bytes, plan->limit = limit;
 }
 
-rsp_status memory_plan_make(const launch *l, const row_source *rows, int64_t parameter_count,
-                            recomputation wanted, int64_t most_bytes, learner_settings *settings,
-                            memory_plan *plan) {
-    *plan = (memory_plan){.parameter_count = parameter_count, .allowed = INT64_MAX, .limit = "nothing"};
-    RSP_TRY(measure_attention(settings, rows, l->degree, &settings->attention_bytes));
+void memory_plan_make(const launch *l, int64_t parameter_count, recomputation wanted, int64_t most_bytes,
+                      learner_settings *settings, memory_plan *plan) {
+    *plan = (memory_plan){.parameter_count = parameter_count,
+                          .given_budget = settings->splitting.plan.key_budget,
+                          .allowed = INT64_MAX,
+                          .limit = "nothing"};
+
     int64_t ranks_in_process = l->group ? 1 : l->degree, held = system_resident_bytes() / ranks_in_process;
-    plan->parts[ATTENTION_BUFFERS] = settings->attention_bytes;
+
     plan->parts[OVERHEAD] =
         held + ((int64_t)l->threads * RSP_SCRATCH_FLOATS + LEARNER_ROOM_FLOATS) * (int64_t)sizeof(float);
 
@@ -60,7 +50,8 @@ rsp_status memory_plan_make(const launch *l, const row_source *rows, int64_t par
     size_up(plan, settings, l->degree, false);
     settings->recompute = wanted == RECOMPUTE_ON || (wanted == RECOMPUTE_AUTO && plan->total > plan->allowed);
     size_up(plan, settings, l->degree, settings->recompute);
-    return RSP_OK;
+    settings->attention_bytes = plan->parts[ATTENTION_BUFFERS];
+    settings->splitting.plan.key_budget = key_budget_at(plan, settings, l->degree);
 }
 
 rsp_status memory_plan_check(const memory_plan *plan, const launch *l, const learner_settings *settings,
@@ -75,12 +66,7 @@ rsp_status memory_plan_check(const memory_plan *plan, const launch *l, const lea
     if (wanted == RECOMPUTE_OFF && other.total <= plan->allowed)
         return RSP_FAIL(RSP_INVALID, "%s; it fits with --recompute on", rsp_last_error());
 
-    /* A ring's buffers: eight of a shard's keys and values. */
-    const model_config *c = settings->config;
     for (int64_t degree = l->degree + 1; degree <= MOST_SUGGESTED_DEGREE; degree += 1 + degree / 32) {
-        other.parts[ATTENTION_BUFFERS] = most_shard_tokens(settings->most_row_tokens, (int)degree) *
-                                         (16 * c->kv_heads * c->head_dim + 2 * c->heads) *
-                                         (int64_t)sizeof(float);
         size_up(&other, settings, degree, wanted != RECOMPUTE_OFF);
         if (other.total <= plan->allowed)
             return RSP_FAIL(RSP_INVALID,

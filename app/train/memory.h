@@ -22,13 +22,13 @@ typedef struct memory_plan {
     int64_t parts[MEMORY_PARTS], total;
     int64_t allowed;
     const char *limit; /* what sets `allowed` */
-    int64_t parameter_count;
+    int64_t parameter_count, given_budget;
 } memory_plan;
 
-/* Sets the learner's `recompute` and `attention_bytes`. `most_bytes` is the user's limit for a rank, or 0. */
-rsp_status memory_plan_make(const launch *l, const row_source *rows, int64_t parameter_count,
-                            recomputation wanted, int64_t most_bytes, learner_settings *settings,
-                            memory_plan *plan);
+/* Sets the learner's `recompute`, `attention_bytes` and key budget. `most_bytes` is the user's limit for a
+ * rank, or 0. */
+void memory_plan_make(const launch *l, int64_t parameter_count, recomputation wanted, int64_t most_bytes,
+                      learner_settings *settings, memory_plan *plan);
 
 /* Fails if the run does not fit, saying which degree would. */
 rsp_status memory_plan_check(const memory_plan *plan, const launch *l, const learner_settings *settings,

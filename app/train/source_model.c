@@ -9,12 +9,12 @@ static rsp_status open_here(const char *name, int files, bool notes, source_mode
     RSP_TRY(config_read(model->folder, notes, &model->config));
     free(model->folder);
     model->folder = NULL;
-    RSP_TRY(hub_resolve(name, HUB_CONFIG | files, &model->folder));
+    RSP_TRY(hub_resolve(name, HUB_CONFIG | HUB_WEIGHTS | files, &model->folder));
     parameters described;
     rsp_status status = parameters_describe(&model->config, &described);
     model->parameter_count = parameters_count(&described);
-    if (status == RSP_OK && files & HUB_WEIGHTS) status = weights_open(model->folder, &model->weights);
-    if (status == RSP_OK && files & HUB_WEIGHTS) status = parameters_check(&described, model->weights);
+    if (status == RSP_OK) status = weights_open(model->folder, &model->weights);
+    if (status == RSP_OK) status = parameters_check(&described, model->weights);
     parameters_free(&described);
     return status;
 }

@@ -12,7 +12,8 @@ typedef struct source_model {
     int64_t parameter_count;
 } source_model;
 
-/* Collective over the launch's processes. `files` is for hub_resolve. Close `model`, also after a failure. */
+/* Collective over the launch's processes. `files` is what else to fetch. Close `model`, also after a failure.
+ */
 rsp_status source_model_open(const launch *l, const char *name, int files, source_model *model);
 void source_model_close(source_model *model);
 

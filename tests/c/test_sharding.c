@@ -1,5 +1,7 @@
 /* What a rank gets of a row: targets and positions made on the whole of it. */
+#include "support/solve.h"
 #include "support/unit.h"
+#include "train/attention_memory.h"
 #include "train/sharding.h"
 
 enum { NONE = -1 };
@@ -33,6 +35,27 @@ TEST(positions_are_not_rebuilt_from_a_shard) {
     expect_shard(4, RSP_LAYOUT_ZIGZAG_DOCUMENTS, 0, (int64_t[]){11, NONE, 15, NONE}, (int64_t[]){0, 3, 0, 3});
 }
 
+TEST(no_plan_needs_more_than_is_set_aside) {
+    for (uint64_t seed = 0, random = 1; seed < (full_sweep() ? 20000 : 2000); seed++) {
+        problem p = problem_draw(seed);
+        int64_t tokens = 0;
+        for (int64_t i = 0; i < p.documents; i++)
+            tokens += p.lengths[i] *= p.has_slices || p.predicate ? 1 : between(&random, 1, 40);
+        tokens = most_shard_tokens(tokens, p.degree);
+        p.shape.type = RSP_F32, p.shape.value_dim = p.shape.dim, p.layout %= RSP_LAYOUT_CUSTOM;
+        p.plan.key_budget = default_key_budget(p.shape, p.degree, tokens) * between(&random, 1, 9) / 2;
+        rsp_plan *plans[9];
+        assert_ok(problem_plans(&p, plans));
+        for (int rank = 0; rank < p.degree; rank++) {
+            const rsp_plan_summary *s = rsp_plan_summarize(plans[rank]);
+            assert_true(s->tokens <= tokens);
+            assert_in_range(rsp_max(s->forward.buffer_bytes, s->backward.buffer_bytes), 0,
+                            most_attention_bytes(p.shape, p.degree, tokens, &p.plan));
+            rsp_plan_destroy(plans[rank]);
+        }
+    }
+}
+
 TEST(rope_angles_are_right_at_long_positions) {
     rsp_pool *pool;
     assert_ok(rsp_pool_create(1, &pool));
@@ -47,6 +70,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(targets_are_shifted_before_sharding),
         cmocka_unit_test(positions_are_not_rebuilt_from_a_shard),
+        cmocka_unit_test(no_plan_needs_more_than_is_set_aside),
         cmocka_unit_test(rope_angles_are_right_at_long_positions),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -141,3 +141,28 @@ def test_a_loss_that_is_not_finite_stops_the_run(train, model):
     training = train(model, RECORDS, cp=3)
     assert training.result.returncode == 1 and "stopped before the update" in training.result.stderr
     assert list(training.out.iterdir()) == []
+
+
+def test_weights_that_overflow_are_not_saved_as_if_nothing_were_wrong(train, tiny):
+    lost = train(tiny, RECORDS, lr=1e39)
+    assert lost.result.returncode == 1 and "not finite after the last step" in lost.result.stderr
+    assert not (lost.out / "model").exists()
+    kept = train(tiny, RECORDS, lr=1e6, save_type="fp16")
+    assert "saved in fp32" in kept.result.stderr
+    assert all(tensor.isfinite().all() for tensor in load_file(kept.out / "model/model.safetensors").values())
+
+
+@pytest.mark.sanitized
+def test_outputs_that_could_not_be_written_are_refused_first(train, tiny, tmp_path):
+    out = tmp_path / "out"
+    assert_refused(
+        train(tiny, RECORDS, out=out, trace=tiny / "config.json/a/t.json"), "config.json is a file"
+    )
+    for trace in [out, f"{out}/./model/t.json", out / "metrics.jsonl", out / "gradients.safetensors"]:
+        flags = {"gradients": False, "save_gradients": out / "gradients.safetensors"}
+        assert_refused(train(tiny, RECORDS, out=out, trace=trace, **flags), "in the way of")
+
+
+def test_a_window_that_is_switched_off_is_no_obstacle(train, model, tiny):
+    oracle.edit_config(model, sliding_window=4, use_sliding_window=False)
+    assert train(model, RECORDS).column("loss") == train(tiny, RECORDS).column("loss")

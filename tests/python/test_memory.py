@@ -7,7 +7,7 @@ import subprocess
 
 import oracle
 import pytest
-from program import PROGRAM, assert_fails
+from program import PROGRAM, assert_fails, run
 
 RECORDS = oracle.random_records(*[500] * 24)
 RUN = {"seq_len": 12000, "gradients": False}
@@ -95,3 +95,14 @@ def test_the_trace_has_each_ranks_phases_with_its_waits_inside(train, tiny, tmp_
             any(first <= start and end <= last for _, first, last in phases) for _, start, end in spans
         )
     assert_fails(train(tiny, RECORDS, trace=tmp_path / "trace.json").result, "trace.json")
+
+
+def test_attention_buffers_fall_with_the_degree_on_packed_documents(train, deep):
+    at_4, at_16 = (dry_run(train, deep, cp=degree)["attention buffers"] for degree in (4, 16))
+    assert at_16 < 0.3 * at_4
+
+
+def test_verify_refuses_what_would_not_fit(deep):
+    assert_fails(
+        run("verify", "--model", deep, "--cp", 2, "--tokens", 1 << 24), "once more unsplit", "--tokens"
+    )

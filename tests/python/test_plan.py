@@ -61,6 +61,12 @@ def test_head_shapes_come_from_llama_3_the_model_or_flags(tiny):
         assert first["bytes_sent"] == 2 * 50 * 2 * floats * 4  # keys and values, in each direction
 
 
+def test_any_architecture_can_be_planned(tmp_path):
+    config = {"model_type": "qwen2", "hidden_size": 896, "num_attention_heads": 14, "num_key_value_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "14 heads over 2 of size 64" in run("plan", "--model", tmp_path, "--tokens", 99, "--cp", 3).stdout
+
+
 def test_thousands_of_ranks_are_planned_in_one_process():
     result = plan(
         "--tokens",
