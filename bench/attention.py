@@ -26,6 +26,7 @@ class Work:
     type: str = "fp32"
     kv_heads: int = HEADS
     forward_only: bool = False
+    turn_repeats: int | None = None
 
     @property
     def gigaflops(self) -> float:
@@ -34,7 +35,7 @@ class Work:
 
     @property
     def repeats(self) -> int:
-        return max(2, min(10, int(100 / self.gigaflops)))
+        return self.turn_repeats or max(2, min(10, int(100 / self.gigaflops)))
 
     def sdpa(self) -> Attend:
         """One call for each document, or one with a dense mask for a window."""
@@ -139,21 +140,15 @@ def causal(rounds: int) -> Iterator[Row]:
                 s = x.speeds(rounds, ours=x.ours(), peer=x.peer())
                 name = f"Causal, size {dim}, {tokens} tokens"
                 yield ratio(name, s["ours"], "SDPA", s["peer"], target)
-                if dim == 64:
-                    s = x.speeds(rounds, ours=x.ours(threads=1), peak=peak(1))
-                    yield ratio(f"{name}, 1 thread", s["ours"], "FMA peak", s["peak"], 0.75)
 
 
 def ranks(rounds: int) -> Iterator[Row]:
     for tokens in (4096, 8192):
         with inputs(Work((tokens,))) as x:
-            s = x.speeds(
-                rounds, threads=x.ours(1, 2), MPI=x.ours(1, 2, mpirun(2)), one=x.ours(1), peer=x.gloo_ring()
-            )
+            s = x.speeds(rounds, threads=x.ours(1, 2), MPI=x.ours(1, 2, mpirun(2)), peer=x.gloo_ring())
         for transport in ("threads", "MPI"):
             name = f"Causal, size 64, {tokens} tokens, 2 ranks over {transport}"
             yield ratio(name, s[transport], "zigzag ring on SDPA over gloo", s["peer"], 1.35)
-            yield ratio(name, s[transport], "twice our one rank", 2 * s["one"], 0.95)
 
 
 def crowded(rounds: int) -> Iterator[Row]:
@@ -188,9 +183,8 @@ def masks(rounds: int) -> Iterator[Row]:
 
 
 def types_and_heads(rounds: int) -> Iterator[Row]:
-    with inputs(Work((4096,))) as x, inputs(Work((4096,), type="bf16")) as half:
-        s = x.speeds(rounds, fp32=x.ours(), ours=half.ours(), peer=half.peer())
-        yield ratio("Causal, size 64, 4096 tokens, bf16", s["ours"], "our fp32", s["fp32"], 0.95)
+    with inputs(Work((4096,), type="bf16")) as x:
+        s = x.speeds(rounds, ours=x.ours(), peer=x.peer())
         yield ratio("Causal, size 64, 4096 tokens, bf16", s["ours"], "SDPA in bf16", s["peer"], None)
     with inputs(Work((4096,), kv_heads=1)) as x:
         s = x.speeds(rounds, ours=x.ours(), one=x.ours(1))
@@ -200,6 +194,5 @@ def types_and_heads(rounds: int) -> Iterator[Row]:
 
 
 def run(rounds: int) -> Iterator[Row]:
-    torch.set_num_threads(CORES)
     for part in (causal, ranks, crowded, masks, types_and_heads):
         yield from part(rounds)

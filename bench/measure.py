@@ -63,14 +63,22 @@ def in_process(work: Callable[[], object], repeats: int) -> Contender:
     return contender
 
 
-def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
-    """The median seconds of each. They take turns, so that a noisy minute hits all alike."""
+def samples(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float]]:
+    """The seconds of each. They take turns, so that a noisy minute hits all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
             time.sleep(0.08)  # until the last contender's idle threads have stopped spinning
             seconds[name] += contender()
+    return seconds
+
+
+def medians(seconds: Mapping[str, list[float]]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
+    return medians(samples(contenders, rounds))
 
 
 def peak(threads: int) -> Contender:

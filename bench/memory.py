@@ -93,7 +93,7 @@ def under_a_cap(folder: Path) -> Row:
     peer = f"unsplit, recomputing: {whole.peaks[0] / MIB:.0f} MiB (refused under the cap)"
     return Row(
         work,
-        f"{max(split.peaks) / MIB:.0f} MiB, {split.seconds[0]:.0f} s",
+        f"{max(split.peaks) / MIB:.0f} MiB",
         peer,
         "of the cap",
         max(split.peaks) / CAP,

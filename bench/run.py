@@ -12,6 +12,8 @@ import matplotlib.pyplot as plt
 import memory
 import planning
 import products
+import scaling
+import torch
 import training
 from measure import CORES, REPOSITORY, Row, alternate, instruction_set, peak
 
@@ -20,6 +22,7 @@ import attention
 PAGE = REPOSITORY / "docs/performance.md"
 PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "attention": attention.run,
+    "scaling": scaling.run,
     "products": products.run,
     "training": training.run,
     "memory": memory.run,
@@ -73,6 +76,8 @@ def main() -> None:
     os.sched_setaffinity(
         0, sorted(os.sched_getaffinity(0))[:CORES]
     )  # for every contender, since they inherit it
+
+    torch.set_num_threads(CORES)
 
     for part in arguments.parts or PARTS:
         lines, rows = (

@@ -19,9 +19,11 @@ def compare(
 ) -> Iterator[Row]:
     """Each run's first step is left out: the peer allocates its optimizer then, and compiles."""
     results: dict[str, list[runs.Run]] = {name: [] for name in ["ours", *modes]}
-    for _ in range(rounds):
+    for turn in range(rounds):
         results["ours"].append(runs.ours(MODEL, data, steps, "--cp", 2, *flags))
         for mode in modes:
+            if mode == "compiled" and turn > 0:  # each run would compile again
+                continue
             results[mode].append(runs.peer(MODEL, data, steps, mode))
             for got, want in zip(results["ours"][-1].losses, results[mode][-1].losses, strict=True):
                 assert math.isclose(got, want, rel_tol=1e-3), (got, want)

@@ -154,6 +154,7 @@ static void pack_rows(float *to, const rsp_array *from, rsp_range rows, int64_t 
         const void *values = rsp_array_at(from, row, head);
         if (from->type != RSP_F32) {
             rsp_widen(to, values, from->type, width);
+            if (factor == 1 && width % LANES == 0) continue;
             values = to;
         }
         scale_row(to, values, width, factor);
