@@ -14,13 +14,18 @@ from measure import Row, mpirun, output_of
 from runs import MIB
 
 VOCABULARY, TOKENS, LONG, CAP = 512, 20480, 131072, 384 * MIB
-SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 2, "num_key_value_heads": 1}
+SHAPE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 64, "num_key_value_heads": 1}
 
 
-def small_model(folder: Path, layers: int) -> Path:
+def small_model(folder: Path, layers: int, heads: int) -> Path:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
-        "llama", vocab_size=VOCABULARY, num_hidden_layers=layers, max_position_embeddings=LONG, **SHAPE
+        "llama",
+        vocab_size=VOCABULARY,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        max_position_embeddings=LONG,
+        **SHAPE,
     )
     factory: Any = transformers.AutoModelForCausalLM
     factory.from_config(config).save_pretrained(folder)
@@ -29,7 +34,7 @@ def small_model(folder: Path, layers: int) -> Path:
 
 def scaling(folder: Path) -> Iterator[Row]:
     """Activation memory is the largest rank's peak, less the peak of the same run on 16 tokens."""
-    model, errors, losses = small_model(folder / "deep", 12), [], []
+    model, errors, losses = small_model(folder / "deep", 12, 2), [], []
 
     def activations(tokens: int, degree: int) -> int:
         data = runs.write_row(folder / "row.jsonl", [16], VOCABULARY)
@@ -78,7 +83,7 @@ def scaling(folder: Path) -> Iterator[Row]:
 
 
 def under_a_cap(folder: Path) -> Row:
-    model, data = small_model(folder / "two", 2), runs.write_row(folder / "long.jsonl", [LONG], VOCABULARY)
+    model, data = small_model(folder / "two", 2, 1), runs.write_row(folder / "long.jsonl", [LONG], VOCABULARY)
     try:
         runs.ours(model, data, 1, cap=CAP)
         raise AssertionError("the unsplit run fits under the cap")
