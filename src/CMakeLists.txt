@@ -6,8 +6,8 @@ target_include_directories(ringspan_headers INTERFACE ${PROJECT_SOURCE_DIR}/incl
 add_library(ringspan_objects OBJECT
   base/block.c base/memory.c base/pool.c base/status.c
   plan/balance.c plan/choice.c plan/cost.c plan/inputs.c plan/layout.c plan/layout_kinds.c plan/mask.c
-  plan/mask_documents.c plan/mask_filter.c plan/needs.c plan/plan.c plan/stages.c plan/steps.c plan/team.c
-  plan/trade.c plan/verify.c
+  plan/lower_grid.c plan/lower_tiles.c plan/mask_documents.c plan/mask_filter.c plan/needs.c plan/plan.c
+  plan/stages.c plan/steps.c plan/team.c plan/trade.c plan/verify.c plan/verify_lowering.c
   kernel/cpu.c
   comm/agree.c comm/collectives.c comm/group.c comm/threads.c
   attention/attention.c attention/executor.c attention/unshard.c
@@ -22,6 +22,13 @@ add_library(ringspan SHARED $<TARGET_OBJECTS:ringspan_objects> ${kernels})
 target_include_directories(ringspan PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(ringspan PRIVATE Threads::Threads m)
 set_target_properties(ringspan_static PROPERTIES OUTPUT_NAME ringspan)
+
+# What the Python package loads. It uses nothing of Python's, so one wheel serves every version.
+add_library(ringspan_python MODULE python/binding.c $<TARGET_OBJECTS:ringspan_objects> ${kernels})
+target_link_libraries(ringspan_python PRIVATE ringspan_headers Threads::Threads m)
+if(SKBUILD)
+  install(TARGETS ringspan_python LIBRARY DESTINATION ringspan)
+endif()
 
 if(MPI_C_FOUND)
   add_library(ringspan_mpi STATIC mpi/transport.c)

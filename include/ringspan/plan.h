@@ -106,7 +106,8 @@ RSP_API rsp_status rsp_predict(const rsp_mask *mask, const rsp_layout *layout, c
                                rsp_plan_options *options, double *seconds);
 
 /* Shows of all ranks' plans that each pair of the mask is computed once for each head, each send has its
- * receive, no rank waits for ever, and no buffer is touched while a transfer uses it. */
+ * receive, no rank waits for ever, no buffer is touched while a transfer uses it, and the forms for GPU
+ * kernels have the same pairs. */
 RSP_API rsp_status rsp_plan_verify(const rsp_plan *const *plans, int degree);
 
 RSP_END_DECLARATIONS

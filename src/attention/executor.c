@@ -1,7 +1,7 @@
 #include "attention/executor.h"
 
 typedef struct execution {
-    rsp_attention *attention;
+    rsp_cpu *cpu;
     const rsp_call *call;
     char *buffers[RSP_PLACES];
 } execution;
@@ -40,7 +40,7 @@ static rsp_array rows_of(rsp_array array, int64_t first, int64_t count) {
 
 /* One side's rows are the step's runs, and the other's follow each other. */
 static void move_runs(const execution *e, const rsp_step *step, const rsp_array *arrays) {
-    rsp_cpu *cpu = e->attention->cpu;
+    rsp_cpu *cpu = e->cpu;
     bool packing = step->kind == RSP_PACK;
     for (int64_t i = step->items.start, row = 0; i < step->items.end; i++) {
         rsp_range run = e->call->pass->runs.items[i];
@@ -53,7 +53,7 @@ static void move_runs(const execution *e, const rsp_step *step, const rsp_array 
 
 static void attend(const execution *e, const rsp_step *step, const rsp_array *a) {
     const rsp_plan *plan = e->call->plan;
-    rsp_cpu *cpu = e->attention->cpu;
+    rsp_cpu *cpu = e->cpu;
     rsp_attend work = {e->call->pass->blocks.items + step->items.start,
                        rsp_length(step->items),
                        plan->first_head,
@@ -71,28 +71,26 @@ static void attend(const execution *e, const rsp_step *step, const rsp_array *a)
                                                                                                      &work);
 }
 
-static rsp_status run_step(const execution *e, const rsp_step *step) {
-    const rsp_call *call = e->call;
+static execution lay_out(rsp_cpu *cpu, const rsp_call *call, char *workspace) {
+    execution e = {cpu, call, {0}};
+    for (int buffer = RSP_TENSORS; buffer < RSP_PLACES; workspace += call->pass->buffer_bytes[buffer++])
+        e.buffers[buffer] = workspace;
+    return e;
+}
+
+void rsp_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t index) {
+    const execution e = lay_out(cpu, call, workspace);
+    const rsp_step *step = &call->pass->steps.items[index];
     const float *sinks = call->scores.sinks;
-    rsp_cpu *cpu = e->attention->cpu;
-    rsp_group *group = e->attention->group;
-    rsp_transfer *transfers = e->attention->transfers.items;
-    const rsp_view *views = call->pass->views.items + step->views.start;
     rsp_array a[RSP_MOST_VIEWS] = {0};
-    for (int64_t i = 0; i < rsp_length(step->views); i++) a[i] = resolve(e, views[i]);
+    for (int64_t i = 0; i < rsp_length(step->views); i++)
+        a[i] = resolve(&e, call->pass->views.items[step->views.start + i]);
 
     switch (step->kind) {
-    case RSP_SEND:
-        return rsp_start_send(group, &transfers[step->items.start], step->peer, a[0].data,
-                              rsp_length(rsp_view_bytes(views[0])));
-    case RSP_RECEIVE:
-        return rsp_start_receive(group, &transfers[step->items.start], step->peer, a[0].data,
-                                 rsp_length(rsp_view_bytes(views[0])));
-    case RSP_WAIT: return rsp_wait(group, &transfers[step->items.start], rsp_length(step->items));
     case RSP_CLEAR: cpu->kernels->clear(cpu, &a[0]); break;
     case RSP_PACK:
-    case RSP_ACCUMULATE: move_runs(e, step, a); break;
-    case RSP_ATTEND: attend(e, step, a); break;
+    case RSP_ACCUMULATE: move_runs(&e, step, a); break;
+    case RSP_ATTEND: attend(&e, step, a); break;
     case RSP_FINISH:
         cpu->kernels->finish_forward(cpu, &a[0], &a[1], sinks ? sinks + call->plan->first_head : NULL, &a[2],
                                      &a[3]);
@@ -101,15 +99,32 @@ static rsp_status run_step(const execution *e, const rsp_step *step) {
         cpu->kernels->prepare_backward(cpu, &a[0], &a[1], &a[2], &a[3], &a[4]);
         if (call->d_sinks) cpu->kernels->sink_gradient(&a[4], sinks, call->d_sinks);
         break;
+    default: break;
     }
-    return RSP_OK;
+}
+
+static rsp_status start_transfer(rsp_attention *attention, const execution *e, const rsp_step *step) {
+    rsp_view view = e->call->pass->views.items[step->views.start];
+    rsp_transfer *transfer = &attention->transfers.items[step->items.start];
+    void *data = resolve(e, view).data;
+    int64_t bytes = rsp_length(rsp_view_bytes(view));
+    return step->kind == RSP_SEND ? rsp_start_send(attention->group, transfer, step->peer, data, bytes)
+                                  : rsp_start_receive(attention->group, transfer, step->peer, data, bytes);
 }
 
 rsp_status rsp_execute(rsp_attention *attention, const rsp_call *call) {
-    execution e = {attention, call, {0}};
-    char *next = attention->workspace;
-    for (int buffer = RSP_TENSORS; buffer < RSP_PLACES; next += call->pass->buffer_bytes[buffer++])
-        e.buffers[buffer] = next;
-    for (int64_t i = 0; i < call->pass->steps.count; i++) RSP_TRY(run_step(&e, &call->pass->steps.items[i]));
+    const execution e = lay_out(attention->cpu, call, attention->workspace);
+    for (int64_t index = 0; index < call->pass->steps.count; index++) {
+        const rsp_step *step = &call->pass->steps.items[index];
+        switch (step->kind) {
+        case RSP_SEND:
+        case RSP_RECEIVE: RSP_TRY(start_transfer(attention, &e, step)); break;
+        case RSP_WAIT:
+            RSP_TRY(rsp_wait(attention->group, &attention->transfers.items[step->items.start],
+                             rsp_length(step->items)));
+            break;
+        default: rsp_compute(attention->cpu, call, attention->workspace, index);
+        }
+    }
     return RSP_OK;
 }

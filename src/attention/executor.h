@@ -33,4 +33,7 @@ rsp_status rsp_reserve_workspace(rsp_attention *attention, int64_t bytes);
 rsp_status rsp_reserve(rsp_attention *attention, const rsp_call *call);
 rsp_status rsp_execute(rsp_attention *attention, const rsp_call *call);
 
+/* Carries out one step that is no transfer and no wait. `workspace` has the pass's buffers in a row. */
+void rsp_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t index);
+
 #endif

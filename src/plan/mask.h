@@ -31,6 +31,11 @@ rsp_status rsp_mask_start(rsp_mask **mask);
 rsp_status rsp_mask_add(rsp_mask *mask, rsp_slice slice);
 rsp_status rsp_mask_end(rsp_mask **mask, rsp_status status);
 
+/* A predicate in bulk, on queries of one aligned tile of 64. `words` has a word for each of `keys`, with bit
+ * q % 64 set if query q sees it. The sieve clears the bits of the pairs that go. */
+typedef rsp_status rsp_sieve(void *context, rsp_range queries, rsp_range keys, uint64_t *words);
+rsp_status rsp_mask_sift(const rsp_mask *base, rsp_sieve *sieve, void *context, rsp_mask **mask);
+
 rsp_mask *rsp_mask_share(const rsp_mask *mask);
 
 /* The part of `block` that lies in `slice`, where rows are indices. */

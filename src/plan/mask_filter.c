@@ -5,24 +5,19 @@
 typedef enum fill { EMPTY, PARTIAL, FULL } fill;
 
 typedef struct filter {
-    rsp_predicate *keep;
+    rsp_sieve *sieve;
     void *context;
     rsp_mask *mask;
     uint64_t *words; /* of the current row of tiles, by key */
 } filter;
 
-static fill evaluate(const filter *f, const rsp_block *row, rsp_range keys) {
-    int64_t first = row->slice.q0 / RSP_BIT_TILE * RSP_BIT_TILE;
-    bool any = false, all = true;
+static int64_t first_of_tile(const rsp_block *row) { return row->slice.q0 / RSP_BIT_TILE * RSP_BIT_TILE; }
+
+static fill fill_of(const filter *f, const rsp_block *row, rsp_range keys) {
+    bool any = false, all = !row->bits;
     for (int64_t key = keys.start; key < keys.end; key++) {
-        uint64_t viewers = rsp_block_viewers(row, key, first), kept = 0;
-        for (uint64_t rest = viewers; rest; rest &= rest - 1) {
-            int bit = __builtin_ctzll(rest);
-            if (f->keep(f->context, first + bit, key)) kept |= (uint64_t)1 << bit;
-        }
-        f->words[key] = kept;
-        any |= kept != 0;
-        all &= kept == viewers && !row->bits;
+        any |= f->words[key] != 0;
+        all &= f->words[key] == rsp_block_viewers(row, key, first_of_tile(row));
     }
     return !any ? EMPTY : all ? FULL : PARTIAL;
 }
@@ -38,11 +33,14 @@ static rsp_status add_tiles(const filter *f, const rsp_block *row, rsp_range key
 }
 
 static rsp_status add_row(const filter *f, const rsp_block *row) {
+    for (int64_t key = row->slice.k0; key < row->slice.k1; key++)
+        f->words[key] = rsp_block_viewers(row, key, first_of_tile(row));
+    RSP_TRY(f->sieve(f->context, rsp_query_rows(row), rsp_key_rows(row), f->words + row->slice.k0));
     rsp_range run = {row->slice.k0, row->slice.k0};
     fill run_kind = EMPTY;
     while (run.end < row->slice.k1) {
         rsp_range keys = {run.end, rsp_min(rsp_round_up(run.end + 1, RSP_BIT_TILE), row->slice.k1)};
-        fill kind = evaluate(f, row, keys);
+        fill kind = fill_of(f, row, keys);
         if (kind != run_kind) {
             RSP_TRY(add_tiles(f, row, run, run_kind));
             run.start = keys.start, run_kind = kind;
@@ -53,7 +51,6 @@ static rsp_status add_row(const filter *f, const rsp_block *row) {
 }
 
 static rsp_status add_filtered(filter *f, const rsp_mask *base) {
-    if (!base || !f->keep) return RSP_FAIL(RSP_INVALID, "rsp_mask_filter needs a mask and a predicate");
     rsp_mask *mask = f->mask;
     mask->tokens = base->tokens;
     RSP_TRY(RSP_NEW(f->words, base->tokens));
@@ -77,10 +74,30 @@ static rsp_status add_filtered(filter *f, const rsp_mask *base) {
     return RSP_OK;
 }
 
-rsp_status rsp_mask_filter(const rsp_mask *base, rsp_predicate *keep, void *context, rsp_mask **mask) {
+rsp_status rsp_mask_sift(const rsp_mask *base, rsp_sieve *sieve, void *context, rsp_mask **mask) {
     RSP_TRY(rsp_mask_start(mask));
-    filter f = {keep, context, *mask, NULL};
+    filter f = {sieve, context, *mask, NULL};
     rsp_status status = add_filtered(&f, base);
     free(f.words);
     return rsp_mask_end(mask, status);
+}
+
+typedef struct predicate {
+    rsp_predicate *keep;
+    void *context;
+} predicate;
+
+static rsp_status ask_each_pair(void *context, rsp_range queries, rsp_range keys, uint64_t *words) {
+    const predicate *p = context;
+    int64_t first = queries.start / RSP_BIT_TILE * RSP_BIT_TILE;
+    for (int64_t key = keys.start; key < keys.end; key++, words++)
+        for (uint64_t rest = *words; rest; rest &= rest - 1)
+            if (!p->keep(p->context, first + __builtin_ctzll(rest), key)) *words &= ~(rest & -rest);
+    return RSP_OK;
+}
+
+rsp_status rsp_mask_filter(const rsp_mask *base, rsp_predicate *keep, void *context, rsp_mask **mask) {
+    *mask = NULL;
+    if (!base || !keep) return RSP_FAIL(RSP_INVALID, "rsp_mask_filter needs a mask and a predicate");
+    return rsp_mask_sift(base, ask_each_pair, &(predicate){keep, context}, mask);
 }

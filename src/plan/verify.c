@@ -1,4 +1,5 @@
 /* The verifier reads finished steps and the mask, and nothing of how the planner came to them. */
+#include "plan/lower.h"
 #include "plan/steps.h"
 
 typedef struct transfer {
@@ -191,6 +192,17 @@ static rsp_status check_pairs(const rank_state *ranks, int degree, rsp_block_lis
     return RSP_OK;
 }
 
+static rsp_status check_lowering(const rsp_pass *pass) {
+    for (int64_t index = 0; index < pass->steps.count; index++) {
+        const rsp_step *step = &pass->steps.items[index];
+        if (step->kind != RSP_ATTEND) continue;
+        const rsp_view *views = pass->views.items + step->views.start;
+        RSP_TRY(rsp_verify_lowering(pass->blocks.items + step->items.start, rsp_length(step->items),
+                                    views[0].tokens, views[1].tokens));
+    }
+    return RSP_OK;
+}
+
 static rsp_status verify_pass(const rsp_plan *const *plans, int degree, bool backward) {
     rank_state *ranks;
     rsp_block_list blocks = {0};
@@ -200,6 +212,8 @@ static rsp_status verify_pass(const rsp_plan *const *plans, int degree, bool bac
                                    .pass = backward ? &plans[rank]->backward : &plans[rank]->forward};
     rsp_status status = check_transfers(ranks, degree);
     if (status == RSP_OK) status = check_pairs(ranks, degree, &blocks);
+    for (int rank = 0; rank < degree && status == RSP_OK; rank++)
+        status = on_rank(rank, check_lowering(ranks[rank].pass));
     for (int rank = 0; rank < degree; rank++) free(ranks[rank].transfers);
     free(ranks);
     free(blocks.items);
