@@ -10,8 +10,8 @@
 /* For Python to compare with its own. */
 RSP_API int64_t rsp_py_size_of_types(void) {
     return sizeof(rsp_mask_options) + sizeof(rsp_slice) + sizeof(rsp_shape) + sizeof(rsp_plan_options) +
-           sizeof(rsp_run) + sizeof(rsp_plan_summary) + sizeof(rsp_view) + sizeof(rsp_step) +
-           sizeof(rsp_pass) + sizeof(rsp_call) + sizeof(rsp_tile) + sizeof(rsp_grid);
+           sizeof(rsp_run) + sizeof(rsp_view) + sizeof(rsp_step) + sizeof(rsp_pass) + sizeof(rsp_call) +
+           sizeof(rsp_tile) + sizeof(rsp_grid);
 }
 
 typedef struct mask_facts {

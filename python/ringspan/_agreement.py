@@ -1,0 +1,71 @@
+"""Every collective call starts here. Ranks compare one word each, and only if those differ do they exchange
+enough to say why. So one rank's bad input is the same error on all, and the group stays usable."""
+
+import hashlib
+import json
+from typing import NoReturn
+
+import torch
+
+from ringspan._peers import Peers
+
+Facts = dict[str, object]
+"""By name, causes before what follows from them. A `Hashed` value says nothing to a reader."""
+
+_FAILED = 0
+_KINDS = (NotImplementedError, TypeError, ValueError, MemoryError, torch.OutOfMemoryError, RuntimeError)
+
+
+class Hashed(str):
+    @staticmethod
+    def of(value: object) -> "Hashed":
+        return Hashed(hashlib.blake2b(repr(value).encode(), digest_size=7).hexdigest())
+
+
+def agree(peers: Peers, facts: Facts, news: tuple[int, int] = (0, 0)) -> list[list[int]]:
+    """Raises unless all ranks have these facts. Returns every rank's `news`."""
+    if peers.degree == 1:
+        return [list(news)]
+    digest = int(Hashed.of(facts), 16) | 1
+    words = peers.gather_words([digest, *news])
+    if any(theirs[0] != digest for theirs in words):
+        raise _explain(peers, facts, None)
+    return [theirs[1:] for theirs in words]
+
+
+def refuse(peers: Peers, error: Exception) -> NoReturn:
+    """What a rank whose input is bad calls in place of `agree`."""
+    if peers.degree == 1:
+        raise error
+    peers.gather_words([_FAILED, 0, 0])
+    raise _explain(peers, {}, error) from error
+
+
+def _gather_texts(peers: Peers, text: str) -> list[bytes]:
+    data = text.encode()
+    longest = max(length for (length,) in peers.gather_words([len(data)]))
+    data = data.ljust(longest + 8 - longest % 8)
+    everyone = peers.gather_words(memoryview(data).cast("q").tolist())
+    return [b"".join(word.to_bytes(8, "little", signed=True) for word in words) for words in everyone]
+
+
+def _explain(peers: Peers, facts: Facts, error: Exception | None) -> Exception:
+    kind = next((i for i, known in enumerate(_KINDS) if isinstance(error, known)), -1)
+    own = {
+        "error": error and [kind, str(error)],
+        "facts": {name: str(value) for name, value in facts.items()},
+    }
+    reports = [json.loads(text) for text in _gather_texts(peers, json.dumps(own))]
+    for rank, report in enumerate(reports):
+        if report["error"]:
+            kind, message = report["error"]
+            everywhere = all(other["error"] == report["error"] for other in reports)
+            return _KINDS[kind](message if everywhere else f"rank {rank}: {message}")
+    for name, value in facts.items():
+        first, *others = (report["facts"].get(name) for report in reports)
+        for rank, other in enumerate(others, 1):
+            if other != first and isinstance(value, Hashed):
+                return ValueError(f"ranks 0 and {rank} differ in {name}")
+            if other != first:
+                return ValueError(f"ranks differ in {name}: {first} on rank 0, {other} on rank {rank}")
+    return ValueError("ranks are in different collective calls")

@@ -1,0 +1,125 @@
+"""FlexAttention, on the grid that the C planner lowered a stage to. It serves any mask and any score.
+
+PyTorch has no flex backward on a CPU, so there the same grid and functions run as plain attention, a piece
+at a time.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from ringspan._backends.calls import Call, Rows, widen
+from ringspan._interpreter import Job
+from ringspan._mods import ScoreMod, index_tensor, mask_table, modify_scores
+from ringspan._plain import plain_attention
+from ringspan._steps import CELL, EMPTY_CELL, FULL_CELL, Grid, Pass, Step
+
+_PIECE = 16  # cells of one row
+
+
+class Stage:
+    """The kernel counts a stage's rows and a rank's heads. These functions turn them into the whole sequence's."""
+
+    def __init__(self, steps: Pass, step: Step, device: torch.device) -> None:
+        grid = steps.grid(step)
+        self.cells = grid.cells
+        self.grid = Grid(*(x.to(device, non_blocking=True) for x in grid))
+        self.positions = [
+            steps.pattern.positions[indices].int().to(device, non_blocking=True) for indices in grid[2:]
+        ]
+        cells, bitmaps = self.grid[:2]
+
+        def mask_mod(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            word = bitmaps[cells[q // CELL, k // CELL], k % CELL, q % CELL // 32]
+            return (word >> (q % 32)) & 1 == 1
+
+        self.mask_mod = mask_mod
+
+    def score_mod(self, job: Job) -> ScoreMod | None:
+        scores, (queries, keys), (query_positions, key_positions) = job.scores, self.grid[2:], self.positions
+        if not scores.features():
+            return None
+        # As tensors, so that another value compiles nothing.
+        row, first_head = (queries.new_full((), number) for number in (job.row, job.steps.first_head))
+        cap = queries.new_full((), scores.softcap, dtype=torch.float32) if scores.softcap else None
+        slopes, bias, theirs = scores.alibi_slopes, scores.bias, scores.score_mod
+
+        def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            head = h + first_head
+            if cap is not None:
+                score = cap * torch.tanh(score / cap)
+            if slopes is not None:
+                score = score - slopes[head] * (key_positions[k] - query_positions[q]).abs()
+            if bias is not None:
+                score = score + bias[head, queries[q], keys[k]]
+            return score if theirs is None else theirs(score, b + row, head, queries[q], keys[k])
+
+        return score_mod
+
+    def block_mask(self) -> BlockMask:
+        lists: list[Any] = []
+        for listed in (self.grid.cells > FULL_CELL, self.grid.cells == FULL_CELL):
+            flags = listed[None, None].int()
+            lists += [flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()]
+        lengths = len(self.grid.query_indices), len(self.grid.key_indices)
+        return BlockMask.from_kv_blocks(
+            *lists[:4], BLOCK_SIZE=CELL, mask_mod=self.mask_mod, seq_lengths=lengths
+        )  # type: ignore[misc]
+
+
+@functools.cache
+def compiled() -> Callable[..., Any]:
+    return torch.compile(flex_attention, fullgraph=True)
+
+
+class Flex(Call):
+    def __init__(self, stage: Stage, device: torch.device) -> None:
+        self.stage, self.block_mask = stage, stage.block_mask()
+        self.queries, self.keys = (Rows([(0, length)], device) for length in self.block_mask.seq_lengths)
+
+    def forward(self, job: Job, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        # Each set of score options, types and grad modes is a graph of its own.
+        with torch._dynamo.config.patch(recompile_limit=256):
+            out, aux = compiled()(
+                *(widen(x, max(x.size(-1), 16))[None].transpose(1, 2) for x in (q, k, v)),
+                self.stage.score_mod(job),
+                self.block_mask,
+                job.scores.scale,
+                enable_gqa=True,
+                return_aux=AuxRequest(lse=True),
+            )
+        return out[0].transpose(0, 1)[..., : v.size(-1)], aux.lse[0].T
+
+
+class Piece(Call):
+    def __init__(self, stage: Stage, queries: range, keys: range, device: torch.device) -> None:
+        self.stage, self.ranges = stage, (queries, keys)
+        self.queries, self.keys = (Rows([(rows.start, rows.stop)], device) for rows in self.ranges)
+
+    def forward(self, job: Job, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        mod = self.stage.score_mod(job)
+        indices = [index_tensor(rows, q.device).int() for rows in (range(q.size(1)), *self.ranges)]
+        visible = mask_table(self.stage.mask_mod, 0, q.device)(*self.ranges)
+        return plain_attention(
+            q, k, v, job.scores.scale, visible, mod and (lambda scores: modify_scores(mod, scores, *indices))
+        )
+
+
+def calls(steps: Pass, step: Step, device: torch.device) -> list[Call]:
+    stage = Stage(steps, step, device)
+    if device.type == "cuda":
+        return [Flex(stage, device)]
+    queries, keys = range(step.views[0].tokens), range(step.views[1].tokens)
+    pieces: list[Call] = []
+    for y, row in enumerate(stage.cells):
+        used = (row != EMPTY_CELL).nonzero().flatten().tolist()
+        while used:
+            near = [x for x in used[:_PIECE] if x < used[0] + _PIECE]
+            rows = queries[y * CELL : (y + 1) * CELL], keys[near[0] * CELL : (near[-1] + 1) * CELL]
+            pieces.append(Piece(stage, *rows, device))
+            used = used[len(near) :]
+    return pieces

@@ -1,0 +1,47 @@
+"""The C library's kernels, on the caller's memory and with PyTorch's number of threads."""
+
+import ctypes
+import os
+import threading
+
+import torch
+from torch import Tensor
+
+from ringspan import _library
+from ringspan._interpreter import Compute, Job
+from ringspan._library import Owned, c
+
+_of_this_thread = threading.local()
+
+
+def workers() -> Owned:
+    """Threads and scratch memory. They serve one caller at a time, and a forked child has none of them."""
+    key = os.getpid(), torch.get_num_threads()
+    if getattr(_of_this_thread, "key", None) != key:
+        _of_this_thread.workers = Owned(c.rsp_py_cpu_destroy, c.rsp_py_cpu_create, key[1])
+        _of_this_thread.key = key
+    made: Owned = _of_this_thread.workers
+    return made
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def start(job: Job) -> Compute:
+    scores, cpu = job.scores, workers()
+    call = _library.Call(job.steps.plan.address, job.steps.pointer, d_sinks=_address(job.d_sinks))
+    call.scores = _library.Scores(
+        ctypes.sizeof(_library.Scores),
+        scores.scale,
+        scores.softcap,
+        _address(scores.alibi_slopes),
+        _address(scores.sinks),
+        _address(scores.bias),
+        (0, 0, 0) if scores.bias is None else scores.bias.stride(),
+        scores.dropout,
+        scores.seed,
+    )
+    for place, tensor in job.tensors.items():
+        call.tensors[place] = _library.Tensor(tensor.data_ptr(), *tensor.stride()[:2])
+    return lambda step: c.rsp_py_compute(cpu, ctypes.byref(call), job.workspace.data_ptr(), step.number)

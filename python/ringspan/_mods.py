@@ -1,0 +1,120 @@
+"""Evaluates FlexAttention's `mask_mod` and `score_mod`, which are written for one pair, on many at once."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.nn.attention.flex_attention import BlockMask
+
+from ringspan._pattern import Table
+
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def index_tensor(indices: range, device: torch.device | str) -> Tensor:
+    return torch.arange(indices.start, indices.stop, device=device)
+
+
+def mask_table(mask_mod: MaskMod, row: int, device: torch.device | str) -> Table:
+    over_pairs = torch.vmap(torch.vmap(mask_mod, (None, None, None, 0)), (None, None, 0, None))
+    batch, head = torch.tensor([row, 0], device=device)
+
+    def table(queries: range, keys: range) -> Tensor:
+        with TransformGetItemToIndex():
+            kept: Tensor = over_pairs(batch, head, index_tensor(queries, device), index_tensor(keys, device))
+        if kept.dtype != torch.bool:
+            raise TypeError(f"a mask_mod must return bools, not {kept.dtype}")
+        return kept.reshape(len(queries), len(keys))
+
+    return table
+
+
+def reads_row(mask_mod: MaskMod, device: torch.device | str) -> bool:
+    """Whether the result is computed from the batch index. One from the head's index is refused."""
+    zero = torch.zeros((), dtype=torch.int64, device=device)
+
+    def reads(argument: int) -> bool:
+        arguments = [zero[None] if i == argument else zero for i in range(4)]
+        try:
+            torch.vmap(mask_mod, tuple(0 if i == argument else None for i in range(4)), None)(*arguments)
+        except ValueError:  # vmap found that the result varies
+            return True
+        return False
+
+    with TransformGetItemToIndex():
+        if not isinstance(mask_mod(zero, zero, zero, zero), Tensor):
+            raise TypeError("a mask_mod must return a tensor of bools")
+        if reads(1):
+            raise NotImplementedError(
+                "this mask_mod reads the head's index, but all heads of a call are under one mask; "
+                "give Plan a mask for each kind of head, and attend once for each"
+            )
+        return reads(0)
+
+
+def modify_scores(
+    score_mod: ScoreMod, scores: Tensor, heads: Tensor, queries: Tensor, keys: Tensor
+) -> Tensor:
+    """`scores` is [heads, queries, keys] of batch row 0."""
+    mod = torch.vmap(score_mod, (0, None, None, None, 0))
+    mod = torch.vmap(torch.vmap(mod, (0, None, None, 0, None)), (0, None, 0, None, None))
+    with TransformGetItemToIndex():
+        modified: Tensor = mod(scores, heads.new_zeros(()), heads, queries, keys)
+    return modified.to(scores.dtype)
+
+
+def listed_blocks(counts: Tensor | None, indices: Tensor | None, height: int, width: int) -> Tensor:
+    """One of a BlockMask's two lists, as [batch, height, width] of bools."""
+    if counts is None or indices is None:
+        return torch.zeros(1, height, width, dtype=torch.bool, device="cpu")
+    counts, indices = counts.cpu(), indices.cpu().long()
+    used = torch.arange(indices.size(-1), device="cpu") < counts[..., None]
+    listed = used.new_zeros(*counts.shape, width + 1)
+    listed.scatter_(-1, torch.where(used, indices, width).clamp(max=width), True)
+    listed = listed[..., :height, :width]
+    if not listed.eq(listed[:, :1]).all():
+        raise NotImplementedError("this BlockMask differs between heads, but all heads are under one mask")
+    return listed[:, 0]
+
+
+class Blocks:
+    """A BlockMask as FlexAttention's kernel reads it: all of a full block, and of a partial one what its
+    mask_mod says."""
+
+    def __init__(self, block_mask: BlockMask) -> None:
+        self.tokens, keys = block_mask.seq_lengths
+        if self.tokens != keys:
+            raise ValueError(
+                f"this BlockMask is {self.tokens} queries by {keys} keys; make it for the whole sequence"
+            )
+        self.mask_mod, self.device = block_mask.mask_mod, block_mask.kv_indices.device
+        self.size = block_mask.BLOCK_SIZE
+        shape = [-(-self.tokens // side) for side in self.size]
+        self.partial = listed_blocks(block_mask.kv_num_blocks, block_mask.kv_indices, *shape)
+        full = listed_blocks(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, *shape)
+        self.full = full.expand_as(self.partial)
+        self.by_row = (self.tokens > 0 and reads_row(self.mask_mod, self.device)) or len(self.full) > 1
+
+    def rectangles(self, row: int) -> list[tuple[int, int, int, int]]:
+        """Each has blocks of one kind."""
+        (tall, wide), found = self.size, []
+        for listed in (self.full[row], self.partial[row] & ~self.full[row]):
+            edges = torch.nn.functional.pad(listed, (1, 1)).diff().nonzero().reshape(-1, 4)
+            for y, x0, _, x1 in edges.tolist():
+                found.append(
+                    (y * tall, min((y + 1) * tall, self.tokens), x0 * wide, min(x1 * wide, self.tokens))
+                )
+        return found
+
+    def table(self, row: int) -> Table:
+        by_mod = mask_table(self.mask_mod, row, self.device)
+
+        def table(queries: range, keys: range) -> Tensor:
+            y, x = index_tensor(queries, "cpu") // self.size[0], index_tensor(keys, "cpu") // self.size[1]
+            if self.full[row, y[0] : y[-1] + 1, x[0] : x[-1] + 1].all():
+                return self.full.new_ones(())
+            return self.full[row][y][:, x] | (self.partial[row][y][:, x] & by_mod(queries, keys).cpu())
+
+        return table

@@ -1,0 +1,91 @@
+"""The other ranks: all that the package asks of `torch.distributed`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+
+class Transfer(NamedTuple):
+    sending: bool
+    peer: int
+    data: Tensor
+
+
+class Work(Protocol):
+    def wait(self) -> object: ...
+
+
+class Peers:
+    """A rank that is alone."""
+
+    rank, degree = 0, 1
+    members: tuple[int, ...] = ()  # their ranks in the world
+    on_gpus = False
+
+    def check_device(self, device: torch.device) -> None:
+        """Raises if tensors there cannot travel."""
+
+    def start(self, transfers: Sequence[Transfer]) -> list[list[Work]]:
+        """Starts transfers as one batch, and returns what to wait for, for each."""
+        raise AssertionError("a rank that is alone transfers nothing")
+
+    def gather(self, data: Tensor) -> Tensor:
+        """Every rank's `data`, stacked."""
+        return data[None]
+
+    def gather_words(self, words: Sequence[int]) -> list[list[int]]:
+        return [list(words)]
+
+
+class Group(Peers):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.rank, self.degree = group, group.rank(), group.size()
+        self.members = tuple(dist.get_process_group_ranks(group))
+        config = dist.get_backend_config(group)
+        self.backends = {name: backend for name, backend in (part.split(":") for part in config.split(","))}
+        self.on_gpus = self.backends.get("cuda", "gloo") != "gloo"
+
+    def check_device(self, device: torch.device) -> None:
+        if not (self.on_gpus if device.type == "cuda" else device.type in self.backends):
+            wanted = "NCCL" if device.type == "cuda" else "gloo"
+            raise ValueError(f"this process group cannot send {device.type} tensors; they need {wanted}")
+
+    def start(self, transfers: Sequence[Transfer]) -> list[list[Work]]:
+        operations = [
+            dist.P2POp(dist.isend if sending else dist.irecv, data, group=self.group, group_peer=peer)
+            for sending, peer, data in transfers
+        ]
+        works: list[Any] = dist.batch_isend_irecv(operations)
+        return [[work] for work in works] if len(works) == len(transfers) else [works] * len(transfers)
+
+    def gather(self, data: Tensor) -> Tensor:
+        everyone = data.new_empty(self.degree, *data.shape)
+        dist.all_gather(list(everyone), data, self.group)
+        return everyone
+
+    def gather_words(self, words: Sequence[int]) -> list[list[int]]:
+        if "cpu" in self.backends:
+            return self.gather(torch.tensor(words, dtype=torch.int64, device="cpu")).tolist()
+        # On a stream of its own, the host does not wait for the kernels that it has queued.
+        with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+            return self.gather(torch.tensor(words, dtype=torch.int64, device="cuda")).tolist()
+
+
+def peers_of(group: "dist.ProcessGroup | DeviceMesh | Peers | None") -> Peers:
+    if group is None or isinstance(group, Peers):
+        return group or Peers()
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"the mesh has {group.ndim} dimensions; pass the one to split over, as mesh['cp']"
+            )
+        group = group.get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group must be a process group that has this rank, a 1-D mesh or None, not {group!r}"
+        )
+    return Group(group) if group.size() > 1 else Peers()

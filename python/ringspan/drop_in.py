@@ -1,0 +1,122 @@
+"""PyTorch's two attention functions with its signatures. The mask argument carries the plan."""
+
+from typing import Any
+
+import torch
+import torch.nn.attention.flex_attention as pytorch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, FlexKernelOptions
+from torch.overrides import handle_torch_function, has_torch_function
+
+from ringspan._mods import ScoreMod
+from ringspan._peers import Peers
+from ringspan._split import Split
+from ringspan.functional import attend, check_tensors, fail, handle_for
+from ringspan.plan import Plan
+
+_ALONE = Split(Peers(), None)  # of one rank, so it holds no plan and no group
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Plan | Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """On shards if `attn_mask` is a plan or the module is under `ContextParallel`, and else PyTorch's own.
+
+    The plan's mask decides what is seen. `is_causal=True` beside it is checked: that mask must be causal.
+    """
+    function: Any = torch.nn.functional.scaled_dot_product_attention  # finds Plan.__torch_function__
+    out: Tensor = function(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+    return out
+
+
+def split_sdpa(
+    split: Split | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    handle = handle_for(attn_mask) if split is None else split.handle(attn_mask, is_causal)
+    check_tensors(handle, query, key, value, packed=False)
+    _check_heads(handle, query, key, enable_gqa or key.size(1) == 1)
+    return attend(query, key, value, handle, scale, dropout_p=dropout_p, must_be_causal=is_causal)[0]
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: ScoreMod | None = None,
+    block_mask: Plan | BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: FlexKernelOptions | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+) -> Any:
+    """On shards if `block_mask` is a plan or the module is under `ContextParallel`. Both a BlockMask and a
+    `score_mod` are those of the whole sequence.
+
+    Without a plan it is PyTorch's own, but for self-attention on a CPU, where only ours has a backward.
+    """
+    arguments = (query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options)
+    if has_torch_function((query, key, value)):
+        return handle_torch_function(flex_attention, (query, key, value), *arguments, return_aux=return_aux)
+    if isinstance(block_mask, Plan):
+        return split_flex(None, *arguments, return_aux=return_aux)
+    if query.is_cpu and query.shape[:1] + query.shape[2:] == key.shape[:1] + key.shape[2:]:
+        return split_flex(_ALONE, *arguments, return_aux=return_aux)
+    return pytorch.flex_attention(*arguments, return_aux=return_aux)  # type: ignore[arg-type]
+
+
+def split_flex(
+    split: Split | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: ScoreMod | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: FlexKernelOptions | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+) -> Tensor | tuple[Tensor, Tensor] | tuple[Tensor, AuxOutput]:
+    handle = handle_for(block_mask) if split is None else split.handle(block_mask)
+    check_tensors(handle, query, key, value, packed=False)
+    _check_heads(handle, query, key, enable_gqa)
+    if kernel_options:
+        fail(handle, NotImplementedError, "kernel_options are not supported: the plan picks the kernels")
+    if return_aux is not None and return_aux.max_scores:
+        fail(handle, NotImplementedError, "max_scores is not supported")
+    if return_aux is not None and return_lse:
+        fail(handle, ValueError, "give return_lse or return_aux, not both")
+    out, lse = attend(query, key, value, handle, scale, score_mod=score_mod)
+    if return_aux is not None:
+        return out, AuxOutput(lse=lse if return_aux.lse else None)
+    return (out, lse) if return_lse else out
+
+
+def _check_heads(handle: Tensor, query: Tensor, key: Tensor, enable_gqa: bool) -> None:
+    if not enable_gqa and query.size(1) != key.size(1):
+        fail(
+            handle,
+            ValueError,
+            f"query has {query.size(1)} heads and key {key.size(1)}, but enable_gqa is False",
+        )

@@ -1,0 +1,194 @@
+"""Which keys each query sees, in indices of the whole sequence."""
+
+import ctypes
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from ringspan import _library
+from ringspan._library import array, c, integer, integers
+from ringspan._mods import Blocks, MaskMod, mask_table, reads_row
+from ringspan._pattern import Pattern
+
+Integers = Iterable[int] | Tensor
+_UNCUT = (1 << 63) - 1
+
+
+class Slice(NamedTuple):
+    """Queries [q0, q1) by keys [k0, k1), cut to lo <= k - q <= hi. ALiBi's distance is k - q + offset."""
+
+    q0: int
+    q1: int
+    k0: int
+    k1: int
+    lo: int | None = None
+    hi: int | None = None
+    offset: int = 0
+
+
+class Mask:
+    """Packed documents of these lengths, which do not see each other. A mask never changes.
+
+    The settings combine, and all measure in positions.
+
+    Args:
+        sliding_window: counts the token itself, as in transformers. It is `window_size=(N - 1, 0)`.
+        window_size: keys with `-left <= k - q <= right`, as in FlashAttention. -1 is unbounded.
+        sink_tokens: so many leading tokens of a document are exempt from the window's left edge.
+        block: a query also sees the later tokens of its own block of this size.
+        prefixes: for each document, how many leading tokens all see each other.
+        parents: for each document, the earlier one that it continues (a shared prompt), or -1.
+    """
+
+    _rows: tuple[Pattern, ...]
+    _by_row: bool  # or else its one pattern serves any number of batch rows
+
+    def __init__(
+        self,
+        lengths: Integers | int,
+        causal: bool = True,
+        sliding_window: int | None = None,
+        window_size: tuple[int, int] | None = None,
+        *,
+        sink_tokens: int = 0,
+        block: int = 0,
+        prefixes: Integers | None = None,
+        parents: Integers | None = None,
+    ) -> None:
+        documents = integers("lengths", [lengths] if isinstance(lengths, int) else lengths)
+        if causal not in (True, False):
+            raise TypeError(f"causal must be True or False, not {causal!r}")
+        options = _library.MaskOptions(
+            ctypes.sizeof(_library.MaskOptions),
+            causal,
+            *_window(sliding_window, window_size),
+            integer("sink_tokens", sink_tokens),
+            integer("block", block),
+            _per_document("prefixes", prefixes, len(documents)),
+            _per_document("parents", parents, len(documents)),
+        )
+        arguments = array(ctypes.c_int64, documents), len(documents), ctypes.byref(options)
+        self._rows, self._by_row = (Pattern(c.rsp_mask_from_documents, *arguments),), False
+
+    @staticmethod
+    def from_cu_seqlens(cu_seqlens: Integers, **settings: Any) -> "Mask":
+        """From the documents' bounds, which start with 0. `settings` are those of `Mask`."""
+        bounds = integers("cu_seqlens", cu_seqlens)
+        if bounds[:1] != [0] or bounds != sorted(bounds):
+            raise ValueError("cu_seqlens must start with 0 and never fall")
+        return Mask([end - start for start, end in itertools.pairwise(bounds)], **settings)
+
+    @staticmethod
+    def from_position_ids(position_ids: Integers, **settings: Any) -> "Mask":
+        """From [tokens] or [batch, tokens]. A document starts wherever a position is not the last plus one."""
+        if isinstance(position_ids, Tensor) and position_ids.dim() == 2:
+            rows = [Mask.from_position_ids(row, **settings) for row in position_ids]
+            return rows[0] if len(rows) == 1 else Mask.stack(rows)
+        positions = torch.tensor(integers("position_ids", position_ids), dtype=torch.int64, device="cpu")
+        starts = (positions.diff() != 1).nonzero().flatten() + 1
+        mask = Mask.from_cu_seqlens([0, *starts.tolist(), len(positions)], **settings)
+        if settings.get("parents") is None:
+            mask._rows[0].positions = positions
+        return mask
+
+    @staticmethod
+    def from_slices(tokens: int, slices: Iterable[Slice | tuple[int | None, ...]]) -> "Mask":
+        """One document, in which queries see what the slices hold. Slices that share a pair are refused."""
+        made = []
+        for i, given in enumerate(slices):
+            q0, q1, k0, k1, lo, hi, offset = Slice(*given)  # type: ignore[arg-type]
+            sides = -_UNCUT if lo is None else lo, _UNCUT if hi is None else hi
+            made.append(_library.Slice(*integers(f"slices[{i}]", (q0, q1, k0, k1, *sides, offset))))
+        pattern = Pattern(
+            c.rsp_mask_from_slices, integer("tokens", tokens), array(_library.Slice, made), len(made)
+        )
+        pattern.has_offsets = any(part.offset for part in made)
+        return Mask._of([pattern], by_row=False)
+
+    @staticmethod
+    def from_mask_mod(
+        mask_mod: MaskMod, tokens: int, *, batch: int = 1, device: torch.device | str = "cpu"
+    ) -> "Mask":
+        """From FlexAttention's `mask_mod(b, h, q, k)`, asked about every pair. See `filter`."""
+        return Mask(integer("tokens", tokens), causal=False).filter(mask_mod, batch=batch, device=device)
+
+    @staticmethod
+    def from_block_mask(block_mask: BlockMask) -> "Mask":
+        """From a BlockMask of the whole sequence. Its mask_mod is asked about partial blocks alone."""
+        if not isinstance(block_mask, BlockMask):
+            raise TypeError(f"block_mask must be a BlockMask, not {type(block_mask).__name__}")
+        blocks = Blocks(block_mask)
+        rows = [
+            Mask.from_slices(blocks.tokens, blocks.rectangles(row))._rows[0].filter(blocks.table(row))
+            for row in range(len(blocks.full))
+        ]
+        return Mask._of(rows, blocks.by_row)
+
+    @staticmethod
+    def stack(masks: Sequence["Mask"]) -> "Mask":
+        """A mask for each row of a batch. They have the same number of tokens."""
+        if not masks or not all(isinstance(mask, Mask) for mask in masks):
+            raise TypeError("stack takes one Mask or more")
+        if len({mask.tokens for mask in masks}) > 1:
+            raise ValueError(f"the rows differ in length: {[mask.tokens for mask in masks]}")
+        return Mask._of([row for mask in masks for row in mask._rows], by_row=True)
+
+    def filter(self, mask_mod: MaskMod, *, batch: int = 1, device: torch.device | str = "cpu") -> "Mask":
+        """The pairs of this mask that `mask_mod(b, h, q, k)` keeps. It is asked here and never again.
+
+        Args:
+            batch: the number of rows, if the function reads `b`.
+            device: where the tensors lie that it reads.
+        """
+        if integer("batch", batch) < 1 or (self._by_row and batch not in (1, len(self._rows))):
+            raise ValueError(f"batch is {batch}, and the mask has {len(self._rows)} rows")
+        by_row = (self.tokens > 0 and reads_row(mask_mod, device)) or self._by_row
+        rows = self._rows * (batch if by_row and not self._by_row else 1)
+        return Mask._of([row.filter(mask_table(mask_mod, b, device)) for b, row in enumerate(rows)], by_row)
+
+    @property
+    def tokens(self) -> int:
+        return self._rows[0].tokens
+
+    @property
+    def pairs(self) -> int:
+        """How many pairs of a query and a key it lets through, in all of its rows."""
+        return sum(row.pairs for row in self._rows)
+
+    def __repr__(self) -> str:
+        return f"Mask({self.tokens} tokens, {self.pairs} pairs)"
+
+    def __deepcopy__(self, memo: object) -> "Mask":
+        return self
+
+    @staticmethod
+    def _of(rows: Sequence[Pattern], by_row: bool) -> "Mask":
+        mask = object.__new__(Mask)
+        mask._rows, mask._by_row = tuple(rows), by_row
+        return mask
+
+
+def _window(sliding_window: int | None, window_size: tuple[int, int] | None) -> list[int]:
+    if sliding_window is not None:
+        if window_size is not None:
+            raise ValueError("give sliding_window or window_size, not both")
+        if integer("sliding_window", sliding_window) < 1:
+            raise ValueError(f"sliding_window counts the token itself, so it cannot be {sliding_window}")
+        return [sliding_window - 1, 0]
+    sides = integers("window_size", (-1, -1) if window_size is None else window_size)
+    if len(sides) != 2:
+        raise ValueError(f"window_size is (left, right), not {window_size}")
+    return sides
+
+
+def _per_document(name: str, given: Integers | None, documents: int) -> Any:
+    if given is None:
+        return None
+    values = integers(name, given)
+    if len(values) != documents:
+        raise ValueError(f"{name} has {len(values)} entries for {documents} documents")
+    return array(ctypes.c_int64, values)

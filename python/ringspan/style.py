@@ -1,0 +1,128 @@
+"""Context parallelism as a style for PyTorch's `parallelize_module`."""
+
+import dis
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.attention.flex_attention as pytorch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ParallelStyle
+from torch.overrides import TorchFunctionMode
+
+from ringspan._peers import peers_of
+from ringspan._split import Split
+from ringspan.drop_in import flex_attention, split_flex, split_sdpa
+from ringspan.functional import fail
+from ringspan.plan import Plan
+
+
+class ContextParallel(ParallelStyle):
+    """For a module that is given shards of q, k and v, and calls `scaled_dot_product_attention` or
+    `flex_attention` on them.
+
+    The plan is the call's mask argument, or else `plan`. Without either, the shards are contiguous, in the
+    order of the ranks and of any lengths. `seq_dim` is the tokens' dimension in the module's first argument.
+    """
+
+    def __init__(self, seq_dim: int = 2, plan: Plan | None = None) -> None:
+        super().__init__()
+        if not (plan is None or isinstance(plan, Plan)):
+            raise TypeError(f"plan must be a ringspan.Plan, not {type(plan).__name__}")
+        self.seq_dim, self.plan = seq_dim, plan
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        peers = peers_of(device_mesh)
+        if self.plan is not None and self.plan._peers.members != peers.members:
+            raise ValueError("plan= is for other ranks than the mesh has")
+        if isinstance(module.forward, _SplitForward):
+            raise ValueError(f"this {type(module).__name__} is under ContextParallel already")
+        inner = flex_attention if _only_calls(module, pytorch.flex_attention) else module.forward
+        module.forward = _SplitForward(inner, Split(peers, self.plan), self.seq_dim)
+        return module
+
+
+class _SplitForward:
+    def __init__(self, inner: Callable[..., Any], split: Split, seq_dim: int) -> None:
+        self.inner, self.split, self.seq_dim = inner, split, seq_dim
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        reroute = _Reroute(self.split, None if first is None else first.size(self.seq_dim))
+        with reroute:
+            result = self.inner(*args, **kwargs)
+        if not reroute.has_attended:
+            fail(self.split.full, NotImplementedError, _UNSEEN)
+        return result
+
+
+_UNSEEN = (
+    "a module under ContextParallel must call scaled_dot_product_attention or ringspan.flex_attention; "
+    "PyTorch's flex_attention is replaced only if forward is `return flex_attention(*args, **kwargs)`"
+)
+
+
+class _Reroute(TorchFunctionMode):
+    """Lasts for one forward of one module, and so comes back by itself when that is recomputed."""
+
+    def __init__(self, split: Split, tokens: int | None) -> None:
+        super().__init__()
+        self.split, self.tokens, self.has_attended = split, tokens, False
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.ops.higher_order.flex_attention:
+            fail(self.split.full, NotImplementedError, _UNSEEN)
+        if (
+            function is not flex_attention
+            and function is not torch.nn.functional.scaled_dot_product_attention
+        ):
+            return function(*args, **kwargs)
+        query = args[0] if args else kwargs["query"]
+        if self.tokens is not None and query.dim() == 4 and query.size(2) != self.tokens:
+            message = (
+                f"the module's input has {self.tokens} at seq_dim, but it attends with {query.size(2)} tokens"
+            )
+            fail(self.split.full, ValueError, message)
+        self.has_attended = True
+        return (split_flex if function is flex_attention else split_sdpa)(self.split, *args, **kwargs)
+
+
+def _only_calls(module: nn.Module, function: Callable[..., Any]) -> bool:
+    """Whether forward is `return function(*args, **kwargs)`, with that function compiled or not.
+
+    PyTorch's flex_attention cannot be intercepted, so such a forward is replaced. Any other might add a scale
+    or a score_mod, which would be lost.
+    """
+    forward = getattr(module.forward, "__func__", None)
+    if forward is None or not inspect.isfunction(forward):
+        return False
+    names: list[str] = []
+    for instruction in dis.get_instructions(forward):
+        if instruction.opname.startswith("LOAD_") and instruction.opname != "LOAD_CONST":
+            names += instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+        elif instruction.opname not in _PASSING_ON:
+            return False
+    spec = inspect.getfullargspec(forward)
+    if len(spec.args) != 1 or len(names) < 3 or names[-2:] != [spec.varargs, spec.varkw]:
+        return False
+    scope = {**forward.__globals__, **inspect.getclosurevars(forward).nonlocals, spec.args[0]: module}
+    callee: Any = scope.get(names[0])
+    for name in names[1:-2]:
+        callee = getattr(callee, name, None)
+    return getattr(callee, "_torchdynamo_orig_callable", callee) is function
+
+
+_PASSING_ON = {
+    "RESUME",
+    "COPY_FREE_VARS",
+    "PUSH_NULL",
+    "BUILD_MAP",
+    "DICT_MERGE",
+    "CALL_FUNCTION_EX",
+    "RETURN_VALUE",
+}

@@ -1,0 +1,236 @@
+"""PyTorch's signatures, the style for parallelize_module, and torch.compile."""
+
+import copy
+import inspect
+import itertools
+
+import pytest
+import torch
+import torch.nn.attention.flex_attention as pytorch
+import torch.nn.functional as F
+from gloo_ranks import FULL
+from problems import Problem, check
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
+
+import ringspan
+from ringspan import ContextParallel, Mask, Plan
+
+LENGTHS = [140, 1, 36]
+DOCUMENT = torch.arange(3).repeat_interleave(torch.tensor(LENGTHS))
+
+
+def documents(b, h, q, k):
+    return (DOCUMENT[q] == DOCUMENT[k]) & (k <= q)
+
+
+def block_mask_of(mask_mod, tokens=177):
+    return create_block_mask(mask_mod, None, None, tokens, tokens, "cpu")
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+class PytorchsFlex(nn.Module):
+    def forward(self, *args, **kwargs):
+        return flex_attention(*args, **kwargs)
+
+
+def split(module, group, **settings):
+    return parallelize_module(module, DeviceMesh.from_group(group, "cpu"), ContextParallel(**settings))
+
+
+def uneven_runs(tokens, degree):
+    """Contiguous, and rank 1 has nothing."""
+    return [[run] for run in itertools.pairwise([0, 31, *range(31, 29 + degree), tokens])]
+
+
+def test_the_signatures_are_pytorchs():
+    def plain(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert plain(ringspan.flex_attention) == plain(pytorch.flex_attention)
+    kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    assert plain(ringspan.scaled_dot_product_attention) == [
+        (a.name, kinds[a.kwarg_only], a.default_value if a.has_default_value() else inspect.Parameter.empty)
+        for a in torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
+    ]
+
+
+@pytest.mark.parametrize("group", [2, 3, 4])
+def test_the_mask_argument_carries_the_plan(group):
+    problem = Problem.of(LENGTHS, batch=2, scores={"scale": 0.4})
+    options = {"scale": 0.4, "enable_gqa": True}
+    for sdpa in (ringspan.scaled_dot_product_attention, F.scaled_dot_product_attention):
+        check(problem, group, lambda q, k, v, plan: sdpa(q, k, v, attn_mask=plan, **options))  # noqa: B023
+        check(problem, group, lambda q, k, v, plan: sdpa(q, k, v, plan, 0.0, True, **options))  # noqa: B023
+
+    def flex(q, k, v, plan):
+        out, aux = ringspan.flex_attention(
+            q, k, v, block_mask=plan, return_aux=AuxRequest(lse=True), **options
+        )
+        return out, aux.lse
+
+    problem.mask, problem.lse_in_loss = Mask.from_mask_mod(documents, 177), True
+    check(problem, group, flex)
+    check(problem, group, lambda q, k, v, plan: ringspan.flex_attention(q, k, v, None, plan, 0.4, True, True))
+
+
+def test_without_a_plan_they_are_unsplit():
+    q, k, mask = torch.randn(2, 3, 5, 8), torch.randn(2, 3, 9, 8), torch.randn(5, 9)
+    assert torch.equal(
+        ringspan.scaled_dot_product_attention(q, k, k, mask), F.scaled_dot_product_attention(q, k, k, mask)
+    )
+    block_mask = block_mask_of(documents)
+    check(
+        Problem.of(LENGTHS),
+        None,
+        lambda q, k, v, _: ringspan.flex_attention(q, k, v, None, block_mask, None, True),
+    )
+
+
+@pytest.mark.parametrize("group", [2, 3, 4])
+def test_the_style_takes_the_plan_from_the_mask_argument_or_its_own(group):
+    problem, block_mask = Problem.of(LENGTHS), block_mask_of(documents)
+    plan = Plan(problem.mask, group)
+    for module, name in (
+        (Calls(F.scaled_dot_product_attention), "attn_mask"),
+        (Calls(ringspan.scaled_dot_product_attention), "attn_mask"),
+        (Calls(ringspan.flex_attention), "block_mask"),
+        (PytorchsFlex(), "block_mask"),
+        (Calls(torch.compile(flex_attention)), "block_mask"),
+    ):
+        without, with_plan = (
+            split(copy.deepcopy(module), group),
+            copy.deepcopy(split(module, group, plan=plan)),
+        )
+        check(problem, group, lambda q, k, v, plan: without(q, k, v, enable_gqa=True, **{name: plan}))  # noqa: B023
+        check(problem, group, lambda q, k, v, _: with_plan(q, k, v, enable_gqa=True))  # noqa: B023
+    check(problem, group, lambda q, k, v, _: with_plan(q, k, v, block_mask=block_mask, enable_gqa=True))
+
+
+@pytest.mark.parametrize("group", [2, 3, 4])
+def test_without_a_plan_the_shards_are_contiguous(group):
+    sdpa, flex = split(Calls(F.scaled_dot_product_attention), group), split(PytorchsFlex(), group)
+    for tokens, causal in itertools.product((50, 177), (False, True)):
+        problem = Problem.of(
+            [tokens], settings={"causal": causal}, plan={"layout": uneven_runs(tokens, group.size())}
+        )
+        check(problem, group, lambda q, k, v, _: sdpa(q, k, v, is_causal=causal, enable_gqa=True))  # noqa: B023
+    problem, block_mask = Problem.of(LENGTHS, plan=problem.plan), block_mask_of(documents)
+    distance = torch.arange(177)[:, None] - torch.arange(177)
+
+    def attend(q, k, v, _):
+        arguments = q, k, v, lambda score, b, h, q, k: score - (q - k) / 50, block_mask, None, True
+        return checkpoint(flex, *arguments, use_reentrant=False)
+
+    check(problem, group, attend, change=lambda scores: scores - distance / 50)
+
+
+@pytest.mark.parametrize("group", [3])
+def test_what_a_wrapper_adds_is_kept(group):
+    class Wrapper(nn.Module):
+        def forward(self, q, k, v):
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.1, enable_gqa=True)
+
+    problem = Problem.of([101], scores={"scale": 0.1})
+    module = split(Wrapper(), group, seq_dim=1, plan=Plan(problem.mask, group))
+    check(problem, group, lambda *qkv: module(*(x.transpose(1, 2) for x in qkv[:3])))
+
+
+@pytest.mark.parametrize("group", [2])
+def test_what_would_come_out_wrong_is_refused(group):
+    class AddsAScale(nn.Module):
+        def forward(self, *args, **kwargs):
+            return flex_attention(*args, scale=0.1, **kwargs)
+
+    x, learned = torch.ones(1, 2, 4, 16), torch.ones(8, requires_grad=True)
+    causal, full = Plan(Mask(8), group), Plan(Mask(8, causal=False), group)
+    sdpa, flex = (
+        split(Calls(f), group, plan=causal) for f in (F.scaled_dot_product_attention, flex_attention)
+    )
+    for attempt, phrase in (
+        (lambda: sdpa(x, x, x, full, is_causal=True), "lets queries see later keys"),
+        (lambda: sdpa(x, x, x, torch.ones(8, 8)), "a mask tensor cannot be split"),
+        (lambda: sdpa(x, x, x, Plan(Mask(4))), "for other ranks"),
+        (lambda: sdpa(x.repeat(1, 2, 1, 1), x, x), "enable_gqa is False"),
+        (
+            lambda: flex(x, x, x, block_mask=block_mask_of(lambda b, h, q, k: q <= k, 8)),
+            "that the mask of plan= lacks",
+        ),
+        (
+            lambda: flex(x, x, x, lambda s, b, h, q, k: s + learned[k]),
+            "softcap, alibi_slopes, bias and .* sinks",
+        ),
+        (lambda: flex(x, x, x, kernel_options={"BLOCK_M": 64}), "kernel_options"),
+        (lambda: flex(x, x, x, return_aux=AuxRequest(max_scores=True)), "max_scores"),
+        (
+            lambda: split(PytorchsFlex(), group)(x, x, x, block_mask=block_mask_of(documents, 4)),
+            "shards have 4 . 4",
+        ),
+        (lambda: split(Calls(lambda q, k, v: q @ k.mT @ v), group)(x, x, x), "must call"),
+        (lambda: split(AddsAScale(), group)(x, x, x), "must call"),
+        (lambda: split(AddsAScale(), group)(x, x, x, block_mask=causal), "ringspan.flex_attention"),
+        (lambda: split(Calls(F.scaled_dot_product_attention), group, seq_dim=1)(x, x, x), "2 at seq_dim"),
+        (lambda: split(sdpa, group), "already"),
+        (lambda: split(PytorchsFlex(), group, plan=Plan(Mask(8))), "for other ranks"),
+    ):
+        with pytest.raises((ValueError, NotImplementedError), match=phrase):
+            attempt()
+
+
+FACES = {
+    "attention": lambda group: lambda q, k, v, plan: ringspan.attention(q, k, v, plan[1], return_lse=True),
+    "flex backend": lambda group: lambda q, k, v, plan: ringspan.attention(q, k, v, plan, backend="flex"),
+    "sdpa": lambda group: lambda *given: ringspan.scaled_dot_product_attention(*given, enable_gqa=True),
+    "flex": lambda group: lambda q, k, v, plan: ringspan.flex_attention(q, k, v, None, plan, None, True),
+    "sdpa style": lambda group: (
+        lambda *given, module=split(Calls(F.scaled_dot_product_attention), group): module(
+            *given, enable_gqa=True
+        )  # noqa: B008
+    ),
+    "flex style": lambda group: (
+        lambda q, k, v, plan, module=split(PytorchsFlex(), group): module(q, k, v, None, plan, None, True)  # noqa: B008
+    ),
+}
+
+
+@pytest.mark.parametrize("group", [2])
+@pytest.mark.parametrize("face", FACES)
+def test_other_lengths_and_documents_compile_nothing(group, face):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("inductor" if FULL or face == "attention" else "aot_eager")
+    compiled = torch.compile(FACES[face](group), backend=counter, fullgraph=True)
+    for lengths in ([50, 31], [9, 1, 71], [133], [40, 22]):
+        check(Problem.of(lengths), group, compiled)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("group", [3])
+def test_shard_and_unshard_compile_once_too(group):
+    def step(x, plan):
+        x = plan.shard(x, 2) + plan.position_ids[:, None] / 50
+        return plan.unshard(checkpoint(ringspan.attention, x, x, x, plan, use_reentrant=False), 2)
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(step, backend=counter, fullgraph=True, dynamic=True)
+    for lengths in ([50, 31], [9, 1, 90], [40]):
+        plan, x = Plan(Mask(lengths), group), torch.randn(1, 2, sum(lengths), 8, requires_grad=True)
+        results = [
+            (out, *torch.autograd.grad(out.square().sum(), x))
+            for out in (f(x, plan) for f in (compiled, step))
+        ]
+        torch.testing.assert_close(*results)
+    assert counter.frame_count == 1

@@ -1,0 +1,96 @@
+"""The wheel, installed outside the checkout, with the example and the cluster check on it."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "wheel", *offline, "--wheel-dir", folder, REPOSITORY], check=True)
+    subprocess.run(
+        [*pip, "install", *offline, "--target", folder / "site", *folder.glob("*.whl")], check=True
+    )
+    return folder / "site"
+
+
+def launch(site, ranks, *arguments):
+    """As torchrun does, whose own store would listen on every interface."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False
+    )
+    env = {name: value for name, value in os.environ.items() if name != "RINGSPAN_LIBRARY"}
+    env |= {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(ranks)}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *arguments],
+            env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""},
+            cwd=site.parent,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(ranks)
+    ]
+    try:
+        printed = [process.communicate(timeout=600)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], printed[0]
+
+
+def test_one_typed_wheel_serves_every_python_and_needs_no_mpi_or_cuda(site):
+    (wheel,) = site.parent.glob("*.whl")
+    assert "-py3-none-linux_" in wheel.name
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "ringspan/py.typed" in names and all(name.startswith("ringspan") for name in names)
+    needed = subprocess.check_output(["readelf", "-d", site / "ringspan/libringspan_python.so"], text=True)
+    assert set(re.findall(r"NEEDED.*\[(?:lib)?([a-z]+)", needed)) <= {"c", "m", "pthread", "ld"}
+
+
+def test_the_llama_example_gives_the_unsplit_losses(site):
+    statuses, printed = launch(site, 3, REPOSITORY / "examples/llama3.py")
+    assert statuses == [0] * 3
+    lines = re.findall(r"(\w+) step \d: loss (\S+), unsplit (\S+)", printed)
+    assert [kind for kind, _, _ in lines] == ["sdpa"] * 3 + ["flex"] * 3
+    assert all(float(loss) == pytest.approx(float(unsplit), abs=1e-5) for _, loss, unsplit in lines)
+
+
+SMALL = ["--tokens-per-rank", "101", "--heads", "3", "--kv-heads", "1", "--dim", "8", "--repeats", "1"]
+
+
+def test_verify_passes_every_strategy(site):
+    statuses, printed = launch(site, 2, "-m", "ringspan.verify", *SMALL)
+    assert statuses == [0] * 2
+    assert re.findall(r"^(\w+) .* ok$", printed, re.M) == ["auto", "ring", "allgather", "alltoall", "hybrid"]
+    assert "PyTorch's own CP" in printed
+
+
+def test_verify_fails_if_one_ranks_keys_arrive_wrong(site):
+    spoil = """if True:
+        import sys, ringspan.verify, ringspan._peers
+        start = ringspan._peers.Group.start
+        def spoiled(self, transfers):
+            for transfer in transfers:
+                transfer.data.mul_(1.01 if transfer.sending and self.rank == 1 else 1)
+            return start(self, transfers)
+        ringspan._peers.Group.start = spoiled
+        sys.exit(ringspan.verify.main())
+    """
+    statuses, printed = launch(site, 2, "-c", spoil, *SMALL)
+    assert statuses == [1] * 2 and printed.count("WRONG") == 5
