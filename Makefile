@@ -3,12 +3,14 @@
 #   make            build/ringspan, the libraries and the example
 #   make demo       fine-tune SmolLM2-135M-Instruct on this project's own text, split over two ranks
 #   make test       a seeded sample of every kind of test; make test-full runs the whole sweeps
+#   make test-gpu   check and time the Python package on one card; it installs nothing. PYTHON= picks the interpreter
 #   make bench      measure beside the peers and rewrite docs/performance.md; ONLY="attention ..." picks parts
 #   make format     apply the formatters
 
 MAKEFLAGS += --no-print-directory
 JOBS ?= $(shell nproc)
 VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ringspan/venv
+PYTHON ?= $(if $(wildcard $(VENV)/bin/python),$(VENV)/bin/python,python3)
 DEMO_OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
 
 C_FILES = $(shell find include src app tests bench examples -name '*.[ch]')
@@ -20,8 +22,8 @@ CHECKED = -DRINGSPAN_TESTS=ON -DRINGSPAN_WERROR=ON
 cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $2 >/dev/null && \
 	MAKEFLAGS=-s cmake --build $1 -j $(JOBS) $(if $3,--target $3)
 
-.PHONY: all demo test test-full checked-build lint test-c test-python test-address test-thread test-emulated \
-	test-qemu bench format clean
+.PHONY: all demo test test-full checked-build lint test-c test-python test-package test-address test-thread \
+	test-emulated test-qemu test-gpu bench format clean
 
 all:
 	@scripts/install-packages build
@@ -38,7 +40,7 @@ test:
 	@scripts/install-packages test
 	@scripts/install-python $(VENV)
 	@$(MAKE) checked-build
-	@$(MAKE) -j 2 --output-sync=target test-python lint test-address test-c test-thread test-emulated test-qemu
+	@$(MAKE) -j 2 --output-sync=target test-python test-package lint test-address test-c test-thread test-emulated test-qemu
 	@echo "ringspan: all tests passed" >&2
 
 test-full:
@@ -60,7 +62,10 @@ test-c:
 	$(CTEST) --test-dir build
 
 test-python:
-	$(PYTEST)
+	$(PYTEST) tests/python
+
+test-package:
+	$(PYTEST) tests/package
 
 # Open MPI leaks by design, so the sanitized builds leave it out.
 SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF
@@ -68,19 +73,19 @@ SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRING
 test-address:
 	$(call cmake,build/address,$(SANITIZED) -DRINGSPAN_SWEEP=150 -DRINGSPAN_SANITIZE='address$(comma)undefined')
 	$(CTEST) --test-dir build/address -E peer_shapes
-	RINGSPAN_BUILD=build/address $(PYTEST) -m sanitized -k 'not mpi'
+	RINGSPAN_BUILD=build/address $(PYTEST) tests/python -m sanitized -k 'not mpi'
 
 # ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
 test-thread:
 	$(call cmake,build/thread,$(SANITIZED) -DRINGSPAN_SWEEP=40 -DRINGSPAN_SANITIZE=thread,sweep test_group ringspan_program)
 	setarch -R $(CTEST) --test-dir build/thread -R 'sweep|group'
-	RINGSPAN_BUILD=build/thread setarch -R $(PYTEST) -k 'must_not_change and not mpi'
+	RINGSPAN_BUILD=build/thread setarch -R $(PYTEST) tests/python -k 'must_not_change and not mpi'
 
 # Every instruction set through SIMDe, whatever this processor has: the library's kernels and the model's.
 test-emulated:
 	$(call cmake,build/emulated,$(CHECKED) -DRINGSPAN_MPI=OFF -DRINGSPAN_EMULATE=ON,sweep ringspan_program)
 	build/emulated/sweep 80
-	RINGSPAN_BUILD=build/emulated RINGSPAN_TEST_ISAS='avx512 avx2 neon' $(PYTEST) -k every_instruction_set
+	RINGSPAN_BUILD=build/emulated RINGSPAN_TEST_ISAS='avx512 avx2 neon' $(PYTEST) tests/python -k every_instruction_set
 
 # Real NEON code, and the choice at run time on a processor without AVX.
 test-qemu:
@@ -91,13 +96,23 @@ ifeq ($(shell uname -m),x86_64)
 	qemu-x86_64 -cpu Nehalem build/sweep 4
 endif
 
+# $(call with_package,FOLDER): lets Python import the package from the checkout, on that build.
+with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
+
+# Ranks are threads, which share the card.
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("ringspan: PyTorch finds no GPU")'
+	$(call cmake,build/gpu,-DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF,ringspan_python)
+	RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda $(PYTHON) -m pytest -q tests/package/test_backends.py
+	$(call with_package,build/gpu) $(PYTHON) bench/gpu.py
+
 # Variables that tie OpenBLAS to an older processor would weaken that peer.
 bench:
 	@scripts/install-packages bench
 	@scripts/install-python $(VENV)
 	@$(MAKE) checked-build
 	$(call cmake,build/mpich,$(CHECKED) -DRINGSPAN_MPI=ON -DMPI_EXECUTABLE_SUFFIX=.mpich,bench_native)
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(VENV)/bin/python bench/run.py $(ONLY)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(call with_package,build) $(VENV)/bin/python bench/run.py $(ONLY)
 
 format:
 	@clang-format -i $(C_FILES)

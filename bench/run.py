@@ -10,6 +10,7 @@ from pathlib import Path
 import matplotlib
 import matplotlib.pyplot as plt
 import memory
+import package
 import planning
 import products
 import scaling
@@ -22,6 +23,7 @@ import attention
 PAGE = REPOSITORY / "docs/performance.md"
 PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "attention": attention.run,
+    "package": package.run,
     "scaling": scaling.run,
     "products": products.run,
     "training": training.run,

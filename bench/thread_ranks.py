@@ -1,5 +1,5 @@
-"""Ranks as threads of one process, with copies between them. NCCL refuses two ranks on one card, and this lets
-one card run every strategy. All threads use one stream, so the host's order is the card's."""
+"""Ranks as threads of one process, with copies between them. NCCL refuses two ranks on one card, and this
+lets one card run every strategy. All threads use one stream, so the host's order is the card's."""
 
 import queue
 from collections.abc import Callable, Sequence

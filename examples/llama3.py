@@ -88,7 +88,7 @@ class Transformer(nn.Module):
 
 
 def batch_of(lengths: list[int]) -> tuple[Tensor, Tensor, Tensor, Any]:
-    """Tokens, their targets, their positions, and the mask_mod. Targets are shifted before anything is split."""
+    """Tokens, targets, positions and the mask_mod. Targets are shifted before anything is split."""
     positions = torch.cat([torch.arange(length) for length in lengths])
     document = (positions == 0).cumsum(0)
     tokens = torch.randint(VOCABULARY // 8, (1, len(positions)))

@@ -1,4 +1,4 @@
-"""One direction of one attention call: each rank checks and allocates, all agree, and only then do they run."""
+"""One direction of one call: each rank checks and allocates, all agree, and only then do they run."""
 
 from dataclasses import dataclass
 
@@ -49,7 +49,7 @@ def _shape_of(layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Shape:
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.size(2) != own:
             raise ValueError(
-                f"{name} has {x.size(2)} tokens, but this rank holds {own} of the mask's {layer.mask.tokens}; "
+                f"{name} has {x.size(2)} tokens, but this rank holds {own} of {layer.mask.tokens}; "
                 "pass what plan.shard gives, as [batch, heads, tokens, dim] or [tokens, heads, dim]"
             )
     for what, sizes in (
@@ -92,18 +92,17 @@ def run(source: Source, settings: Settings, given: dict[Place, Tensor]) -> tuple
         "the backend": backend.name,
     }
     seeds, lse_gradients = zip(*agree(layer.peers, facts, (scores.seed, Place.D_LSE in given)), strict=True)
-    with torch.autocast(q.device.type, enabled=False):
-        for row, steps in enumerate(passes):
-            job = Job(
-                steps,
-                row,
-                {place: x[row] for place, x in tensors.items()},
-                workspace,
-                scores.of_row(row, batch, shape.heads, tokens, seeds[0]),
-                results[3][row] if backward and scores.sinks is not None else None,
-                any(lse_gradients),
-            )
-            interpret(job, backend.start(job), layer.peers)
+    for row, steps in enumerate(passes):
+        job = Job(
+            steps,
+            row,
+            {place: x[row] for place, x in tensors.items()},
+            workspace,
+            scores.of_row(row, batch, shape.heads, tokens, seeds[0]),
+            results[3][row] if backward and scores.sinks is not None else None,
+            any(lse_gradients),
+        )
+        interpret(job, backend.start(job), layer.peers)
     return results
 
 

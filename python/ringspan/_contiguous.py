@@ -1,4 +1,4 @@
-"""Attention on shards that nobody planned: they are contiguous, and their lengths are known only at the call."""
+"""Shards that nobody planned: they are contiguous, and their lengths are known only at the call."""
 
 import functools
 import itertools

@@ -21,9 +21,10 @@ _TYPICAL_SHAPE = _library.Shape(32, 8, 128, 128, _library.TYPES.index(torch.bflo
 
 def indices_of(runs: Sequence[Sequence[int]]) -> Tensor:
     """The numbers in some [start, end), one run after the other."""
+    count = sum(end - start for start, end in runs)
     starts, ends = torch.tensor(runs, dtype=torch.int64, device="cpu").view(-1, 2).T
-    shifts: Tensor = (ends - (ends - starts).cumsum(0)).repeat_interleave(ends - starts)
-    return torch.arange(len(shifts), device="cpu") + shifts
+    shifts: Tensor = (ends - (ends - starts).cumsum(0)).repeat_interleave(ends - starts, output_size=count)
+    return torch.arange(count, device="cpu") + shifts
 
 
 class Layout(Owned):

@@ -1,11 +1,13 @@
 """Evaluates FlexAttention's `mask_mod` and `score_mod`, which are written for one pair, on many at once."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention.flex_attention import BlockMask
+from torch.utils._pytree import tree_leaves
 
 from ringspan._pattern import Table
 
@@ -31,27 +33,33 @@ def mask_table(mask_mod: MaskMod, row: int, device: torch.device | str) -> Table
     return table
 
 
+class _Watched(Tensor):
+    """An index that notes whether its value is used. and_masks and or_masks only borrow its device."""
+
+    is_read = False
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (Tensor.new_ones, Tensor.new_zeros) and function.__name__ != "__get__":
+            for argument in tree_leaves((args, kwargs)):
+                if isinstance(argument, _Watched):
+                    argument.is_read = True
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+
 def reads_row(mask_mod: MaskMod, device: torch.device | str) -> bool:
-    """Whether the result is computed from the batch index. One from the head's index is refused."""
+    """Whether it reads the batch index. One that reads the head's index is refused."""
     zero = torch.zeros((), dtype=torch.int64, device=device)
-
-    def reads(argument: int) -> bool:
-        arguments = [zero[None] if i == argument else zero for i in range(4)]
-        try:
-            torch.vmap(mask_mod, tuple(0 if i == argument else None for i in range(4)), None)(*arguments)
-        except ValueError:  # vmap found that the result varies
-            return True
-        return False
-
-    with TransformGetItemToIndex():
-        if not isinstance(mask_mod(zero, zero, zero, zero), Tensor):
-            raise TypeError("a mask_mod must return a tensor of bools")
-        if reads(1):
-            raise NotImplementedError(
-                "this mask_mod reads the head's index, but all heads of a call are under one mask; "
-                "give Plan a mask for each kind of head, and attend once for each"
-            )
-        return reads(0)
+    row, head = zero.as_subclass(_Watched), zero.as_subclass(_Watched)
+    if not isinstance(mask_mod(row, head, zero, zero), Tensor):
+        raise TypeError("a mask_mod must return a tensor of bools")
+    if head.is_read:
+        raise NotImplementedError(
+            "this mask_mod reads the head's index, but all heads of a call are under one mask; "
+            "give Plan a mask for each kind of head, and attend once for each"
+        )
+    return row.is_read
 
 
 def modify_scores(

@@ -6,7 +6,7 @@ import functools
 import torch
 
 from ringspan._backends import Backend
-from ringspan._backends.calls import autograd
+from ringspan._backends.calls import autograd, ordinary_dispatch
 from ringspan._interpreter import Job, interpret
 from ringspan._layer import plan_options
 from ringspan._layout import Layout
@@ -25,7 +25,8 @@ _WINDOWS = [Slice(100, 150, 80, 140, lo=-25, hi=-3), Slice(75, 95, 10, 30, lo=-6
 
 def self_check(backend: Backend, device: torch.device, shape: Shape) -> None:
     if backend.name != "cpu":  # ours, which the tests cover on every instruction set
-        _compare(backend, device, shape._replace(heads=4, kv_heads=2))
+        with torch.inference_mode(False), ordinary_dispatch():
+            _compare(backend, device, shape._replace(heads=4, kv_heads=2))
 
 
 @functools.cache
@@ -38,17 +39,11 @@ def _compare(backend: Backend, device: torch.device, shape: Shape) -> None:
 
     given = [draw(4, shape.dim), draw(2, shape.dim), draw(2, shape.value_dim), draw(4, shape.value_dim)]
     scale = 0.7 / shape.dim**0.5  # not the kernels' default
-    with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False):
-        expected = _expected(slices, scale, *given)
-        got = _computed(backend, shape, slices, scale, [x.to(device) for x in given], expected)
+    expected = _expected(slices, scale, *given)
+    computed = _computed(backend, shape, slices, scale, [x.to(device) for x in given], expected)
     for place, want in expected.items():
-        error = float(
-            (got[place].cpu() - want)
-            .nan_to_num(torch.inf)
-            .masked_fill(got[place].cpu() == want, 0)
-            .abs()
-            .max()
-        )
+        got = computed[place].cpu()
+        error = float((got - want).masked_fill(got == want, 0).abs().max())
         if not error <= 0.04 * float(want.nan_to_num(neginf=0).abs().max()):
             raise RuntimeError(
                 f"backend {backend.name!r} fails its self-check on {device} with {shape.dtype} and PyTorch "

@@ -1,12 +1,13 @@
 """PyTorch's two attention functions with its signatures. The mask argument carries the plan."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.attention.flex_attention as pytorch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, FlexKernelOptions
-from torch.overrides import handle_torch_function, has_torch_function
+from torch.overrides import TorchFunctionMode
 
 from ringspan._mods import ScoreMod
 from ringspan._peers import Peers
@@ -75,8 +76,10 @@ def flex_attention(
     Without a plan it is PyTorch's own, but for self-attention on a CPU, where only ours has a backward.
     """
     arguments = (query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options)
-    if has_torch_function((query, key, value)):
-        return handle_torch_function(flex_attention, (query, key, value), *arguments, return_aux=return_aux)
+    for depth in reversed(range(torch._C._len_torch_function_stack())):
+        mode = torch._C._get_function_stack_at(depth)
+        if isinstance(mode, Reroute):
+            return split_flex(mode.split_for(query), *arguments, return_aux=return_aux)
     if isinstance(block_mask, Plan):
         return split_flex(None, *arguments, return_aux=return_aux)
     if query.is_cpu and query.shape[:1] + query.shape[2:] == key.shape[:1] + key.shape[2:]:
@@ -111,6 +114,43 @@ def split_flex(
     if return_aux is not None:
         return out, AuxOutput(lse=lse if return_aux.lse else None)
     return (out, lse) if return_lse else out
+
+
+class Reroute(TorchFunctionMode):
+    """Sends both functions to `split`. It lasts for one forward of one module, and so comes back by itself
+    when that is recomputed."""
+
+    def __init__(self, split: Split, tokens: int | None) -> None:
+        super().__init__()
+        self.split, self.tokens, self.has_attended = split, tokens, False
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            return split_sdpa(self.split_for(args[0] if args else kwargs["query"]), *args, **kwargs)
+        if function is torch.ops.higher_order.flex_attention:
+            self.refuse()
+        return function(*args, **kwargs)
+
+    def split_for(self, query: Tensor) -> Split:
+        if self.tokens is not None and query.dim() == 4 and query.size(2) != self.tokens:
+            message = (
+                f"the module's input has {self.tokens} at seq_dim, but it attends with {query.size(2)} tokens"
+            )
+            fail(self.split.full, ValueError, message)
+        self.has_attended = True
+        return self.split
+
+    def refuse(self) -> NoReturn:
+        fail(
+            self.split.full,
+            NotImplementedError,
+            "a module under ContextParallel must call scaled_dot_product_attention or "
+            "ringspan.flex_attention; PyTorch's flex_attention is replaced only if forward is "
+            "`return flex_attention(*args, **kwargs)`",
+        )
 
 
 def _check_heads(handle: Tensor, query: Tensor, key: Tensor, enable_gqa: bool) -> None:

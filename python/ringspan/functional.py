@@ -108,6 +108,8 @@ def handle_for(plan: Plan) -> Tensor:
 
 def fail(handle: Tensor, kind: type[Exception], message: str) -> NoReturn:
     """Raises on all ranks, for what is found before the operator."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break(msg=message)  # under fullgraph, this is the error that shows
     raise _shared_error(handle, kind, message)
 
 
@@ -141,7 +143,7 @@ def attend(
     must_be_causal: bool = False,
     score_mod: ScoreMod | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """What all three faces share. torch.compile traces it, so it reads nothing that changes with the batch."""
+    """All calls end here. torch.compile traces it, so it reads nothing that changes with the batch."""
     for name, number in (("scale", scale), ("softcap", softcap), ("dropout_p", dropout_p)):
         if not (number is None or isinstance(number, (int, float))):
             fail(handle, TypeError, f"{name} must be a number, not {type(number).__name__}")
@@ -181,8 +183,8 @@ def _with_score_mod(score_mod: ScoreMod, *arguments: Tensor) -> tuple[Tensor, Te
         index = torch.zeros(1, dtype=torch.int32, device=q.device)
         if modify_scores(score_mod, torch.zeros(1, 1, 1, device=q.device), index, index, index).requires_grad:
             raise NotImplementedError(
-                "this score_mod reads a tensor that needs a gradient, and cannot give it one; detach it, or see "
-                "the built-in scale, softcap, alibi_slopes, bias and (learned) sinks of ringspan.attention"
+                "this score_mod reads a tensor that needs a gradient, and cannot give it one; detach it, or "
+                "see ringspan.attention's own scale, softcap, alibi_slopes, bias and (learned) sinks"
             )
     except Exception as error:
         refuse(source_of(handle).peers, error)

@@ -84,7 +84,7 @@ class Mask:
 
     @staticmethod
     def from_position_ids(position_ids: Integers, **settings: Any) -> "Mask":
-        """From [tokens] or [batch, tokens]. A document starts wherever a position is not the last plus one."""
+        """From [tokens] or [batch, tokens]. A document starts where a position is not the last plus one."""
         if isinstance(position_ids, Tensor) and position_ids.dim() == 2:
             rows = [Mask.from_position_ids(row, **settings) for row in position_ids]
             return rows[0] if len(rows) == 1 else Mask.stack(rows)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -111,6 +111,11 @@ class Plan:
     __iter__ = None
 
     @property
+    def BLOCK_SIZE(self) -> NoReturn:
+        """The first thing that PyTorch's flex_attention asks of a mask."""
+        raise AttributeError("PyTorch's flex_attention cannot take a Plan; call ringspan.flex_attention")
+
+    @property
     def rank(self) -> int:
         return self._peers.rank
 
@@ -124,7 +129,7 @@ class Plan:
         return copy.deepcopy(self._layer.layout.runs)
 
     def __repr__(self) -> str:
-        return f"Plan({len(self.indices)} of {self._layer.mask.tokens} tokens on rank {self.rank} of {self.degree})"
+        return f"Plan({self._layer.mask}, {len(self.indices)} tokens on rank {self.rank} of {self.degree})"
 
     def __deepcopy__(self, memo: object) -> "Plan":
         return self
@@ -142,7 +147,8 @@ class Plan:
 
         if function is torch.nn.functional.scaled_dot_product_attention:
             return split_sdpa(None, *args, **(kwargs or {}))
-        return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():  # torch.compile asks about checkpoint, for one
+            return function(*args, **kwargs or {})
 
     def _take(self, layer: Layer) -> None:
         self._layer, self._handle, self._is_one_layer = layer, handle_of(layer), True

@@ -2,20 +2,17 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.attention.flex_attention as pytorch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
-from torch.overrides import TorchFunctionMode
 
 from ringspan._peers import peers_of
 from ringspan._split import Split
-from ringspan.drop_in import flex_attention, split_flex, split_sdpa
-from ringspan.functional import fail
+from ringspan.drop_in import Reroute, flex_attention
 from ringspan.plan import Plan
 
 
@@ -50,46 +47,12 @@ class _SplitForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        reroute = _Reroute(self.split, None if first is None else first.size(self.seq_dim))
+        reroute = Reroute(self.split, None if first is None else first.size(self.seq_dim))
         with reroute:
             result = self.inner(*args, **kwargs)
         if not reroute.has_attended:
-            fail(self.split.full, NotImplementedError, _UNSEEN)
+            reroute.refuse()
         return result
-
-
-_UNSEEN = (
-    "a module under ContextParallel must call scaled_dot_product_attention or ringspan.flex_attention; "
-    "PyTorch's flex_attention is replaced only if forward is `return flex_attention(*args, **kwargs)`"
-)
-
-
-class _Reroute(TorchFunctionMode):
-    """Lasts for one forward of one module, and so comes back by itself when that is recomputed."""
-
-    def __init__(self, split: Split, tokens: int | None) -> None:
-        super().__init__()
-        self.split, self.tokens, self.has_attended = split, tokens, False
-
-    def __torch_function__(
-        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function is torch.ops.higher_order.flex_attention:
-            fail(self.split.full, NotImplementedError, _UNSEEN)
-        if (
-            function is not flex_attention
-            and function is not torch.nn.functional.scaled_dot_product_attention
-        ):
-            return function(*args, **kwargs)
-        query = args[0] if args else kwargs["query"]
-        if self.tokens is not None and query.dim() == 4 and query.size(2) != self.tokens:
-            message = (
-                f"the module's input has {self.tokens} at seq_dim, but it attends with {query.size(2)} tokens"
-            )
-            fail(self.split.full, ValueError, message)
-        self.has_attended = True
-        return (split_flex if function is flex_attention else split_sdpa)(self.split, *args, **kwargs)
 
 
 def _only_calls(module: nn.Module, function: Callable[..., Any]) -> bool:

@@ -125,7 +125,7 @@ class Check:
         return max(errors)
 
     def costs(self, run: Callable[[], object]) -> str:
-        """The slowest rank's median time, all ranks' speed together, and the most memory that one allocates."""
+        """The slowest rank's median time, all ranks' speed together, and the largest rank's memory."""
         seconds = []
         for _ in range(self.options.repeats):
             self.largest(0)

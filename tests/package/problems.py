@@ -102,7 +102,7 @@ def draw_problem(seed, degree, masks=MASKS, scores=SCORES, dtypes=(torch.float32
 
 
 def check(p, group, attend=None, device="cpu", change=None, **options):
-    """Compares this rank's output, log-sum-exp and gradients with the reference. Returns the sinks' two gradients.
+    """Compares this rank's results and gradients with the reference. Returns both gradients of the sinks.
 
     `attend(q, k, v, plan)` stands in for ringspan.attention, and may return the output alone.
     """

@@ -4,6 +4,7 @@ stand-ins take the place of the CUDA kernels."""
 import contextlib
 import os
 
+import gpu
 import pytest
 import stand_ins
 import torch
@@ -163,3 +164,12 @@ def test_what_a_backend_lacks_is_refused_by_name(backend, mask, options, phrase)
     x = torch.ones(9, 1, 8, dtype=torch.bfloat16, device=DEVICE)
     with pytest.raises(NotImplementedError, match=f"'{backend}' lacks {phrase}"):
         ringspan.attention(x, x, x, Plan(mask), backend=backend, **options)
+
+
+@without_a_card
+def test_the_gpu_benchmark_checks_and_times_every_case(capsys, monkeypatch):
+    monkeypatch.setattr(
+        gpu, "alternate", lambda contenders, rounds: {name: run()[0] for name, run in contenders.items()}
+    )
+    gpu.main(["--tokens", "16", "--degree", "2", "--device", "cpu"])
+    assert capsys.readouterr().out.count(" ms | ") == 2 * len(gpu.CASES)

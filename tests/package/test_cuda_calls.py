@@ -1,9 +1,10 @@
-"""What can be seen of the CUDA path without a card: the choice of a backend, and its calls on fake tensors."""
+"""The CUDA path without a card: the choice of a backend, and its calls on fake tensors."""
 
 import pytest
 import torch
 import unsplit
-from torch._subclasses.fake_tensor import FakeTensorMode
+from gloo_ranks import FULL
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -12,7 +13,7 @@ from ringspan._backends import flex
 from ringspan._interpreter import Job
 from ringspan._peers import Peers
 from ringspan._scores import Scores
-from ringspan._steps import Kind, Place, Shape
+from ringspan._steps import Kind, Pass, Place, Shape
 
 CUDA = torch.device("cuda", 0)
 LLAMA = Shape(32, 8, 128, 128, torch.bfloat16)
@@ -55,7 +56,7 @@ def test_the_default_picks_by_what_the_call_needs(mask, shape, scores, expected)
 
 
 def test_dropout_on_a_card_is_refused_by_name():
-    with pytest.raises(NotImplementedError, match="'cudnn' lacks dropout_p; .*'flex' lacks dropout_p"):
+    with pytest.raises(NotImplementedError, match=r"'cudnn' lacks dropout_p; .*'flex' lacks dropout_p"):
         _backends.choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0, dropout=0.1))
 
 
@@ -94,45 +95,56 @@ def test_the_cuda_operators_take_our_calls(monkeypatch, backend, mask, operator,
     assert (dq.shape, dk.shape, dq.device) == (q.shape, k.shape, CUDA)
 
 
-def one_stage(mask, scores):
-    steps = Plan(mask, layout=[[(350, 700), (0, 350)]])._layer.passes_for(
-        1, Shape(4, 2, 16, 16, torch.float32), False
-    )[0]
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_takes_our_forward_call_on_cuda_tensors(monkeypatch):
+    """Its backward is autograd's, which needs a device."""
+    read_grid = Pass.grid
+
+    def real_grid(steps, step):
+        with unset_fake_temporarily():
+            return read_grid(steps, step)
+
+    monkeypatch.setattr(_call, "self_check", lambda *arguments: None)
+    monkeypatch.setattr(Pass, "grid", real_grid)
+    monkeypatch.setattr(flex, "compiled", lambda: flex_attention)
+    plan = Plan(PREDICATE, MutePeers(), "alltoall", "contiguous")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        q = torch.empty(1, 6, len(plan.indices), 64, dtype=torch.bfloat16, device=CUDA)
+        settings = _call.Settings(Scores(0.1, softcap=3.0), "flex")
+        out, _ = _call.run(plan._layer, settings, dict.fromkeys((Place.Q, Place.K, Place.V), q))
+    assert (out.shape, out.device) == (q.shape, CUDA)
+
+
+@pytest.fixture
+def flex_stage():
+    """A call as a card would get it, of a rank that holds the second half of the sequence before the first."""
+    q, k, v = torch.randn(1, 4, 700, 16), torch.randn(1, 2, 700, 16), torch.randn(1, 2, 700, 16)
+    scores = {"softcap": 2.0, "alibi_slopes": torch.rand(4) / 9, "bias": torch.randn(4, 700, 700)}
+    index = torch.arange(700)
+    visible = (index <= index[:, None]) & ((index[:, None] - index < 300) | (index % 9 == 0))
+    expected = unsplit.attend(q.double(), k.double(), v.double(), visible, index, 0.3, **scores)
+
+    layer = Plan(PREDICATE, layout=[[(350, 700), (0, 350)]])._layer
+    (steps,) = layer.passes_for(1, Shape(4, 2, 16, 16, torch.float32), backward=False)
     (step,) = (step for step in steps.steps if step.kind == Kind.ATTEND)
-    stage = flex.Stage(steps, step, torch.device("cpu"))
-    return flex.Flex(stage, torch.device("cpu")), Job(steps, 0, {}, None, scores, None, False)
+    call = flex.Flex(flex.Stage(steps, step, q.device), q.device)
+    job = Job(steps, 0, {}, None, Scores(0.3, **scores), None, False)
+    return call, job, [x.roll(350, 2) for x in (q, k, v)], [x.roll(350, 2) for x in expected]
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_pytorchs_flex_attention_gives_the_reference_on_our_block_mask_and_score_mod(monkeypatch):
-    q, k, v = torch.randn(1, 4, 700, 16), torch.randn(1, 2, 700, 16), torch.randn(1, 2, 700, 16)
-    scores = {"softcap": 2.0, "alibi_slopes": torch.rand(4) / 9, "bias": torch.randn(4, 700, 700)}
-    call, job = one_stage(PREDICATE, Scores(0.3, **scores))
-    index = torch.arange(700)
-    visible = (index <= index[:, None]) & ((index[:, None] - index < 300) | (index % 9 == 0))
-    expected = [
-        x.roll(350, 2)
-        for x in unsplit.attend(q.double(), k.double(), v.double(), visible, index, 0.3, **scores)
-    ]
-    q, k, v = (x.roll(350, 2) for x in (q, k, v))
-
-    # Uncompiled it gives a log-sum-exp on a CPU, but reads only the mask_mod.
+def test_uncompiled_flex_attention_gives_the_reference_on_our_call(monkeypatch, flex_stage):
+    call, job, inputs, expected = flex_stage
     monkeypatch.setattr(flex, "compiled", lambda: flex_attention)
-    for name, got, want in zip(
-        ("out", "lse"), call.forward(job, *(x[0].transpose(0, 1) for x in (q, k, v))), expected, strict=True
-    ):
+    results = call.forward(job, *(x[0].transpose(0, 1) for x in inputs))
+    for name, got, want in zip(("out", "lse"), results, expected, strict=True):
         unsplit.assert_close(name, got.transpose(0, 1)[None], want, 1e-5)
 
-    # The lists are read here as its kernel reads them.
-    cells = (
-        torch.nn.functional.pad(visible.roll((350, 350), (0, 1)), (0, 68, 0, 68))
-        .view(6, 128, 6, 128)
-        .sum((1, 3))
-    )
-    for counts, columns, wanted in (
-        (call.block_mask.kv_num_blocks, call.block_mask.kv_indices, (cells > 0) & (cells < 128**2)),
-        (call.block_mask.full_kv_num_blocks, call.block_mask.full_kv_indices, cells == 128**2),
-    ):
-        assert wanted.any()
-        listed = [row[:count].tolist() for count, row in zip(counts[0, 0], columns[0, 0], strict=True)]
-        assert listed == [row.nonzero().flatten().tolist() for row in wanted]
+
+@pytest.mark.skipif(not FULL, reason="compiling takes half a minute")
+def test_compiled_flex_attention_gives_the_reference_on_our_block_mask(flex_stage):
+    """Only compiled does it read the lists of blocks. On a CPU it then gives no log-sum-exp."""
+    call, job, inputs, expected = flex_stage
+    out = flex.compiled()(*inputs, call.stage.score_mod(job), call.block_mask, 0.3, enable_gqa=True)
+    assert call.block_mask.full_kv_num_blocks.any()
+    unsplit.assert_close("out", out, expected[0], 1e-5)

@@ -1,6 +1,7 @@
 """PyTorch's signatures, the style for parallelize_module, and torch.compile."""
 
 import copy
+import functools
 import inspect
 import itertools
 
@@ -186,23 +187,17 @@ def test_what_would_come_out_wrong_is_refused(group):
         (lambda: split(sdpa, group), "already"),
         (lambda: split(PytorchsFlex(), group, plan=Plan(Mask(8))), "for other ranks"),
     ):
-        with pytest.raises((ValueError, NotImplementedError), match=phrase):
+        with pytest.raises((ValueError, RuntimeError, AttributeError), match=phrase):
             attempt()
 
 
 FACES = {
-    "attention": lambda group: lambda q, k, v, plan: ringspan.attention(q, k, v, plan[1], return_lse=True),
-    "flex backend": lambda group: lambda q, k, v, plan: ringspan.attention(q, k, v, plan, backend="flex"),
-    "sdpa": lambda group: lambda *given: ringspan.scaled_dot_product_attention(*given, enable_gqa=True),
-    "flex": lambda group: lambda q, k, v, plan: ringspan.flex_attention(q, k, v, None, plan, None, True),
-    "sdpa style": lambda group: (
-        lambda *given, module=split(Calls(F.scaled_dot_product_attention), group): module(
-            *given, enable_gqa=True
-        )  # noqa: B008
-    ),
-    "flex style": lambda group: (
-        lambda q, k, v, plan, module=split(PytorchsFlex(), group): module(q, k, v, None, plan, None, True)  # noqa: B008
-    ),
+    "attention": lambda f, q, k, v, plan: ringspan.attention(q, k, v, plan[1], return_lse=True),
+    "flex backend": lambda f, q, k, v, plan: ringspan.attention(q, k, v, plan, backend="flex"),
+    "sdpa": lambda f, *given: ringspan.scaled_dot_product_attention(*given, enable_gqa=True),
+    "flex": lambda f, q, k, v, plan: ringspan.flex_attention(q, k, v, None, plan, None, True),
+    "sdpa style": lambda f, *given: f["sdpa"](*given, enable_gqa=True),
+    "flex style": lambda f, q, k, v, plan: f["flex"](q, k, v, None, plan, None, True),
 }
 
 
@@ -210,22 +205,26 @@ FACES = {
 @pytest.mark.parametrize("face", FACES)
 def test_other_lengths_and_documents_compile_nothing(group, face):
     torch.compiler.reset()
+    modules = {
+        "sdpa": split(Calls(F.scaled_dot_product_attention), group),
+        "flex": split(PytorchsFlex(), group),
+    }
     counter = CompileCounterWithBackend("inductor" if FULL or face == "attention" else "aot_eager")
-    compiled = torch.compile(FACES[face](group), backend=counter, fullgraph=True)
+    compiled = torch.compile(FACES[face], backend=counter, fullgraph=True)
     for lengths in ([50, 31], [9, 1, 71], [133], [40, 22]):
-        check(Problem.of(lengths), group, compiled)
+        check(Problem.of(lengths), group, functools.partial(compiled, modules))
     assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("group", [3])
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_shard_and_unshard_compile_once_too(group):
     def step(x, plan):
         x = plan.shard(x, 2) + plan.position_ids[:, None] / 50
         return plan.unshard(checkpoint(ringspan.attention, x, x, x, plan, use_reentrant=False), 2)
 
     torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(step, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
     for lengths in ([50, 31], [9, 1, 90], [40]):
         plan, x = Plan(Mask(lengths), group), torch.randn(1, 2, sum(lengths), 8, requires_grad=True)
         results = [
@@ -233,4 +232,31 @@ def test_shard_and_unshard_compile_once_too(group):
             for out in (f(x, plan) for f in (compiled, step))
         ]
         torch.testing.assert_close(*results)
-    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("group", [3])
+@pytest.mark.parametrize("kind", ["sdpa", "flex"])
+def test_a_module_without_a_plan_compiles_inside_the_style_and_around_it(group, kind):
+    function = F.scaled_dot_product_attention if kind == "sdpa" else ringspan.flex_attention
+    torch.compiler.reset()
+    options = {"backend": "aot_eager", "fullgraph": True, "dynamic": True}
+    inside = split(Calls(torch.compile(lambda *args, **kwargs: function(*args, **kwargs), **options)), group)
+    around = torch.compile(split(Calls(function), group), **options)
+    for tokens, module in itertools.product((40, 71), (inside, around)):
+        problem = Problem.of([tokens], settings={"causal": False}, plan={"layout": "contiguous"})
+        check(problem, group, lambda q, k, v, _: module(q, k, v, enable_gqa=True))  # noqa: B023
+
+
+@pytest.mark.parametrize("group", [2])
+def test_a_block_mask_and_a_score_mod_work_in_a_compiled_module(group):
+    torch.compiler.reset()
+    module, block_mask = (
+        torch.compile(split(PytorchsFlex(), group), backend="aot_eager"),
+        block_mask_of(documents),
+    )
+    problem = Problem.of(LENGTHS, plan={"layout": "contiguous"})
+
+    def attend(q, k, v, _):
+        return module(q, k, v, lambda score, b, h, q, k: score * 2, block_mask, enable_gqa=True)
+
+    check(problem, group, attend, change=lambda scores: scores * 2)

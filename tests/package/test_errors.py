@@ -44,7 +44,7 @@ BAD_INPUTS = [
     (
         {"edit": lambda q, k, v: (q[:, :, 1:], k, v)},
         ValueError,
-        "q has 2 tokens, but this rank holds 3 of the mask's 9",
+        "q has 2 tokens, but this rank holds 3 of 9",
     ),
     ({"edit": lambda q, k, v: (q, k[..., 1:], v)}, ValueError, "head size"),
     ({"edit": lambda q, k, v: (q, k, v[:, 1:])}, ValueError, "number of heads"),

@@ -1,4 +1,4 @@
-"""The reference: dense masks from their definitions, and attention in float64. It uses nothing of ringspan."""
+"""The reference: dense masks from their definitions, and attention in float64. It shares no code."""
 
 import torch
 

@@ -74,7 +74,7 @@ class Call(ABC):
         """The output over these keys alone, and its log-sum-exp as [tokens, heads]."""
 
     def backward(self, job: Job, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream) -> Sequence[Tensor]:
-        """These keys' share of dq, dk and dv. Unless a kernel has a better way: forward again, and autograd."""
+        """These keys' share of dq, dk and dv. By default from a second forward, with autograd."""
         d_out, total, delta = (self.queries.take(x) for x in (upstream.d_out, upstream.lse, upstream.delta))
         with autograd():
             leaves = [x.detach().requires_grad_() for x in (q, k, v)]
@@ -87,16 +87,22 @@ class Call(ABC):
 
 
 @contextmanager
-def autograd() -> Iterator[None]:
-    """Inside an operator, autograd is switched off at a deeper level than enable_grad reaches."""
+def ordinary_dispatch() -> Iterator[None]:
+    """Inside an operator, autograd and vmap are switched off at a deeper level than enable_grad reaches.
+    This brings them back, without gradients and without autocast."""
     keys = torch._C.DispatchKey
+    excluded = torch._C.DispatchKeySet(keys.AutocastCPU).add(keys.AutocastCUDA)
     with (
-        torch.inference_mode(False),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),  # not the caller's
-        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
-        torch.enable_grad(),
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.no_grad(),
     ):
+        yield
+
+
+@contextmanager
+def autograd() -> Iterator[None]:
+    """A graph of our own, which the caller's hooks on saved tensors do not see."""
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x), torch.enable_grad():
         yield
 
 

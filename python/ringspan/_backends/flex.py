@@ -22,7 +22,7 @@ _PIECE = 16  # cells of one row
 
 
 class Stage:
-    """The kernel counts a stage's rows and a rank's heads. These functions turn them into the whole sequence's."""
+    """The kernel counts a stage's rows and a rank's heads. These functions make them global."""
 
     def __init__(self, steps: Pass, step: Step, device: torch.device) -> None:
         grid = steps.grid(step)

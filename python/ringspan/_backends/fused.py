@@ -48,7 +48,7 @@ class Plain(Tiles):
 
 
 class Fused(Tiles):
-    """These kernels want dense rows of one width, a multiple of 8. Their backward takes the final log-sum-exp."""
+    """These kernels want dense rows of one width, a multiple of 8. Backward takes the final lse."""
 
     @abstractmethod
     def run_forward(self, scale: float, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...

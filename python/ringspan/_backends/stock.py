@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ringspan import _library
-from ringspan._backends.calls import Call, Rows, Upstream
+from ringspan._backends.calls import Call, Rows, Upstream, ordinary_dispatch
 from ringspan._interpreter import Job
 from ringspan._steps import Kind, Pass, Place, Step
 
@@ -24,6 +24,10 @@ class StockKernels:
         self.upstream: Upstream | None = None
 
     def __call__(self, step: Step) -> None:
+        with ordinary_dispatch():
+            self._compute(step)
+
+    def _compute(self, step: Step) -> None:
         views = [self._resolve(view) for view in step.views]
         match step.kind:
             case Kind.CLEAR:
