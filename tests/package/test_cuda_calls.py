@@ -117,7 +117,7 @@ def test_flex_attention_takes_our_forward_call_on_cuda_tensors(monkeypatch):
 
 @pytest.fixture
 def flex_stage():
-    """A call as a card would get it, of a rank that holds the second half of the sequence before the first."""
+    """A call as a card would get it, of a rank that holds the second half before the first."""
     q, k, v = torch.randn(1, 4, 700, 16), torch.randn(1, 2, 700, 16), torch.randn(1, 2, 700, 16)
     scores = {"softcap": 2.0, "alibi_slopes": torch.rand(4) / 9, "bias": torch.randn(4, 700, 700)}
     index = torch.arange(700)
