@@ -1,4 +1,4 @@
-/* The dense product. A task packs a block of b into panels that stay in the second-level cache, and sweeps
+/* The dense product. A task packs a block of b into panels that stay in the outer caches, and sweeps
  * rows of a across them. Only the depth is cut in a way that changes sums, and its cuts depend on it alone.
  */
 #ifndef RSP_KERNEL_SIMD_PRODUCT_H
@@ -8,8 +8,9 @@
 
 enum {
     BLOCK_DEPTH = 288,
-    BLOCK_COLUMNS = LANES >= 16 ? 576 : 192,
-    BAND_ROWS = 48, /* of a transposed a, copied at once: whole tiles and whole cache lines */
+    BLOCK_COLUMNS = 576,
+    SWEEP_ROWS = 8, /* of b, packed side by side: enough for runs of whole lines on both ends */
+    BAND_ROWS = 48, /* of a, fetched at once: whole tiles and whole cache lines */
     COLUMN_UNIT = 2 * LANES,
     FEWEST_TASK_ROWS = 192,
     AMPLE_TASK_ROWS = 1536,
@@ -36,11 +37,15 @@ static const float *element(rsp_matrix matrix, int64_t row, int64_t column) {
 static void pack_panels(float *panels, rsp_matrix b, rsp_range depths, rsp_range columns) {
     int64_t depth = rsp_length(depths), width = rsp_length(columns);
     if (b.column_stride == 1) {
-        for (int64_t k = 0; k < depth; k++) {
-            const float *row = element(b, depths.start + k, columns.start);
-            for (int64_t j = 0; j < width; j += LANES)
-                vec_store(panels + (j / TILE_COLUMNS * depth + k) * TILE_COLUMNS + j % TILE_COLUMNS,
-                          vec_get(row + j, width - j));
+        for (int64_t first = 0; first < depth; first += SWEEP_ROWS) {
+            for (int64_t j = 0; j < width; j += TILE_COLUMNS) {
+                for (int64_t k = first; k < rsp_min(first + SWEEP_ROWS, depth); k++) {
+                    const float *from = element(b, depths.start + k, columns.start + j);
+                    if (k + SWEEP_ROWS < depth) __builtin_prefetch(from + SWEEP_ROWS * b.row_stride);
+                    scale_row(panels + j * depth + k * TILE_COLUMNS, from, rsp_min(width - j, TILE_COLUMNS),
+                              1);
+                }
+            }
         }
         return;
     }
@@ -50,6 +55,27 @@ static void pack_panels(float *panels, rsp_matrix b, rsp_range depths, rsp_range
         transpose(panels + j * depth, TILE_COLUMNS, element(b, depths.start, columns.start + j),
                   b.column_stride, rsp_min(width - j, TILE_COLUMNS), depth);
     }
+}
+
+/* A band of a transposed a as strips of [depth][TILE_ROWS], each small enough for the first-level cache. */
+static void pack_strips(float *strips, const rsp_product *band) {
+    int64_t depth = band->depth, whole = band->rows / TILE_ROWS * TILE_ROWS;
+    for (int64_t k = 0; k < depth; k++, strips += TILE_ROWS) {
+        const float *column = element(band->a, 0, k);
+        for (int64_t i = 0; i < whole; i += TILE_ROWS)
+            memcpy(strips + i * depth, column + i, TILE_ROWS * sizeof *column);
+        for (int64_t i = whole; i < band->rows; i++) strips[whole * depth + i - whole] = column[i];
+    }
+}
+
+/* The band of a that follows this one, if any of the task's rows are left. */
+static lookahead next_band(const rsp_product *band, int64_t rows_left) {
+    int64_t rows = rsp_min(rows_left, BAND_ROWS), size = sizeof(float);
+    if (rows <= 0) return (lookahead){0};
+    const char *next = (const char *)element(band->a, BAND_ROWS, 0);
+    return band->a.column_stride == 1
+               ? (lookahead){{{next, band->a.row_stride * size, band->depth * size}}, 1, rows}
+               : (lookahead){{{next, band->a.column_stride * size, rows * size}}, 1, band->depth};
 }
 
 /* A tile whose last vector would reach past the end of c's rows. */
@@ -62,12 +88,12 @@ static void multiply_at_edge(rsp_product piece) {
         for (int64_t j = 0; j < piece.columns; j++) c[j] = piece.add ? sums[i][j] + c[j] : sums[i][j];
 }
 
-/* `band.b` is the packed panels. */
-static void multiply_band(const rsp_product *band) {
+/* `band.b` is the packed panels, and the tiles' parts of a lie `strip_stride` apart. */
+static void multiply_band(const rsp_product *band, int64_t strip_stride, lookahead *ahead) {
     rsp_product piece = *band;
     for (int64_t i = 0; i < band->rows; i += TILE_ROWS) {
         piece.rows = rsp_min(band->rows - i, TILE_ROWS);
-        piece.a.data = element(band->a, i, 0);
+        piece.a.data = band->a.data + i / TILE_ROWS * strip_stride;
         for (int64_t j = 0; j < band->columns; j += TILE_COLUMNS) {
             piece.columns = rsp_min(band->columns - j, TILE_COLUMNS);
             piece.b.data = band->b.data + j * band->depth;
@@ -75,6 +101,7 @@ static void multiply_band(const rsp_product *band) {
             for (int64_t row = 0; row < piece.rows; row++)
                 for (int64_t at = 0; at < piece.columns; at += LINE_FLOATS)
                     __builtin_prefetch(piece.c + row * piece.c_stride + at, 1);
+            for (int twice = 0; twice < 2; twice++) look_ahead(ahead); /* a band has more lines than tiles */
             if (piece.columns % LANES == 0)
                 multiply(NULL, &piece);
             else
@@ -88,7 +115,7 @@ static void product_task(void *context, int64_t task, int thread) {
     const rsp_product *p = job->product;
     rsp_range rows = part_of(p->rows, BAND_ROWS, job->row_parts, task / job->column_parts);
     rsp_range columns = part_of(p->columns, COLUMN_UNIT, job->column_parts, task % job->column_parts);
-    float *copy = rsp_cpu_scratch(job->cpu, thread), *panels = copy + (int64_t)BLOCK_DEPTH * BAND_ROWS;
+    float *strips = rsp_cpu_scratch(job->cpu, thread), *panels = strips + (int64_t)BLOCK_DEPTH * BAND_ROWS;
     int64_t depth_parts = rsp_max(rsp_divide_up(p->depth, BLOCK_DEPTH), 1);
 
     for (int64_t part = 0; part < depth_parts; part++) {
@@ -103,12 +130,13 @@ static void product_task(void *context, int64_t task, int thread) {
                                 .c = p->c + row * p->c_stride + columns.start,
                                 .c_stride = p->c_stride,
                                 .add = p->add || part > 0};
+            lookahead ahead = next_band(&band, rows.end - row - BAND_ROWS);
+            int64_t strip_stride = TILE_ROWS * p->a.row_stride;
             if (p->a.column_stride != 1) {
-                for (int64_t k = 0; k < band.depth; k++)
-                    scale_row(copy + k * BAND_ROWS, element(band.a, 0, k), band.rows, 1);
-                band.a = rsp_transposed(copy, BAND_ROWS);
+                pack_strips(strips, &band);
+                band.a = rsp_transposed(strips, TILE_ROWS), strip_stride = TILE_ROWS * band.depth;
             }
-            multiply_band(&band);
+            multiply_band(&band, strip_stride, &ahead);
         }
     }
 }

@@ -1,12 +1,14 @@
 /* The thin vector layer. The build compiles a source once for each instruction set, with RSP_ISA naming the
  * set and RSP_ISA_HEADER its header, which gives:
  *
- *   vec, LANES, TILE_VECTORS            the type, its floats, and how many are side by side in a register
- * tile vec_load, vec_store, vec_splat      no alignment needed vec_add, sub, mul, div, sqrt, max   what max
- * makes of a NaN differs by set vec_fma(a, b, c)                    a b + c vec_if_less(a, b, yes, no) by
- * lane; `no` for a NaN vec_if_bit(bits, yes, no)           lane i by bit i vec_shift_23 each lane's bits,
- * moved left into the exponent vec_zip_low, vec_zip_high           a0 b0 a1 b1 ... from the lower or the
- * upper halves
+ * - vec, LANES, TILE_VECTORS: the type, its floats, and how many are side by side in a register tile.
+ * - vec_load, vec_store, vec_splat: no alignment is needed.
+ * - vec_add, sub, mul, div, sqrt, max: what max makes of a NaN differs by set.
+ * - vec_fma(a, b, c): a b + c.
+ * - vec_if_less(a, b, yes, no): by lane, and `no` for a NaN.
+ * - vec_if_bit(bits, yes, no): lane i by bit i.
+ * - vec_shift_23: each lane's bits, moved left into the exponent.
+ * - vec_zip_low, vec_zip_high: a0 b0 a1 b1 ... from the lower or the upper halves.
  *
  * Everything else is written once, below. */
 #ifndef RSP_KERNEL_VECTOR_H
