@@ -78,6 +78,13 @@ static lookahead next_band(const rsp_product *band, int64_t rows_left) {
                : (lookahead){{{next, band->a.column_stride * size, rows * size}}, 1, band->depth};
 }
 
+/* Inlined into the loops around it, it loses the registers for its strides to theirs, and a tenth of its
+ * speed. Attention's tiles are too shallow to gain from the call. */
+static __attribute__((noinline)) void multiply_whole_tile(const rsp_product *piece) {
+    const rsp_product p = *piece; /* a copy that no store can alias */
+    multiply_tile(&p, TILE_ROWS, TILE_VECTORS, p.a.data, p.b.data, p.c);
+}
+
 /* A tile whose last vector would reach past the end of c's rows. */
 static void multiply_at_edge(rsp_product piece) {
     float sums[TILE_ROWS][TILE_COLUMNS], *c = piece.c;
@@ -102,7 +109,9 @@ static void multiply_band(const rsp_product *band, int64_t strip_stride, lookahe
                 for (int64_t at = 0; at < piece.columns; at += LINE_FLOATS)
                     __builtin_prefetch(piece.c + row * piece.c_stride + at, 1);
             for (int twice = 0; twice < 2; twice++) look_ahead(ahead); /* a band has more lines than tiles */
-            if (piece.columns % LANES == 0)
+            if (piece.rows == TILE_ROWS && piece.columns == TILE_COLUMNS)
+                multiply_whole_tile(&piece);
+            else if (piece.columns % LANES == 0)
                 multiply(NULL, &piece);
             else
                 multiply_at_edge(piece);
