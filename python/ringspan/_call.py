@@ -92,6 +92,7 @@ def run(source: Source, settings: Settings, given: dict[Place, Tensor]) -> tuple
         "the backend": backend.name,
     }
     seeds, lse_gradients = zip(*agree(layer.peers, facts, (scores.seed, Place.D_LSE in given)), strict=True)
+    layer.peers.open(q.device)
     for row, steps in enumerate(passes):
         job = Job(
             steps,

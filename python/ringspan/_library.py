@@ -6,7 +6,7 @@ import os
 import weakref
 from ctypes import POINTER, c_bool, c_double, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -149,6 +149,11 @@ class Owned:
         process, address = os.getpid(), self._as_parameter_.value
         # A forked child has none of the parent's threads to join.
         weakref.finalize(self, lambda: os.getpid() == process and destroy(address)).atexit = False
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "masks and plans cannot be pickled; send the lengths, and make them where they are used"
+        )
 
     @property
     def address(self) -> int | None:

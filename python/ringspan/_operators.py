@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ringspan import _call
 from ringspan._layer import source_of
@@ -17,7 +16,7 @@ _OPTIONS = (
 )
 
 
-def _run(
+def run(
     tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], score_mod: Any = None
 ) -> tuple[Tensor, ...]:
     handle, sinks, alibi_slopes, bias, seed, scale, softcap, dropout, backend, must_be_causal = options
@@ -35,7 +34,7 @@ def _run(
     schema=f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)",
 )
 def forward(*arguments: Any) -> tuple[Tensor, ...]:
-    return _run(arguments[:3], arguments[3:])
+    return run(arguments[:3], arguments[3:])
 
 
 @torch.library.custom_op(
@@ -45,20 +44,20 @@ def forward(*arguments: Any) -> tuple[Tensor, ...]:
     " -> (Tensor, Tensor, Tensor, Tensor)",
 )
 def backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return _run(arguments[:7], arguments[7:])
+    return run(arguments[:7], arguments[7:])
 
 
 forward.register_fake(lambda q, k, v, *others: _call.forward_results(q, v))
 backward.register_fake(lambda q, k, v, *others: _call.backward_results(q, k, v))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:3], *output, *inputs[4:8])
     ctx.handle, ctx.numbers = inputs[3], inputs[8:]
 
 
-def _differentiate(
+def differentiate(
     ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, operator: Any = backward
 ) -> tuple[Any, ...]:
     q, k, v, out, lse, sinks, *constants = ctx.saved_tensors
@@ -69,20 +68,4 @@ def _differentiate(
     return dq, dk, dv, None, None if sinks is None else d_sinks.sum(0), *[None] * (3 + len(ctx.numbers))
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
-
-
-class WithScoreMod(torch.autograd.Function):
-    """The same with a function as its first argument, which no operator can take."""
-
-    @staticmethod
-    def forward(ctx: Any, score_mod: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        output = _run(arguments[:3], arguments[3:], score_mod)
-        _save(ctx, arguments, output)
-        ctx.score_mod = score_mod
-        return output
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-        return None, *_differentiate(ctx, d_out, d_lse, lambda *all: _run(all[:7], all[7:], ctx.score_mod))
+forward.register_autograd(differentiate, setup_context=save)

@@ -29,6 +29,9 @@ class Peers:
     def check_device(self, device: torch.device) -> None:
         """Raises if tensors there cannot travel."""
 
+    def open(self, device: torch.device) -> None:
+        """Collective, between the agreement and the first transfer."""
+
     def start(self, transfers: Sequence[Transfer]) -> list[list[Work]]:
         """Starts transfers as one batch, and returns what to wait for, for each."""
         raise AssertionError("a rank that is alone transfers nothing")
@@ -54,6 +57,11 @@ class Group(Peers):
             wanted = "NCCL" if device.type == "cuda" else "gloo"
             raise ValueError(f"this process group cannot send {device.type} tensors; they need {wanted}")
 
+    def open(self, device: torch.device) -> None:
+        # All ranks must be in a group's first NCCL call, and some may have nothing to transfer.
+        if device.type == "cuda" and "cpu" in self.backends:
+            self.gather(torch.empty(1, device=device))
+
     def start(self, transfers: Sequence[Transfer]) -> list[list[Work]]:
         operations = [
             dist.P2POp(dist.isend if sending else dist.irecv, data, group=self.group, group_peer=peer)
@@ -70,7 +78,7 @@ class Group(Peers):
     def gather_words(self, words: Sequence[int]) -> list[list[int]]:
         if "cpu" in self.backends:
             return self.gather(torch.tensor(words, dtype=torch.int64, device="cpu")).tolist()
-        # On a stream of its own, the host does not wait for the kernels that it has queued.
+        # On a stream of its own, the host waits for earlier transfers, but not for the kernels queued since.
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
             return self.gather(torch.tensor(words, dtype=torch.int64, device="cuda")).tolist()
 

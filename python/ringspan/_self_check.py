@@ -47,7 +47,8 @@ def _compare(backend: Backend, device: torch.device, shape: Shape) -> None:
         if not error <= 0.04 * float(want.nan_to_num(neginf=0).abs().max()):
             raise RuntimeError(
                 f"backend {backend.name!r} fails its self-check on {device} with {shape.dtype} and PyTorch "
-                f"{torch.__version__}: {place.name.lower()} is off by {error:.3g}; pass another backend="
+                f"{torch.__version__}: {place.name.lower()} is off by {error:.3g}; "
+                "pass another backend=, or switch this one off in torch.backends.cuda"
             )
 
 

@@ -33,11 +33,12 @@ def scaled_dot_product_attention(
 
     The plan's mask decides what is seen. `is_causal=True` beside it is checked: that mask must be causal.
     """
-    function: Any = torch.nn.functional.scaled_dot_product_attention  # finds Plan.__torch_function__
-    out: Tensor = function(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
-    return out
+    split = _split_in_force(query)
+    if split is None and not isinstance(attn_mask, Plan):
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    return split_sdpa(split, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 def split_sdpa(
@@ -76,12 +77,9 @@ def flex_attention(
     Without a plan it is PyTorch's own, but for self-attention on a CPU, where only ours has a backward.
     """
     arguments = (query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options)
-    for depth in reversed(range(torch._C._len_torch_function_stack())):
-        mode = torch._C._get_function_stack_at(depth)
-        if isinstance(mode, Reroute):
-            return split_flex(mode.split_for(query), *arguments, return_aux=return_aux)
-    if isinstance(block_mask, Plan):
-        return split_flex(None, *arguments, return_aux=return_aux)
+    split = _split_in_force(query)
+    if split is not None or isinstance(block_mask, Plan):
+        return split_flex(split, *arguments, return_aux=return_aux)
     if query.is_cpu and query.shape[:1] + query.shape[2:] == key.shape[:1] + key.shape[2:]:
         return split_flex(_ALONE, *arguments, return_aux=return_aux)
     return pytorch.flex_attention(*arguments, return_aux=return_aux)  # type: ignore[arg-type]
@@ -120,9 +118,11 @@ class Reroute(TorchFunctionMode):
     """Sends both functions to `split`. It lasts for one forward of one module, and so comes back by itself
     when that is recomputed."""
 
-    def __init__(self, split: Split, tokens: int | None) -> None:
+    def __init__(self, split: Split, first: Tensor | None, seq_dim: int) -> None:
         super().__init__()
-        self.split, self.tokens, self.has_attended = split, tokens, False
+        self.split, self.has_attended = split, False
+        self.first, self.seq_dim = first, seq_dim  # torch.compile would take a length for a constant
+        self.with_gradients = torch.is_grad_enabled()
 
     def __torch_function__(
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -135,11 +135,15 @@ class Reroute(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def split_for(self, query: Tensor) -> Split:
-        if self.tokens is not None and query.dim() == 4 and query.size(2) != self.tokens:
+        tokens = None if self.first is None else self.first.size(self.seq_dim)
+        if tokens is not None and query.dim() == 4 and query.size(2) != tokens:
             message = (
-                f"the module's input has {self.tokens} at seq_dim, but it attends with {query.size(2)} tokens"
+                f"the module's input has {tokens} at seq_dim, but it attends with {query.size(2)} tokens"
             )
             fail(self.split.full, ValueError, message)
+        if self.with_gradients and not torch.is_grad_enabled():
+            message = "this module attends without gradients; put checkpointing around it, not inside"
+            fail(self.split.full, NotImplementedError, message)
         self.has_attended = True
         return self.split
 
@@ -151,6 +155,15 @@ class Reroute(TorchFunctionMode):
             "ringspan.flex_attention; PyTorch's flex_attention is replaced only if forward is "
             "`return flex_attention(*args, **kwargs)`",
         )
+
+
+def _split_in_force(query: Tensor) -> Split | None:
+    """torch.compile hands a mode only PyTorch's own functions, so ours look for it."""
+    for depth in reversed(range(torch._C._len_torch_function_stack())):
+        mode = torch._C._get_function_stack_at(depth)
+        if isinstance(mode, Reroute):
+            return mode.split_for(query)
+    return None
 
 
 def _check_heads(handle: Tensor, query: Tensor, key: Tensor, enable_gqa: bool) -> None:

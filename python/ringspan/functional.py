@@ -5,11 +5,13 @@ from typing import Literal, NoReturn, overload
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ringspan import _operators
 from ringspan._agreement import refuse
 from ringspan._layer import source_of
-from ringspan._mods import ScoreMod, modify_scores
+from ringspan._mods import ScoreMod
+from ringspan._score_mod import with_score_mod
 from ringspan.plan import Plan
 
 PerHead = Tensor | Sequence[float]
@@ -121,6 +123,8 @@ def _shared_error(handle: Tensor, kind: type[Exception], message: str) -> Except
 def check_tensors(handle: Tensor, q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         fail(handle, TypeError, "q, k and v must be tensors")
+    if isinstance(q, DTensor) or isinstance(k, DTensor) or isinstance(v, DTensor):
+        fail(handle, TypeError, "q, k and v must be plain tensors; pass a DTensor's to_local()")
     if not q.dim() == k.dim() == v.dim() or q.dim() not in ((3, 4) if packed else (4,)):
         forms = "[batch, heads, tokens, dim]" + (" or [tokens, heads, dim]" if packed else "")
         fail(
@@ -159,7 +163,7 @@ def attend(
         torch.randint(1 << 62, (1,), device="cpu") if dropout_p else None,
         *(scale, softcap or 0.0, dropout_p or 0.0, backend, bool(must_be_causal)),
     )
-    out, lse = _operators.forward(*arguments) if score_mod is None else _with_score_mod(score_mod, *arguments)
+    out, lse = _operators.forward(*arguments) if score_mod is None else with_score_mod(score_mod, *arguments)
     return out, lse
 
 
@@ -174,19 +178,3 @@ def _as_fp32(handle: Tensor, name: str, values: PerHead | None, q: Tensor, const
         fail(handle, NotImplementedError, f"{name} gets no gradient here; detach it if it is a constant")
     values = values.to(q.device, torch.float32)
     return values.contiguous() if name != "bias" else values
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _with_score_mod(score_mod: ScoreMod, *arguments: Tensor) -> tuple[Tensor, Tensor]:
-    q, handle = arguments[0], arguments[3]
-    try:
-        index = torch.zeros(1, dtype=torch.int32, device=q.device)
-        if modify_scores(score_mod, torch.zeros(1, 1, 1, device=q.device), index, index, index).requires_grad:
-            raise NotImplementedError(
-                "this score_mod reads a tensor that needs a gradient, and cannot give it one; detach it, or "
-                "see ringspan.attention's own scale, softcap, alibi_slopes, bias and (learned) sinks"
-            )
-    except Exception as error:
-        refuse(source_of(handle).peers, error)
-    out, lse = _operators.WithScoreMod.apply(score_mod, *arguments)  # type: ignore[no-untyped-call]
-    return out, lse

@@ -1,8 +1,8 @@
 """A mask split over a group of ranks."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,8 @@ from ringspan._library import integer
 from ringspan._peers import peers_of
 from ringspan._unshard import unshard
 from ringspan.mask import Mask
+
+NOT_FOR_PYTORCH = "PyTorch's flex_attention cannot take a Plan; call ringspan.flex_attention"
 
 
 class Machine(NamedTuple):
@@ -113,7 +115,7 @@ class Plan:
     @property
     def BLOCK_SIZE(self) -> NoReturn:
         """The first thing that PyTorch's flex_attention asks of a mask."""
-        raise AttributeError("PyTorch's flex_attention cannot take a Plan; call ringspan.flex_attention")
+        raise AttributeError(NOT_FOR_PYTORCH)
 
     @property
     def rank(self) -> int:
@@ -133,22 +135,6 @@ class Plan:
 
     def __deepcopy__(self, memo: object) -> "Plan":
         return self
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        function: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        """So that PyTorch's own scaled_dot_product_attention takes a plan for its mask."""
-        from ringspan.drop_in import split_sdpa
-
-        if function is torch.nn.functional.scaled_dot_product_attention:
-            return split_sdpa(None, *args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():  # torch.compile asks about checkpoint, for one
-            return function(*args, **kwargs or {})
 
     def _take(self, layer: Layer) -> None:
         self._layer, self._handle, self._is_one_layer = layer, handle_of(layer), True

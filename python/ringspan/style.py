@@ -7,11 +7,12 @@ from typing import Any
 
 import torch.nn.attention.flex_attention as pytorch
 from torch import Tensor, nn
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from ringspan._peers import peers_of
-from ringspan._split import Split
+from ringspan._split import PlanAsMask, Split
 from ringspan.drop_in import Reroute, flex_attention
 from ringspan.plan import Plan
 
@@ -34,11 +35,12 @@ class ContextParallel(ParallelStyle):
         peers = peers_of(device_mesh)
         if self.plan is not None and self.plan._peers.members != peers.members:
             raise ValueError("plan= is for other ranks than the mesh has")
+        root, module = module, getattr(module, "_checkpoint_wrapped_module", module)  # it must stay outside
         if isinstance(module.forward, _SplitForward):
             raise ValueError(f"this {type(module).__name__} is under ContextParallel already")
         inner = flex_attention if _only_calls(module, pytorch.flex_attention) else module.forward
         module.forward = _SplitForward(inner, Split(peers, self.plan), self.seq_dim)
-        return module
+        return root
 
 
 class _SplitForward:
@@ -46,13 +48,25 @@ class _SplitForward:
         self.inner, self.split, self.seq_dim = inner, split, seq_dim
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Under checkpoint, torch.compile forbids entering a mode, even one that is left again.
+        return _disable_side_effect_safety_checks_for_current_subtracer(
+            _SplitForward._forward, self, args, kwargs
+        )
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args = tuple(_as_mask(argument) for argument in args)
+        kwargs = {name: _as_mask(argument) for name, argument in kwargs.items()}
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        reroute = Reroute(self.split, None if first is None else first.size(self.seq_dim))
+        reroute = Reroute(self.split, first, self.seq_dim)
         with reroute:
             result = self.inner(*args, **kwargs)
         if not reroute.has_attended:
             reroute.refuse()
         return result
+
+
+def _as_mask(argument: object) -> object:
+    return PlanAsMask(argument) if isinstance(argument, Plan) else argument
 
 
 def _only_calls(module: nn.Module, function: Callable[..., Any]) -> bool:

@@ -1,5 +1,6 @@
 """Random attention problems, and their comparison with the reference."""
 
+import functools
 import itertools
 import random
 from dataclasses import dataclass, field
@@ -126,7 +127,8 @@ def check(p, group, attend=None, device="cpu", change=None, **options):
     scores = {name: x.to(device, copy=True) if torch.is_tensor(x) else x for name, x in p.scores.items()}
     if sinks:
         scores["sinks"].requires_grad_()
-    attend = attend or (lambda *given: ringspan.attention(*given, return_lse=True, **scores, **options))
+    if attend is None:
+        attend = functools.partial(ringspan.attention, return_lse=True, **scores, **options)
     if p.form == "packed":
         results = [x.transpose(0, 1)[None] for x in attend(*(x[0].transpose(0, 1) for x in (q, k, v)), plan)]
     else:

@@ -115,5 +115,5 @@ def registered(**replacements):
     }
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name, kernel in (kernels | replacements).items():
-            library.impl(name, kernel, "CPU")
+            library.impl(name, kernel, "CPU", allow_override=True)
         yield

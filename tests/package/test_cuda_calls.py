@@ -4,6 +4,8 @@ import pytest
 import torch
 import unsplit
 from gloo_ranks import FULL
+from problems import Problem, check
+from thread_ranks import on_threads
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -148,3 +150,21 @@ def test_compiled_flex_attention_gives_the_reference_on_our_block_mask(flex_stag
     out = flex.compiled()(*inputs, call.stage.score_mod(job), call.block_mask, 0.3, enable_gqa=True)
     assert call.block_mask.full_kv_num_blocks.any()
     unsplit.assert_close("out", out, expected[0], 1e-5)
+
+
+def test_the_flex_adapter_of_a_card_gives_the_reference_gradients_on_pytorchs_own_backward(monkeypatch):
+    """Without Inductor, PyTorch's flex_attention has a backward anywhere, behind a check of the device."""
+    monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *tensors: None)
+    kernel = torch.compile(flex_attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    monkeypatch.setattr(flex, "compiled", lambda: kernel)
+    monkeypatch.setattr(_call, "self_check", lambda *arguments: None)
+    monkeypatch.setattr(
+        flex, "calls", lambda steps, step, device: [flex.Flex(flex.Stage(steps, step, device), device)]
+    )
+    problem = Problem.of([170, 31], lse_in_loss=True, scores={"softcap": 2.0}, plan={"layout": "zigzag"})
+    on_threads(3, lambda group: check(problem, group, backend="flex"))
+
+
+def test_pytorchs_switches_turn_backends_off():
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        assert _backends.choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0)).name == "flash"

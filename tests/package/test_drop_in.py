@@ -13,7 +13,9 @@ from gloo_ranks import FULL
 from problems import Problem, check
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -72,9 +74,9 @@ def test_the_signatures_are_pytorchs():
 def test_the_mask_argument_carries_the_plan(group):
     problem = Problem.of(LENGTHS, batch=2, scores={"scale": 0.4})
     options = {"scale": 0.4, "enable_gqa": True}
-    for sdpa in (ringspan.scaled_dot_product_attention, F.scaled_dot_product_attention):
-        check(problem, group, lambda q, k, v, plan: sdpa(q, k, v, attn_mask=plan, **options))  # noqa: B023
-        check(problem, group, lambda q, k, v, plan: sdpa(q, k, v, plan, 0.0, True, **options))  # noqa: B023
+    sdpa = ringspan.scaled_dot_product_attention
+    check(problem, group, lambda q, k, v, plan: sdpa(q, k, v, attn_mask=plan, **options))
+    check(problem, group, lambda q, k, v, plan: sdpa(q, k, v, plan, 0.0, True, **options))
 
     def flex(q, k, v, plan):
         out, aux = ringspan.flex_attention(
@@ -156,6 +158,10 @@ def test_what_would_come_out_wrong_is_refused(group):
         def forward(self, *args, **kwargs):
             return flex_attention(*args, scale=0.1, **kwargs)
 
+    class ChecksInside(nn.Module):
+        def forward(self, *args):
+            return checkpoint(F.scaled_dot_product_attention, *args, use_reentrant=True)
+
     x, learned = torch.ones(1, 2, 4, 16), torch.ones(8, requires_grad=True)
     causal, full = Plan(Mask(8), group), Plan(Mask(8, causal=False), group)
     sdpa, flex = (
@@ -163,7 +169,9 @@ def test_what_would_come_out_wrong_is_refused(group):
     )
     for attempt, phrase in (
         (lambda: sdpa(x, x, x, full, is_causal=True), "lets queries see later keys"),
-        (lambda: sdpa(x, x, x, torch.ones(8, 8)), "a mask tensor cannot be split"),
+        (lambda: sdpa(x, x, x, torch.ones(8, 8)), "a Tensor cannot be split"),
+        (lambda: sdpa(*[DTensor.from_local(x, DeviceMesh.from_group(group, "cpu"))] * 3), "to_local"),
+        (lambda: split(ChecksInside(), group)(*[x * learned[0]] * 3), "checkpointing around it"),
         (lambda: sdpa(x, x, x, Plan(Mask(4))), "for other ranks"),
         (lambda: sdpa(x.repeat(1, 2, 1, 1), x, x), "enable_gqa is False"),
         (
@@ -187,7 +195,7 @@ def test_what_would_come_out_wrong_is_refused(group):
         (lambda: split(sdpa, group), "already"),
         (lambda: split(PytorchsFlex(), group, plan=Plan(Mask(8))), "for other ranks"),
     ):
-        with pytest.raises((ValueError, RuntimeError, AttributeError), match=phrase):
+        with pytest.raises((ValueError, TypeError, RuntimeError, AttributeError), match=phrase):
             attempt()
 
 
@@ -260,3 +268,77 @@ def test_a_block_mask_and_a_score_mod_work_in_a_compiled_module(group):
         return module(q, k, v, lambda score, b, h, q, k: score * 2, block_mask, enable_gqa=True)
 
     check(problem, group, attend, change=lambda scores: scores * 2)
+
+
+@pytest.mark.parametrize("group", [3])
+def test_a_module_that_is_wrapped_for_checkpointing_already_is_split_inside_the_wrapper(group):
+    problem = Problem.of([77], heads=(2, 2), plan={"layout": "contiguous"})
+    for kind in CheckpointImpl:
+        module = split(checkpoint_wrapper(Calls(F.scaled_dot_product_attention), kind), group)
+        check(problem, group, lambda q, k, v, _: module(q, k, v, None, 0.0, True))  # noqa: B023
+
+
+@pytest.mark.parametrize("group", [2])
+@pytest.mark.parametrize("face", ["sdpa", "sdpa style", "flex style"])
+def test_a_checkpointed_block_compiles_whole_and_once(group, face):
+    torch.compiler.reset()
+    modules = {
+        "sdpa": split(Calls(F.scaled_dot_product_attention), group),
+        "flex": split(PytorchsFlex(), group),
+    }
+    block = checkpoint_wrapper(Calls(lambda *given: FACES[face](modules, *given)))
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(block, backend=counter, fullgraph=True)
+    for lengths in ([50, 31], [9, 1, 90]):
+        check(Problem.of(lengths), group, compiled)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("group", [2])
+def test_another_block_mask_compiles_nothing(group):
+    torch.compiler.reset()
+    counter, counts = CompileCounterWithBackend("aot_eager"), []
+    module = split(PytorchsFlex(), group)
+    compiled = torch.compile(
+        lambda q, k, v, mask: module(q * 1, k, v, None, mask, None, True) * 1, backend=counter, dynamic=True
+    )
+    for tokens in (150, 161, 177):
+        block_mask, lengths = block_mask_of(documents, tokens), [140, 1, tokens - 141]
+        problem = Problem.of(lengths, plan={"layout": "contiguous"})
+        check(problem, group, lambda q, k, v, _: compiled(q, k, v, block_mask))  # noqa: B023
+        counts.append(counter.frame_count)
+    assert counts[0] > 0 and counts == counts[:1] * 3
+
+
+def test_a_block_mask_follows_the_tensors_that_its_mask_mod_reads():
+    window = torch.tensor(50)
+    block_mask = block_mask_of(lambda b, h, q, k: (k <= q) & (q - k <= window), 99)
+    for left in (50, 4):
+        window.fill_(left)
+        problem = Problem.of([99], settings={"window_size": (left, 0)})
+        check(
+            problem, None, lambda q, k, v, _: ringspan.flex_attention(q, k, v, None, block_mask, None, True)
+        )
+
+
+def test_backward_has_the_score_mod_of_its_forward_or_fails():
+    def attend(q, k, v, plan):
+        factor = 2
+        out = ringspan.flex_attention(q, k, v, lambda score, *indices: score * factor, plan, None, True)
+        factor = 3
+        return out
+
+    check(Problem.of([40]), None, attend, change=lambda scores: scores * 2)
+
+    x, layer = torch.randn(1, 2, 9, 8, requires_grad=True), nn.Module()
+    for change in (
+        lambda: layer.slopes.mul_(2),
+        lambda: setattr(layer, "slopes", layer.slopes * 2),
+        lambda: setattr(layer, "cap", 3),
+    ):
+        layer.slopes, layer.cap = torch.ones(2), 2
+        out = ringspan.flex_attention(x, x, x, lambda score, b, h, q, k: score * layer.slopes[h] / layer.cap)
+        out.sum().backward(retain_graph=True)
+        change()
+        with pytest.raises(RuntimeError, match="changed between forward and backward"):
+            out.sum().backward()

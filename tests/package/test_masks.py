@@ -1,5 +1,7 @@
 """Every way to make a mask, read back through attention itself."""
 
+import pickle
+
 import pytest
 import torch
 import unsplit
@@ -110,6 +112,7 @@ def fails_late(b, h, q, k, calls=[]):  # noqa: B006
         (lambda: Mask([3, 2.5]), TypeError, r"lengths\[1\] must be a whole number"),
         (lambda: Mask([True]), TypeError, "whole number"),
         (lambda: Mask([2**64 + 3]), ValueError, "too large"),
+        (lambda: pickle.dumps(Mask(3)), TypeError, "send the lengths"),
         (lambda: Mask(None), TypeError, "lengths must be a sequence"),
         (lambda: Mask([3], "full"), TypeError, "causal"),
         (lambda: Mask([3], sliding_window=0), ValueError, "counts the token itself"),

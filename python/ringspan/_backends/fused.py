@@ -24,11 +24,12 @@ def _has(operator: str, device: torch.device) -> bool:
 
 
 def has_flash(device: torch.device) -> bool:
-    return _has("aten::_flash_attention_forward", device)
+    return _has("aten::_flash_attention_forward", device) and torch._C._get_flash_sdp_enabled()
 
 
 def has_cudnn(device: torch.device) -> bool:
-    return _has("aten::_scaled_dot_product_cudnn_attention", device)
+    is_enabled = torch._C._get_cudnn_sdp_enabled() and (device.type == "cpu" or torch._C._has_cudnn)
+    return _has("aten::_scaled_dot_product_cudnn_attention", device) and is_enabled
 
 
 class Tiles(Call):

@@ -1,0 +1,57 @@
+"""What a mask_mod or score_mod reads beside its arguments. It is called again later, and by then a variable
+may have been rebound or a tensor written to."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+
+def with_own_variables(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A closure that keeps today's values, as for `for slope in slopes: attend(lambda ...: slope)`."""
+    if not isinstance(function, types.FunctionType) or not function.__closure__:
+        return function
+    cells = tuple(types.CellType(cell.cell_contents) for cell in function.__closure__)
+    copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+class Captures(TorchFunctionMode):
+    """Watches one call. `seen` is its operations, with the numbers and tensors that came from outside."""
+
+    def __init__(self, function: Callable[..., Tensor], *arguments: Tensor) -> None:
+        super().__init__()
+        self.seen: list[object] = []
+        self._alive: list[object] = [*arguments]  # so that no id is used twice
+        self._own = {id(x) for x in arguments}
+        with self:
+            self.result = function(*arguments)
+
+    def __torch_function__(self, function: Any, kinds: object, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.append(function)
+        for argument in tree_leaves((args, kwargs)):
+            if not isinstance(argument, Tensor):
+                self.seen.append(repr(argument))
+            elif id(argument) not in self._own:
+                version = None if argument.is_inference() else argument._version
+                self.seen.append((argument.data_ptr(), argument.shape, argument.stride(), version))
+                self._alive.append(argument)
+        result = function(*args, **kwargs or {})
+        self._alive.append(result)
+        self._own |= {id(x) for x in tree_leaves(result)} - {id(x) for x in tree_leaves((args, kwargs))}
+        return result
+
+
+def of_mask_mod(mask_mod: Callable[..., Tensor], device: torch.device) -> Captures:
+    return Captures(mask_mod, *torch.zeros(4, dtype=torch.int32, device=device))
+
+
+def of_score_mod(score_mod: Callable[..., Tensor], device: torch.device) -> Captures:
+    return Captures(
+        score_mod, torch.zeros((), device=device), *torch.zeros(4, dtype=torch.int32, device=device)
+    )
