@@ -39,6 +39,8 @@ class Layout(Owned):
         if kind not in KINDS:
             raise ValueError(f"layout is {kind!r}, but must be each rank's runs or one of {', '.join(KINDS)}")
         masks = array(ctypes.c_void_p, [pattern.address for pattern in patterns])
+        options = type(options).from_buffer_copy(options)
+        options.key_budget = 0  # it is meant for the caller's heads
         costs = ctypes.byref(_TYPICAL_SHAPE), ctypes.byref(options)
         return Layout(degree, c.rsp_layout_create, KINDS.index(kind), masks, len(masks), degree, *costs)
 

@@ -141,7 +141,9 @@ def check(p, group, attend=None, device="cpu", change=None, **options):
     names = ["dq", "dk", "dv", "out", "lse"]
     gots, wants = [q.grad, k.grad, v.grad, *results], [*(x.grad for x in exact), *expected]
     for name, got, want in zip(names, gots, wants, strict=False):
-        tolerance = unsplit.TOLERANCE[torch.float32 if name == "lse" and device == "cpu" else p.dtype]
+        tolerance = unsplit.TOLERANCE[p.dtype]
+        if name == "lse":  # fp32 in any case, but PyTorch's 16-bit kernels take a cheaper exponential
+            tolerance = min(tolerance, 1e-3 if "backend" in options else unsplit.TOLERANCE[torch.float32])
         unsplit.assert_close(
             f"{name} of seed {p.seed}", got, want[:, :, plan.indices], tolerance, unsplit.largest(want)
         )

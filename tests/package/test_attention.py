@@ -280,3 +280,8 @@ def test_attention_is_one_operator_that_selective_checkpointing_can_name():
     with Listing():
         ringspan.attention(x, x, x, plan)
     assert seen == [torch.ops.ringspan.attention.default]
+
+
+@pytest.mark.parametrize("group", [3])
+def test_a_small_models_key_budget_is_judged_by_its_own_heads(group):
+    check(Problem.of([99], heads=(1, 1), plan={"key_budget": 8000}), group)
