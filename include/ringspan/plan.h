@@ -34,7 +34,8 @@ typedef struct rsp_shape {
     rsp_type type;           /* of q, k, v, the output and their gradients */
 } rsp_shape;
 
-/* Start from RSP_PLAN_DEFAULTS. The last five describe the machine to the cost model. */
+/* Start from RSP_PLAN_DEFAULTS. From `ranks_per_node` to `latency`, they describe the machine to the
+ * cost model. */
 typedef struct rsp_plan_options {
     size_t size;
     rsp_strategy strategy;
@@ -45,10 +46,13 @@ typedef struct rsp_plan_options {
     double flops;                     /* a rank's, in attention */
     double bandwidth, node_bandwidth; /* bytes a second into a rank: from other nodes, and from its own */
     double latency;                   /* seconds a message */
+    /* The forward pass gives a document the same bits at every degree, layout, strategy, budget and packing,
+     * for one build and instruction set. The mask may have no parents. Backward is as ever. */
+    bool exact;
 } rsp_plan_options;
 
 #define RSP_PLAN_DEFAULTS \
-    { sizeof(rsp_plan_options), RSP_STRATEGY_AUTO, 0, 0, 0, 2e11, 3e9, 1e10, 5e-6 }
+    { sizeof(rsp_plan_options), RSP_STRATEGY_AUTO, 0, 0, 0, 2e11, 3e9, 1e10, 5e-6, false }
 
 /* Rank `rank` holds tokens [start, end). */
 typedef struct rsp_run {

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ringspan import _backends, _library
 from ringspan._agreement import agree, refuse
+from ringspan._backends import native
 from ringspan._interpreter import Job, interpret
 from ringspan._layer import Layer, Source
 from ringspan._scores import Scores
@@ -73,7 +74,7 @@ def run(source: Source, settings: Settings, given: dict[Place, Tensor]) -> tuple
         scores.check(batch, shape.heads, tokens)
         if settings.must_be_causal and not all(row.causal for row in layer.mask._rows):
             raise ValueError("is_causal is True, but the plan's mask lets queries see later keys")
-        passes = layer.passes_for(batch, shape, backward)
+        passes = layer.passes_for(batch, shape, backward, scores.exact)
         backend = _backends.choose(settings.backend, q.device, shape, layer.mask._rows, scores)
         self_check(backend, q.device, shape)
         backend.reserve()
@@ -90,6 +91,7 @@ def run(source: Source, settings: Settings, given: dict[Place, Tensor]) -> tuple
         **dict(zip(_SHAPE_NAMES, shape, strict=True)),
         **scores.facts(),
         "the backend": backend.name,
+        "the instruction set, which exact mode needs alike": scores.exact and native.instruction_set(),
     }
     seeds, lse_gradients = zip(*agree(layer.peers, facts, (scores.seed, Place.D_LSE in given)), strict=True)
     layer.peers.open(q.device)

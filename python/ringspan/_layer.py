@@ -38,12 +38,12 @@ class Layer(Source):
     layout: Layout
     peers: Peers
     options: Any
-    passes: dict[tuple[Pattern, Shape], tuple[Pass, Pass]] = field(default_factory=dict)
+    passes: dict[tuple[Pattern, Shape, bool], tuple[Pass, Pass]] = field(default_factory=dict)
 
     def layer_for(self, own_tokens: int) -> "Layer":
         return self
 
-    def passes_for(self, batch: int, shape: Shape, backward: bool) -> list[Pass]:
+    def passes_for(self, batch: int, shape: Shape, backward: bool, exact: bool) -> list[Pass]:
         """One for each row of the batch."""
         rows = self.mask._rows
         if self.mask._by_row and batch != len(rows):
@@ -52,9 +52,13 @@ class Layer(Source):
                 "a mask_mod that reads its batch index needs the batch size"
             )
         for row in rows:
-            if (row, shape) not in self.passes:
-                self.passes[row, shape] = plan_passes(row, self.layout, self.peers.rank, shape, self.options)
-        return [self.passes[rows[i % len(rows)], shape][backward] for i in range(batch)]
+            if (row, shape, exact) not in self.passes:
+                options = _library.PlanOptions.from_buffer_copy(self.options)
+                options.exact = exact
+                self.passes[row, shape, exact] = plan_passes(
+                    row, self.layout, self.peers.rank, shape, options
+                )
+        return [self.passes[rows[i % len(rows)], shape, exact][backward] for i in range(batch)]
 
     def facts(self) -> Facts:
         rows, options = self.mask._rows, self.options

@@ -47,6 +47,7 @@ PlanOptions = _struct(
     bandwidth=c_double,
     node_bandwidth=c_double,
     latency=c_double,
+    exact=c_bool,
 )
 Run = _struct(**_counts("start end"), rank=c_int)
 View = _struct(
@@ -110,6 +111,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result's type, then the argume
     "rsp_py_pass": (POINTER(Pass), _P, c_bool),
     "rsp_py_cpu_create": (_STATUS, c_int, _P),
     "rsp_py_cpu_destroy": (None, _P),
+    "rsp_py_cpu_isa": (ctypes.c_char_p, _P),
     "rsp_py_compute": (None, _P, _P, _P, c_int64),
     "rsp_py_tiles": (_STATUS, _P, c_int64, c_bool, _P),
     "rsp_py_tiles_free": (None, _P),

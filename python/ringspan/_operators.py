@@ -12,18 +12,18 @@ from ringspan._steps import Place
 
 _OPTIONS = (
     "Tensor handle, Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, Tensor? seed, float? scale, "
-    "float softcap, float dropout, str backend, bool must_be_causal"
+    "float softcap, float dropout, str backend, bool must_be_causal, bool exact"
 )
 
 
 def run(
     tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], score_mod: Any = None
 ) -> tuple[Tensor, ...]:
-    handle, sinks, alibi_slopes, bias, seed, scale, softcap, dropout, backend, must_be_causal = options
+    handle, sinks, alibi_slopes, bias, seed, scale, softcap, dropout, backend, must_be_causal, exact = options
     given = {place: x for place, x in zip(Place, tensors, strict=False) if x is not None}
     scale = default_scale(given[Place.Q].size(3)) if scale is None else scale
     scores = Scores(
-        scale, softcap, alibi_slopes, sinks, bias, dropout, 0 if seed is None else int(seed), score_mod
+        scale, softcap, alibi_slopes, sinks, bias, dropout, 0 if seed is None else int(seed), score_mod, exact
     )
     return _call.run(source_of(handle), _call.Settings(scores, backend, must_be_causal), given)
 

@@ -24,6 +24,7 @@ class Scores:
     dropout: float = 0.0
     seed: int = 0
     score_mod: ScoreMod | None = None
+    exact: bool = False
 
     def check(self, batch: int, heads: int, tokens: int) -> None:
         if not abs(self.scale) <= _LARGEST:
@@ -59,6 +60,7 @@ class Scores:
             "bias": self.bias is not None,
             "dropout_p": self.dropout > 0,
             "score_mod": self.score_mod is not None,
+            "exact mode": self.exact,
         }
         return {name for name, is_used in used.items() if is_used}
 
@@ -69,6 +71,7 @@ class Scores:
             "the ALiBi slopes": _digest(self.alibi_slopes),
             "the sinks": _digest(self.sinks),
             "the dropout": self.dropout,
+            "exact mode": self.exact,
             "having a bias": self.bias is not None,
             "having a score_mod": self.score_mod is not None,
         }

@@ -84,17 +84,18 @@ def attention(
         sinks: a logit for each head that joins the softmax's sum. Its gradient is this rank's share.
         dropout_p: drawn from rank 0's default CPU generator, and the same at every degree.
         return_lse: also gives the log-sum-exp, which is differentiable and has the shape of `q[..., 0]`.
+        exact: on a CPU, a document's results have the same bits however it is split and packed.
         backend: "cpu", "cudnn", "flash", "flex", or "auto" to pick by what the call needs.
         bias: a constant that broadcasts to [batch, heads, tokens, tokens] of the whole sequence.
     """
     handle = handle_for(plan)
-    if exact:
-        fail(handle, NotImplementedError, "exact=True is not supported: no backend has exact mode")
     check_tensors(handle, q, k, v, packed=True)
     packed = q.dim() == 3
     if packed:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    out, lse = attend(q, k, v, handle, scale, softcap, alibi_slopes, sinks, bias, dropout_p, backend)
+    out, lse = attend(
+        q, k, v, handle, scale, softcap, alibi_slopes, sinks, bias, dropout_p, backend, exact=exact
+    )
     if packed:
         out, lse = out.squeeze(0).transpose(0, 1), lse.squeeze(0).transpose(0, 1)
     return (out, lse) if return_lse else out
@@ -146,6 +147,7 @@ def attend(
     backend: str = "auto",
     must_be_causal: bool = False,
     score_mod: ScoreMod | None = None,
+    exact: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """All calls end here. torch.compile traces it, so it reads nothing that changes with the batch."""
     for name, number in (("scale", scale), ("softcap", softcap), ("dropout_p", dropout_p)):
@@ -161,7 +163,7 @@ def attend(
         _as_fp32(handle, "alibi_slopes", alibi_slopes, q, constant=True),
         _as_fp32(handle, "bias", bias, q, constant=True),
         torch.randint(1 << 62, (1,), device="cpu") if dropout_p else None,
-        *(scale, softcap or 0.0, dropout_p or 0.0, backend, bool(must_be_causal)),
+        *(scale, softcap or 0.0, dropout_p or 0.0, backend, bool(must_be_causal), bool(exact)),
     )
     out, lse = _operators.forward(*arguments) if score_mod is None else with_score_mod(score_mod, *arguments)
     return out, lse

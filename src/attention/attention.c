@@ -102,7 +102,7 @@ static uint64_t hash_of_heads(const float *values, const rsp_plan *plan) {
 }
 
 /* Causes come before what follows from them, since the first difference is the one reported. */
-static rsp_status agree(rsp_group *group, const rsp_call *call, bool backward) {
+static rsp_status agree(const rsp_attention *attention, const rsp_call *call, bool backward) {
     const rsp_plan *plan = call->plan;
     const rsp_scores *scores = &call->scores;
     const rsp_fact facts[] = {
@@ -118,6 +118,9 @@ static rsp_status agree(rsp_group *group, const rsp_call *call, bool backward) {
         {"the value heads' size", RSP_COUNTED, .count = plan->shape.value_dim},
         {"the type", RSP_HASHED, .hash = plan->shape.type},
         {"the key budget", RSP_COUNTED, .count = plan->key_budget},
+        {"exact mode", RSP_HASHED, .hash = plan->exact},
+        {"the instruction set, which exact mode needs alike", RSP_HASHED,
+         .hash = plan->exact ? attention->cpu->isa : 0},
         {"the layout", RSP_HASHED, .hash = plan->layout_hash},
         {"the strategy", RSP_HASHED, .hash = plan->summary.strategy},
         {"the Ulysses degree", RSP_COUNTED, .count = plan->summary.ulysses_degree},
@@ -129,14 +132,14 @@ static rsp_status agree(rsp_group *group, const rsp_call *call, bool backward) {
         {"the dropout", RSP_MEASURED, .measure = scores->dropout},
         {"the dropout seed", RSP_HASHED, .hash = scores->dropout > 0 ? scores->dropout_seed : 0},
     };
-    return rsp_agree_on(group, RSP_OK, facts, RSP_COUNT(facts));
+    return rsp_agree_on(attention->group, RSP_OK, facts, RSP_COUNT(facts));
 }
 
 static rsp_status run(rsp_attention *attention, rsp_call *call, const rsp_scores *scores, bool backward) {
     if (!attention) return RSP_FAIL(RSP_INVALID, "the attention is NULL");
     rsp_status status = check(attention, call, scores, backward);
     if (status != RSP_OK) return rsp_group_agree(attention->group, status);
-    RSP_TRY(agree(attention->group, call, backward));
+    RSP_TRY(agree(attention, call, backward));
     if (call->d_sinks) memset(call->d_sinks, 0, (size_t)call->plan->shape.heads * sizeof *call->d_sinks);
     return rsp_execute(attention, call);
 }

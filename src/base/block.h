@@ -20,7 +20,7 @@ static inline rsp_range rsp_intersect(rsp_range a, rsp_range b) {
 
 #define RSP_ALL_ROWS ((rsp_range){0, (int64_t)1 << 60})
 
-enum { RSP_BIT_TILE = 64 };
+enum { RSP_BIT_TILE = 64, RSP_KEY_TILE = 96 };
 
 typedef struct rsp_block {
     rsp_slice slice; /* tight: each of its queries, keys and diagonals has a pair, `bits` apart */
@@ -29,6 +29,9 @@ typedef struct rsp_block {
      * The block's queries then lie in one aligned tile of 64. */
     const uint64_t *bits;
     int64_t reach; /* in a sorted list: the last query row of this and all earlier blocks, plus one */
+    /* In exact mode, a block's keys lie in one tile of up to RSP_KEY_TILE, which a query folds in at once.
+     * This is the row at which that tile ends. Otherwise 0. */
+    int64_t tile_end;
 } rsp_block;
 
 static inline rsp_range rsp_query_rows(const rsp_block *block) {

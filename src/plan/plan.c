@@ -89,16 +89,20 @@ static void summarize(const rsp_planner *p, const rsp_plan_options *options, rsp
         summary->keys_received += owner == p->rank ? 0 : p->needs.reads[owner].tokens;
 }
 
-static rsp_status fill(rsp_plan *plan, rsp_planner *p, const rsp_plan_options *options) {
+static rsp_status fill(rsp_plan *plan, rsp_planner *p, const rsp_plan_options *options, rsp_order *order) {
     p->members = rsp_members(&p->teams, p->rank / p->teams.size);
     p->heads = rsp_heads_of(&p->teams, p->shape, p->rank);
     p->kv_heads = rsp_kv_heads_of(&p->teams, p->shape, p->rank);
     plan->first_head = p->heads.start;
     RSP_TRY(rsp_needs_find(plan->mask, p->layout, &p->teams, p->rank, &p->needs));
+    if (options->exact)
+        RSP_TRY(rsp_order_find(plan->mask, p->layout, &p->teams, p->shape, options->key_budget, order));
     for (int backward = 0; backward < 2; backward++) {
         p->pass = backward ? &plan->backward : &plan->forward;
         p->backward = backward;
-        p->rounds = rsp_rounds(&p->teams, p->layout, p->shape, options->key_budget, backward);
+        p->order = options->exact && !backward ? order : NULL;
+        p->rounds = p->order ? order->rounds
+                             : rsp_rounds(&p->teams, p->layout, p->shape, options->key_budget, backward);
         RSP_TRY(backward ? add_backward(p) : add_forward(p));
     }
     summarize(p, options, plan);
@@ -119,10 +123,13 @@ rsp_status rsp_plan_create(const rsp_mask *mask, const rsp_layout *layout, int r
                         .rank = rank,
                         .degree = layout->degree,
                         .shape = *shape,
-                        .key_budget = chosen.key_budget};
+                        .key_budget = chosen.key_budget,
+                        .exact = chosen.exact};
     rsp_planner planner = {
         .layout = layout, .shape = shape, .teams = rsp_teams_of(layout->degree, &chosen), .rank = rank};
-    rsp_status status = fill(*plan, &planner, &chosen);
+    rsp_order order = {0};
+    rsp_status status = fill(*plan, &planner, &chosen, &order);
+    free(order.tiles.items);
     rsp_needs_free(&planner.needs);
     if (status != RSP_OK) {
         rsp_plan_destroy(*plan);

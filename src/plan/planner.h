@@ -3,8 +3,7 @@
 #ifndef RSP_PLAN_PLANNER_H
 #define RSP_PLAN_PLANNER_H
 
-#include "plan/needs.h"
-#include "plan/steps.h"
+#include "plan/order.h"
 
 typedef struct rsp_planner {
     const rsp_layout *layout;
@@ -17,6 +16,7 @@ typedef struct rsp_planner {
     rsp_pass *pass;
     bool backward;
     int64_t rounds;
+    const rsp_order *order; /* NULL unless this pass is exact */
 } rsp_planner;
 
 static inline rsp_view rsp_own(const rsp_planner *planner, rsp_place tensor) {

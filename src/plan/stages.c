@@ -1,6 +1,9 @@
 /* The stages of a pass. Stage 0 attends to the rank's own keys, and each later one to keys that it fetches.
  * All ranks number the stages alike and start their transfers in that order, which is why sends and receives
- * match without tags and why nobody waits for ever. */
+ * match without tags and why nobody waits for ever.
+ *
+ * In exact mode stage 0 is empty. Each later one is a round of the order, with keys from all owners, the
+ * rank's own among them. */
 #include "plan/planner.h"
 
 /* Keys and values travel as one array, [tokens, KV heads, dim + value_dim], and so do their gradients. */
@@ -23,9 +26,10 @@ typedef struct stager {
     rsp_planner *planner;
     rsp_pass *pass;
     const rsp_operands *operands;
-    int64_t last;    /* the last stage that fetches */
-    stage stages[4]; /* stage s is at s % 4: from the one after the current to two before it */
-    rsp_piece_list given;
+    int64_t last;         /* the last stage that fetches */
+    stage stages[4];      /* stage s is at s % 4: from the one after the current to two before it */
+    rsp_piece_list own;   /* of the rank's keys: for a reader, or for a round of its own */
+    rsp_range_list tiles; /* in exact mode, of the stage that is attended to */
 } stager;
 
 static stage *stage_at(stager *s, int64_t index) { return &s->stages[(index + 4) % 4]; }
@@ -47,8 +51,34 @@ static rsp_view take_both(stager *s, int buffer, int64_t *used, rsp_type type, i
 static int64_t first_turn(const rsp_teams *teams) { return teams->size == 1; }
 
 static rsp_range turns_of(const rsp_planner *p, int64_t index) {
+    if (p->order) return (rsp_range){first_turn(&p->teams), p->teams.count};
     int64_t turn = first_turn(&p->teams) + (index - 1) / p->rounds;
     return (rsp_range){turn, p->teams.all_at_once ? p->teams.count : turn + 1};
+}
+
+static rsp_status add_round(const rsp_planner *p, rsp_parcel parcel, int64_t round, rsp_piece_list *pieces) {
+    return p->order ? rsp_order_part(p->order, &p->needs, parcel, round, pieces)
+                    : rsp_parcel_part(&p->needs, parcel, p->rounds, round, pieces);
+}
+
+/* Lists a round of a parcel of the rank's own in `s->own`, and adds its rows to the pass. */
+static rsp_status list_own(stager *s, rsp_parcel parcel, int64_t round, rsp_range *runs, int64_t *tokens) {
+    s->own.count = *tokens = 0;
+    RSP_TRY(add_round(s->planner, parcel, round, &s->own));
+    *runs = (rsp_range){s->pass->runs.count, s->pass->runs.count + s->own.count};
+    for (int64_t i = 0; i < s->own.count; i++) {
+        rsp_piece piece = s->own.items[i];
+        RSP_TRY(RSP_PUSH(s->pass->runs, (rsp_range){piece.row, piece.row + rsp_length(piece.keys)}));
+        *tokens += rsp_length(piece.keys);
+    }
+    return RSP_OK;
+}
+
+static rsp_status add_pack(stager *s, rsp_view to, rsp_range kv_heads, rsp_range runs) {
+    rsp_view keys[] = {key_part(s, to), rsp_view_heads(rsp_own(s->planner, RSP_K), kv_heads)};
+    rsp_view values[] = {value_part(s, to), rsp_view_heads(rsp_own(s->planner, RSP_V), kv_heads)};
+    RSP_TRY(rsp_add_step(s->pass, RSP_PACK, keys, 2, runs));
+    return rsp_add_step(s->pass, RSP_PACK, values, 2, runs);
 }
 
 static rsp_status list_incoming(stager *s, stage *st, rsp_range owners, int64_t round, int64_t *tokens) {
@@ -56,7 +86,7 @@ static rsp_status list_incoming(stager *s, stage *st, rsp_range owners, int64_t 
     for (int64_t owner = owners.start; owner < owners.end && rsp_length(p->heads) > 0; owner++) {
         if (owner == p->rank) continue;
         int64_t first_piece = st->pieces.count, first_row = *tokens;
-        RSP_TRY(rsp_parcel_part(&p->needs, p->needs.reads[owner], p->rounds, round, &st->pieces));
+        RSP_TRY(add_round(p, p->needs.reads[owner], round, &st->pieces));
         for (int64_t i = first_piece; i < st->pieces.count; i++) {
             st->pieces.items[i].row = *tokens;
             *tokens += rsp_length(st->pieces.items[i].keys);
@@ -71,16 +101,9 @@ static rsp_status list_incoming(stager *s, stage *st, rsp_range owners, int64_t 
 
 static rsp_status list_outgoing(stager *s, stage *st, int64_t team, int64_t round, int64_t *used) {
     const rsp_planner *p = s->planner;
-    s->given.count = 0;
-    RSP_TRY(rsp_parcel_part(&p->needs, p->needs.gives[team], p->rounds, round, &s->given));
-    rsp_range runs = {s->pass->runs.count, s->pass->runs.count + s->given.count},
-              readers = rsp_members(&p->teams, team);
-    int64_t tokens = 0;
-    for (int64_t i = 0; i < s->given.count; i++) {
-        rsp_piece piece = s->given.items[i];
-        RSP_TRY(RSP_PUSH(s->pass->runs, (rsp_range){piece.row, piece.row + rsp_length(piece.keys)}));
-        tokens += rsp_length(piece.keys);
-    }
+    rsp_range runs, readers = rsp_members(&p->teams, team);
+    int64_t tokens;
+    RSP_TRY(list_own(s, p->needs.gives[team], round, &runs, &tokens));
     for (int64_t reader = readers.start; reader < readers.end && tokens > 0; reader++) {
         if (reader == p->rank) continue;
         int64_t heads = rsp_length(rsp_kv_heads_of(&p->teams, p->shape, reader));
@@ -98,6 +121,7 @@ static rsp_status open_stage(stager *s, int64_t index) {
     *st = (stage){.parity = (int)(index % 2), .out = st->out, .in = st->in, .pieces = st->pieces};
     st->out.count = st->in.count = st->pieces.count = 0;
     if (index == 0 || index > s->last) {
+        if (p->order) return RSP_OK;
         int64_t parts = p->backward && s->last > 0 ? 2 : 1, part = index == 0 ? 0 : index - s->last;
         return part < parts ? rsp_parcel_part(&p->needs, p->needs.reads[p->rank], parts, part, &st->pieces)
                             : RSP_OK;
@@ -138,11 +162,7 @@ static rsp_status add_fetch(stager *s, int64_t index) {
     st->sends.start = s->pass->transfers;
     for (int64_t i = 0; i < st->out.count; i++) {
         shipment to = st->out.items[i];
-        rsp_range heads = rsp_kv_heads_of(&p->teams, p->shape, to.peer);
-        rsp_view keys[] = {key_part(s, to.view), rsp_view_heads(rsp_own(p, RSP_K), heads)};
-        rsp_view values[] = {value_part(s, to.view), rsp_view_heads(rsp_own(p, RSP_V), heads)};
-        RSP_TRY(rsp_add_step(s->pass, RSP_PACK, keys, 2, to.runs));
-        RSP_TRY(rsp_add_step(s->pass, RSP_PACK, values, 2, to.runs));
+        RSP_TRY(add_pack(s, to.view, rsp_kv_heads_of(&p->teams, p->shape, to.peer), to.runs));
         RSP_TRY(rsp_add_transfer(s->pass, RSP_SEND, to.peer, to.view));
     }
     st->sends.end = s->pass->transfers;
@@ -170,6 +190,47 @@ static rsp_status add_attend(stager *s, int64_t index) {
     rsp_view views[] = {o->q, k, v, o->out, o->statistics, o->dq, dk, dv};
     return rsp_length(blocks) ? rsp_add_step(s->pass, RSP_ATTEND, views, p->backward ? 8 : 5, blocks)
                               : RSP_OK;
+}
+
+/* Puts the round's own keys behind those that arrived, and all into their order. */
+static rsp_status add_assembly(stager *s, stage *st, int64_t round, rsp_view *ordered) {
+    const rsp_planner *p = s->planner;
+    rsp_range runs;
+    int64_t own, tokens = st->keys.tokens, used_in = 0, used = 0;
+    RSP_TRY(list_own(s, p->needs.reads[p->rank], round, &runs, &own));
+    for (int64_t i = 0; i < s->own.count; tokens += rsp_length(s->own.items[i++].keys))
+        RSP_TRY(RSP_PUSH(st->pieces, (rsp_piece){s->own.items[i].keys, tokens}));
+    rsp_view all = take_both(s, st->keys.place, &used_in, st->keys.type, tokens, st->keys.heads);
+    *ordered = take_both(s, RSP_KEYS_IN_ORDER, &used, all.type, tokens, all.heads);
+    RSP_TRY(add_pack(s, rsp_view_tokens(all, tokens - own, own), p->kv_heads, runs));
+    return rsp_add_ordering(s->pass, p->order, *ordered, all, &st->pieces, &s->tiles);
+}
+
+/* The kernel searches all of a step's blocks for each tile, so a step gets only so many. */
+static rsp_status add_attend_in_order(stager *s, int64_t index) {
+    enum { MOST_STEP_TILES = 128 };
+    stage *st = stage_at(s, index);
+    if (index == 0 || index > s->last || st->keys.heads == 0) return RSP_OK;
+    rsp_view keys;
+    RSP_TRY(rsp_add_wait(s->pass, st->receives));
+    RSP_TRY(add_assembly(s, st, index - 1, &keys));
+    const rsp_operands *o = s->operands;
+    const rsp_view views[] = {o->q, key_part(s, keys), value_part(s, keys), o->out, o->statistics};
+    for (int64_t first = 0, done = 0; first < s->tiles.count; first += MOST_STEP_TILES) {
+        int64_t end_row = s->tiles.items[rsp_min(first + MOST_STEP_TILES, s->tiles.count) - 1].end;
+        rsp_piece_list pieces = {.items = st->pieces.items + done};
+        while (done < st->pieces.count && st->pieces.items[done].row < end_row) done++, pieces.count++;
+        rsp_range blocks = {s->pass->blocks.count, 0};
+        RSP_TRY(rsp_blocks_over(&s->planner->needs, &pieces, &s->pass->blocks));
+        blocks.end = s->pass->blocks.count;
+        for (int64_t i = blocks.start; i < blocks.end; i++) {
+            rsp_block *block = &s->pass->blocks.items[i];
+            block->tile_end =
+                s->tiles.items[RSP_FIRST_ABOVE(s->tiles.items, s->tiles.count, end, block->k_row)].end;
+        }
+        RSP_TRY(rsp_add_step(s->pass, RSP_ATTEND, views, RSP_COUNT(views), blocks));
+    }
+    return RSP_OK;
 }
 
 /* From here on, a shipment's view is that of its gradients. */
@@ -210,7 +271,7 @@ static rsp_status add_all(stager *s, rsp_range pending) {
             RSP_TRY(open_stage(s, index + 1));
         }
         if (index == 0) RSP_TRY(rsp_add_wait(s->pass, pending));
-        RSP_TRY(add_attend(s, index));
+        RSP_TRY(s->planner->order ? add_attend_in_order(s, index) : add_attend(s, index));
         if (index >= s->last) RSP_TRY(rsp_add_wait(s->pass, stage_at(s, index - 1)->sends));
         if (!s->planner->backward) continue;
         RSP_TRY(add_return(s, index));
@@ -222,13 +283,14 @@ static rsp_status add_all(stager *s, rsp_range pending) {
 rsp_status rsp_add_stages(rsp_planner *planner, const rsp_operands *operands, rsp_range pending) {
     int64_t turns = planner->teams.count - first_turn(&planner->teams);
     stager s = {.planner = planner, .pass = planner->pass, .operands = operands};
-    s.last = (planner->teams.all_at_once ? rsp_min(turns, 1) : turns) * planner->rounds;
+    s.last = (planner->order ? 1 : planner->teams.all_at_once ? rsp_min(turns, 1) : turns) * planner->rounds;
     rsp_status status = add_all(&s, pending);
     for (int i = 0; i < RSP_COUNT(s.stages); i++) {
         free(s.stages[i].out.items);
         free(s.stages[i].in.items);
         free(s.stages[i].pieces.items);
     }
-    free(s.given.items);
+    free(s.own.items);
+    free(s.tiles.items);
     return status;
 }

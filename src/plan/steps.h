@@ -28,6 +28,7 @@ typedef enum rsp_place {
     RSP_GRADIENTS_IN = RSP_GRADIENTS_OUT + 2,
     RSP_SCRATCH = RSP_GRADIENTS_IN + 2, /* everything else, side by side */
     RSP_PLACES,
+    RSP_KEYS_IN_ORDER = RSP_GRADIENTS_OUT, /* in an exact forward pass, which has no gradients */
 } rsp_place;
 
 /* [tokens, heads, width], from a first token and head of a tensor or a buffer. */
@@ -100,6 +101,7 @@ struct rsp_plan {
     int rank, degree;
     rsp_shape shape;
     int64_t key_budget;
+    bool exact;
     int64_t first_head; /* of those that this rank computes */
     rsp_pass forward, backward;
     rsp_plan_summary summary;

@@ -43,6 +43,12 @@ static inline int64_t rsp_distance_on(const rsp_teams *teams, int64_t turn) {
     return turn % 2 ? (turn + 1) / 2 : (teams->count - turn / 2) % teams->count;
 }
 
+/* The elements of a key with its value, on the rank with the most KV heads. */
+int64_t rsp_most_key_elements(const rsp_teams *teams, const rsp_shape *shape);
+
+/* What a budget loses to rounding its buffers up. */
+enum { RSP_ALIGNMENT_SLACK = 8 * RSP_CACHE_LINE };
+
 /* Into how many rounds a turn's keys are cut to keep the budget; 0 if no number is enough. */
 int64_t rsp_rounds(const rsp_teams *teams, const rsp_layout *layout, const rsp_shape *shape, int64_t budget,
                    bool backward);

@@ -62,6 +62,7 @@ RSP_API rsp_status rsp_py_cpu_create(int threads, rsp_cpu **cpu) {
     return rsp_cpu_create(threads, NULL, cpu);
 }
 RSP_API void rsp_py_cpu_destroy(rsp_cpu *cpu) { rsp_cpu_destroy(cpu); }
+RSP_API const char *rsp_py_cpu_isa(const rsp_cpu *cpu) { return rsp_isa_name(cpu->isa); }
 
 RSP_API void rsp_py_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t step) {
     rsp_compute(cpu, call, workspace, step);

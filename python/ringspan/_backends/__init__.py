@@ -53,7 +53,7 @@ BACKENDS = {
             Demand.PREDICATE,
             _library.TYPES,
             256,
-            _SCORES | {"dropout_p", _OFFSETS},
+            _SCORES | {"dropout_p", "exact mode", _OFFSETS},
             native.workers,
         ),
         Backend(

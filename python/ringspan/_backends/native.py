@@ -24,6 +24,11 @@ def workers() -> Owned:
     return made
 
 
+def instruction_set() -> str:
+    name: bytes = c.rsp_py_cpu_isa(workers())
+    return name.decode()
+
+
 def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 

@@ -13,6 +13,7 @@ typedef struct forward_chunk {
     float *maxima, *sums;     /* a float a row */
     float *keys, *values;     /* the batch */
     float *scores, *dropout;  /* tiles */
+    float *part;              /* a tile, of one block among several */
     float *staging;           /* a panel as rows */
 } forward_chunk;
 
@@ -87,18 +88,61 @@ static void update_softmax(const forward_chunk *c, const tile *t, int64_t value_
     }
 }
 
-static void forward_tile(const forward_chunk *c, const tile *t, const rsp_attend *attend) {
+/* From a tile's scores, and its dropout factors if there are any. */
+static void fold(const forward_chunk *c, const tile *t, const rsp_attend *attend) {
     int64_t value_dim = attend->v.width, stride = spread(value_dim);
-    compute_scores(c->scores, NULL, t, attend, c->queries, c->keys);
     update_softmax(c, t, value_dim);
-    if (attend->scores->dropout > 0) {
-        draw_dropout(c->dropout, t, attend->scores);
-        scale_tile(c->scores, c->dropout, t);
-    }
+    if (attend->scores->dropout > 0) scale_tile(c->scores, c->dropout, t);
     multiply(t->ahead,
              &(rsp_product){value_dim, t->lanes, t->keys, rsp_transposed(c->values + t->key * stride, stride),
                             rsp_by_rows(c->scores, PANEL_STRIDE), c->outputs + lane_of(t->row, value_dim),
                             PANEL_STRIDE, true});
+}
+
+static void forward_tile(const forward_chunk *c, const tile *t, const rsp_attend *attend) {
+    compute_scores(c->scores, NULL, t, attend, c->queries, c->keys);
+    if (attend->scores->dropout > 0) draw_dropout(c->dropout, t, attend->scores);
+    fold(c, t, attend);
+}
+
+/* In exact mode a query must fold a batch in at once, however the mask and the layout cut it into blocks. */
+static bool must_join_blocks(const walk *w) {
+    for (int64_t i = w->blocks.start, reach = 0; i < w->blocks.end; i++) {
+        const rsp_block *block = &w->job->attend->blocks[i];
+        if (block->tile_end == 0) return false;
+        if (block->tile_end <= w->keys.start || block->k_row >= w->keys.end) continue;
+        if (block->q_row < reach) return true;
+        reach = rsp_query_rows(block).end;
+    }
+    return false;
+}
+
+/* Copies a tile's visible pairs to their place among a whole panel and batch. */
+static void place_visible(float *whole, const float *part, const tile *t) {
+    whole += t->key * PANEL_STRIDE + t->row % PANEL;
+    for (int64_t key = 0; key < t->keys; key++) {
+        uint64_t viewers = rsp_block_viewers(&t->block, t->block.slice.k0 + key, t->query);
+        for (int64_t lane = 0, at = key * PANEL_STRIDE; lane < t->lanes; lane += LANES, at += LANES)
+            vec_store(whole + at, vec_if_bit(viewers >> lane, vec_load(part + at), vec_load(whole + at)));
+    }
+}
+
+/* All blocks of one panel and the batch as one tile. A pair that none has adds exactly nothing. */
+static void forward_joined(const forward_chunk *c, walk w, int64_t row) {
+    const rsp_attend *attend = w.job->attend;
+    tile whole = {.row = row, .lanes = rsp_round_up(rsp_length(panel_rows(&w, row)), LANES)};
+    for (tile t; next_tile(&w, &t);) {
+        if (t.row / PANEL != row / PANEL) continue;
+        for (; whole.keys < t.key + t.keys; whole.keys++)
+            for (int64_t at = whole.keys * PANEL_STRIDE; at < whole.keys * PANEL_STRIDE + PANEL; at++)
+                c->scores[at] = -INFINITY, c->dropout[at] = 0;
+        compute_scores(c->part, NULL, &t, attend, c->queries, c->keys);
+        place_visible(c->scores, c->part, &t);
+        if (attend->scores->dropout == 0) continue;
+        draw_dropout(c->part, &t, attend->scores);
+        place_visible(c->dropout, c->part, &t);
+    }
+    if (whole.keys > 0) fold(c, &whole, attend);
 }
 
 static void forward_task(void *context, int64_t task, int thread) {
@@ -115,13 +159,17 @@ static void forward_task(void *context, int64_t task, int thread) {
     c.values = take_scratch(&w, BATCH_KEYS * spread(attend->v.width));
     c.scores = take_scratch(&w, TILE_FLOATS);
     c.dropout = take_scratch(&w, TILE_FLOATS);
+    c.part = take_scratch(&w, TILE_FLOATS);
     c.staging = take_scratch(&w, PANEL * spread(RSP_MAX_HEAD_DIM));
 
     load_state(&w, &c);
     do {
         pack_rows(c.keys, &attend->k, w.keys, w.kv_head, 1);
         pack_rows(c.values, &attend->v, w.keys, w.kv_head, 1);
-        for (tile t; next_tile(&w, &t);) forward_tile(&c, &t, attend);
+        if (must_join_blocks(&w))
+            for (int64_t row = 0; row < rsp_length(w.rows); row += PANEL) forward_joined(&c, w, row);
+        else
+            for (tile t; next_tile(&w, &t);) forward_tile(&c, &t, attend);
     } while (next_batch(&w));
     store_state(&w, &c);
 }

@@ -55,9 +55,10 @@ static void finish_one(const row_job *job, int64_t token, int64_t head) {
         maximum = top;
     }
     *(float *)rsp_array_at(job->lse, token, head) = (float)(maximum + logf((float)sum));
+    /* Added to zeros, since the sign of a sum of 0 tells of tiles that the query did not see. */
     float row[RSP_MAX_HEAD_DIM];
-    scale_row(row, rsp_array_at(job->from, token, head), job->to->width,
-              sum == 0 ? 0 : (float)(factor / sum));
+    memset(row, 0, (size_t)job->to->width * sizeof *row);
+    add_row(row, rsp_array_at(job->from, token, head), job->to->width, sum == 0 ? 0 : (float)(factor / sum));
     rsp_narrow(rsp_array_at(job->to, token, head), job->to->type, row, job->to->width);
 }
 

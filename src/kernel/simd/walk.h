@@ -12,7 +12,7 @@
 enum {
     PANEL = 64,
     PANEL_STRIDE = 80, /* spread(PANEL) */
-    BATCH_KEYS = 96,
+    BATCH_KEYS = RSP_KEY_TILE,
     TILE_FLOATS = BATCH_KEYS * PANEL_STRIDE,
     MOST_CHUNK_ROWS = 512,
 };
@@ -106,12 +106,15 @@ static bool next_batch(walk *w) {
     const rsp_cpu *cpu = w->job->cpu;
     if (w->thread == 0 && cpu->poll) cpu->poll(cpu->poll_context);
     rsp_range later = {w->keys.end, RSP_ALL_ROWS.end}, seen = {later.end, 0};
+    int64_t end = later.end;
     for (int64_t i = w->blocks.start; i < w->blocks.end; i++) {
+        const rsp_block *block = &w->job->attend->blocks[i];
         rsp_block part;
-        if (!rsp_block_clip(&w->job->attend->blocks[i], w->rows, later, &part)) continue;
+        if (!rsp_block_clip(block, w->rows, later, &part)) continue;
+        end = rsp_min(end, block->tile_end ? block->tile_end : part.k_row + BATCH_KEYS);
         seen = (rsp_range){rsp_min(seen.start, part.k_row), rsp_max(seen.end, rsp_key_rows(&part).end)};
     }
-    w->keys = (rsp_range){seen.start, rsp_min(seen.start + BATCH_KEYS, seen.end)};
+    w->keys = (rsp_range){seen.start, rsp_min(end, seen.end)};
     w->block = w->blocks.start;
     w->panel = 0;
     if (seen.start < seen.end) aim_ahead(w, seen.end);

@@ -1,0 +1,170 @@
+#include "plan/order.h"
+
+/* Something to sort by `key`. */
+typedef struct ranked {
+    int64_t key, item;
+} ranked;
+
+/* The most tokens in a round: of all owners, and of each. */
+typedef struct limits {
+    int64_t tokens, of_an_owner;
+} limits;
+
+static int64_t reversed(int64_t number, int64_t power_of_two) {
+    int64_t result = 0;
+    for (int64_t bit = 1; bit < power_of_two; bit *= 2) result = 2 * result + ((number & bit) != 0);
+    return result;
+}
+
+static rsp_status cut_into_tiles(const rsp_mask *mask, rsp_order *order) {
+    for (int64_t i = 0; i < mask->documents.count; i++) {
+        rsp_range tokens = mask->documents.items[i].tokens;
+        if (mask->documents.items[i].position != 0)
+            return RSP_FAIL(RSP_UNSUPPORTED,
+                            "exact mode cannot share a prompt; give each response its own copy of it");
+        for (int64_t start = tokens.start; start < tokens.end; start += RSP_KEY_TILE)
+            RSP_TRY(RSP_PUSH(order->tiles,
+                             (rsp_key_tile){.keys = {start, rsp_min(start + RSP_KEY_TILE, tokens.end)}}));
+    }
+    return RSP_OK;
+}
+
+/* A document's tiles come at equal steps through the merged order. Documents start at multiples of the golden
+ * ratio within their first step, or the short ones would all come at once. */
+static void merge_documents(const rsp_mask *mask, rsp_order *order, ranked *merged) {
+    for (int64_t i = 0, first = 0; i < mask->documents.count; i++) {
+        int64_t count = rsp_divide_up(rsp_length(mask->documents.items[i].tokens), RSP_KEY_TILE), power = 1;
+        while (power < count) power *= 2;
+        for (int64_t number = 0, done = 0; number < power; number++) {
+            int64_t tile = first + reversed(number, power);
+            if (tile >= first + count) continue;
+            int64_t moment = (done << 32 | (uint32_t)(i * 0x9e3779b9)) / count;
+            order->tiles.items[tile].fold = first + done++;
+            merged[tile] = (ranked){moment * RSP_MAX_TOKENS + tile, tile};
+        }
+        first += count;
+    }
+    rsp_sort_by_start(merged, order->tiles.count, sizeof *merged);
+}
+
+/* A round's keys arrive in two buffers and are ordered in a third. An owner's go out through two buffers,
+ * once for each other rank. Both sides get a tile, and half of what is left. */
+static rsp_status find_limits(const rsp_layout *layout, const rsp_teams *teams, const rsp_shape *shape,
+                              int64_t budget, limits *most) {
+    enum { SHARDS_WITHOUT_A_BUDGET = 8 };
+    int64_t readers = teams->degree - 1, fewest = RSP_KEY_TILE * (3 + 2 * readers);
+    int64_t bytes = rsp_most_key_elements(teams, shape) * rsp_type_bytes(shape->type);
+    int64_t spare = budget > 0 ? (budget - RSP_ALIGNMENT_SLACK) / bytes - fewest
+                               : SHARDS_WITHOUT_A_BUDGET * layout->largest_shard;
+    if (spare < 0 && readers > 0)
+        return RSP_FAIL(RSP_INVALID,
+                        "a key budget of %" PRId64 " bytes is too small for exact mode, which needs %" PRId64,
+                        budget, fewest * bytes + RSP_ALIGNMENT_SLACK);
+    most->tokens = RSP_KEY_TILE + rsp_max(spare, 0) / 2 / 3;
+    most->of_an_owner = readers > 0 ? RSP_KEY_TILE + spare / 2 / (2 * readers) : most->tokens;
+    return RSP_OK;
+}
+
+/* Adds keys to their owners' counts, and says whether all stay within `most`. */
+static bool count_by_owner(const rsp_layout *layout, rsp_range keys, int64_t most, int64_t *counts) {
+    bool fits = true;
+    for (int64_t i = RSP_FIRST_ABOVE(layout->by_start, layout->run_count, end, keys.start);
+         i < layout->run_count && layout->by_start[i].start < keys.end; i++) {
+        rsp_run run = layout->by_start[i];
+        counts[run.rank] += rsp_length(rsp_intersect(keys, (rsp_range){run.start, run.end}));
+        fits &= counts[run.rank] <= most;
+    }
+    return fits;
+}
+
+static void cut_into_rounds(const rsp_layout *layout, const ranked *merged, limits most, int64_t *counts,
+                            rsp_order *order) {
+    for (int64_t i = 0, tokens = 0; i < order->tiles.count; i++) {
+        rsp_key_tile *tile = &order->tiles.items[merged[i].item];
+        tokens += rsp_length(tile->keys);
+        if (i == 0 || tokens > most.tokens || !count_by_owner(layout, tile->keys, most.of_an_owner, counts)) {
+            order->rounds++;
+            tokens = rsp_length(tile->keys);
+            memset(counts, 0, (size_t)layout->degree * sizeof *counts);
+            count_by_owner(layout, tile->keys, most.of_an_owner, counts);
+        }
+        tile->round = order->rounds - 1;
+    }
+}
+
+rsp_status rsp_order_find(const rsp_mask *mask, const rsp_layout *layout, const rsp_teams *teams,
+                          const rsp_shape *shape, int64_t budget, rsp_order *order) {
+    limits most;
+    RSP_TRY(find_limits(layout, teams, shape, budget, &most));
+    RSP_TRY(cut_into_tiles(mask, order));
+    ranked *merged = NULL;
+    int64_t *counts = NULL;
+    rsp_status status;
+    RSP_TRY_OR_DONE(RSP_NEW(merged, order->tiles.count));
+    RSP_TRY_OR_DONE(RSP_NEW(counts, layout->degree));
+    merge_documents(mask, order, merged);
+    cut_into_rounds(layout, merged, most, counts, order);
+done:
+    free(merged);
+    free(counts);
+    return status;
+}
+
+static int64_t tile_of(const rsp_order *order, int64_t key) {
+    return RSP_FIRST_ABOVE(order->tiles.items, order->tiles.count, keys.end, key);
+}
+
+rsp_status rsp_order_part(const rsp_order *order, const rsp_needs *needs, rsp_parcel parcel, int64_t round,
+                          rsp_piece_list *pieces) {
+    const rsp_key_tile *tiles = order->tiles.items;
+    for (int64_t i = parcel.pieces.start; i < parcel.pieces.end; i++) {
+        rsp_piece piece = needs->pieces.items[i];
+        for (int64_t j = tile_of(order, piece.keys.start);
+             j < order->tiles.count && tiles[j].keys.start < piece.keys.end; j++) {
+            rsp_range keys = rsp_intersect(piece.keys, tiles[j].keys);
+            if (tiles[j].round == round && rsp_length(keys) > 0)
+                RSP_TRY(RSP_PUSH(*pieces, (rsp_piece){keys, piece.row + keys.start - piece.keys.start}));
+        }
+    }
+    return RSP_OK;
+}
+
+typedef struct ranked_piece {
+    int64_t key;
+    rsp_piece piece;
+} ranked_piece;
+
+/* Parts of a tile that came from several owners become one piece again. */
+static rsp_status place_pieces(rsp_pass *pass, const ranked_piece *sorted, rsp_piece_list *pieces,
+                               rsp_range_list *tiles) {
+    int64_t count = pieces->count;
+    pieces->count = tiles->count = 0;
+    for (int64_t i = 0, row = 0; i < count; row += rsp_length(sorted[i++].piece.keys)) {
+        rsp_piece piece = sorted[i].piece;
+        bool same_tile = i > 0 && sorted[i].key / RSP_KEY_TILE == sorted[i - 1].key / RSP_KEY_TILE;
+        RSP_TRY(RSP_PUSH(pass->runs, (rsp_range){piece.row, piece.row + rsp_length(piece.keys)}));
+        if (!same_tile) RSP_TRY(RSP_PUSH(*tiles, (rsp_range){row, row}));
+        tiles->items[tiles->count - 1].end += rsp_length(piece.keys);
+        if (same_tile && sorted[i - 1].piece.keys.end == piece.keys.start)
+            pieces->items[pieces->count - 1].keys.end = piece.keys.end;
+        else
+            pieces->items[pieces->count++] = (rsp_piece){piece.keys, row};
+    }
+    return RSP_OK;
+}
+
+rsp_status rsp_add_ordering(rsp_pass *pass, const rsp_order *order, rsp_view ordered, rsp_view arrived,
+                            rsp_piece_list *pieces, rsp_range_list *tiles) {
+    ranked_piece *sorted;
+    RSP_TRY(RSP_NEW(sorted, pieces->count));
+    for (int64_t i = 0; i < pieces->count; i++) {
+        rsp_piece piece = pieces->items[i];
+        const rsp_key_tile *tile = &order->tiles.items[tile_of(order, piece.keys.start)];
+        sorted[i] = (ranked_piece){tile->fold * RSP_KEY_TILE + piece.keys.start - tile->keys.start, piece};
+    }
+    rsp_sort_by_start(sorted, pieces->count, sizeof *sorted);
+    rsp_range runs = {pass->runs.count, pass->runs.count + pieces->count};
+    rsp_status status = place_pieces(pass, sorted, pieces, tiles);
+    free(sorted);
+    return status == RSP_OK ? rsp_add_step(pass, RSP_PACK, (rsp_view[]){ordered, arrived}, 2, runs) : status;
+}

@@ -1,0 +1,37 @@
+/* Exact mode's order of keys.
+ *
+ * A document's keys are cut into tiles from its start, and every query folds them in the order of their
+ * bit-reversed numbers: 0, 4, 2, 6, 1, 5, 3, 7. That depends on nothing but positions, and any stretch of it
+ * is spread over the document, and so over the ranks. All documents' orders are merged evenly into one, which
+ * is cut into rounds that keep the key budget. Where the cuts fall changes no query's order. */
+#ifndef RSP_PLAN_ORDER_H
+#define RSP_PLAN_ORDER_H
+
+#include "plan/needs.h"
+#include "plan/steps.h"
+
+typedef struct rsp_key_tile {
+    rsp_range keys;
+    int64_t fold; /* its place if documents come one after the other, each in its order */
+    int64_t round;
+} rsp_key_tile;
+
+typedef struct rsp_order {
+    RSP_LIST(rsp_key_tile) tiles; /* ascending */
+    int64_t rounds;
+} rsp_order;
+
+/* `order` starts zeroed. Free its tiles, also after a failure. */
+rsp_status rsp_order_find(const rsp_mask *mask, const rsp_layout *layout, const rsp_teams *teams,
+                          const rsp_shape *shape, int64_t budget, rsp_order *order);
+
+/* Appends what a round has of a parcel. No piece spans two tiles. */
+rsp_status rsp_order_part(const rsp_order *order, const rsp_needs *needs, rsp_parcel parcel, int64_t round,
+                          rsp_piece_list *pieces);
+
+/* Adds the step that copies a round's pieces from `arrived` to `ordered`, and moves the pieces with them.
+ * Replaces `tiles` by each tile's rows there. */
+rsp_status rsp_add_ordering(rsp_pass *pass, const rsp_order *order, rsp_view ordered, rsp_view arrived,
+                            rsp_piece_list *pieces, rsp_range_list *tiles);
+
+#endif
