@@ -4,7 +4,7 @@ pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>
 
 add_library(ringspan_io STATIC
   io/dataset.c io/file.c io/json.c io/json_parse.c io/message.c io/model_files.c io/model_folder.c
-  io/safetensors.c io/system_memory.c io/text.c io/timeline.c
+  io/records.c io/rollouts.c io/safetensors.c io/system_memory.c io/text.c io/timeline.c
   io/hub/client.c io/hub/hub.c io/hub/settings.c
   io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/nfc.c io/tokenizer/pattern.c
   io/tokenizer/rewrite.c io/tokenizer/split.c io/tokenizer/step.c io/tokenizer/template.c
@@ -21,14 +21,15 @@ add_library(ringspan_trainer STATIC ${layers}
   model/activations.c model/config.c model/decoder.c model/layers.c model/parameters.c model/rope.c
   model/settings.c cli/arguments.c
   train/attention_memory.c train/launch.c train/learner.c train/log.c train/loop.c train/memory.c
-  train/optimizer.c train/rows.c train/sharding.c train/source_model.c)
+  train/optimizer.c train/row_loss.c train/rows.c train/sharding.c train/source_model.c
+  score/perplexity.c score/printing.c score/scoring.c)
 target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
 if(MPI_C_FOUND)
   target_compile_definitions(ringspan_trainer PRIVATE RINGSPAN_HAS_MPI)
   target_link_libraries(ringspan_trainer PRIVATE ringspan_mpi)
 endif()
 
-add_executable(ringspan_program cli/main.c cli/options.c cli/plan.c cli/plan_picture.c
-               cli/plan_tables.c cli/tokenize.c cli/train.c cli/verify.c)
+add_executable(ringspan_program cli/inputs.c cli/main.c cli/options.c cli/plan.c cli/plan_picture.c
+               cli/plan_tables.c cli/score.c cli/tokenize.c cli/train.c cli/verify.c)
 set_target_properties(ringspan_program PROPERTIES OUTPUT_NAME ringspan)
 target_link_libraries(ringspan_program PRIVATE ringspan_trainer)

@@ -11,7 +11,7 @@ add_library(ringspan_objects OBJECT
   kernel/cpu.c
   comm/agree.c comm/collectives.c comm/group.c comm/threads.c
   attention/attention.c attention/executor.c attention/unshard.c
-  loss/head.c)
+  loss/head.c loss/logprobs.c loss/objective.c loss/reductions.c loss/terms.c)
 target_link_libraries(ringspan_objects PRIVATE ringspan_headers)
 ringspan_compile_for_each_isa(ringspan_kernels kernel/simd/table.c kernels)
 

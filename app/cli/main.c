@@ -24,7 +24,18 @@ static const subcommand SUBCOMMANDS[] = {
         {"--model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt --out run --seq-len 8192 --steps 20 "
          "--cp 2",
          "--model ./my-model --data chats.jsonl --out run --seq-len 32768 --steps 500 --cp 4 \\\n"
-         "      --global-batch-size 8 --lr 2e-5 --schedule cosine --warmup-steps 20"},
+         "      --global-batch-size 8 --lr 2e-5 --schedule cosine --warmup-steps 20",
+         "--model ./my-model --data scored.jsonl --out run --seq-len 8192 --steps 4 --cp 2 \\\n"
+         "      --objective grpo --kl-coef 0.01 --exact"},
+    },
+    {
+        "score",
+        SCORE,
+        run_score,
+        "Print each record's log-probs and entropy as a line of JSON, and report the perplexity.",
+        {"--model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt --seq-len 8192 --cp 2 --out "
+         "scores.jsonl",
+         "--model ./my-model --data rollouts.jsonl --add both --exact --out scored.jsonl"},
     },
     {
         "tokenize",

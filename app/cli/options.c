@@ -6,7 +6,7 @@
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define MOST_TOKENS 2147483648.0
 
-enum { RUNS = TRAIN | VERIFY, SPLITS = TRAIN | VERIFY | PLAN };
+enum { RUNS = TRAIN | SCORE | VERIFY, SPLITS = RUNS | PLAN };
 
 const char *const LAYOUT_NAMES[] = {"auto", "contiguous", "zigzag", "zigzag-documents", "balanced", NULL};
 const char *const STRATEGY_NAMES[] = {"auto", "ring", "allgather", "alltoall", "hybrid", NULL};
@@ -14,26 +14,57 @@ const char *const STRATEGY_NAMES[] = {"auto", "ring", "allgather", "alltoall", "
 const option OPTIONS[] = {
     {"--model", "MODEL", OPTION_TEXT, FIELD(model), .required_by = RUNS | TOKENIZE, .taken_by = PLAN,
      .help = "a model's folder, or its name on the Hugging Face hub"},
-    {"--data", "PATH", OPTION_TEXT, FIELD(data), .required_by = TRAIN | TOKENIZE,
-     .help = "a text file, JSON Lines with text or input_ids, or a folder of them"},
-    {"--out", "FILE", OPTION_TEXT, FIELD(out), .taken_by = TOKENIZE,
+    {"--data", "PATH", OPTION_TEXT, FIELD(data), .required_by = TRAIN | SCORE | TOKENIZE,
+     .help = "a text file, JSON Lines with text, input_ids or rollouts, or a folder of them"},
+    {"--out", "FILE", OPTION_TEXT, FIELD(out), .taken_by = SCORE | TOKENIZE,
      .help = "a new file to write, in place of standard output"},
     {"--out", "DIR", OPTION_TEXT, FIELD(out), .required_by = TRAIN,
      .help = "where metrics.jsonl and model/ go; neither is ever overwritten"},
 
     {"--seq-len", "N", OPTION_INTEGER, FIELD(packing.seq_len), NULL, 1, MOST_TOKENS, .required_by = TRAIN,
      .help = "the most tokens in a row; documents are packed into rows"},
+    {"--seq-len", "N", OPTION_INTEGER, FIELD(packing.seq_len), NULL, 1, MOST_TOKENS, .taken_by = SCORE,
+     .help = "cut longer documents into pieces of N tokens (default: cut none)"},
     {"--steps", "N", OPTION_INTEGER, FIELD(optimizer.steps), NULL, 1, INFINITY, .required_by = TRAIN,
      .help = "optimizer steps; the data repeats until then"},
     {"--global-batch-size", "ROWS", OPTION_INTEGER, FIELD(packing.rows_per_step), "1", 1, INFINITY,
      .taken_by = TRAIN, .help = "rows in a step, whose gradients are accumulated"},
-    {"--seed", "N", OPTION_INTEGER, FIELD(packing.seed), "0", 0, INFINITY, .taken_by = RUNS,
+    {"--seed", "N", OPTION_INTEGER, FIELD(packing.seed), "0", 0, INFINITY, .taken_by = TRAIN | VERIFY,
      .help = "for shuffling, or for verify's random tokens"},
     {"--no-shuffle", NULL, OPTION_SWITCH, FIELD(packing.in_order), .taken_by = TRAIN,
      .help = "take documents in the data's order"},
     {"--overlong", NULL, OPTION_CHOICE, FIELD(packing.overlong), "error",
      .choices = NAMES("error", "drop", "truncate"), .taken_by = TRAIN,
-     .help = "for a record with labels that is longer than a row"},
+     .help = "for a rollout or a record with labels that is longer than a row"},
+    {"--no-share-prompts", NULL, OPTION_SWITCH, FIELD(packing.copy_prompts), .taken_by = TRAIN | SCORE,
+     .help = "give each response its own copy of its prompt, as --exact does"},
+
+    {"--objective", NULL, OPTION_CHOICE, FIELD(objective.kind), "lm", .choices = NAMES("lm", "grpo", "gspo"),
+     .taken_by = TRAIN,
+     .help = "cross-entropy, or a clipped policy loss with ratios by token or by response"},
+    {"--loss-reduction", NULL, OPTION_CHOICE, FIELD(objective.reduction), "token",
+     .choices = NAMES("token", "sample"), .taken_by = TRAIN,
+     .help = "the mean over a step's targets, or over its records' own means"},
+    {"--temperature", "T", OPTION_REAL, FIELD(temperature), "1", 1e-6, 1e6, .taken_by = TRAIN | SCORE,
+     .help = "divides the logits; use the one that the rollouts were sampled at"},
+    {"--exact", NULL, OPTION_SWITCH, FIELD(plan.exact), .taken_by = TRAIN | SCORE,
+     .help = "log-probs with the same bits at every degree, layout and packing"},
+    {"--clip-low", "X", OPTION_REAL, FIELD(objective.clip_low), "0.2", 0, INFINITY, .taken_by = TRAIN,
+     .help = "a ratio is clipped at 1 - X"},
+    {"--clip-high", "X", OPTION_REAL, FIELD(objective.clip_high), "0.2", 0, INFINITY, .taken_by = TRAIN,
+     .help = "and at 1 + X"},
+    {"--dual-clip", "X", OPTION_REAL, FIELD(objective.dual_clip), NULL, 1, INFINITY, .taken_by = TRAIN,
+     .help = "and at X under a negative advantage (default: not)"},
+    {"--kl-coef", "X", OPTION_REAL, FIELD(objective.kl_coef), "0", 0, INFINITY, .taken_by = TRAIN,
+     .help = "the weight of the KL from ref_logprobs"},
+    {"--kl-estimator", NULL, OPTION_CHOICE, FIELD(objective.kl_estimator), "k3",
+     .choices = NAMES("k1", "k2", "k3"), .taken_by = TRAIN,
+     .help = "with k = log p - ref: k, k^2 / 2, or exp(-k) - 1 + k"},
+    {"--entropy-coef", "X", OPTION_REAL, FIELD(objective.entropy_coef), "0", -1e6, 1e6, .taken_by = TRAIN,
+     .help = "the weight of the entropy bonus"},
+    {"--add", NULL, OPTION_CHOICE, FIELD(add), "nothing",
+     .choices = NAMES("nothing", "old_logprobs", "ref_logprobs", "both"), .taken_by = SCORE,
+     .help = "print the rollouts themselves, with their log-probs in this field"},
 
     {"--lr", "X", OPTION_REAL, FIELD(optimizer.lr), "5e-5", 0, INFINITY, .taken_by = TRAIN,
      .help = "AdamW's peak learning rate"},
@@ -60,7 +91,7 @@ const option OPTIONS[] = {
      .help = "write the first step's gradients, before clipping, as safetensors"},
     {"--recompute", NULL, OPTION_CHOICE, FIELD(recompute), "auto", .choices = NAMES("auto", "on", "off"),
      .taken_by = TRAIN, .help = "keep less for backward; auto does if the run would not fit otherwise"},
-    {"--max-memory", "BYTES", OPTION_INTEGER, FIELD(max_memory), NULL, 1, INFINITY, .taken_by = TRAIN,
+    {"--max-memory", "BYTES", OPTION_INTEGER, FIELD(max_memory), NULL, 1, INFINITY, .taken_by = TRAIN | SCORE,
      .help = "that a rank may use, as 8e9 (default: its share of what is free)"},
     {"--dry-run", NULL, OPTION_SWITCH, FIELD(dry_run), .taken_by = TRAIN,
      .help = "check the inputs, print a rank's memory, and write nothing"},
@@ -134,7 +165,9 @@ splitting options_splitting(const options *given) {
 
 learner_settings options_learner(const options *given, const launch *l) {
     learner_settings settings = {.splitting = options_splitting(given),
-                                 .kernels = {sizeof settings.kernels, l->threads, given->isa}};
+                                 .kernels = {sizeof settings.kernels, l->threads, given->isa},
+                                 .objective = RSP_OBJECTIVE_DEFAULTS,
+                                 .temperature = 1};
     if (given->plan.ranks_per_node == 0) settings.splitting.plan.ranks_per_node = l->ranks_per_node;
     return settings;
 }

@@ -7,7 +7,7 @@
 #include "train/optimizer.h"
 
 /* The subcommands, a bit each. */
-enum { TRAIN = 1 << 0, TOKENIZE = 1 << 1, PLAN = 1 << 2, VERIFY = 1 << 3 };
+enum { TRAIN = 1 << 0, TOKENIZE = 1 << 1, PLAN = 1 << 2, VERIFY = 1 << 3, SCORE = 1 << 4 };
 
 /* A field whose option has no default and was not given is zero. */
 typedef struct options {
@@ -15,6 +15,9 @@ typedef struct options {
 
     packing packing;
     optimizer_settings optimizer;
+    rsp_objective objective;
+    double temperature;
+    int add;       /* to the records: a bit for each policy */
     int save_type; /* 0 for the source's, else a type plus 1 */
     const char *save_gradients, *trace;
     recomputation recompute;
@@ -46,6 +49,7 @@ learner_settings options_learner(const options *given, const launch *l);
 
 /* A subcommand is a file of its own, and a row in main.c. */
 rsp_status run_train(const options *given);
+rsp_status run_score(const options *given);
 rsp_status run_tokenize(const options *given);
 rsp_status run_plan(const options *given);
 rsp_status run_verify(const options *given);

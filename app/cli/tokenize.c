@@ -58,7 +58,8 @@ rsp_status run_tokenize(const options *given) {
     if (given->out) RSP_TRY(path_check_unused(given->out));
     RSP_TRY(hub_resolve(given->model, HUB_CONFIG | HUB_TOKENIZER, &folder));
     RSP_TRY_OR_DONE(read_vocabulary(folder, &vocabulary));
-    RSP_TRY_OR_DONE(dataset_read(given->data, folder, vocabulary, &data));
+    RSP_TRY_OR_DONE(
+        dataset_read(given->data, (reading){.model_folder = folder, .vocabulary = vocabulary}, &data));
     if (given->out)
         status = write_records(given->out, &data);
     else

@@ -1,18 +1,12 @@
 /* ringspan train: reads and checks everything, on every rank, before anything is written. */
-#include "cli/options.h"
+#include <math.h>
+
+#include "cli/inputs.h"
 #include "io/file.h"
 #include "io/hub.h"
 #include "io/message.h"
 #include "train/log.h"
 #include "train/loop.h"
-#include "train/source_model.h"
-
-typedef struct inputs {
-    launch launch;
-    source_model model;
-    dataset data;
-    row_source rows; /* of the first pass */
-} inputs;
 
 static bool holds(const char *outer, const char *inner) {
     size_t length = strlen(outer);
@@ -37,29 +31,36 @@ static rsp_status check_outputs(const options *given) {
     return RSP_OK;
 }
 
+static rsp_status check_record(const rsp_objective *objective, const document *record) {
+    if (objective->kind != RSP_OBJECTIVE_LM && record->prompt == 0)
+        return DOCUMENT_FAIL(record,
+                             "grpo and gspo train on rollouts, which have prompt_ids and response_ids");
+    if (objective->kind != RSP_OBJECTIVE_LM && isnan(record->advantage))
+        return DOCUMENT_FAIL(record, "this rollout needs an advantage, or a reward and a group");
+    if (objective->kl_coef > 0 && !record->has_logprobs[REF_POLICY])
+        return DOCUMENT_FAIL(record,
+                             "--kl-coef needs rollouts with ref_logprobs; ringspan score --add writes them");
+    return RSP_OK;
+}
+
 static rsp_status read_rows(const options *given, inputs *in) {
-    RSP_TRY(dataset_read(given->data, in->model.folder, in->model.config.vocabulary, &in->data));
-    return rows_init(&in->rows, &in->data, given->packing);
+    RSP_TRY(inputs_read_data(in, given->data,
+                             (reading){.rollouts_first = given->objective.kind != RSP_OBJECTIVE_LM}));
+    for (int64_t i = 0; i < in->data.documents.count; i++)
+        RSP_TRY(check_record(&given->objective, &in->data.documents.items[i]));
+    packing how = given->packing;
+    how.copy_prompts |= given->plan.exact;
+    return rows_init(&in->rows, &in->data, how);
 }
 
-static uint64_t hash_data(const inputs *in) {
-    int64_t bytes = in->data.ids.count * (int64_t)sizeof(int32_t);
-    uint64_t hash =
-        rsp_hash_bytes(rsp_hash_bytes(0, in->data.ids.items, bytes), in->data.labels.items, bytes);
-    return rsp_hash_bytes(hash, in->rows.pieces.items, in->rows.pieces.count * (int64_t)sizeof(rsp_range));
-}
-
-/* A launcher can give its ranks different flags, and their machines different files. */
-static rsp_status agree_on_run(const options *given, const inputs *in, rsp_status status) {
-    if (!in->launch.group) return status;
+/* The loss compares its own settings. */
+static rsp_status agree_on_run(const options *given, const inputs *in) {
     const optimizer_settings *o = &given->optimizer;
     const rsp_fact facts[] = {
-        {"--seq-len", RSP_COUNTED, .count = given->packing.seq_len},
-        {"the data's number of tokens", RSP_COUNTED, .count = in->rows.tokens},
-        {"the data", RSP_HASHED, .hash = status == RSP_OK ? hash_data(in) : 0},
         {"--global-batch-size", RSP_COUNTED, .count = given->packing.rows_per_step},
         {"--seed", RSP_COUNTED, .count = given->packing.seed},
         {"--no-shuffle", RSP_HASHED, .hash = given->packing.in_order},
+        {"--objective", RSP_HASHED, .hash = given->objective.kind},
         {"--steps", RSP_COUNTED, .count = o->steps},
         {"--lr", RSP_MEASURED, .measure = o->lr},
         {"--schedule", RSP_HASHED, .hash = o->schedule},
@@ -73,20 +74,33 @@ static rsp_status agree_on_run(const options *given, const inputs *in, rsp_statu
         {"--trace", RSP_HASHED, .hash = given->trace != NULL},
         {"--dry-run", RSP_HASHED, .hash = given->dry_run},
     };
-    return rsp_agree_on(in->launch.group, status, facts, RSP_COUNT(facts));
+    return rsp_agree_on(in->launch.group, RSP_OK, facts, RSP_COUNT(facts));
 }
 
-static const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
+/* What a policy loss would do with these rollouts, but their maker hardly meant. */
+static void warn_of_rollouts(const options *given, const inputs *in) {
+    int64_t with_advantage = 0, without_old = 0;
+    for (int64_t i = 0; i < in->data.documents.count; i++) {
+        const document *record = &in->data.documents.items[i];
+        with_advantage += !isnan(record->advantage) && record->advantage != 0;
+        without_old += !record->has_logprobs[OLD_POLICY];
+    }
+    bool is_lm = given->objective.kind == RSP_OBJECTIVE_LM;
+    if (is_lm && with_advantage > 0)
+        message_print(
+            "warning: --objective lm imitates every response, whatever its reward; see --objective grpo");
+    if (!is_lm && with_advantage == 0)
+        message_print("warning: every advantage is 0; a group needs rewards that differ");
+    if (!is_lm && without_old > 0 && given->optimizer.steps > 1)
+        message_print("warning: %" PRId64
+                      " of the rollouts lack old_logprobs, so their ratio is 1 at every step "
+                      "and nothing is clipped",
+                      without_old);
+}
 
 static void describe(const options *given, const inputs *in, bool recompute) {
     const row_source *rows = &in->rows;
-    const launch *l = &in->launch;
-    int64_t documents = in->data.documents.count;
-    message_print("%.1fM parameters; %" PRId64 " tokens in %" PRId64 " document%s, %" PRId64
-                  " row%s a pass; %d rank%s of %d thread%s%s",
-                  (double)in->model.parameter_count / 1e6, rows->tokens, documents, plural(documents),
-                  rows->row_count, plural(rows->row_count), l->degree, plural(l->degree), l->threads,
-                  plural(l->threads), l->group ? " over MPI" : "");
+    inputs_describe(in);
     if (recompute && given->recompute == RECOMPUTE_AUTO)
         message_print("note: recomputing activations in backward, since the run would not fit otherwise");
     if (rows->overlong_documents > 0)
@@ -95,10 +109,7 @@ static void describe(const options *given, const inputs *in, bool recompute) {
                       rows->overlong_documents);
     if (given->optimizer.warmup_steps >= given->optimizer.steps)
         message_print("warning: the run ends within its warm-up, so the rate never reaches --lr");
-    if (rows->longest_piece > in->model.config.max_positions)
-        message_print("warning: positions go up to %" PRId64
-                      ", past the model's max_position_embeddings of %" PRId64,
-                      rows->longest_piece, in->model.config.max_positions);
+    warn_of_rollouts(given, in);
 }
 
 static rsp_status train(const options *given, inputs *in) {
@@ -106,20 +117,20 @@ static rsp_status train(const options *given, inputs *in) {
     RSP_TRY(launch_start(given->cp, given->threads, &in->launch));
     RSP_TRY(rsp_group_agree(l->group, l->leads ? check_outputs(given) : RSP_OK));
     RSP_TRY(source_model_open(l, given->model, HUB_TOKENIZER, &in->model));
-    RSP_TRY(agree_on_run(given, in, read_rows(given, in)));
+    RSP_TRY(inputs_agree(given, in, read_rows(given, in)));
+    RSP_TRY(agree_on_run(given, in));
 
-    training run = {options_learner(given, l),
+    training run = {inputs_learner(given, in),
                     given->optimizer,
-                    given->packing,
+                    in->rows.packing,
                     &in->data,
                     in->model.folder,
                     given->out,
                     given->save_type - 1,
                     given->save_gradients,
                     given->trace};
-    run.learner.config = &in->model.config;
-    run.learner.weights = in->model.weights;
-    run.learner.most_row_tokens = rows_most_tokens(&in->rows);
+    run.learner.objective = given->objective;
+    run.learner.objective.size = sizeof run.learner.objective;
     RSP_TRY(rsp_group_agree(l->group, learner_check(&run.learner, l->degree)));
 
     memory_plan memory;
@@ -127,7 +138,7 @@ static rsp_status train(const options *given, inputs *in) {
                      &memory);
     if (given->dry_run && l->leads) memory_plan_print(&memory, l, &run.learner);
     RSP_TRY(rsp_group_agree(l->group, memory_plan_check(&memory, l, &run.learner, given->recompute)));
-    if (l->leads) describe(given, in, run.learner.recompute);
+    if (l->leads) describe(given, in, run.learner.keep == KEEP_FOR_RECOMPUTING);
     if (given->dry_run) return RSP_OK;
     return launch_run(l, train_rank, &run);
 }
@@ -135,9 +146,6 @@ static rsp_status train(const options *given, inputs *in) {
 rsp_status run_train(const options *given) {
     inputs in = {0};
     rsp_status status = train(given, &in);
-    rows_free(&in.rows);
-    dataset_free(&in.data);
-    source_model_close(&in.model);
-    launch_free(&in.launch);
+    inputs_free(&in);
     return status;
 }

@@ -13,8 +13,7 @@ enum { DOCUMENTS = 4 };
 typedef struct check {
     learner_settings settings;
     dataset data;
-    rsp_range pieces[DOCUMENTS];
-    row row;
+    row_source rows;
 } check;
 
 static rsp_status make_row(check *c, int64_t tokens, int64_t seed) {
@@ -25,16 +24,16 @@ static rsp_status make_row(check *c, int64_t tokens, int64_t seed) {
         RSP_TRY(RSP_PUSH(c->data.labels, id));
     }
     const int64_t cuts[DOCUMENTS + 1] = {0, tokens / 7, tokens / 7 + 1, tokens - tokens / 5, tokens};
-    for (int i = 0; i < DOCUMENTS; i++) c->pieces[i] = (rsp_range){cuts[i], cuts[i + 1]};
-    c->row = (row){c->pieces, DOCUMENTS, .tokens = tokens, .targets = tokens - DOCUMENTS};
+    for (int i = 0; i < DOCUMENTS; i++)
+        RSP_TRY(RSP_PUSH(c->data.documents, (document){cuts[i], cuts[i + 1] - cuts[i], .eldest = i}));
     c->settings.most_row_tokens = tokens;
-    return RSP_OK;
+    return rows_init(&c->rows, &c->data, (packing){.seq_len = tokens, .in_order = true});
 }
 
 static rsp_status learn(learner *l, rsp_group *group, const learner_settings *settings, const check *c,
                         step_result *result) {
     RSP_TRY(learner_init(l, group, settings, NULL));
-    RSP_TRY(learner_step(l, &c->data, &c->row, 1, result));
+    RSP_TRY(learner_step(l, &c->data, c->rows.rows, 1, result));
     return learner_share(l, true);
 }
 
@@ -77,7 +76,7 @@ static rsp_status compare_with_unsplit(const check *c, const learner *split, dou
     learner whole;
     step_result result;
     rsp_status status = learn(&whole, alone, &settings, c, &result);
-    if (status == RSP_OK) status = compare(split, &whole, split_loss, result.loss);
+    if (status == RSP_OK) status = compare(split, &whole, split_loss, result.metrics.loss);
     learner_free(&whole);
     rsp_group_destroy(alone);
     return status;
@@ -89,8 +88,8 @@ static rsp_status verify_rank(rsp_group *group, void *context) {
     step_result result;
     rsp_status status = learn(&split, group, &c->settings, c, &result);
     if (status == RSP_OK)
-        status =
-            rsp_group_agree(group, group->rank == 0 ? compare_with_unsplit(c, &split, result.loss) : RSP_OK);
+        status = rsp_group_agree(
+            group, group->rank == 0 ? compare_with_unsplit(c, &split, result.metrics.loss) : RSP_OK);
     learner_free(&split);
     return status;
 }
@@ -100,7 +99,7 @@ static rsp_status check_memory(const launch *l, const source_model *model, learn
     memory_plan plan;
     memory_plan_make(l, model->parameter_count, RECOMPUTE_OFF, 0, settings, &plan);
     int64_t unsplit = plan.parts[MODEL_STATE] + plan.parts[LOSS_CHUNK] +
-                      activations_bytes(&model->config, settings->most_row_tokens, false);
+                      activations_bytes(&model->config, settings->most_row_tokens, KEEP_ALL);
     int64_t needed = plan.total - plan.parts[OPTIMIZER_STATE] + unsplit / l->ranks_here;
     if (needed <= plan.allowed) return RSP_OK;
     char texts[2][BYTES_TEXT];
@@ -129,6 +128,7 @@ rsp_status run_verify(const options *given) {
     RSP_TRY_OR_DONE(rsp_group_agree(l.group, check_memory(&l, &model, &c.settings)));
     status = launch_run(&l, verify_rank, &c);
 done:
+    rows_free(&c.rows);
     dataset_free(&c.data);
     source_model_close(&model);
     launch_free(&l);

@@ -1,130 +1,49 @@
-/* A path is walked to files, a file's ending says how it splits into documents, and a record's fields say
- * where its ids come from. Those readers only append ids and labels; end_document does the rest. */
-#include "io/dataset.h"
-
+/* A path is walked to files, and a file's ending says how it splits into documents. */
 #include <dirent.h>
-#include <inttypes.h>
+#include <math.h>
 #include <strings.h>
 #include <sys/stat.h>
 
 #include "io/file.h"
-#include "io/json.h"
 #include "io/message.h"
+#include "io/reader.h"
 #include "io/text.h"
-
-typedef struct reader {
-    dataset *data;
-    const char *model_folder;
-    int64_t vocabulary;
-    tokenizer *encoder; /* NULL until some text needs it */
-    const char *file;
-} reader;
 
 /* Documents */
 
-static rsp_status check_id(const reader *in, const char *what, int64_t id, const char *question) {
-    if (id >= 0 && id < in->vocabulary && id <= INT32_MAX) return RSP_OK;
-    return RSP_FAIL(RSP_INVALID, "%s %" PRId64 " is outside this model's vocabulary (%" PRId64 "); %s", what,
-                    id, in->vocabulary, question);
+rsp_status document_blame(const document *record) {
+    if (record->line == 0) return RSP_FAIL(RSP_INVALID, "%s: %s", record->file, rsp_last_error());
+    return RSP_FAIL(RSP_INVALID, "%s:%" PRId64 ": %s", record->file, record->line, rsp_last_error());
 }
 
-static rsp_status append_text(reader *in, byte_span text) {
-    token_list *ids = &in->data->ids;
-    int64_t start = ids->count;
-    if (!in->encoder) RSP_TRY(tokenizer_load(in->model_folder, &in->encoder));
-    RSP_TRY(tokenizer_encode(in->encoder, text, ids));
-    for (int64_t i = start; i < ids->count; i++)
-        RSP_TRY(check_id(in, "token id", ids->items[i], "does the tokenizer belong to another model?"));
-    return RSP_OK;
+static void start_document(reader *in, int64_t line) {
+    in->open = (document){.start = in->data->ids.count,
+                          .file = in->file,
+                          .line = line,
+                          .eldest = in->data->documents.count,
+                          .advantage = NAN};
 }
 
-static rsp_status end_document(reader *in, int64_t start, bool has_labels, int64_t line) {
+static rsp_status end_document(reader *in) {
     dataset *data = in->data;
     for (int64_t i = data->labels.count; i < data->ids.count; i++)
         RSP_TRY(RSP_PUSH(data->labels, data->ids.items[i]));
-    return RSP_PUSH(data->documents, (document){start, data->ids.count - start, has_labels, in->file, line});
-}
-
-/* Records */
-
-static rsp_status append_ids(reader *in, json_object *record, const char *field, token_list *list) {
-    json_object *values = json_get(record, field);
-    bool labels = list == &in->data->labels;
-    if (json_length(values) < 0)
-        return RSP_FAIL(RSP_INVALID, "%s is %.40s; it must be a list of integers", field, json_show(values));
-    for (int64_t i = 0; i < json_length(values); i++) {
-        int64_t id;
-        if (!json_as_integer(json_at(values, i), &id))
-            return RSP_FAIL(RSP_INVALID, "%s[%" PRId64 "] is %.40s; it must be an integer", field, i,
-                            json_show(json_at(values, i)));
-        if (!labels || id != NO_LABEL)
-            RSP_TRY(check_id(in, labels ? "label" : "token id", id,
-                             labels && id < 0 ? "a token without a target has the label -100"
-                                              : "was the file tokenized for another model?"));
-        RSP_TRY(RSP_PUSH(*list, (int32_t)id));
-    }
-    return RSP_OK;
-}
-
-/* Other fields may be ignored, but padding would be trained on as if it were text. */
-static rsp_status check_unpadded(json_object *record) {
-    json_object *mask = json_get(record, "attention_mask");
-    for (int64_t i = 0; i < json_length(mask); i++)
-        if (!json_object_get_boolean(json_at(mask, i)))
-            return RSP_FAIL(RSP_INVALID,
-                            "attention_mask[%" PRId64 "] marks padding; tokenize without padding", i);
-    return RSP_OK;
-}
-
-static rsp_status read_ids_record(reader *in, json_object *record) {
-    RSP_TRY(append_ids(in, record, "input_ids", &in->data->ids));
-    RSP_TRY(check_unpadded(record));
-    if (!json_get(record, "labels")) return RSP_OK;
-    RSP_TRY(append_ids(in, record, "labels", &in->data->labels));
-    int64_t ids = json_length(json_get(record, "input_ids")),
-            labels = json_length(json_get(record, "labels"));
-    if (ids == labels) return RSP_OK;
-    return RSP_FAIL(RSP_INVALID, "%" PRId64 " labels for %" PRId64 " input_ids; give one for each, unshifted",
-                    labels, ids);
-}
-
-static rsp_status read_text_record(reader *in, json_object *record) {
-    json_object *text = json_get(record, "text");
-    if (!json_as_text(text).bytes)
-        return RSP_FAIL(RSP_INVALID, "text is %.40s; it must be a string", json_show(text));
-    if (json_get(record, "labels"))
-        return RSP_FAIL(RSP_INVALID, "labels go with input_ids, not with text; add those or drop the labels");
-    return append_text(in, json_as_text(text));
-}
-
-/* The first row whose field a record has decides. */
-static const struct {
-    const char *field;
-    rsp_status (*read)(reader *in, json_object *record);
-} RECORD_KINDS[] = {
-    {"input_ids", read_ids_record},
-    {"text", read_text_record},
-};
-
-static rsp_status read_record(void *context, json_object *record, int64_t line) {
-    reader *in = context;
-    int64_t start = in->data->ids.count;
-    for (int64_t i = 0; i < RSP_COUNT(RECORD_KINDS); i++)
-        if (json_get(record, RECORD_KINDS[i].field)) {
-            RSP_TRY(RECORD_KINDS[i].read(in, record));
-            return end_document(in, start, json_get(record, "labels"), line);
-        }
-    return RSP_FAIL(RSP_INVALID,
-                    "a record must be an object with \"text\" or \"input_ids\", but this is %.80s",
-                    json_show(record));
+    in->open.length = data->ids.count - in->open.start;
+    return RSP_PUSH(data->documents, in->open);
 }
 
 /* Files */
 
-static rsp_status read_records_file(reader *in) { return json_read_records(in->file, read_record, in); }
+static rsp_status visit_record(void *context, json_object *record, int64_t line) {
+    start_document(context, line);
+    RSP_TRY(read_record(context, record));
+    return end_document(context);
+}
+
+static rsp_status read_records_file(reader *in) { return json_read_records(in->file, visit_record, in); }
 
 static rsp_status read_text_file(reader *in) {
-    int64_t start = in->data->ids.count;
+    start_document(in, 0);
     byte_list text = {0};
     rsp_status status = text_read_file(in->file, &text);
     if (status == RSP_OK) {
@@ -132,11 +51,11 @@ static rsp_status read_text_file(reader *in) {
             message_print(
                 "warning: %s looks like JSON, but is read as one text; name it .jsonl if it holds records",
                 in->file);
-        status = append_text(in, span_of(&text));
+        status = read_text(in, span_of(&text));
         if (status != RSP_OK) rsp_set_error("%s: %s", in->file, rsp_last_error());
     }
     free(text.items);
-    return status == RSP_OK ? end_document(in, start, false, 0) : status;
+    return status == RSP_OK ? end_document(in) : status;
 }
 
 /* The first row whose ending a file has, in any case, decides. The last fits all. */
@@ -198,13 +117,16 @@ static rsp_status read_folder(reader *in, const char *folder) {
     return status;
 }
 
-rsp_status dataset_read(const char *path, const char *model_folder, int64_t vocabulary, dataset *data) {
+rsp_status dataset_read(const char *path, reading how, dataset *data) {
     *data = (dataset){0};
-    reader in = {.data = data, .model_folder = model_folder, .vocabulary = vocabulary};
+    reader in = {.data = data, .how = how};
     rsp_status status = path_is_folder(path) ? read_folder(&in, path) : read_file(&in, path);
     if (status == RSP_OK && data->documents.count == 0)
         status = RSP_FAIL(RSP_INVALID, "%s holds no document; give text files or JSON Lines records", path);
+    if (status == RSP_OK) status = relate_rollouts(&in);
     tokenizer_free(in.encoder);
+    json_object_put(in.groups);
+    free(in.rewards.items);
     if (status != RSP_OK) dataset_free(data);
     return status;
 }
@@ -212,6 +134,9 @@ rsp_status dataset_read(const char *path, const char *model_folder, int64_t voca
 void dataset_free(dataset *data) {
     for (int64_t i = 0; i < data->files.count; i++) free(data->files.items[i]);
     free(data->files.items);
+    for (int64_t i = 0; i < data->records.count; i++) free(data->records.items[i]);
+    free(data->records.items);
+    for (policy p = 0; p < POLICIES; p++) free(data->logprobs[p].items);
     free(data->documents.items);
     free(data->ids.items);
     free(data->labels.items);

@@ -2,6 +2,7 @@
  * it clamps integers past 64 bits, replaces a lone surrogate, and loses some pairs, such as U+2D800. */
 #include <ctype.h>
 #include <inttypes.h>
+#include <json-c/json_visit.h>
 
 #include "base/integer.h"
 #include "io/json.h"
@@ -15,12 +16,16 @@ enum {
     SURROGATES = 0x400
 };
 
+/* Makes a real of a huge integer while it is parsed. */
+#define HUGE_MARK ".0e-00"
+
 typedef struct parser {
     const char *path;
     byte_span text; /* with a NUL after it */
     int64_t at, line;
     byte_list prepared;
     json_tokener *tokener;
+    bool has_huge;
 } parser;
 
 static rsp_status invalid(const parser *in, const char *problem) {
@@ -79,7 +84,8 @@ static rsp_status prepare_number(parser *in) {
     bool huge =
         length > 18 && strspn(number, "0123456789") == length && strtoull(number, NULL, 10) > INT64_MAX;
     RSP_TRY(copy(in, length));
-    return huge ? bytes_append(&in->prepared, ".0", 2) : RSP_OK;
+    in->has_huge |= huge;
+    return huge ? bytes_append(&in->prepared, HUGE_MARK, (int64_t)strlen(HUGE_MARK)) : RSP_OK;
 }
 
 /* Leaves the parser at the start of the prepared text, whose lines are those of the original. */
@@ -119,12 +125,23 @@ static bool at_end(parser *in) {
     return in->at == in->text.length;
 }
 
+/* json-c prints a real as it was written, so without the mark a huge integer is printed as one. */
+static int drop_huge_mark(json_object *value, int flags, json_object *parent, const char *key, size_t *index,
+                          void *context) {
+    (void)flags, (void)parent, (void)key, (void)index, (void)context;
+    char *written = json_object_is_type(value, json_type_double) ? json_object_get_userdata(value) : NULL;
+    char *mark = written ? strchr(written, '.') : NULL;
+    if (mark && strcmp(mark, HUGE_MARK) == 0) *mark = '\0';
+    return JSON_C_VISIT_RETURN_CONTINUE;
+}
+
 static rsp_status parse_value(parser *in, json_object **value) {
     int64_t first_line = in->line, left = in->text.length - in->at;
     json_tokener_reset(in->tokener);
     *value = json_tokener_parse_ex(in->tokener, in->text.bytes + in->at, (int)rsp_min(left + 1, INT32_MAX));
     enum json_tokener_error error = json_tokener_get_error(in->tokener);
     advance(in, rsp_min(left, (int64_t)json_tokener_get_parse_end(in->tokener)));
+    if (in->has_huge) json_c_visit(*value, 0, drop_huge_mark, NULL);
     if (error == json_tokener_success) return RSP_OK;
     if (error == json_tokener_continue)
         return RSP_FAIL(RSP_UNSUPPORTED, "%s:%" PRId64 ": a value of over 2 GiB; split it", in->path,

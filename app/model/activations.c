@@ -14,44 +14,46 @@ static table take(arena *from, int64_t rows, int64_t width) {
     return taken;
 }
 
-static int64_t lay_out(activations *a, const model_config *c, int64_t tokens) {
+static int64_t lay_out(activations *a, const model_config *c, int64_t tokens, keeping keep) {
     arena all = {a->memory, 0};
     int64_t queries = c->heads * c->head_dim, qkv = queries + 2 * c->kv_heads * c->head_dim,
             tile = rsp_min(tokens, MLP_TILE_TOKENS);
     kept layer = {0};
     for (int64_t i = 0; i <= c->layers; i++) {
-        layer.input = take(&all, tokens, c->hidden);
-        if (i < c->layers) {
+        bool has_own = i == 0 || keep != KEEP_NOTHING;
+        if (has_own) layer.input = take(&all, tokens, c->hidden);
+        if (has_own && i < c->layers) {
             layer.attended = take(&all, tokens, queries);
             layer.lse = take(&all, tokens, c->heads);
         }
-        if (i < (a->recompute ? 1 : c->layers)) {
+        if (i < (keep == KEEP_ALL ? c->layers : 1)) {
             layer.qkv = take(&all, tokens, qkv);
             layer.middle = take(&all, tokens, c->hidden);
-            layer.gate_up = take(&all, a->recompute ? tile : tokens, 2 * c->intermediate);
+            layer.gate_up = take(&all, keep == KEEP_ALL ? tokens : tile, 2 * c->intermediate);
         }
         if (a->layers) a->layers[i] = layer;
     }
     a->angles = take(&all, tokens, c->head_dim);
-    a->d_stream = take(&all, tokens, c->hidden);
     a->normed = take(&all, tokens, c->hidden);
+    a->inner = take(&all, tile, c->intermediate);
+    if (keep == KEEP_NOTHING) return all.used;
+    a->d_stream = take(&all, tokens, c->hidden);
     a->d_normed = take(&all, tokens, c->hidden);
     a->d_attended = take(&all, tokens, queries);
     a->d_qkv = take(&all, tokens, qkv);
-    a->inner = take(&all, tile, c->intermediate);
     return all.used;
 }
 
-int64_t activations_bytes(const model_config *config, int64_t tokens, bool recompute) {
-    return lay_out(&(activations){.recompute = recompute}, config, tokens) * (int64_t)sizeof(float);
+int64_t activations_bytes(const model_config *config, int64_t tokens, keeping keep) {
+    return lay_out(&(activations){0}, config, tokens, keep) * (int64_t)sizeof(float);
 }
 
-rsp_status activations_init(activations *a, const model_config *config, int64_t tokens, bool recompute) {
-    *a = (activations){.recompute = recompute};
-    int64_t floats = lay_out(a, config, tokens);
+rsp_status activations_init(activations *a, const model_config *config, int64_t tokens, keeping keep) {
+    *a = (activations){.recompute = keep != KEEP_ALL};
+    int64_t floats = lay_out(a, config, tokens, keep);
     RSP_TRY(RSP_NEW(a->memory, floats));
     RSP_TRY(RSP_NEW(a->layers, config->layers + 1));
-    lay_out(a, config, tokens);
+    lay_out(a, config, tokens, keep);
     return RSP_OK;
 }
 

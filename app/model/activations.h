@@ -7,6 +7,8 @@
 
 enum { MLP_TILE_TOKENS = 1536 };
 
+typedef enum keeping { KEEP_ALL, KEEP_FOR_RECOMPUTING, KEEP_NOTHING /* there is no backward */ } keeping;
+
 /* What a layer keeps for backward. With recomputation only the first three are its own, so that attention is
  * never computed twice: all layers share `qkv` and `middle`, and one tile of `gate_up`. */
 typedef struct kept {
@@ -24,10 +26,10 @@ typedef struct activations {
     float *memory;
 } activations;
 
-int64_t activations_bytes(const model_config *config, int64_t tokens, bool recompute);
+int64_t activations_bytes(const model_config *config, int64_t tokens, keeping keep);
 
 /* Free `a`, also after a failure. */
-rsp_status activations_init(activations *a, const model_config *config, int64_t tokens, bool recompute);
+rsp_status activations_init(activations *a, const model_config *config, int64_t tokens, keeping keep);
 void activations_free(activations *a);
 
 #endif

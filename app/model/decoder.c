@@ -6,14 +6,15 @@
 #include "attention/executor.h"
 
 rsp_status decoder_init(decoder *d, const model_config *config, parameters *all, rsp_attention *attention,
-                        int64_t tokens, bool recompute) {
+                        int64_t tokens, keeping keep) {
     *d = (decoder){.config = config,
                    .parameters = all,
                    .attention = attention,
                    .cpu = attention->cpu,
-                   .kernels = layer_kernels_for(attention->cpu)};
-    RSP_TRY(activations_init(&d->memory, config, tokens, recompute));
-    return rsp_head_init(&d->head, config->hidden, config->vocabulary, tokens);
+                   .kernels = layer_kernels_for(attention->cpu),
+                   .head = {.cpu = attention->cpu}};
+    RSP_TRY(activations_init(&d->memory, config, tokens, keep));
+    return rsp_head_reserve(&d->head, config->hidden, config->vocabulary, tokens);
 }
 
 void decoder_free(decoder *d) {
@@ -21,7 +22,7 @@ void decoder_free(decoder *d) {
     rsp_head_free(&d->head);
 }
 
-static table first_rows(table all, int64_t rows) { return table_rows(all, (rsp_range){0, rows}); }
+static table first_rows(table all, int64_t rows) { return all.rows = rows, all; }
 
 /* out = residual + x weight^T + bias. A matrix's bias is the slot after it. */
 static void linear_forward(const decoder *d, table out, const float *residual, table x, const unit_view *w,
@@ -196,8 +197,15 @@ static void embedding_backward(const decoder *d, const shard *s) {
     parameters_release(d->parameters, EMBEDDING_UNIT);
 }
 
-/* Returns the loss, and starts the stream's gradient. */
-static double head_forward_and_backward(const decoder *d, const shard *s) {
+rsp_status decoder_forward(decoder *d, const shard *s) {
+    rope_fill_table(d->cpu->pool, &d->config->rope, s->positions, s->tokens, d->memory.angles.data);
+    embedding_forward(d, s);
+    for (int64_t layer = 0; layer < d->config->layers; layer++) RSP_TRY(layer_forward(d, s, layer));
+    return RSP_OK;
+}
+
+/* With `backward`, it also starts the stream's gradient. */
+static rsp_status run_head(decoder *d, const shard *s, rsp_judge *judge, void *context, bool backward) {
     timeline_mark(d->phases, "head and loss", -1);
     int64_t last = layer_unit(d->config->layers);
     bool tied = d->config->tied_head;
@@ -207,22 +215,27 @@ static double head_forward_and_backward(const decoder *d, const shard *s) {
     table x = kept_of(d, d->config->layers, s->tokens).input;
     table d_normed = first_rows(d->memory.d_normed, s->tokens),
           d_stream = first_rows(d->memory.d_stream, s->tokens);
-    clear_floats(d->cpu, d_normed.data, x.rows * x.width);
-    clear_floats(d->cpu, d_stream.data, x.rows * x.width);
-    double loss =
-        rsp_head_loss(&d->head, d->cpu, s->terms, s->term_count, norm_forward(d, x, w, FINAL_NORM).data,
-                      owner->value[head], d_normed.data, owner->gradient[head]);
-    norm_backward(d, d_stream, d_normed, x, w, FINAL_NORM);
+    if (backward) {
+        clear_floats(d->cpu, d_normed.data, x.rows * x.width);
+        clear_floats(d->cpu, d_stream.data, x.rows * x.width);
+    }
+    rsp_predictions p = s->predictions;
+    p.tokens = s->tokens, p.vocabulary = d->config->vocabulary, p.hidden = d->config->hidden;
+    p.states = norm_forward(d, x, w, FINAL_NORM).data, p.weight = owner->value[head];
+    const rsp_head_gradients gradients = {d_normed.data, owner->gradient[head], NULL};
+    RSP_TRY(rsp_head_sweep(&d->head, &p, judge, context, backward ? &gradients : NULL));
+    if (backward) norm_backward(d, d_stream, d_normed, x, w, FINAL_NORM);
     if (tied) parameters_release(d->parameters, EMBEDDING_UNIT);
     parameters_release(d->parameters, last);
-    return loss;
+    return RSP_OK;
 }
 
-rsp_status decoder_learn(decoder *d, const shard *s, double *loss) {
-    rope_fill_table(d->cpu->pool, &d->config->rope, s->positions, s->tokens, d->memory.angles.data);
-    embedding_forward(d, s);
-    for (int64_t layer = 0; layer < d->config->layers; layer++) RSP_TRY(layer_forward(d, s, layer));
-    *loss += head_forward_and_backward(d, s);
+rsp_status decoder_predict(decoder *d, const shard *s, rsp_judge *judge, void *context) {
+    return run_head(d, s, judge, context, false);
+}
+
+rsp_status decoder_backward(decoder *d, const shard *s, rsp_judge *judge, void *context) {
+    RSP_TRY(run_head(d, s, judge, context, true));
     for (int64_t layer = d->config->layers - 1; layer >= 0; layer--) RSP_TRY(layer_backward(d, s, layer));
     embedding_backward(d, s);
     return RSP_OK;

@@ -12,10 +12,10 @@
 /* Positions and targets were made on the whole row. */
 typedef struct shard {
     const rsp_plan *plan;
-    int64_t tokens, term_count;
+    int64_t tokens;
     const int32_t *ids;
     const int64_t *positions;
-    const rsp_term *terms;
+    rsp_predictions predictions; /* but for the model's part */
 } shard;
 
 typedef struct decoder {
@@ -31,11 +31,17 @@ typedef struct decoder {
 
 /* For shards of up to `tokens`. Free `d`, also after a failure. */
 rsp_status decoder_init(decoder *d, const model_config *config, parameters *all, rsp_attention *attention,
-                        int64_t tokens, bool recompute);
+                        int64_t tokens, keeping keep);
 void decoder_free(decoder *d);
 
-/* Collective. Adds this rank's terms to `*loss`, and its share of the gradients to the parameters'. */
-rsp_status decoder_learn(decoder *d, const shard *s, double *loss);
+/* Collective: all but the head. One or both of the next two follow. */
+rsp_status decoder_forward(decoder *d, const shard *s);
+
+/* Tells the judge each target's log-prob and entropy. */
+rsp_status decoder_predict(decoder *d, const shard *s, rsp_judge *judge, void *context);
+
+/* Collective. The same, and from the judge's answers adds this rank's share to the parameters' gradients. */
+rsp_status decoder_backward(decoder *d, const shard *s, rsp_judge *judge, void *context);
 
 /* Of forward plus backward on a row. */
 double decoder_flops(const model_config *c, int64_t tokens, int64_t targets, int64_t pairs);

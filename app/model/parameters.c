@@ -153,15 +153,15 @@ rsp_status parameters_check(const parameters *all, const weights *stored) {
     return RSP_OK;
 }
 
-rsp_status parameters_load(parameters *all, const weights *stored) {
+rsp_status parameters_load(parameters *all, const weights *stored, bool with_gradients) {
     for (int64_t i = 0; i < all->tensors.count; i++) {
         named_tensor *tensor = &all->tensors.items[i];
         unit *u = &all->units.items[tensor->unit];
         if (!u->values) RSP_TRY(RSP_NEW(u->values, u->count));
-        if (!u->gradients) RSP_TRY(RSP_NEW(u->gradients, u->count));
+        if (!u->gradients && with_gradients) RSP_TRY(RSP_NEW(u->gradients, u->count));
         if (!u->view.value[tensor->slot]) {
             u->view.value[tensor->slot] = u->values + tensor->offset;
-            u->view.gradient[tensor->slot] = u->gradients + tensor->offset;
+            u->view.gradient[tensor->slot] = with_gradients ? u->gradients + tensor->offset : NULL;
         }
         const stored_tensor *found = weights_find(stored, tensor->name);
         tensor->stored_type = found->type;

@@ -62,8 +62,8 @@ int64_t parameters_count(const parameters *all);
 /* Fails unless the weights are exactly the described tensors. Reads almost nothing. */
 rsp_status parameters_check(const parameters *all, const weights *stored);
 
-/* Allocates values and zeroed gradients, and reads the values. */
-rsp_status parameters_load(parameters *all, const weights *stored);
+/* Allocates and reads the values. Gradients start as zeros. */
+rsp_status parameters_load(parameters *all, const weights *stored, bool with_gradients);
 
 const unit_view *parameters_acquire(parameters *all, int64_t index);
 void parameters_release(parameters *all, int64_t index);

@@ -3,15 +3,22 @@
 #include "base/integer.h"
 #include "base/memory.h"
 
-enum { FLOAT = sizeof(float), FEWEST_ROUND_TOKENS = 16, ALIGNMENT = 8 * RSP_CACHE_LINE };
+enum {
+    FLOAT = sizeof(float),
+    FEWEST_ROUND_TOKENS = 16,
+    FEWEST_EXACT_ROUND_TOKENS = 32,
+    ALIGNMENT = 8 * RSP_CACHE_LINE
+};
 
 /* Keys and values, out and in, and the gradients of both. */
 static int64_t bytes_per_key(rsp_shape shape) {
     return 4 * shape.kv_heads * (shape.dim + shape.value_dim) * FLOAT;
 }
 
-int64_t default_key_budget(rsp_shape shape, int64_t degree, int64_t tokens) {
-    return 2 * rsp_max(tokens, degree * FEWEST_ROUND_TOKENS) * bytes_per_key(shape) + ALIGNMENT;
+int64_t default_key_budget(rsp_shape shape, int64_t degree, int64_t tokens, bool exact) {
+    return 2 * rsp_max(tokens, degree * (exact ? FEWEST_EXACT_ROUND_TOKENS : FEWEST_ROUND_TOKENS)) *
+               bytes_per_key(shape) +
+           ALIGNMENT;
 }
 
 /* Backward needs most: q, d_out, dq and two statistics, both as they travel and pooled. */
@@ -35,7 +42,8 @@ int64_t most_attention_bytes(rsp_shape shape, int64_t degree, int64_t tokens,
     for (int64_t team = 1; team <= degree; team++)
         if (may_have_team(options, shape.heads, degree, team))
             most = rsp_max(most, trade_bytes(shape, team, tokens));
-    /* Two rounds together may round a shard up by two tokens. */
-    return most +
-           rsp_min(options->key_budget, (degree - 1) * (tokens + 2) * bytes_per_key(shape) + ALIGNMENT);
+    /* Two rounds together may round a shard up by two tokens. Exact mode also holds its own keys, in order.
+     */
+    int64_t shards = options->exact ? degree + degree / 4 : degree - 1;
+    return most + rsp_min(options->key_budget, shards * (tokens + 2) * bytes_per_key(shape) + ALIGNMENT);
 }

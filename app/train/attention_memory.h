@@ -6,7 +6,7 @@
 #include <ringspan/plan.h>
 
 /* What a ring takes on shards of `tokens`: the budget of a run that is given none. */
-int64_t default_key_budget(rsp_shape shape, int64_t degree, int64_t tokens);
+int64_t default_key_budget(rsp_shape shape, int64_t degree, int64_t tokens, bool exact);
 
 /* No plan in fp32 under these options, which have a budget, needs more on shards of up to `tokens`. */
 int64_t most_attention_bytes(rsp_shape shape, int64_t degree, int64_t tokens,

@@ -3,7 +3,7 @@
 #define APP_TRAIN_LEARNER_H
 
 #include "comm/group.h"
-#include "train/sharding.h"
+#include "train/row_loss.h"
 
 typedef struct learner_settings {
     const model_config *config;
@@ -11,7 +11,9 @@ typedef struct learner_settings {
     splitting splitting;
     rsp_attention_options kernels;
     int64_t most_row_tokens, attention_bytes;
-    bool recompute;
+    keeping keep;
+    rsp_objective objective;
+    double temperature;
 } learner_settings;
 
 typedef struct learner {
@@ -20,6 +22,9 @@ typedef struct learner {
     parameters parameters;
     decoder decoder;
     sharder sharder;
+    row_loss loss;
+    rsp_objective objective;
+    double temperature;
     float *room; /* for summing gradients */
 } learner;
 
@@ -38,13 +43,18 @@ static inline rsp_range learner_slice(const learner *l, const unit *u) {
                        rsp_cut(u->count, l->group->degree, l->group->rank + 1)};
 }
 
+/* Collective. Cuts the row as sharder_cut does, and runs all but the head. */
+rsp_status learner_forward(learner *l, const dataset *data, const int32_t *labels, const row *whole,
+                           shard *own);
+
 typedef struct step_result {
     int64_t tokens, targets;
-    double loss, gradient_norm;
+    rsp_metrics metrics;
+    double gradient_norm;
     double flops; /* useful ones, of all ranks: neither recomputation nor masked pairs count */
 } step_result;
 
-/* Collective. The loss is the mean over all the rows' targets. Leaves its gradient in this rank's slices. */
+/* Collective. The loss is reduced over all the rows. Leaves its gradient in this rank's slices. */
 rsp_status learner_step(learner *l, const dataset *data, const row *rows, int64_t count, step_result *result);
 
 /* Collective. Gives every rank every slice of the values, or of the gradients. */

@@ -14,9 +14,12 @@ typedef struct run_log {
     FILE *stream;
     int64_t steps;
     double seconds; /* of all steps so far */
+    bool has_parts; /* the loss is more than a cross-entropy */
+    bool has_kl;
 } run_log;
 
-rsp_status log_open(run_log *log, const char *folder, int64_t steps);
+rsp_status log_open(run_log *log, const char *folder, int64_t steps, const rsp_objective *objective,
+                    const dataset *data);
 void log_close(run_log *log);
 
 /* `waiting` is the ranks' mean share of the step spent waiting for each other. */

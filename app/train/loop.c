@@ -75,11 +75,14 @@ static rsp_status take_step(rank_state *r, int64_t step) {
     const row *rows = rows_next_step(&r->rows, &count);
     step_result result;
     RSP_TRY(learner_step(&r->learner, run->data, rows, count, &result));
-    if (!isfinite(result.loss) || !isfinite(result.gradient_norm))
+    if (!isfinite(result.metrics.loss) || !isfinite(result.gradient_norm))
         return RSP_FAIL(RSP_SYSTEM,
                         "step %" PRId64 " has loss %g and gradient norm %g; stopped before the update (%s)",
-                        step, result.loss, result.gradient_norm,
-                        step == 1 ? "are the model's weights finite?" : "try a lower --lr");
+                        step, result.metrics.loss, result.gradient_norm,
+                        step > 1 ? "try a lower --lr"
+                        : run->learner.objective.kind == RSP_OBJECTIVE_LM
+                            ? "are the model's weights finite?"
+                            : "are the model's weights finite, and the rollouts' log-probs near its own?");
     if (step == 1 && run->gradients_path) {
         RSP_TRY(learner_share(&r->learner, true));
         RSP_TRY(rsp_group_agree(
@@ -101,7 +104,9 @@ static rsp_status train(rank_state *r) {
     RSP_TRY(learner_init(&r->learner, r->group, &run->learner, &r->phases));
     RSP_TRY(rsp_group_agree(r->group, optimizer_init(&r->optimizer, &run->optimizer, &r->learner)));
     RSP_TRY(rsp_group_agree(r->group, rows_init(&r->rows, run->data, run->packing)));
-    RSP_TRY(rsp_group_agree(r->group, r->leads ? log_open(&r->log, run->out, run->optimizer.steps) : RSP_OK));
+    RSP_TRY(rsp_group_agree(r->group, r->leads ? log_open(&r->log, run->out, run->optimizer.steps,
+                                                          &run->learner.objective, run->data)
+                                               : RSP_OK));
     RSP_TRY(timeline_open(&r->phases, r->group, run->trace_path));
     for (int64_t step = 1; step <= run->optimizer.steps; step++) RSP_TRY(take_step(r, step));
     return rsp_group_agree(r->group, r->leads ? write_model(&r->learner.parameters, run) : RSP_OK);

@@ -8,17 +8,20 @@ enum { MOST_SUGGESTED_DEGREE = 1 << 16 };
 
 static int64_t key_budget_at(const memory_plan *plan, const learner_settings *s, int64_t degree) {
     int64_t tokens = most_shard_tokens(s->most_row_tokens, (int)degree);
-    return plan->given_budget ? plan->given_budget
-                              : default_key_budget(config_shape(s->config), degree, tokens);
+    return plan->given_budget
+               ? plan->given_budget
+               : default_key_budget(config_shape(s->config), degree, tokens, s->splitting.plan.exact);
 }
 
 static void size_up(memory_plan *plan, const learner_settings *s, int64_t degree, bool recompute) {
-    int64_t tokens = most_shard_tokens(s->most_row_tokens, (int)degree), two_floats = 2 * sizeof(float);
+    bool learns = s->keep != KEEP_NOTHING;
+    keeping keep = !learns ? KEEP_NOTHING : recompute ? KEEP_FOR_RECOMPUTING : KEEP_ALL;
+    int64_t tokens = most_shard_tokens(s->most_row_tokens, (int)degree), size = sizeof(float);
     rsp_plan_options how = s->splitting.plan;
     how.key_budget = key_budget_at(plan, s, degree);
-    plan->parts[MODEL_STATE] = plan->parameter_count * two_floats;
-    plan->parts[OPTIMIZER_STATE] = rsp_divide_up(plan->parameter_count, degree) * two_floats;
-    plan->parts[ACTIVATIONS] = activations_bytes(s->config, tokens, recompute) + tokens * SHARD_TOKEN_BYTES;
+    plan->parts[MODEL_STATE] = plan->parameter_count * (learns ? 2 : 1) * size;
+    plan->parts[OPTIMIZER_STATE] = rsp_divide_up(plan->parameter_count, degree) * (learns ? 2 : 0) * size;
+    plan->parts[ACTIVATIONS] = activations_bytes(s->config, tokens, keep) + tokens * SHARD_TOKEN_BYTES;
     plan->parts[ATTENTION_BUFFERS] = most_attention_bytes(config_shape(s->config), degree, tokens, &how);
     plan->parts[LOSS_CHUNK] = rsp_head_bytes(s->config->hidden, s->config->vocabulary, tokens);
     plan->total = 0;
@@ -48,8 +51,10 @@ void memory_plan_make(const launch *l, int64_t parameter_count, recomputation wa
              "the process's ulimit");
 
     size_up(plan, settings, l->degree, false);
-    settings->recompute = wanted == RECOMPUTE_ON || (wanted == RECOMPUTE_AUTO && plan->total > plan->allowed);
-    size_up(plan, settings, l->degree, settings->recompute);
+    if (wanted == RECOMPUTE_ON || (wanted == RECOMPUTE_AUTO && plan->total > plan->allowed)) {
+        settings->keep = KEEP_FOR_RECOMPUTING;
+        size_up(plan, settings, l->degree, true);
+    }
     settings->attention_bytes = plan->parts[ATTENTION_BUFFERS];
     settings->splitting.plan.key_budget = key_budget_at(plan, settings, l->degree);
 }
@@ -59,7 +64,7 @@ rsp_status memory_plan_check(const memory_plan *plan, const launch *l, const lea
     if (plan->total <= plan->allowed) return RSP_OK;
     char needed[BYTES_TEXT], allowed[BYTES_TEXT], then[BYTES_TEXT];
     rsp_set_error("a rank needs %s%s, but has %s (%s)", bytes_as_text((double)plan->total, needed),
-                  settings->recompute ? " even with recomputation" : "",
+                  settings->keep == KEEP_FOR_RECOMPUTING ? " even with recomputation" : "",
                   bytes_as_text((double)plan->allowed, allowed), plan->limit);
     memory_plan other = *plan;
     size_up(&other, settings, l->degree, true);
@@ -74,9 +79,9 @@ rsp_status memory_plan_check(const memory_plan *plan, const launch *l, const lea
                             " a rank needs %s, which fits if each still has %s, or else lower --seq-len",
                             rsp_last_error(), degree, bytes_as_text((double)other.total, then), allowed);
     }
-    return RSP_FAIL(RSP_INVALID,
-                    "%s; no degree fits, since every rank holds the model's parameters and gradients (%s)",
-                    rsp_last_error(), bytes_as_text((double)plan->parts[MODEL_STATE], then));
+    return RSP_FAIL(RSP_INVALID, "%s; no degree fits, since every rank holds the model's parameters%s (%s)",
+                    rsp_last_error(), settings->keep == KEEP_NOTHING ? "" : " and gradients",
+                    bytes_as_text((double)plan->parts[MODEL_STATE], then));
 }
 
 void memory_plan_print(const memory_plan *plan, const launch *l, const learner_settings *settings) {
@@ -85,7 +90,7 @@ void memory_plan_print(const memory_plan *plan, const launch *l, const learner_s
         "attention buffers",        "chunk of logits",   "program, data and threads"};
     const double mebibyte = 1 << 20;
     printf("Memory of a rank at --cp %d, %s recomputation, in MiB\n", l->degree,
-           settings->recompute ? "with" : "without");
+           settings->keep == KEEP_FOR_RECOMPUTING ? "with" : "without");
     for (int part = 0; part < MEMORY_PARTS; part++)
         printf("  %-28s%12.1f\n", NAMES[part], (double)plan->parts[part] / mebibyte);
     printf("  %-28s%12.1f\n", "total", (double)plan->total / mebibyte);

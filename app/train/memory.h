@@ -25,8 +25,8 @@ typedef struct memory_plan {
     int64_t parameter_count, given_budget;
 } memory_plan;
 
-/* Sets the learner's `recompute`, `attention_bytes` and key budget. `most_bytes` is the user's limit for a
- * rank, or 0. */
+/* Sets the learner's `attention_bytes`, key budget and, unless it keeps nothing, `keep`. `most_bytes` is the
+ * user's limit for a rank, or 0. */
 void memory_plan_make(const launch *l, int64_t parameter_count, recomputation wanted, int64_t most_bytes,
                       learner_settings *settings, memory_plan *plan);
 

@@ -12,22 +12,36 @@ typedef struct packing {
     int64_t seq_len, rows_per_step, seed;
     bool in_order;
     overlong overlong; /* for a document with labels that is longer than a row */
+    bool copy_prompts; /* or else the responses in a row share theirs */
+    bool for_scoring;  /* labels and masks do not count: the targets are the ids, also across a cut */
 } packing;
 
-/* Pieces are documents, or parts of a long one, as ranges of the dataset's tokens. */
+/* A document, or a part of a long one. It is one sample of the loss. */
+typedef struct piece {
+    const document *record;
+    rsp_range tokens, targets; /* in the dataset; some of the targets may be masked */
+    /* Where prompts are shared: its length, and how many pieces back in the row it is held. Else 0. */
+    int64_t prompt, behind_holder;
+} piece;
+
 typedef struct row {
-    const rsp_range *pieces;
+    const piece *pieces;
     int64_t piece_count, tokens, targets, pairs;
 } row;
 
 typedef struct row_source {
     const dataset *data;
     packing packing;
-    RSP_LIST(rsp_range) pieces; /* in the data's order */
+    RSP_LIST(piece) pieces; /* in the data's order */
     int64_t tokens, longest_piece, overlong_documents, lost_tokens;
+    /* Pieces with one prompt are shuffled as one. */
+    RSP_LIST(int64_t) families; /* the first piece of each */
+    int64_t *next_of_family;    /* by piece; 0 after the last */
 
     int64_t passes, next_row;
-    rsp_range *shuffled;
+    int64_t *family_order;
+    int64_t *latest; /* by eldest document: one more than the index of a piece with that prompt, or 0 */
+    piece *shuffled;
     row *rows; /* of the current pass */
     int64_t row_count;
 } row_source;

@@ -4,7 +4,9 @@
 
 #include <ringspan/attention.h>
 #include <ringspan/group.h>
+#include <ringspan/logprobs.h>
 #include <ringspan/mask.h>
+#include <ringspan/objective.h>
 #include <ringspan/plan.h>
 
 #endif

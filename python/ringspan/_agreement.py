@@ -3,6 +3,8 @@ enough to say why. So one rank's bad input is the same error on all, and the gro
 
 import hashlib
 import json
+import struct
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -13,6 +15,7 @@ Facts = dict[str, object]
 """By name, causes before what follows from them. A `Hashed` value says nothing to a reader."""
 
 _FAILED = 0
+_NEWS = 5  # words beside the first. All exchanges are alike, so any one can meet a rank that refuses.
 _KINDS = (NotImplementedError, TypeError, ValueError, MemoryError, torch.OutOfMemoryError, RuntimeError)
 
 
@@ -22,22 +25,29 @@ class Hashed(str):
         return Hashed(hashlib.blake2b(repr(value).encode(), digest_size=7).hexdigest())
 
 
-def agree(peers: Peers, facts: Facts, news: tuple[int, int] = (0, 0)) -> list[list[int]]:
+def agree(peers: Peers, facts: Facts, news: Sequence[int] = ()) -> list[list[int]]:
     """Raises unless all ranks have these facts. Returns every rank's `news`."""
     if peers.degree == 1:
         return [list(news)]
     digest = int(Hashed.of(facts), 16) | 1
-    words = peers.gather_words([digest, *news])
+    words = peers.gather_words([digest, *news, *[0] * (_NEWS - len(news))])
     if any(theirs[0] != digest for theirs in words):
         raise _explain(peers, facts, None)
-    return [theirs[1:] for theirs in words]
+    return [theirs[1 : 1 + len(news)] for theirs in words]
+
+
+def agree_and_sum(peers: Peers, facts: Facts, values: Sequence[torch.Tensor]) -> list[float]:
+    """The same exchange, which also sums some float64 scalars over the ranks, in their order."""
+    everyone = agree(peers, facts, torch.stack(list(values)).view(torch.int64).tolist())
+    numbers = [struct.unpack(f"{len(words)}d", struct.pack(f"{len(words)}q", *words)) for words in everyone]
+    return [sum(column) for column in zip(*numbers, strict=True)]
 
 
 def refuse(peers: Peers, error: Exception) -> NoReturn:
     """What a rank whose input is bad calls in place of `agree`."""
     if peers.degree == 1:
         raise error
-    peers.gather_words([_FAILED, 0, 0])
+    peers.gather_words([_FAILED] * (1 + _NEWS))
     raise _explain(peers, {}, error) from error
 
 

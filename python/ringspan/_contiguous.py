@@ -22,8 +22,8 @@ class Contiguous(Source):
         self._layer_of = functools.lru_cache(maxsize=8)(functools.partial(_layer_of, peers, mask))
 
     def layer_for(self, own_tokens: int) -> Layer:
-        news = agree(self.peers, self._facts, (own_tokens, 0))
-        return self._layer_of(tuple(tokens for tokens, _ in news))
+        news = agree(self.peers, self._facts, [own_tokens])
+        return self._layer_of(tuple(tokens for (tokens,) in news))
 
 
 def _layer_of(peers: Peers, mask: Mask | bool, lengths: tuple[int, ...]) -> Layer:

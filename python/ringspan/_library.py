@@ -23,6 +23,10 @@ def _counts(names: str) -> dict[str, Any]:
     return dict.fromkeys(names.split(), c_int64)
 
 
+def _pointers(names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), c_void_p)
+
+
 def _list_of(item: Any) -> Any:
     return _struct(items=POINTER(item), **_counts("count capacity"))
 
@@ -86,6 +90,23 @@ Grid = _struct(
     query_indices=c_void_p,
     key_indices=c_void_p,
 )
+HeadOptions = _struct(size=c_size_t, threads=c_int, isa=c_void_p, chunk_bytes=c_int64)
+Predictions = _struct(
+    size=c_size_t,
+    **_counts("tokens vocabulary hidden"),
+    **_pointers("states weight logits"),
+    temperature=c_double,
+    count=c_int64,
+    **_pointers("rows targets"),
+)
+HeadGradients = _struct(**_pointers("states weight logits"))
+Response = _struct(**_counts("start length after"))
+TermsSummary = _struct(
+    count=c_int64,
+    **_pointers("row_of sample_of entry_of"),
+    **_counts("samples entries targets"),
+    sample_targets=c_void_p,
+)
 TableMaker = ctypes.CFUNCTYPE(c_void_p, c_int64, c_int64, c_int64, c_int64)
 
 _STATUS, _P = c_int, c_void_p
@@ -103,6 +124,13 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result's type, then the argume
     "rsp_layout_runs": (POINTER(Run), _P, c_int, _P),
     "rsp_plan_create": (_STATUS, _P, _P, c_int, _P, _P, _P),
     "rsp_plan_destroy": (None, _P),
+    "rsp_head_create": (_STATUS, _P, _P),
+    "rsp_head_destroy": (None, _P),
+    "rsp_logprobs_forward": (_STATUS, _P, _P, _P, _P),
+    "rsp_logprobs_backward": (_STATUS, _P, _P, _P, _P, _P),
+    "rsp_terms_create": (_STATUS, _P, c_int, _P, c_int64, _P, _P),
+    "rsp_terms_destroy": (None, _P),
+    "rsp_terms_summarize": (POINTER(TermsSummary), _P),
     "rsp_py_size_of_types": (c_int64,),
     "rsp_py_mask_facts": (None, _P, _P),
     "rsp_py_mask_filter": (_STATUS, _P, TableMaker, _P),
@@ -128,7 +156,8 @@ def _load() -> ctypes.CDLL:
         raise ImportError(f"ringspan's C library does not load; `pip install .` builds it: {error}") from None
     for name, (result, *arguments) in _FUNCTIONS.items():
         getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
-    mirrored = (MaskOptions, Slice, Shape, PlanOptions, Run, View, Step, Pass, Call, Tile, Grid)
+    mirrored = [MaskOptions, Slice, Shape, PlanOptions, Run, View, Step, Pass, Call, Tile, Grid]
+    mirrored += [HeadOptions, Predictions, HeadGradients, Response, TermsSummary]
     if library.rsp_py_size_of_types() != sum(map(ctypes.sizeof, mirrored)):
         raise ImportError(f"{path} is of another version of ringspan")
     return library
@@ -184,6 +213,10 @@ def integers(name: str, values: Any) -> list[int]:
 
 def array(item: Any, values: list[Any]) -> Any:
     return (item * len(values))(*values)
+
+
+def address_of(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def copy_of(address: Any, dtype: torch.dtype, *shape: int) -> torch.Tensor:

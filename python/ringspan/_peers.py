@@ -40,6 +40,10 @@ class Peers:
         """Every rank's `data`, stacked."""
         return data[None]
 
+    def sum(self, data: Tensor) -> Tensor:
+        """Of every rank's `data`, which it may overwrite."""
+        return self.gather(data).sum(0)
+
     def gather_words(self, words: Sequence[int]) -> list[list[int]]:
         return [list(words)]
 
@@ -74,6 +78,10 @@ class Group(Peers):
         everyone = data.new_empty(self.degree, *data.shape)
         dist.all_gather(list(everyone), data, self.group)
         return everyone
+
+    def sum(self, data: Tensor) -> Tensor:
+        dist.all_reduce(data, group=self.group)
+        return data
 
     def gather_words(self, words: Sequence[int]) -> list[list[int]]:
         if "cpu" in self.backends:

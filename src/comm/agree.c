@@ -61,18 +61,19 @@ static rsp_status exchange_reports(rsp_group *group, rsp_status status, const rs
     return status;
 }
 
-rsp_status rsp_agree_on(rsp_group *group, rsp_status status, const rsp_fact *facts, int64_t count) {
-    if (group->degree == 1 || (group->aborted && status != RSP_OK)) return status;
+rsp_status rsp_agree_and_sum(rsp_group *group, rsp_status status, const rsp_fact *facts, int64_t count,
+                             double *values, int64_t value_count) {
+    if (!group || group->degree == 1 || (group->aborted && status != RSP_OK)) return status;
     uint64_t digest = 0;
     for (int64_t i = 0; status == RSP_OK && i < count; i++) digest = rsp_hash(digest, facts[i].hash);
-    group->words[group->rank] = digest = status == RSP_OK ? digest | 1 : FAILED;
-    RSP_TRY(rsp_all_gather(group, group->words, group->degree, sizeof digest));
+    digest = status == RSP_OK ? digest | 1 : FAILED;
+    RSP_TRY(rsp_sum_words(group, &digest, values, value_count));
     for (int rank = 0; rank < group->degree; rank++)
-        if (group->words[rank] != digest || digest == FAILED)
+        if (group->words[rank * (1 + value_count)] != digest || digest == FAILED)
             return exchange_reports(group, status, facts, count);
     return RSP_OK;
 }
 
 rsp_status rsp_group_agree(rsp_group *group, rsp_status status) {
-    return group ? rsp_agree_on(group, status, NULL, 0) : status;
+    return rsp_agree_on(group, status, NULL, 0);
 }

@@ -59,14 +59,19 @@ rsp_status rsp_reduce_scatter(rsp_group *group, float *data, int64_t count, floa
     return RSP_OK;
 }
 
-rsp_status rsp_sum_over_ranks(rsp_group *group, double *value) {
-    memcpy(&group->words[group->rank], value, sizeof *value);
-    RSP_TRY(rsp_all_gather(group, group->words, group->degree, sizeof *value));
-    *value = 0;
-    for (int rank = 0; rank < group->degree; rank++) {
-        double term;
-        memcpy(&term, &group->words[rank], sizeof term);
-        *value += term;
+rsp_status rsp_sum_words(rsp_group *group, const uint64_t *tag, double *values, int64_t count) {
+    int64_t first = tag != NULL, width = first + count;
+    uint64_t *own = group->words + group->rank * width;
+    if (tag) *own = *tag;
+    for (int64_t i = 0; i < count; i++) memcpy(own + first + i, values + i, sizeof *values);
+    RSP_TRY(rsp_all_gather(group, group->words, group->degree, width * (int64_t)sizeof *own));
+    for (int64_t i = 0; i < count; i++) {
+        values[i] = 0;
+        for (int rank = 0; rank < group->degree; rank++) {
+            double term;
+            memcpy(&term, group->words + rank * width + first + i, sizeof term);
+            values[i] += term;
+        }
     }
     return RSP_OK;
 }

@@ -9,7 +9,7 @@ static rsp_status create(rsp_transport transport, int rank, int degree, rsp_grou
     RSP_TRY(RSP_NEW(made, 1));
     rsp_status status;
     RSP_TRY_OR_DONE(RSP_NEW(made->offsets, (int64_t)degree + 1));
-    RSP_TRY_OR_DONE(RSP_NEW(made->words, degree));
+    RSP_TRY_OR_DONE(RSP_NEW(made->words, (int64_t)degree * (1 + RSP_MOST_SUMS)));
     RSP_TRY_OR_DONE(RSP_NEW(made->transfers, 2 * (int64_t)degree + 2));
     made->rank = rank, made->degree = degree, made->transport = transport;
     *group = made, made = NULL;

@@ -7,6 +7,8 @@
 
 #include "base/status.h"
 
+enum { RSP_MOST_SUMS = 6 };
+
 struct rsp_group {
     int rank, degree;
     rsp_transport transport;
@@ -18,7 +20,7 @@ struct rsp_group {
     void *on_wait_context;
     /* Room for the collectives, so that they need not allocate. */
     int64_t *offsets;        /* [degree + 1] */
-    uint64_t *words;         /* [degree] */
+    uint64_t *words;         /* [degree, 1 + RSP_MOST_SUMS] */
     rsp_transfer *transfers; /* [2 degree + 2] */
 };
 
@@ -42,7 +44,12 @@ rsp_status rsp_all_gather(rsp_group *group, void *data, int64_t count, int64_t e
 /* Leaves the sum over the ranks in this rank's slice. `room` has at least a float for each rank. */
 rsp_status rsp_reduce_scatter(rsp_group *group, float *data, int64_t count, float *room, int64_t room_floats);
 
-rsp_status rsp_sum_over_ranks(rsp_group *group, double *value);
+/* Gathers each rank's `tag`, unless NULL, and its values into `group->words`, and sums the values. */
+rsp_status rsp_sum_words(rsp_group *group, const uint64_t *tag, double *values, int64_t count);
+
+static inline rsp_status rsp_sum_over_ranks(rsp_group *group, double *value) {
+    return rsp_sum_words(group, NULL, value, 1);
+}
 
 /* Something that must be the same on every rank. */
 typedef struct rsp_fact {
@@ -57,7 +64,14 @@ typedef struct rsp_fact {
 
 enum { RSP_MOST_FACTS = 32 };
 
-/* rsp_group_agree, which also fails on every rank, naming it, if a fact differs. */
-rsp_status rsp_agree_on(rsp_group *group, rsp_status status, const rsp_fact *facts, int64_t count);
+/* rsp_group_agree, which also fails on every rank, naming it, if a fact differs. The same exchange sums
+ * `values` over the ranks. Their count is the same on all, whatever the status. */
+rsp_status rsp_agree_and_sum(rsp_group *group, rsp_status status, const rsp_fact *facts, int64_t count,
+                             double *values, int64_t value_count);
+
+static inline rsp_status rsp_agree_on(rsp_group *group, rsp_status status, const rsp_fact *facts,
+                                      int64_t count) {
+    return rsp_agree_and_sum(group, status, facts, count, NULL, 0);
+}
 
 #endif

@@ -58,6 +58,13 @@ typedef struct rsp_attend {
     rsp_array dq, dk, dv; /* fp32 */
 } rsp_attend;
 
+/* Of a row of logits, with u = (logit - maximum) / temperature. */
+typedef struct rsp_softmax {
+    double temperature;
+    float maximum;
+    double sum, mean; /* of exp(u), and of u under the softmax */
+} rsp_softmax;
+
 typedef struct rsp_cpu rsp_cpu;
 
 typedef struct rsp_kernels {
@@ -76,8 +83,10 @@ typedef struct rsp_kernels {
     void (*copy)(rsp_cpu *cpu, const rsp_array *to, const rsp_array *from);
     void (*add)(rsp_cpu *cpu, const rsp_array *to, const rsp_array *from);
     void (*clear)(rsp_cpu *cpu, const rsp_array *to);
-    /* On the calling thread: turns logits into weight times their softmax, and returns their log-sum-exp. */
-    double (*softmax)(float *logits, int64_t count, float weight);
+    /* Both on the calling thread. Backward may be in place, and leaves out the target's own d_logprob / T. */
+    rsp_softmax (*softmax_forward)(const float *logits, int64_t count, double temperature);
+    void (*softmax_backward)(float *d_logits, const float *logits, int64_t count, const rsp_softmax *row,
+                             double d_logprob, double d_entropy);
 } rsp_kernels;
 
 enum { RSP_SCRATCH_FLOATS = 1 << 19 }; /* for each thread */

@@ -1,31 +1,40 @@
-/* The output head and the cross-entropy loss on a rank's own tokens, forward and backward in one sweep.
- * Logits exist for one chunk of tokens at a time, and only for tokens that have a target. */
+/* One sweep over chunks of logits serves forward, backward, and both at once: a judge is told each target's
+ * log-prob and entropy while its logits are at hand, and answers with their gradients. */
 #ifndef RSP_LOSS_HEAD_H
 #define RSP_LOSS_HEAD_H
 
+#include <ringspan/logprobs.h>
+
+#include "base/memory.h"
 #include "kernel/kernel.h"
 
-/* Adds weight times -log p(target) to the loss. A token may have no term, or several. */
-typedef struct rsp_term {
-    int64_t token, target;
-    double weight;
-} rsp_term;
+struct rsp_head {
+    rsp_cpu *cpu;
+    int64_t chunk_bytes;
+    /* Both grow to the largest chunk so far. */
+    RSP_LIST(float) room;
+    RSP_LIST(int64_t) chosen;
+};
 
-typedef struct rsp_head {
-    int64_t hidden, vocabulary, chunk;
-    float *logits, *states; /* of a chunk */
-    double *losses;
-} rsp_head;
+/* Of one target: the two values, or the loss's gradients by them. */
+typedef struct rsp_score {
+    float logprob, entropy;
+} rsp_score;
 
-int64_t rsp_head_bytes(int64_t hidden, int64_t vocabulary, int64_t most_terms);
+/* Called once for each target that is not skipped, on any of the threads. */
+typedef rsp_score rsp_judge(void *context, int64_t index, rsp_score values);
 
-/* `head` is to be freed after a failure too. */
-rsp_status rsp_head_init(rsp_head *head, int64_t hidden, int64_t vocabulary, int64_t most_terms);
+/* Of a head with the default chunk. */
+int64_t rsp_head_bytes(int64_t hidden, int64_t vocabulary, int64_t most_targets);
+
+/* After it, a sweep over so many targets cannot fail. `hidden` is 0 for logits that are given. */
+rsp_status rsp_head_reserve(rsp_head *head, int64_t hidden, int64_t vocabulary, int64_t most_targets);
+
+/* Frees all but the threads. */
 void rsp_head_free(rsp_head *head);
 
-/* Returns the terms' sum, and adds its gradients to d_states [tokens, hidden] and d_weight [vocabulary,
- * hidden]. */
-double rsp_head_loss(const rsp_head *head, rsp_cpu *cpu, const rsp_term *terms, int64_t count,
-                     const float *states, const float *weight, float *d_states, float *d_weight);
+/* `predictions` have been checked. Without `gradients`, the judge's answers are dropped. */
+rsp_status rsp_head_sweep(rsp_head *head, const rsp_predictions *predictions, rsp_judge *judge, void *context,
+                          const rsp_head_gradients *gradients);
 
 #endif

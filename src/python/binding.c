@@ -1,5 +1,7 @@
 /* What the Python package calls beside the public functions. Both ship in one wheel, so none of this is a
  * promise to anyone else. python/ringspan/_library.py mirrors the types. */
+#include <ringspan/ringspan.h>
+
 #include "attention/executor.h"
 #include "plan/layout.h"
 #include "plan/lower.h"
@@ -11,7 +13,8 @@
 RSP_API int64_t rsp_py_size_of_types(void) {
     return sizeof(rsp_mask_options) + sizeof(rsp_slice) + sizeof(rsp_shape) + sizeof(rsp_plan_options) +
            sizeof(rsp_run) + sizeof(rsp_view) + sizeof(rsp_step) + sizeof(rsp_pass) + sizeof(rsp_call) +
-           sizeof(rsp_tile) + sizeof(rsp_grid);
+           sizeof(rsp_tile) + sizeof(rsp_grid) + sizeof(rsp_head_options) + sizeof(rsp_predictions) +
+           sizeof(rsp_head_gradients) + sizeof(rsp_response) + sizeof(rsp_terms_summary);
 }
 
 typedef struct mask_facts {

@@ -11,18 +11,22 @@ static void expect_shard(int64_t cut, rsp_layout_kind layout, int rank, const in
                          const int64_t positions[4]) {
     int32_t ids[] = {10, 11, 12, 13, 14, 15, 16, 17};
     dataset data = {.ids = {ids, 8, 8}, .labels = {ids, 8, 8}};
-    row whole = {(rsp_range[]){{0, cut}, {cut, 8}}, cut < 8 ? 2 : 1, .tokens = 8};
+    data.documents.items = (document[]){{0, cut, .eldest = 0}, {cut, 8 - cut, .eldest = 1}};
+    data.documents.count = 2;
+    row_source rows;
+    assert_ok(rows_init(&rows, &data, (packing){.seq_len = 8, .in_order = true}));
     sharder s;
     shard made;
     assert_ok(sharder_init(&s, rank, 2, (rsp_shape){1, 1, 2, 2, RSP_F32},
                            (splitting){layout, RSP_PLAN_DEFAULTS}, 8));
-    assert_ok(sharder_cut(&s, &data, &whole, 1, &made));
+    assert_ok(sharder_cut(&s, &data, ids, rows.rows, &made));
     int64_t got[4] = {NONE, NONE, NONE, NONE};
-    for (int64_t i = 0; i < made.term_count; i++) got[made.terms[i].token] = made.terms[i].target;
+    for (int64_t i = 0; i < made.predictions.count; i++)
+        got[made.predictions.rows[i]] = made.predictions.targets[i];
     assert_int_equal(made.tokens, 4);
     assert_memory_equal(got, targets, sizeof got);
     assert_memory_equal(made.positions, positions, sizeof got);
-    sharder_free(&s);
+    sharder_free(&s), rows_free(&rows);
 }
 
 TEST(targets_are_shifted_before_sharding) {
@@ -43,7 +47,9 @@ TEST(no_plan_needs_more_than_is_set_aside) {
             tokens += p.lengths[i] *= p.has_slices || p.predicate ? 1 : between(&random, 1, 40);
         tokens = most_shard_tokens(tokens, p.degree);
         p.shape.type = RSP_F32, p.shape.value_dim = p.shape.dim, p.layout %= RSP_LAYOUT_CUSTOM;
-        p.plan.key_budget = default_key_budget(p.shape, p.degree, tokens) * between(&random, 1, 9) / 2;
+        p.plan.exact = seed % 3 == 0, p.has_parents &= !p.plan.exact;
+        p.plan.key_budget = default_key_budget(p.shape, p.degree, tokens, p.plan.exact) *
+                            between(&random, 1 + p.plan.exact, 9) / 2;
         rsp_plan *plans[9];
         assert_ok(problem_plans(&p, plans));
         for (int rank = 0; rank < p.degree; rank++) {

@@ -65,7 +65,7 @@ BAD_INPUTS = [
     ({"bias": torch.zeros(9, dtype=torch.bool)}, TypeError, "bias must be a tensor of floats"),
     ({"bias": torch.zeros(9, requires_grad=True)}, NotImplementedError, "bias gets no gradient"),
     ({"alibi_slopes": torch.zeros(4, requires_grad=True)}, NotImplementedError, "no gradient"),
-    ({"exact": True}, NotImplementedError, "exact"),
+    ({"exact": True, "backend": "flex"}, NotImplementedError, "'flex' lacks exact mode"),
     ({"backend": "triton"}, ValueError, "one of auto, cpu"),
     ({"backend": "cudnn"}, NotImplementedError, "'cudnn' lacks a kernel for cpu"),
     ({"backend": "flex", "dropout_p": 0.1}, NotImplementedError, "'flex' lacks dropout_p"),

@@ -5,11 +5,10 @@ import os
 import threading
 
 import torch
-from torch import Tensor
 
 from ringspan import _library
 from ringspan._interpreter import Compute, Job
-from ringspan._library import Owned, c
+from ringspan._library import Owned, address_of, c
 
 _of_this_thread = threading.local()
 
@@ -29,20 +28,16 @@ def instruction_set() -> str:
     return name.decode()
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
 def start(job: Job) -> Compute:
     scores, cpu = job.scores, workers()
-    call = _library.Call(job.steps.plan.address, job.steps.pointer, d_sinks=_address(job.d_sinks))
+    call = _library.Call(job.steps.plan.address, job.steps.pointer, d_sinks=address_of(job.d_sinks))
     call.scores = _library.Scores(
         ctypes.sizeof(_library.Scores),
         scores.scale,
         scores.softcap,
-        _address(scores.alibi_slopes),
-        _address(scores.sinks),
-        _address(scores.bias),
+        address_of(scores.alibi_slopes),
+        address_of(scores.sinks),
+        address_of(scores.bias),
         (0, 0, 0) if scores.bias is None else scores.bias.stride(),
         scores.dropout,
         scores.seed,

@@ -15,5 +15,6 @@ const rsp_kernels FOR_THIS_ISA(rsp_kernels) = {
     .copy = copy_array,
     .add = add_array,
     .clear = clear_array,
-    .softmax = softmax,
+    .softmax_forward = softmax_forward,
+    .softmax_backward = softmax_backward,
 };

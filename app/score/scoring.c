@@ -1,0 +1,95 @@
+#include "score/scoring.h"
+
+#include <math.h>
+
+#include "base/clock.h"
+#include "io/file.h"
+#include "score/perplexity.h"
+#include "score/printing.h"
+
+enum { SECONDS_BETWEEN_REPORTS = 10 };
+
+typedef struct rank_state {
+    const scoring *run;
+    const dataset *data;
+    rsp_group *group;
+    learner learner;
+    float *logprobs, *entropy; /* of a row, by entry */
+    /* On rank 0. */
+    scores open; /* of the first record that is not printed yet */
+    int64_t printed;
+    perplexity perplexity;
+} rank_state;
+
+/* A record without a token is in no row. */
+static rsp_status print_up_to(rank_state *r, int64_t end) {
+    for (; r->printed < end; r->printed++) {
+        RSP_TRY(print_scores(r->run->stream, r->data, r->printed, &r->open, r->run->add));
+        r->open.logprobs.count = r->open.entropy.count = 0;
+    }
+    return RSP_OK;
+}
+
+static rsp_status take_piece(rank_state *r, const piece *p, const float *logprobs, const float *entropy) {
+    int64_t index = p->record - r->data->documents.items;
+    RSP_TRY(print_up_to(r, index));
+    for (int64_t i = 0, at = p->targets.start; at < p->targets.end; i++, at++) {
+        if (!isfinite(logprobs[i]) || !isfinite(entropy[i])) {
+            DOCUMENT_FAIL(p->record, "a log-prob or entropy is not finite; are the model's weights?");
+            return RSP_SYSTEM;
+        }
+        RSP_TRY(RSP_PUSH(r->open.logprobs, logprobs[i]));
+        RSP_TRY(RSP_PUSH(r->open.entropy, entropy[i]));
+        if (r->data->labels.items[at] != NO_LABEL)
+            perplexity_add(&r->perplexity, at - p->tokens.start, logprobs[i]);
+    }
+    return print_up_to(r, index + (p->tokens.end == p->record->start + p->record->length));
+}
+
+static rsp_status take_row(rank_state *r, const row *whole) {
+    for (int64_t i = 0, entry = 0; i < whole->piece_count; entry += rsp_length(whole->pieces[i++].targets))
+        RSP_TRY(take_piece(r, &whole->pieces[i], r->logprobs + entry, r->entropy + entry));
+    return fflush(r->run->stream) == 0 ? RSP_OK : FILE_FAIL("write to", r->run->path);
+}
+
+static rsp_status score_row(rank_state *r, const row *whole) {
+    row_loss *loss = &r->learner.loss;
+    shard own;
+    RSP_TRY(learner_forward(&r->learner, r->data, NULL, whole, &own));
+    RSP_TRY(row_loss_predict(loss, &r->learner.decoder, &own));
+    RSP_TRY(rsp_terms_unshard(r->group, loss->terms, loss->logprobs, sizeof(float), r->logprobs));
+    RSP_TRY(rsp_terms_unshard(r->group, loss->terms, loss->entropy, sizeof(float), r->entropy));
+    return rsp_group_agree(r->group, r->group->rank == 0 ? take_row(r, whole) : RSP_OK);
+}
+
+static rsp_status score(rank_state *r) {
+    const row_source *rows = r->run->rows;
+    bool leads = r->group->rank == 0;
+    RSP_TRY(learner_init(&r->learner, r->group, &r->run->learner, NULL));
+    RSP_TRY(rsp_group_agree(r->group, RSP_NEW(r->logprobs, rows_most_tokens(rows))));
+    RSP_TRY(rsp_group_agree(r->group, RSP_NEW(r->entropy, rows_most_tokens(rows))));
+    double start = rsp_seconds(), reported = start;
+    for (int64_t i = 0, tokens = 0; i < rows->row_count; i++) {
+        RSP_TRY(score_row(r, &rows->rows[i]));
+        tokens += rows->rows[i].tokens;
+        if (!leads || (i + 1 < rows->row_count && rsp_seconds() < reported + SECONDS_BETWEEN_REPORTS))
+            continue;
+        reported = rsp_seconds();
+        fprintf(stderr, "row %" PRId64 "/%" PRId64 "  %.0f tokens/s\n", i + 1, rows->row_count,
+                (double)tokens / (reported - start));
+    }
+    if (leads) perplexity_print(&r->perplexity, stderr);
+    return rsp_group_agree(r->group, leads ? print_up_to(r, r->data->documents.count) : RSP_OK);
+}
+
+rsp_status score_rank(rsp_group *group, void *context) {
+    const scoring *run = context;
+    rank_state r = {.run = run, .data = run->rows->data, .group = group};
+    rsp_status status = score(&r);
+    free(r.logprobs);
+    free(r.entropy);
+    free(r.open.logprobs.items);
+    free(r.open.entropy.items);
+    learner_free(&r.learner);
+    return status;
+}

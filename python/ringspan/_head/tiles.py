@@ -1,0 +1,115 @@
+"""The head in PyTorch's own operations, on a tile of rows and ids at a time. Logits and sums are in fp32 at
+least. A slab of ids is finished before the next, so a 16-bit weight's gradient is rounded once without ever
+being whole in fp32."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ringspan._head.predictions import Predictions
+
+# Rows by ids. Backward holds two such tiles, and on a card a third in 16 bits.
+CPU_TILE, GPU_TILE = (1024, 4096), (4096, 8192)
+
+
+def _cuts(p: Predictions) -> tuple[list[slice], list[slice]]:
+    rows, ids = CPU_TILE if p.inputs.is_cpu else GPU_TILE
+    ids *= max(rows // max(len(p.rows), 1), 1)
+    return (
+        [slice(start, start + rows) for start in range(0, len(p.rows), rows)],
+        [slice(start, start + ids) for start in range(0, p.vocabulary, ids)],
+    )
+
+
+def _wide(p: Predictions) -> torch.dtype:
+    return torch.promote_types(p.inputs.dtype, torch.float32)
+
+
+def _product(p: Predictions, a: Tensor, b: Tensor) -> Tensor:
+    if a.is_cuda and a.dtype != _wide(p):
+        return torch.mm(a, b, out_dtype=_wide(p))
+    return a.to(_wide(p)) @ b.to(_wide(p))
+
+
+def _logits(p: Predictions, rows: slice, ids: slice) -> Tensor:
+    if p.weight is None:
+        return p.inputs[:, ids][p.rows[rows]].to(_wide(p))
+    return _product(p, p.inputs[p.rows[rows]], p.weight[ids].T)
+
+
+def _places(p: Predictions, rows: slice, ids: slice, tile: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's target as a column of the tile, and whether it really lies there."""
+    columns = p.targets[rows, None] - ids.start
+    inside = columns.clamp(0, tile.size(1) - 1)
+    return inside, inside == columns
+
+
+def _powers(p: Predictions, tile: Tensor, top: Tensor) -> Tensor:
+    tile.sub_(top)
+    return (tile if p.temperature == 1 else tile.div_(p.temperature)).exp_()
+
+
+def forward(p: Predictions) -> Sequence[Tensor]:
+    """The statistics are the largest logit and the sum of the powers below it. `spread` is the sum of -x log x
+    over those powers."""
+    chosen, total, spread = p.inputs.new_zeros(3, len(p.rows), 1, dtype=_wide(p))
+    top = torch.full_like(total, torch.finfo(total.dtype).min)
+    row_cuts, id_cuts = _cuts(p)
+    for ids in id_cuts:
+        for rows in row_cuts:
+            tile = _logits(p, rows, ids)
+            columns, inside = _places(p, rows, ids, tile)
+            chosen[rows] = torch.where(inside, tile.gather(1, columns), chosen[rows])
+            higher = torch.maximum(top[rows], tile.amax(1, keepdim=True))
+            fade = _powers(p, top[rows], higher)
+            spread[rows] = spread[rows] * fade + total[rows] * torch.special.entr(fade)
+            total[rows] = total[rows] * fade + _powers(p, tile, higher).sum(1, keepdim=True)
+            spread[rows] += torch.special.entr(tile, out=tile).sum(1, keepdim=True)
+            top[rows] = higher
+            del tile
+    values, entropy = (chosen - top) / p.temperature - total.log(), total.log() + spread / total
+    return values[:, 0], entropy[:, 0], torch.cat([top, total], 1)
+
+
+def backward(
+    p: Predictions,
+    saved: Sequence[Tensor],
+    upstream: Sequence[Tensor],
+    d_inputs: Tensor | None,
+    d_weight: Tensor | None,
+) -> None:
+    """With x a power and q = x / total:  T d_logit = d_logprob (onehot - q) - d_entropy q (entropy + log q)."""
+    entropy, (top, total) = saved[0][:, None], saved[1].split(1, 1)
+    d_logprobs, d_entropy = (x[:, None] / p.temperature for x in upstream)
+    # A mean's gradients would vanish in fp16, so tiles are scaled up for their products.
+    unit = torch.cat([d_logprobs.abs() + d_entropy.abs(), total.new_full((1, 1), 1e-30)]).max()
+    d_logprobs, d_entropy = d_logprobs / unit, d_entropy / unit
+    of_power, of_spread = -(d_logprobs + d_entropy * (entropy - total.log())) / total, d_entropy / total
+    uses_entropy = bool(d_entropy.any())
+    by_row = d_inputs is not None and p.weight is not None
+    d_rows = total.new_zeros(len(p.rows), p.inputs.size(1) * by_row)
+    row_cuts, id_cuts = _cuts(p)
+    for ids in id_cuts:
+        d_slab = total.new_zeros(())
+        for rows in row_cuts:
+            tile = _powers(p, _logits(p, rows, ids), top[rows])
+            if uses_entropy:
+                tile = torch.special.entr(tile).mul_(of_spread[rows]).addcmul_(tile, of_power[rows])
+            else:
+                tile.mul_(of_power[rows])
+            columns, inside = _places(p, rows, ids, tile)
+            tile.scatter_add_(1, columns, d_logprobs[rows] * inside)
+            if p.weight is None and d_inputs is not None:
+                d_inputs[:, ids].index_add_(0, p.rows[rows], tile.mul_(unit).to(d_inputs.dtype))
+            if p.weight is not None:
+                tile = tile.to(p.inputs.dtype) if tile.is_cuda else tile
+                if by_row:
+                    d_rows[rows] += _product(p, tile, p.weight[ids])
+                if d_weight is not None:
+                    d_slab = _product(p, tile.T, p.inputs[p.rows[rows]]).add_(d_slab)
+            del tile
+        if d_weight is not None:
+            d_weight[ids] = d_slab.mul_(unit)
+    if by_row and d_inputs is not None:
+        d_inputs.copy_(d_rows.new_zeros(d_inputs.shape).index_add_(0, p.rows, d_rows).mul_(unit))

@@ -1,0 +1,224 @@
+"""The terms of a loss on shards: which rank owns which, and sums over them."""
+
+import ctypes
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ringspan import _library
+from ringspan._agreement import Facts, Hashed, agree, agree_and_sum, refuse
+from ringspan._library import Owned, array, c, copy_of, integer, integers
+from ringspan._peers import Peers
+from ringspan.plan import Plan
+
+ByResponse = Tensor | Sequence[Tensor | Sequence[float]]
+"""A value for each token of each response: a list with each response's, or all in one 1-D tensor."""
+
+REDUCTIONS = ("token", "sample")
+
+
+class Response(NamedTuple):
+    """One sample's targets: `length` tokens of the whole sequence from `start`. Each is predicted by the token
+    before it, but the first by token `after` if that is given: the last of a shared prompt."""
+
+    start: int
+    length: int
+    after: int | None = None
+
+
+class Terms:
+    """This rank's terms of a loss. A term is an unmasked token of a response, and belongs to the rank that
+    holds the token that predicts it. A tensor "by term" has one value for each, and may be empty.
+
+    Every rank makes it from the same arguments, without talking. It serves one sequence, not a batch of rows.
+    """
+
+    rows: Tensor
+    """By term: the row in this rank's shard of the token that predicts it."""
+    samples: Tensor
+    """By term: its response's number."""
+    counts: Tensor
+    """Each response's number of terms, on all ranks together."""
+
+    def __init__(
+        self, plan: Plan, responses: Iterable[Response | tuple[int, ...]], loss_mask: ByResponse | None = None
+    ) -> None:
+        if not isinstance(plan, Plan):
+            raise TypeError(f"plan must be a ringspan.Plan, not {type(plan).__name__}")
+        self._peers, self._tokens = plan._peers, len(plan.indices)
+        listed = [_numbers_of(i, Response(*response)) for i, response in enumerate(responses)]
+        self._lengths = [length for _, length, _ in listed]
+        kept = None if loss_mask is None else _as_bools(self._joined("loss_mask", loss_mask))
+        made = Owned(
+            c.rsp_terms_destroy,
+            c.rsp_terms_create,
+            *(plan._layer.layout, plan.rank),
+            *(array(_library.Response, [_library.Response(*each) for each in listed]), len(listed)),
+            None if kept is None else kept.data_ptr(),
+        )
+        summary = c.rsp_terms_summarize(made).contents
+        with torch.inference_mode(False):
+            self.rows, self.samples, self._entries = (
+                copy_of(address, torch.int64, summary.count)
+                for address in (summary.row_of, summary.sample_of, summary.entry_of)
+            )
+            self.counts = copy_of(summary.sample_targets, torch.int64, len(listed))
+        flags = None if kept is None or kept.all() else ctypes.string_at(kept.data_ptr(), len(kept))
+        self._facts: Facts = {
+            "the number of samples": len(listed),
+            "the number of targets": summary.targets,
+            "the responses or their loss masks": Hashed.of((listed, flags)),
+            "the layout": Hashed.of(plan._layer.layout.hash),
+        }
+        self._kept = kept
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"Terms({len(self)} of {int(self.counts.sum())} in {len(self.counts)} samples)"
+
+    def shard(self, values: ByResponse) -> Tensor:
+        """From each response's values to this rank's, by term. What stands on masked tokens is left behind."""
+        whole = self._joined("values", values)
+        return whole[self._entries.to(whole.device)]
+
+    def unshard(self, values: Tensor) -> list[Tensor]:
+        """Collective: from values by term to each response's, with 0 on masked tokens. No loss needs this."""
+        whole = self._summed("Terms.unshard", values, self._entries, sum(self._lengths))
+        return list(whole.to(values.dtype).split(self._lengths)) if self._lengths else []
+
+    def sample_sums(self, values: Tensor) -> Tensor:
+        """Collective: each response's sum of values by term, in fp32 at least. As for `Plan.unshard`, all ranks
+        are taken to compute the same loss from the result, so each keeps the gradient of its own terms."""
+        return self._summed("Terms.sample_sums", values, self.samples, len(self.counts))
+
+    def reduce(self, values: Tensor, reduction: str = "token", step_count: int | None = None) -> Tensor:
+        """This rank's share of the mean of values by term. It sends nothing: the ranks' shares add up.
+
+        Args:
+            reduction: "token" for the mean over all terms, or "sample" for the mean of the responses' means.
+            step_count: if an optimizer step has several sequences, all their terms, or all their responses
+                under "sample".
+        """
+        self._check("values", values)
+        weights = self._weights(reduction, step_count)[self.samples].to(values.device)
+        return (weights * values).sum().to(at_least_fp32(values))
+
+    def whiten(self, values: Tensor) -> Tensor:
+        """Collective, in backward too: (values - mean) / sqrt(variance + 1e-8) over all ranks' terms."""
+        try:
+            self._check("values", values)
+            self._check_finite("values", values)
+        except Exception as error:
+            refuse(self._peers, error)
+        whitened: Tensor = _Whiten.apply(values.double(), self)  # type: ignore[no-untyped-call]
+        return whitened.to(at_least_fp32(values))
+
+    def _joined(self, name: str, values: ByResponse) -> Tensor:
+        if isinstance(values, Tensor) and values.dim() == 1:
+            if len(values) != sum(self._lengths):
+                raise ValueError(f"{name} has {len(values)} values for {sum(self._lengths)} response tokens")
+            return values
+        if len(values) != len(self._lengths):
+            raise ValueError(f"{name} has {len(values)} entries for {len(self._lengths)} responses")
+        parts = [torch.as_tensor(part) for part in values]
+        for i, (part, length) in enumerate(zip(parts, self._lengths, strict=True)):
+            if part.shape != (length,):
+                raise ValueError(f"{name}[{i}] is {tuple(part.shape)}, but that response has {length} tokens")
+        return torch.cat([part for part in parts if len(part)] or [torch.zeros(0, dtype=torch.int64)])
+
+    def _check(self, name: str, values: Tensor) -> None:
+        if not isinstance(values, Tensor):
+            raise TypeError(f"{name} must be a tensor by term, not {type(values).__name__}; see Terms.shard")
+        if values.shape != (len(self),):
+            raise ValueError(
+                f"{name} is {tuple(values.shape)}, but this rank has {len(self)} terms; see Terms.shard"
+            )
+
+    def _check_finite(self, name: str, values: Tensor) -> None:
+        if not values.isfinite().all():
+            term = int((~values.isfinite()).nonzero()[0])
+            raise ValueError(
+                f"{name} has {values[term].item()} on an unmasked token of sample {int(self.samples[term])}"
+            )
+
+    def _weights(self, reduction: str, step_count: int | None) -> Tensor:
+        """For each sample, that of each of its terms."""
+        if reduction not in REDUCTIONS:
+            raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(REDUCTIONS)}")
+        shares = torch.ones_like(self.counts) if reduction == "token" else self.counts.clamp(min=1)
+        own = int(self.counts.sum()) if reduction == "token" else len(self.counts)
+        if step_count is not None and integer("step_count", step_count) < own:
+            what = "targets" if reduction == "token" else "samples"
+            raise ValueError(f"step_count is {step_count}, but this sequence alone has {own} {what}")
+        return 1 / (shares.double() * max(int(step_count or own), 1))
+
+    def _summed(self, call: str, values: Tensor, places: Tensor, size: int) -> Tensor:
+        try:
+            self._check("values", values)
+            self._peers.check_device(values.device)
+        except Exception as error:
+            refuse(self._peers, error)
+        agree(
+            self._peers,
+            {"the call": call, **self._facts, "the type": values.dtype, "the device": values.device.type},
+        )
+        return sum_at(self._peers, values, places, size)
+
+
+def at_least_fp32(values: Tensor) -> torch.dtype:
+    return torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else torch.float64
+
+
+def sum_at(peers: Peers, values: Tensor, places: Tensor, size: int) -> Tensor:
+    """After the ranks have agreed: adds all ranks' values at their places."""
+    own = values.new_zeros(size, dtype=torch.float64).index_add(0, places.to(values.device), values.double())
+    total: Tensor = _Sum.apply(own.to(at_least_fp32(values)), peers)  # type: ignore[no-untyped-call]
+    return total
+
+
+def _numbers_of(index: int, response: Response) -> list[int]:
+    start, length = integers(f"responses[{index}]", response[:2])
+    return [start, length, start - 1 if response.after is None else integer("after", response.after)]
+
+
+def _as_bools(mask: Tensor) -> Tensor:
+    if not ((mask == 0) | (mask == 1)).all():
+        raise ValueError("loss_mask must hold only 0 and 1")
+    return mask.to("cpu", torch.bool, copy=True).contiguous()
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, peers: Peers) -> Tensor:
+        return peers.sum(own.clone()) if own.numel() else own.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class _Whiten(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, terms: Terms) -> Tensor:
+        facts = {"the call": "Terms.whiten", **terms._facts}
+        total, squares = agree_and_sum(terms._peers, facts, [values.sum(), values.square().sum()])
+        ctx.peers, ctx.count = terms._peers, max(int(terms.counts.sum()), 1)
+        mean = total / ctx.count
+        ctx.scale = 1 / math.sqrt(max(squares - mean * total, 0) / max(ctx.count - 1, 1) + 1e-8)
+        whitened: Tensor = (values - mean) * ctx.scale
+        ctx.save_for_backward(whitened)
+        return whitened
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (whitened,) = ctx.saved_tensors
+        sums = [gradient.sum(), (gradient * whitened).sum()]
+        total, along = agree_and_sum(ctx.peers, {"the call": "the backward of Terms.whiten"}, sums)
+        return (gradient - total / ctx.count - whitened * along / max(ctx.count - 1, 1)) * ctx.scale, None
