@@ -40,11 +40,19 @@ def mpirun(ranks: int, *flags: str) -> list[str]:
     return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", *flags, "-n", str(ranks)]
 
 
-def output_of(*command: object) -> str:
+def _finished(command: Sequence[object]) -> subprocess.CompletedProcess[str]:
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise RuntimeError(f"{command} failed:\n{result.stderr}")
-    return result.stdout
+    return result
+
+
+def output_of(*command: object) -> str:
+    return _finished(command).stdout
+
+
+def stderr_of(*command: object) -> str:
+    return _finished(command).stderr
 
 
 def native(*arguments: object, launcher: Sequence[str] = ()) -> Contender:

@@ -10,6 +10,7 @@ from pathlib import Path
 import matplotlib
 import matplotlib.pyplot as plt
 import memory
+import objectives
 import package
 import planning
 import products
@@ -27,6 +28,7 @@ PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "scaling": scaling.run,
     "products": products.run,
     "training": training.run,
+    "objectives": objectives.run,
     "memory": memory.run,
     "planning": planning.run,
 }

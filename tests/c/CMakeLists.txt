@@ -28,7 +28,7 @@ function(ringspan_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 1800)
 endfunction()
 
-foreach(name attention exact group lowering numerics peer_shapes plan)
+foreach(name attention exact group head loss lowering numerics peer_shapes plan)
   ringspan_test(${name})
 endforeach()
 if(RINGSPAN_PROGRAM)

@@ -3,6 +3,7 @@
 import json
 import random
 
+import formulas
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
@@ -77,3 +78,24 @@ def assert_tensors_match(path, expected, relative=1e-4):
     for name, want in expected.items():
         error = (got[name].double() - want).abs().max()
         assert error <= relative * want.abs().max(), f"{name} is off by {error / want.abs().max():.2g}"
+
+
+def random_rollouts(prompts, shapes, seed=0):
+    """`prompts` are lengths, and each shape is a prompt's number and a response's length."""
+    made = random_records(*prompts, *(length for _, length in shapes), seed=seed)
+    return [
+        {"prompt_ids": made[prompt]["input_ids"], "response_ids": response["input_ids"]}
+        for (prompt, _), response in zip(shapes, made[len(prompts) :], strict=True)
+    ]
+
+
+def scores_of(model, records, temperature=1.0):
+    """Each record with its `logprobs` and `entropy`."""
+    scored = []
+    for record in records:
+        ids = record.get("input_ids") or record.get("prompt_ids", []) + record.get("response_ids", [])
+        first = len(record.get("prompt_ids", [0]))
+        logits = model(torch.tensor([ids or [0]])).logits[0, first - 1 : -1]
+        values = formulas.logprobs_and_entropy(logits, ids[first:], temperature)
+        scored.append(record | dict(zip(("logprobs", "entropy"), values, strict=True)))
+    return scored
