@@ -80,11 +80,14 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleDict({str(i): TransformerBlock(kind) for i in range(LAYERS)})
         self.norm, self.output = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
 
-    def forward(self, tokens: Tensor, positions: Tensor, mask: object) -> Any:
+    def states(self, tokens: Tensor, positions: Tensor, mask: object) -> Any:
         x = self.tok_embeddings(tokens)
         for layer in self.layers.values():
             x = layer(x, positions, mask)
-        return self.output(self.norm(x))
+        return self.norm(x)
+
+    def forward(self, tokens: Tensor, positions: Tensor, mask: object) -> Any:
+        return self.output(self.states(tokens, positions, mask))
 
 
 def batch_of(lengths: list[int]) -> tuple[Tensor, Tensor, Tensor, Any]:

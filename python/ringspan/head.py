@@ -108,7 +108,7 @@ def _forward(
     p = Predictions.of(inputs, weight, targets, rows, temperature)
     with torch.autocast(inputs.device.type, enabled=False):
         found = _kernels(inputs).forward(p)
-    results = _results(inputs, weight, targets)
+    results: tuple[Tensor, Tensor, Tensor] = _results(inputs, weight, targets)
     for result, values in zip(results, found, strict=False):
         result[p.chosen] = values
     return results
@@ -135,7 +135,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     """A gradient that is not wanted is empty."""
     p = Predictions.of(inputs, weight, targets, rows, temperature)
-    gradients = _gradients(inputs, weight, targets, rows, temperature, saved, upstream, wanted)
+    gradients: tuple[Tensor, Tensor] = _gradients(inputs, weight, wanted)
     with torch.autocast(inputs.device.type, enabled=False):
         _kernels(inputs).backward(
             p,

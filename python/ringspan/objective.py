@@ -45,7 +45,7 @@ class _Clips(NamedTuple):
             raise ValueError("the lm objective has no ratio to clip; choose grpo or gspo")
 
     def apply(self, log_ratio: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and where a clip holds. There the ratio is not used, so one that overflows does no harm."""
+        """The loss, and where a clip holds. There the ratio is not used, so it may overflow."""
         ratio = log_ratio.detach().exp()
         bounded = torch.where(
             advantage > 0, ratio.clamp(max=1 + self.high), ratio.clamp(1 - self.low, self.dual)

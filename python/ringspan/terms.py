@@ -22,8 +22,8 @@ REDUCTIONS = ("token", "sample")
 
 
 class Response(NamedTuple):
-    """One sample's targets: `length` tokens of the whole sequence from `start`. Each is predicted by the token
-    before it, but the first by token `after` if that is given: the last of a shared prompt."""
+    """One sample's targets: `length` tokens of the whole sequence from `start`. Each is predicted by the
+    token before it, but the first by token `after` if that is given: the last of a shared prompt."""
 
     start: int
     length: int
@@ -83,18 +83,18 @@ class Terms:
         return f"Terms({len(self)} of {int(self.counts.sum())} in {len(self.counts)} samples)"
 
     def shard(self, values: ByResponse) -> Tensor:
-        """From each response's values to this rank's, by term. What stands on masked tokens is left behind."""
+        """From each response's values to this rank's, by term. Those of masked tokens are left behind."""
         whole = self._joined("values", values)
         return whole[self._entries.to(whole.device)]
 
     def unshard(self, values: Tensor) -> list[Tensor]:
         """Collective: from values by term to each response's, with 0 on masked tokens. No loss needs this."""
         whole = self._summed("Terms.unshard", values, self._entries, sum(self._lengths))
-        return list(whole.to(values.dtype).split(self._lengths)) if self._lengths else []
+        return list(torch.split(whole.to(values.dtype), self._lengths)) if self._lengths else []
 
     def sample_sums(self, values: Tensor) -> Tensor:
-        """Collective: each response's sum of values by term, in fp32 at least. As for `Plan.unshard`, all ranks
-        are taken to compute the same loss from the result, so each keeps the gradient of its own terms."""
+        """Collective: each response's sum of values by term, in fp32 at least. As for `Plan.unshard`, all
+        ranks are taken to compute the same loss from it, so each keeps the gradient of its own terms."""
         return self._summed("Terms.sample_sums", values, self.samples, len(self.counts))
 
     def reduce(self, values: Tensor, reduction: str = "token", step_count: int | None = None) -> Tensor:

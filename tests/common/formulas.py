@@ -1,4 +1,4 @@
-"""The objectives from their definitions, in float64, on whole responses. It shares no code with the product."""
+"""The objectives from their definitions, in float64, on whole responses. It shares no code."""
 
 import statistics
 

@@ -1,4 +1,4 @@
-"""Losses on shards, from token ids through attention to every gradient, against whole responses in float64."""
+"""Losses on shards, from token ids through attention to every gradient, against float64."""
 
 import math
 import os
@@ -20,7 +20,7 @@ EXTRAS = {"kl_coef": 0.3, "entropy_coef": 0.05}
 
 
 def attend(x, plan=None, **options):
-    """A model of one layer, which reads positions through ALiBi. On a card, float64 keeps it out of the way."""
+    """A model of one layer, which reads positions through ALiBi. Its attention is always the CPU's."""
     slopes, heads = torch.tensor([0.3, 0.05]), x.view(len(x), 2, HIDDEN // 2)
     if plan is not None:
         heads = heads.cpu()

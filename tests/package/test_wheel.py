@@ -1,4 +1,4 @@
-"""The wheel, installed outside the checkout, with the example and the cluster check on it."""
+"""The wheel, installed outside the checkout, with the examples and the cluster check on it."""
 
 import os
 import re
@@ -63,11 +63,14 @@ def test_one_typed_wheel_serves_every_python_and_needs_no_mpi_or_cuda(site):
     assert set(re.findall(r"NEEDED.*\[(?:lib)?([a-z]+)", needed)) <= {"c", "m", "pthread", "ld"}
 
 
-def test_the_llama_example_gives_the_unsplit_losses(site):
-    statuses, printed = launch(site, 3, REPOSITORY / "examples/llama3.py")
+@pytest.mark.parametrize(
+    ("example", "kinds"), [("llama3.py", ["sdpa", "flex"]), ("post_training.py", ["grpo", "dpo"])]
+)
+def test_an_example_gives_the_unsplit_losses(site, example, kinds):
+    statuses, printed = launch(site, 3, REPOSITORY / "examples" / example)
     assert statuses == [0] * 3
     lines = re.findall(r"(\w+) step \d: loss (\S+), unsplit (\S+)", printed)
-    assert [kind for kind, _, _ in lines] == ["sdpa"] * 3 + ["flex"] * 3
+    assert [kind for kind, _, _ in lines] == [kind for kind in kinds for _ in range(3)]
     assert all(float(loss) == pytest.approx(float(unsplit), abs=1e-5) for _, loss, unsplit in lines)
 
 

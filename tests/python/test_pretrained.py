@@ -1,9 +1,14 @@
 """SmolLM2-135M-Instruct, by its hub name, on real text."""
 
+import json
+import re
+import subprocess
+import sys
+
 import oracle
 import pytest
 import torch
-from program import FULL, REPOSITORY, records, run
+from program import FULL, PROGRAM, REPOSITORY, records, run
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -28,3 +33,15 @@ def test_the_real_model_trains_alike_at_degrees_1_and_2(train):
     chat = [{"role": "user", "content": "Hello"}]
     saved, source = (AutoTokenizer.from_pretrained(name) for name in (split.out / "model", MODEL))
     assert saved.apply_chat_template(chat) == source.apply_chat_template(chat)
+
+
+@pytest.mark.skipif(not FULL, reason="a minute; test_score.py has the same on a tiny model")
+def test_the_worked_example_as_written(tmp_path):
+    commands = (REPOSITORY / "docs/objectives.md").read_text().split("```")[1]
+    commands = commands.replace("python examples", f"{sys.executable} {REPOSITORY}/examples")
+    commands = commands.replace("build/ringspan", str(PROGRAM))
+    printed = subprocess.check_output(["bash", "-ec", commands], cwd=tmp_path, text=True)
+    above, below = map(float, re.findall(r"moved by (\S+)", printed))
+    assert above > 0 > below
+    first = json.loads((tmp_path / "out/grpo/metrics.jsonl").read_text().splitlines()[0])
+    assert first["kl"] == first["abs_log_ratio"] == 0

@@ -136,3 +136,17 @@ def test_weights_that_are_not_finite_leave_no_file(score, tmp_path):
     result = score(DOCUMENTS, "--out", tmp_path / "out/scores", "--cp", 2, model=model)
     assert result.returncode == 1 and ".jsonl:2: a log-prob or entropy is not finite" in result.stderr
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_training_makes_the_rewarded_responses_more_likely(score, train, tiny):
+    data = oracle.random_rollouts([9, 14], [(i // 4, 5 + i) for i in range(8)])
+    scored = records(
+        score([r | {"reward": i % 2, "group": i // 4} for i, r in enumerate(data)], "--add", "both")
+    )
+    trained = train(tiny, scored, objective="grpo", kl_coef=0.01, steps=5, lr=1e-3, cp=3)
+    assert trained.column("clipped_share")[-1] > 0
+    after = records(score(data, model=trained.out / "model"))
+    assert [sum(a["logprobs"]) > sum(b["old_logprobs"]) for a, b in zip(after, scored, strict=True)] == [
+        0,
+        1,
+    ] * 4

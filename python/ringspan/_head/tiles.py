@@ -51,8 +51,8 @@ def _powers(p: Predictions, tile: Tensor, top: Tensor) -> Tensor:
 
 
 def forward(p: Predictions) -> Sequence[Tensor]:
-    """The statistics are the largest logit and the sum of the powers below it. `spread` is the sum of -x log x
-    over those powers."""
+    """The statistics are the largest logit, and the sum of the powers x that are taken relative to it.
+    `spread` is the sum of -x log x."""
     chosen, total, spread = p.inputs.new_zeros(3, len(p.rows), 1, dtype=_wide(p))
     top = torch.full_like(total, torch.finfo(total.dtype).min)
     row_cuts, id_cuts = _cuts(p)
@@ -79,8 +79,8 @@ def backward(
     d_inputs: Tensor | None,
     d_weight: Tensor | None,
 ) -> None:
-    """With x a power and q = x / total:  T d_logit = d_logprob (onehot - q) - d_entropy q (entropy + log q)."""
-    entropy, (top, total) = saved[0][:, None], saved[1].split(1, 1)
+    """With q = power / total:  T d_logit = d_logprob (onehot - q) - d_entropy q (entropy + log q)."""
+    entropy, top, total = saved[0][:, None], saved[1][:, :1], saved[1][:, 1:]
     d_logprobs, d_entropy = (x[:, None] / p.temperature for x in upstream)
     # A mean's gradients would vanish in fp16, so tiles are scaled up for their products.
     unit = torch.cat([d_logprobs.abs() + d_entropy.abs(), total.new_full((1, 1), 1e-30)]).max()
