@@ -33,8 +33,8 @@ rsp_status rsp_head_reserve(rsp_head *head, int64_t hidden, int64_t vocabulary, 
 /* Frees all but the threads. */
 void rsp_head_free(rsp_head *head);
 
-/* `predictions` have been checked. Without `gradients`, the judge's answers are dropped. */
-rsp_status rsp_head_sweep(rsp_head *head, const rsp_predictions *predictions, rsp_judge *judge, void *context,
+/* The predictions have been checked. Without `gradients`, the judge's answers are dropped. */
+rsp_status rsp_head_sweep(rsp_head *head, const rsp_predictions *all, rsp_judge *judge, void *context,
                           const rsp_head_gradients *gradients);
 
 #endif
