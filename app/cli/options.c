@@ -44,7 +44,7 @@ const option OPTIONS[] = {
      .help = "cross-entropy, or a clipped policy loss with ratios by token or by response"},
     {"--loss-reduction", NULL, OPTION_CHOICE, FIELD(objective.reduction), "token",
      .choices = NAMES("token", "sample"), .taken_by = TRAIN,
-     .help = "the mean over a step's targets, or over its records' own means"},
+     .help = "the mean over a step's targets, or over its documents' own means"},
     {"--temperature", "T", OPTION_REAL, FIELD(temperature), "1", 1e-6, 1e6, .taken_by = TRAIN | SCORE,
      .help = "divides the logits; use the one that the rollouts were sampled at"},
     {"--exact", NULL, OPTION_SWITCH, FIELD(plan.exact), .taken_by = TRAIN | SCORE,

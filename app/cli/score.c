@@ -9,7 +9,7 @@ enum { USUAL_ROW_TOKENS = 4096 };
 
 static rsp_status read_rows(const options *given, inputs *in) {
     RSP_TRY(inputs_read_data(in, given->data,
-                             (reading){.rollouts_first = true, .keep_records = given->add != 0}));
+                             (reading){.rollouts_first = true, .replacing = (unsigned)given->add}));
     int64_t longest = USUAL_ROW_TOKENS;
     for (int64_t i = 0; i < in->data.documents.count; i++) {
         const document *record = &in->data.documents.items[i];

@@ -37,7 +37,7 @@ typedef struct reading {
     const char *model_folder; /* whose tokenizer is loaded at the first record that is text */
     int64_t vocabulary;       /* ids and labels must lie below it */
     bool rollouts_first;      /* a record that also has input_ids or text is read as a rollout */
-    bool keep_records;
+    unsigned replacing; /* a bit for each policy whose log-probs are not read; with any, records are kept */
 } reading;
 
 /* Reads a file or a folder. A failure leaves `data` empty. */

@@ -57,14 +57,14 @@ static rsp_status read_logprobs(reader *in, json_object *values, policy which) {
     return RSP_OK;
 }
 
-/* 7 and 7.0 are one group, and "7" is another. */
+/* 7 and 7.0 are one group, and "7" is another. An integer that a double would round goes by its digits. */
 static rsp_status number_group(reader *in, json_object *group, int64_t *number) {
-    char digits[24];
+    char digits[32];
     const char *name = json_show(group);
-    if (json_as_integer(group, number) && snprintf(digits, sizeof digits, "%" PRId64, *number) > 0)
-        name = digits;
-    else if (!json_as_text(group).bytes && !json_as_real(group, &(double){0}))
+    double real = INFINITY;
+    if (!json_as_text(group).bytes && !json_as_real(group, &real))
         return RSP_FAIL(RSP_INVALID, "group is %.40s; it must be a string or a number", name);
+    if (fabs(real) < 0x1p53 && snprintf(digits, sizeof digits, "%.17g", real) > 0) name = digits;
     if (!in->groups) in->groups = json_object_new_object();
     if (json_as_integer(json_get(in->groups, name), number)) return RSP_OK;
     *number = in->groups ? json_object_object_length(in->groups) : 0;
@@ -106,10 +106,10 @@ rsp_status read_rollout(reader *in, json_object *record) {
     RSP_TRY(check_unpadded(record));
     RSP_TRY(read_labels(in, json_get(record, "loss_mask"), &targets));
     for (policy p = 0; p < POLICIES; p++)
-        if (json_get(record, POLICY_FIELDS[p]))
+        if (json_get(record, POLICY_FIELDS[p]) && !(in->how.replacing >> p & 1))
             RSP_TRY(read_logprobs(in, json_get(record, POLICY_FIELDS[p]), p));
     RSP_TRY(read_advantage(in, record, targets > 0));
-    return in->how.keep_records ? keep_record(data, record) : RSP_OK;
+    return in->how.replacing ? keep_record(data, record) : RSP_OK;
 }
 
 /* Welford's update leaves equal rewards exactly at their mean. */

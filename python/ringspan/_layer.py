@@ -43,7 +43,7 @@ class Layer(Source):
     def layer_for(self, own_tokens: int) -> "Layer":
         return self
 
-    def passes_for(self, batch: int, shape: Shape, backward: bool, exact: bool) -> list[Pass]:
+    def passes_for(self, batch: int, shape: Shape, backward: bool, exact: bool = False) -> list[Pass]:
         """One for each row of the batch."""
         rows = self.mask._rows
         if self.mask._by_row and batch != len(rows):

@@ -120,6 +120,7 @@ def policy_loss(
         "the call": "policy_loss",
         **terms._facts,
         "the objective": objective,
+        "having old_logprobs": old_logprobs is not None,
         "the reduction": reduction,
         "step_count": step_count and int(step_count),
         "the clips": tuple(clip and float(clip) for clip in clips),

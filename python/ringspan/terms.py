@@ -50,7 +50,8 @@ class Terms:
         if not isinstance(plan, Plan):
             raise TypeError(f"plan must be a ringspan.Plan, not {type(plan).__name__}")
         self._peers, self._tokens = plan._peers, len(plan.indices)
-        listed = [_numbers_of(i, Response(*response)) for i, response in enumerate(responses)]
+        given = [Response(*response) for response in responses]
+        listed = [_numbers_of(i, response) for i, response in enumerate(given)]
         self._lengths = [length for _, length, _ in listed]
         kept = None if loss_mask is None else _as_bools(self._joined("loss_mask", loss_mask))
         made = Owned(
@@ -60,6 +61,7 @@ class Terms:
             *(array(_library.Response, [_library.Response(*each) for each in listed]), len(listed)),
             None if kept is None else kept.data_ptr(),
         )
+        _check_positions(plan._layer.mask._rows[0].positions, given, listed)
         summary = c.rsp_terms_summarize(made).contents
         with torch.inference_mode(False):
             self.rows, self.samples, self._entries = (
@@ -185,6 +187,21 @@ def sum_at(peers: Peers, values: Tensor, places: Tensor, size: int) -> Tensor:
 def _numbers_of(index: int, response: Response) -> list[int]:
     start, length = integers(f"responses[{index}]", response[:2])
     return [start, length, start - 1 if response.after is None else integer("after", response.after)]
+
+
+def _check_positions(positions: Tensor, given: list[Response], listed: list[list[int]]) -> None:
+    """A response's predicting tokens follow each other in one document, as far as positions tell."""
+    runs = torch.cat([positions.new_zeros(1), (positions.diff() != 1).cumsum(0)]).tolist()
+    places = positions.tolist()
+    for i, (start, length, after) in enumerate(listed):
+        is_known = start < len(places) and length > (given[i].after is not None)
+        if is_known and places[after] + 1 != places[start]:
+            raise ValueError(
+                f"response {i} starts at position {places[start]}, but the token that is to predict it has "
+                f"{places[after]}; behind a shared prompt, give that prompt's last token as `after`"
+            )
+        if length > 1 and runs[start] != runs[start + length - 2]:
+            raise ValueError(f"response {i} runs on into another document")
 
 
 def _as_bools(mask: Tensor) -> Tensor:

@@ -171,7 +171,11 @@ rsp_status rsp_loss(rsp_group *group, const rsp_terms *terms, const rsp_objectiv
         if (d_logprobs) d_logprobs[i] = d.logprob;
         if (d_entropy) d_entropy[i] = d.entropy;
     }
+    /* A rank without terms may pass any array as NULL, so this is no fact. It travels in the loss's place. */
+    if (status == RSP_OK && in->old_logprobs) sums.named.loss = (double)terms->summary.count;
     RSP_TRY_OR_DONE(rsp_agree_and_sum(group, status, facts, RSP_COUNT(facts), sums.all, RSP_COUNT(sums.all)));
+    if (sums.named.loss != 0 && sums.named.loss != (double)terms->summary.targets)
+        RSP_TRY_OR_DONE(RSP_FAIL(RSP_MISMATCH, "only some of the ranks with terms have old_logprobs"));
     if (log_ratios) {
         const float *old = in->old_logprobs ? in->old_logprobs : in->logprobs;
         RSP_TRY_OR_DONE(rsp_sum_samples(group, terms, in->logprobs, old, log_ratios));

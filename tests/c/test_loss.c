@@ -220,6 +220,9 @@ static rsp_status disagree(batch *b, rsp_group *group, const rsp_terms *terms, f
     rsp_status status = rsp_loss(group, terms, &objective, &in, NULL, NULL, NULL);
     if (status != RSP_MISMATCH || !strstr(rsp_last_error(), "ranks 0 and 2 differ in the objective"))
         return RSP_FAIL(RSP_INVALID, "not refused: %s", rsp_last_error());
+    in.old_logprobs = rsp_group_rank(group) == 2 ? own : NULL;
+    if (rsp_loss(group, terms, &b->objective, &in, NULL, NULL, NULL) != RSP_MISMATCH)
+        return RSP_FAIL(RSP_INVALID, "old log-probs on one rank were not refused");
     return take_loss(b, group, terms, own);
 }
 

@@ -210,7 +210,7 @@ static void a_written_folder_has_the_new_type_and_the_sources_other_files(void *
     assert_ok(json_read_file("run/model/" CONFIG_FILE, &config));
     assert_string_equal(json_show(config),
                         "{\"torch_dtype\":\"bfloat16\",\"eps\":1e-05,\"limit\":[Infinity,NaN],"
-                        "\"huge\":1000000000000000019884624838656.0}");
+                        "\"huge\":1000000000000000019884624838656}");
     json_object_put(config);
     byte_list text = {0};
     assert_ok(text_read_file("run/model/" TOKENIZER_FILE, &text));

@@ -297,6 +297,7 @@ def test_the_traffic_does_not_grow_with_the_length(monkeypatch, objective, lengt
             "rank 1: old_logprobs has inf on an unmasked token of sample 1",
         ),
         ({"old_logprobs": torch.zeros(4)}, r"rank 1: old_logprobs is \(4,\), but this rank has 2 terms"),
+        ({"old_logprobs": torch.zeros(2)}, "differ in having old_logprobs"),
         ({"advantages": [1, 2]}, "differ in the advantages"),
         ({"advantages": [1]}, "there are 2 responses"),
         ({"advantages": None}, "needs either advantages"),
@@ -332,10 +333,12 @@ def test_a_bad_target_on_one_rank_stops_all(target, phrase):
 
 
 def test_responses_and_their_arrays_are_checked():
-    plan = Plan(Mask(9))
+    plan = Plan(Mask([5, 2, 2], parents=[-1, 0, 0]))
     for arguments, phrase in [
         (([(0, 3)],), "needs a prompt"),
         (([(5, 6)],), "the sequence has 9"),
+        (([(5, 2), (7, 2)],), "response 1 starts at position 5, but .* has 6; behind a shared prompt"),
+        (([(5, 4)],), "runs on into another document"),
         (([(1, 2), (5, 2)], [[1, 1], [1]]), r"loss_mask\[1\] is \(1,\), but that response has 2 tokens"),
         (([(1, 2)], [[1, 0.5]]), "only 0 and 1"),
     ]:

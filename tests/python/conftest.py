@@ -5,7 +5,10 @@ from pathlib import Path
 
 import oracle
 import pytest
+import torch
 from program import Result, run
+
+torch.set_num_threads(1)  # on tiny models, its threads only spin while other tests need the cores
 
 
 @dataclass

@@ -120,6 +120,11 @@ def test_add_keeps_every_other_field(score, tmp_path):
         assert lines[0].count(field) == 1
 
 
+def test_add_replaces_log_probs_that_are_unusable(score):
+    (line,) = records(score([ROLLOUTS[1] | {"old_logprobs": [math.nan] * 9}], "--add", "old_logprobs"))
+    assert len(line["old_logprobs"]) == 1
+
+
 def test_bad_input_is_refused_before_anything_is_written(score, tmp_path):
     assert_fails(score([ROLLOUTS[1], DOCUMENTS[1]], "--add", "both"), ".jsonl:2: --add needs rollouts")
     assert_fails(score(ROLLOUTS, "--seq-len", 300), ".jsonl:1: this record has a response and 340 tokens")
