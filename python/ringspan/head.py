@@ -1,19 +1,24 @@
 """Log-probs and entropy of a rank's own tokens, without the logits ever being whole."""
 
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ringspan._agreement import refuse
 from ringspan._head import native, tiles
 from ringspan._head.predictions import NO_TARGET, Predictions, check_targets
 from ringspan.terms import ByResponse, Terms, at_least_fp32
 
 
 def logprobs(
-    hidden: Tensor, weight: Tensor, targets: ByResponse, terms: Terms | None = None, temperature: float = 1.0
+    hidden: Tensor,
+    weight: Tensor,
+    targets: ByResponse,
+    terms: Terms | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The targets' log-probs and the entropy under `softmax(hidden @ weight.T / temperature)`.
 
@@ -25,20 +30,23 @@ def logprobs(
         weight: the output head, [vocabulary, hidden size]. Its gradient is this rank's share.
         targets: with `terms`, every response's ids, and the results are by term. Without, an id for each of
             the states, already shifted, and the results have their shape. -100 is skipped, and gives 0.
+        softcap: the logits are `softcap * tanh(logits / softcap)` before the temperature, as in Gemma 2.
     """
-    if all(isinstance(x, Tensor) for x in (hidden, weight)) and torch.is_autocast_enabled(hidden.device.type):
-        hidden, weight = (x.to(torch.get_autocast_dtype(hidden.device.type)) for x in (hidden, weight))
-    return _predict(targets, terms, temperature, hidden, weight)
+    if softcap is not None and not 0 < softcap < 1e30:
+        raise ValueError(f"softcap is {softcap}, but must be None or positive and finite")
+    return _checked(targets, terms, temperature, softcap, hidden, weight)
 
 
 def logprobs_from_logits(
     logits: Tensor, targets: ByResponse, terms: Terms | None = None, temperature: float = 1.0
 ) -> tuple[Tensor, Tensor]:
     """The same from this rank's logits, [..., vocabulary]. A logit of -inf rules its id out."""
-    return _predict(targets, terms, temperature, logits)
+    return _checked(targets, terms, temperature, None, logits)
 
 
-def _predict(targets: Any, terms: Terms | None, temperature: float, *source: Tensor) -> tuple[Tensor, Tensor]:
+def _checked(
+    targets: Any, terms: Terms | None, temperature: float, softcap: float | None, *source: Tensor
+) -> tuple[Tensor, Tensor]:
     if terms is None:
         _check(temperature, *source)
         if not isinstance(targets, Tensor) or targets.shape != source[0].shape[:-1]:
@@ -50,30 +58,45 @@ def _predict(targets: Any, terms: Terms | None, temperature: float, *source: Ten
         targets = _targets_of(terms, targets, temperature, *source)
         rows, shape = terms.rows.to(source[0].device), targets.shape
     inputs, weight = source[0].reshape(-1, source[0].size(-1)), source[1] if len(source) > 1 else None
-    values, entropy, _ = _forward(inputs, weight, targets.flatten().to(inputs.device), rows, temperature)
+    values, entropy = predict(inputs, weight, targets.flatten().to(inputs.device), rows, temperature, softcap)
     return values.view(shape), entropy.view(shape)
+
+
+def predict(
+    inputs: Tensor,
+    weight: Tensor | None,
+    targets: Tensor,
+    rows: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    """All calls end here, with [tokens, width] of states, or of logits if there is no weight."""
+    if weight is not None and torch.is_autocast_enabled(inputs.device.type) and inputs.dtype != torch.float64:
+        inputs, weight = (x.to(torch.get_autocast_dtype(inputs.device.type)) for x in (inputs, weight))
+    values, entropy, _ = _forward(inputs, weight, targets, rows, float(temperature), softcap or 0.0)
+    return values, entropy
+
+
+def check_temperature(temperature: float) -> None:
+    if not isinstance(temperature, (float, Real)) or not 1e-30 <= float(temperature) <= 1e30:
+        raise ValueError(f"temperature is {temperature!r}, but must be a positive number")
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _targets_of(terms: Terms, targets: ByResponse, temperature: float, *source: Tensor) -> Tensor:
-    """Every rank checks every target. Any other fault of one rank reaches the rest at their next call."""
+    """Every rank checks every target, so that all fail alike without talking."""
     if not isinstance(terms, Terms):
         raise TypeError(f"terms must be a ringspan.Terms, not {type(terms).__name__}")
-    try:
-        _check(temperature, *source)
-        if source[0].shape[:-1].numel() != terms._tokens:
-            raise ValueError(
-                f"this rank holds {terms._tokens} tokens, which is not {tuple(source[0].shape[:-1])}"
-            )
-        whole = terms._joined("targets", targets)
-        unmasked = whole if terms._kept is None else whole[terms._kept]
-        check_targets(unmasked, source[-1].size(0 if len(source) > 1 else -1))
-        if (unmasked == NO_TARGET).any():
-            raise ValueError(
-                "a term has the target -100, and would count all the same; mask it with loss_mask"
-            )
-    except Exception as error:
-        refuse(terms._peers, error)
+    _check(temperature, *source)
+    if source[0].shape[:-1].numel() != terms._tokens:
+        raise ValueError(
+            f"this rank holds {terms._tokens} tokens, which is not {tuple(source[0].shape[:-1])}"
+        )
+    whole = terms._joined("targets", targets)
+    unmasked = whole if terms._kept is None else whole[terms._kept]
+    check_targets(unmasked, source[-1].size(0 if len(source) > 1 else -1))
+    if (unmasked == NO_TARGET).any():
+        raise ValueError("a term has the target -100, and would count all the same; mask it with loss_mask")
     return terms.shard(whole)
 
 
@@ -82,32 +105,37 @@ def _check(temperature: float, *source: Tensor) -> None:
         isinstance(x, Tensor) and not isinstance(x, DTensor) and x.is_floating_point() for x in source
     ):
         raise TypeError("the states, the weight and the logits must be plain tensors of floats")
-    if not isinstance(temperature, (int, float)) or not 1e-30 <= temperature <= 1e30:
-        raise ValueError(f"temperature is {temperature!r}, but must be positive and finite")
+    check_temperature(temperature)
     inputs, *weights = source
     if inputs.dim() == 0 or inputs.size(-1) == 0:
         raise ValueError(f"the states or logits are {tuple(inputs.shape)}, and have no last dimension to use")
     for weight in weights:
         if weight.dim() != 2 or weight.size(0) == 0 or weight.size(1) != inputs.size(-1):
             raise ValueError(f"weight is {tuple(weight.shape)}, but must be [vocabulary, {inputs.size(-1)}]")
-        if (weight.dtype, weight.device) != (inputs.dtype, inputs.device):
+        is_cast = torch.is_autocast_enabled(inputs.device.type)
+        if weight.device != inputs.device or (weight.dtype != inputs.dtype and not is_cast):
             raise TypeError(
                 "the states and the weight differ: " + ", ".join(f"{x.dtype} on {x.device}" for x in source)
             )
 
 
-def _kernels(inputs: Tensor) -> Any:
-    return native if inputs.is_cpu and inputs.dtype == torch.float32 else tiles
+def _kernels(p: Predictions) -> Any:
+    return native if p.inputs.is_cpu and p.inputs.dtype == torch.float32 and not p.softcap else tiles
 
 
 @torch.library.custom_op("ringspan::logprobs", mutates_args=())
 def _forward(
-    inputs: Tensor, weight: Tensor | None, targets: Tensor, rows: Tensor | None, temperature: float
+    inputs: Tensor,
+    weight: Tensor | None,
+    targets: Tensor,
+    rows: Tensor | None,
+    temperature: float,
+    softcap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The log-probs, the entropy, and two numbers for each that backward may use."""
-    p = Predictions.of(inputs, weight, targets, rows, temperature)
+    p = Predictions.of(inputs, weight, targets, rows, temperature, softcap)
     with torch.autocast(inputs.device.type, enabled=False):
-        found = _kernels(inputs).forward(p)
+        found = _kernels(p).forward(p)
     results: tuple[Tensor, Tensor, Tensor] = _results(inputs, weight, targets)
     for result, values in zip(results, found, strict=False):
         result[p.chosen] = values
@@ -129,15 +157,16 @@ def _backward(
     targets: Tensor,
     rows: Tensor | None,
     temperature: float,
+    softcap: float,
     saved: list[Tensor],
     upstream: list[Tensor],
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor]:
     """A gradient that is not wanted is empty."""
-    p = Predictions.of(inputs, weight, targets, rows, temperature)
+    p = Predictions.of(inputs, weight, targets, rows, temperature, softcap)
     gradients: tuple[Tensor, Tensor] = _gradients(inputs, weight, wanted)
     with torch.autocast(inputs.device.type, enabled=False):
-        _kernels(inputs).backward(
+        _kernels(p).backward(
             p,
             [x[p.chosen] for x in saved],
             [x[p.chosen] for x in upstream],
@@ -156,14 +185,14 @@ def _gradients(inputs: Tensor, weight: Any, *others: Any) -> tuple[Tensor, Tenso
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.temperature = inputs[4]
+    ctx.numbers = inputs[4:]
 
 
 def _differentiate(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     *inputs, entropy, statistics = ctx.saved_tensors
     wanted = list(ctx.needs_input_grad[:2])
-    gradients = _backward(*inputs, ctx.temperature, [entropy, statistics], [d_logprobs, d_entropy], wanted)
-    return *(x if want else None for x, want in zip(gradients, wanted, strict=True)), None, None, None
+    gradients = _backward(*inputs, *ctx.numbers, [entropy, statistics], [d_logprobs, d_entropy], wanted)
+    return *(x if want else None for x, want in zip(gradients, wanted, strict=True)), *[None] * 4
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

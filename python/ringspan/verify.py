@@ -72,6 +72,22 @@ def pytorch_causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
+def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
+    """The most that it adds to PyTorch's tensors."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler talks
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"
+    )
+    return max(itertools.accumulate((change for _, change in events), initial=0))
+
+
 class Check:
     def __init__(self, options: argparse.Namespace, device: torch.device) -> None:
         self.options, self.device, self.degree = options, device, dist.get_world_size()
@@ -134,22 +150,9 @@ class Check:
             self.largest(0)
             seconds.append(time.perf_counter() - start)
         median = self.largest(statistics.median(seconds))
+        peak = peak_bytes(run, self.device)
         work = 14 * self.options.dim * self.options.heads * self.tokens * (self.tokens + 1) / 2
-        return f"{median * 1e3:10.1f} {work / median / 1e9:10.0f} {self.largest(self.peak(run)) / 2**20:8.0f}"
-
-    def peak(self, run: Callable[[], object]) -> int:
-        if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            run()
-            return torch.cuda.max_memory_allocated() - before
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler talks
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            run()
-        events = sorted(
-            (e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"
-        )
-        return max(itertools.accumulate((change for _, change in events), initial=0))
+        return f"{median * 1e3:10.1f} {work / median / 1e9:10.0f} {self.largest(peak) / 2**20:8.0f}"
 
     def strategy_row(self, strategy: str) -> tuple[str, bool]:
         plan = ringspan.Plan(ringspan.Mask(self.tokens), dist.group.WORLD, strategy)

@@ -8,6 +8,7 @@ import pytest
 BUILD = Path(os.environ.get("RINGSPAN_BUILD", Path(__file__).resolve().parents[2] / "build")).resolve()
 os.environ["RINGSPAN_LIBRARY"] = str(BUILD / "libringspan_python.so")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's threads spin while other tests need the cores
 
 import gloo_ranks  # noqa: E402
 

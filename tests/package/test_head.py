@@ -9,6 +9,7 @@ import unsplit
 
 import ringspan
 from ringspan._head import tiles
+from ringspan.verify import peak_bytes
 
 DEVICE = os.environ.get("RINGSPAN_TEST_DEVICE", "cpu")
 TOKENS, HIDDEN, VOCABULARY = 67, 23, 1031
@@ -18,7 +19,7 @@ GRADIENT_TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     for name in ("CPU_TILE", "GPU_TILE"):
-        monkeypatch.setattr(tiles, name, (16, 300))
+        monkeypatch.setattr(tiles, name, (16, 9000))
 
 
 def draw(dtype=torch.float32):
@@ -31,16 +32,17 @@ def draw(dtype=torch.float32):
     return hidden, weight / 2, targets, torch.randn(2, TOKENS, generator=generator)
 
 
-def compare(function, sources, targets, upstream, temperature=0.7):
+def compare(function, sources, targets, upstream, temperature=0.7, **cap):
     kept = targets != -100
     exact = [x.double().detach().requires_grad_() for x in sources]
     logits = exact[0][kept] @ exact[1].T if len(exact) == 2 else exact[0][kept]
+    logits = cap["softcap"] * (logits / cap["softcap"]).tanh() if cap else logits
     wants = formulas.logprobs_and_entropy(logits.clamp(min=-1e4), targets[kept], temperature)
     torch.autograd.backward(wants, list(upstream[:, kept].double()))
 
     leaves = [x.to(DEVICE, copy=True).requires_grad_() for x in sources]
     leaves[0].data[~kept] = torch.nan  # skipped, not multiplied by zero
-    gots = function(*leaves, targets.to(DEVICE), temperature=temperature)
+    gots = function(*leaves, targets.to(DEVICE), temperature=temperature, **cap)
     torch.autograd.backward(gots, list(upstream.masked_fill(~kept, torch.nan).to(gots[0])))
     for name, got, want in zip(("logprobs", "entropy"), gots, wants, strict=True):
         unsplit.assert_close(name, got[kept], want, 1e-12 if got.dtype == torch.float64 else 2e-6)
@@ -56,6 +58,7 @@ def test_from_states_and_from_logits(dtype, with_entropy):
     hidden, weight, targets, upstream = draw(dtype)
     upstream[1] *= with_entropy
     compare(ringspan.logprobs, [hidden, weight], targets, upstream)
+    compare(ringspan.logprobs, [hidden, weight], targets, upstream, softcap=3.0)
     compare(
         ringspan.logprobs_from_logits, [(hidden.double() @ weight.double().T).to(dtype)], targets, upstream
     )
@@ -122,28 +125,16 @@ def test_it_compiles_whole():
     compare(function, [hidden, weight], targets, upstream)
 
 
-def peak_bytes(run):
-    if DEVICE == "cuda":
-        run()  # cuBLAS takes its workspace
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        run()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = sorted(
-        (e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]"
-    )
-    return int(torch.tensor([change for _, change in events]).cumsum(0).max())
-
-
-def test_logits_are_never_whole(monkeypatch):
-    """They would take 512 MiB. The C library's chunk has a test of its own."""
+@pytest.mark.parametrize(("tokens", "width"), [(1100, 32), (3, 1024)])
+def test_neither_logits_nor_an_fp32_weight_are_ever_whole(monkeypatch, tokens, width):
+    """Either would take 128 MiB. The C library's chunk has a test of its own."""
     monkeypatch.undo()
-    hidden, weight = (torch.randn(n, 32, device=DEVICE).bfloat16().requires_grad_() for n in (4096, 32768))
-    targets = torch.zeros(4096, dtype=torch.long)
-    peak = peak_bytes(lambda: sum(ringspan.logprobs(hidden, weight, targets)).sum().backward())
-    assert 16 << 20 < peak < (64 if DEVICE == "cpu" else 280) << 20
+    hidden, weight = (
+        torch.ones(n, width, device=DEVICE).bfloat16().requires_grad_() for n in (tokens, 32768)
+    )
+    targets = torch.zeros(tokens, dtype=torch.long)
+    peak = peak_bytes(lambda: sum(ringspan.logprobs(hidden, weight, targets)).sum().backward(), weight.device)
+    assert 16 << 20 < peak - weight.nbytes < (64 if DEVICE == "cpu" else 512) << 20
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ class Predictions(NamedTuple):
     inputs: Tensor  # the states, or without a weight the logits
     weight: Tensor | None
     temperature: float
+    softcap: float  # 0 for none
     vocabulary: int
     chosen: Tensor  # their places among all
     rows: Tensor
@@ -32,10 +33,17 @@ class Predictions(NamedTuple):
 
     @staticmethod
     def of(
-        inputs: Tensor, weight: Tensor | None, targets: Tensor, rows: Tensor | None, temperature: float
+        inputs: Tensor,
+        weight: Tensor | None,
+        targets: Tensor,
+        rows: Tensor | None,
+        temperature: float,
+        softcap: float,
     ) -> "Predictions":
         vocabulary = inputs.size(1) if weight is None else weight.size(0)
         check_targets(targets, vocabulary)
         chosen = (targets.long() != NO_TARGET).nonzero().flatten()
         rows = chosen if rows is None else rows[chosen]
-        return Predictions(inputs, weight, temperature, vocabulary, chosen, rows, targets[chosen].long())
+        return Predictions(
+            inputs, weight, temperature, softcap, vocabulary, chosen, rows, targets[chosen].long()
+        )

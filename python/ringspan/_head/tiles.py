@@ -9,13 +9,15 @@ from torch import Tensor
 
 from ringspan._head.predictions import Predictions
 
-# Rows by ids. Backward holds two such tiles, and on a card a third in 16 bits.
-CPU_TILE, GPU_TILE = (1024, 4096), (4096, 8192)
+# The most rows, and the most elements of a tile and its slab of the weight. Backward holds three such.
+CPU_TILE, GPU_TILE = (1024, 1 << 22), (4096, 1 << 25)
 
 
 def _cuts(p: Predictions) -> tuple[list[slice], list[slice]]:
-    rows, ids = CPU_TILE if p.inputs.is_cpu else GPU_TILE
-    ids *= max(rows // max(len(p.rows), 1), 1)
+    most_rows, elements = CPU_TILE if p.inputs.is_cpu else GPU_TILE
+    hidden = 0 if p.weight is None else p.weight.size(1)
+    rows = max(min(most_rows, len(p.rows), elements // 2 // max(hidden, 1)), 1)
+    ids = max(elements // (rows + hidden), 1)
     return (
         [slice(start, start + rows) for start in range(0, len(p.rows), rows)],
         [slice(start, start + ids) for start in range(0, p.vocabulary, ids)],
@@ -34,8 +36,10 @@ def _product(p: Predictions, a: Tensor, b: Tensor) -> Tensor:
 
 def _logits(p: Predictions, rows: slice, ids: slice) -> Tensor:
     if p.weight is None:
-        return p.inputs[:, ids][p.rows[rows]].to(_wide(p))
-    return _product(p, p.inputs[p.rows[rows]], p.weight[ids].T)
+        tile = p.inputs[:, ids][p.rows[rows]].to(_wide(p))
+    else:
+        tile = _product(p, p.inputs[p.rows[rows]], p.weight[ids].T)
+    return tile.div_(p.softcap).tanh_().mul_(p.softcap) if p.softcap else tile
 
 
 def _places(p: Predictions, rows: slice, ids: slice, tile: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,8 +86,9 @@ def backward(
     """With q = power / total:  T d_logit = d_logprob (onehot - q) - d_entropy q (entropy + log q)."""
     entropy, top, total = saved[0][:, None], saved[1][:, :1], saved[1][:, 1:]
     d_logprobs, d_entropy = (x[:, None] / p.temperature for x in upstream)
-    # A mean's gradients would vanish in fp16, so tiles are scaled up for their products.
-    unit = torch.cat([d_logprobs.abs() + d_entropy.abs(), total.new_full((1, 1), 1e-30)]).max()
+    # A mean's gradients would vanish in fp16, so each row is scaled up for its products, by a power of two.
+    unit = (d_logprobs.abs() + d_entropy.abs()).clamp(min=1e-30).log2().ceil().exp2()
+    largest = torch.cat([unit, unit.new_zeros(1, 1)]).max()
     d_logprobs, d_entropy = d_logprobs / unit, d_entropy / unit
     of_power, of_spread = -(d_logprobs + d_entropy * (entropy - total.log())) / total, d_entropy / total
     uses_entropy = bool(d_entropy.any())
@@ -93,23 +98,27 @@ def backward(
     for ids in id_cuts:
         d_slab = total.new_zeros(())
         for rows in row_cuts:
-            tile = _powers(p, _logits(p, rows, ids), top[rows])
+            tile = _logits(p, rows, ids)
+            slopes = tile.square().div_(-(p.softcap**2)).add_(1) if p.softcap else None
+            _powers(p, tile, top[rows])
             if uses_entropy:
                 tile = torch.special.entr(tile).mul_(of_spread[rows]).addcmul_(tile, of_power[rows])
             else:
                 tile.mul_(of_power[rows])
             columns, inside = _places(p, rows, ids, tile)
             tile.scatter_add_(1, columns, d_logprobs[rows] * inside)
+            tile = tile if slopes is None else tile.mul_(slopes)
             if p.weight is None and d_inputs is not None:
-                d_inputs[:, ids].index_add_(0, p.rows[rows], tile.mul_(unit).to(d_inputs.dtype))
+                d_inputs[:, ids].index_add_(0, p.rows[rows], tile.mul_(unit[rows]).to(d_inputs.dtype))
             if p.weight is not None:
                 tile = tile.to(p.inputs.dtype) if tile.is_cuda else tile
                 if by_row:
                     d_rows[rows] += _product(p, tile, p.weight[ids])
                 if d_weight is not None:
-                    d_slab = _product(p, tile.T, p.inputs[p.rows[rows]]).add_(d_slab)
-            del tile
+                    states = (p.inputs[p.rows[rows]] * (unit[rows] / largest)).to(tile.dtype)
+                    d_slab = _product(p, tile.T, states).add_(d_slab)
+            del tile, slopes
         if d_weight is not None:
-            d_weight[ids] = d_slab.mul_(unit)
+            d_weight[ids] = d_slab.mul_(largest)
     if by_row and d_inputs is not None:
-        d_inputs.copy_(d_rows.new_zeros(d_inputs.shape).index_add_(0, p.rows, d_rows).mul_(unit))
+        d_inputs.copy_(d_rows.new_zeros(d_inputs.shape).index_add_(0, p.rows, d_rows.mul_(unit)))
