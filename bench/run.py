@@ -10,6 +10,7 @@ from pathlib import Path
 import matplotlib
 import matplotlib.pyplot as plt
 import memory
+import model_memory
 import objectives
 import package
 import planning
@@ -30,6 +31,7 @@ PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "training": training.run,
     "objectives": objectives.run,
     "memory": memory.run,
+    "transformers": model_memory.run,
     "planning": planning.run,
 }
 

@@ -5,6 +5,7 @@ from ringspan.functional import attention
 from ringspan.head import logprobs, logprobs_from_logits
 from ringspan.mask import Mask, Slice
 from ringspan.objective import Loss, policy_loss
+from ringspan.parallel import Parallelized, parallelize
 from ringspan.plan import Machine, Plan
 from ringspan.rollouts import Rollouts, group_advantages, pack_rollouts
 from ringspan.style import ContextParallel
@@ -17,6 +18,7 @@ __all__ = [
     "Loss",
     "Machine",
     "Mask",
+    "Parallelized",
     "Plan",
     "Response",
     "Rollouts",
@@ -28,6 +30,7 @@ __all__ = [
     "logprobs",
     "logprobs_from_logits",
     "pack_rollouts",
+    "parallelize",
     "policy_loss",
     "scaled_dot_product_attention",
 ]

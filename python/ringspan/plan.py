@@ -85,8 +85,8 @@ class Plan:
         else:
             made = Layout.of_runs(layout, masks[0].tokens, peers.degree)
         with torch.inference_mode(False):
-            self.indices = _varying(indices_of(made.runs[peers.rank]), 0)
-            self._gathered_rows = _varying(made.gathered_rows, 0)
+            self.indices = varying(indices_of(made.runs[peers.rank]), 0)
+            self._gathered_rows = varying(made.gathered_rows, 0)
             self._layers: list[Plan] = []
             self._take(Layer(masks[0], made, peers, options))
             if isinstance(mask, Sequence):
@@ -100,7 +100,7 @@ class Plan:
             raise ValueError(
                 f"dimension {dim} has {whole.size(dim)} tokens, but the mask has {len(self._gathered_rows)}"
             )
-        return _varying(whole.index_select(dim, self.indices.to(whole.device, non_blocking=True)), dim)
+        return varying(whole.index_select(dim, self.indices.to(whole.device, non_blocking=True)), dim)
 
     def unshard(self, shard: Tensor, dim: int = 0) -> Tensor:
         """Collective: every rank gets all tokens, in order. All ranks are taken to compute the same loss from
@@ -139,7 +139,7 @@ class Plan:
     def _take(self, layer: Layer) -> None:
         self._layer, self._handle, self._is_one_layer = layer, handle_of(layer), True
         positions = torch.stack([row.positions[self.indices] for row in layer.mask._rows])
-        self.position_ids = _varying(positions if layer.mask._by_row else positions[0], -1)
+        self.position_ids = varying(positions if layer.mask._by_row else positions[0], -1)
 
     def _with_mask(self, mask: Mask) -> "Plan":
         plan = copy.copy(self)
@@ -148,7 +148,7 @@ class Plan:
         return plan
 
 
-def _varying(tensor: Tensor, dim: int) -> Tensor:
+def varying(tensor: Tensor, dim: int) -> Tensor:
     """Tells torch.compile that the next batch will have another length here."""
     if not torch.compiler.is_compiling():
         torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.dim())

@@ -25,6 +25,14 @@ def pack_rollouts(
     Args:
         share_prompts: equal prompts are held once. Exact mode needs False.
     """
+    ids, lengths, parents, placed = lay_out_rollouts(prompts, responses, share_prompts)
+    return Rollouts(ids, Mask(lengths, parents=parents, **settings), placed)
+
+
+def lay_out_rollouts(
+    prompts: Sequence[Integers], responses: Sequence[Integers], share_prompts: bool
+) -> tuple[Tensor, list[int], list[int], list[Response]]:
+    """The ids, the documents' lengths and parents, and the responses."""
     if len(prompts) != len(responses):
         raise ValueError(
             f"{len(prompts)} prompts for {len(responses)} responses; give each response its prompt"
@@ -50,7 +58,7 @@ def pack_rollouts(
             parents.append(held[prompt][0])
         else:
             lengths[-1] += len(response)
-    return Rollouts(torch.tensor(ids, dtype=torch.int64), Mask(lengths, parents=parents, **settings), placed)
+    return torch.tensor(ids, dtype=torch.int64), lengths, parents, placed
 
 
 def group_advantages(rewards: Tensor | Sequence[float], groups: Tensor | Iterable[Hashable]) -> Tensor:

@@ -42,7 +42,7 @@ def _start():
     global _folder
     _folder = tempfile.TemporaryDirectory()
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor.parallel"])
+    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor.parallel", "peft"])
     for rank in range(4):
         ours, theirs = context.Pipe()
         _processes.append(context.Process(target=_serve, args=(rank, f"{_folder.name}/store", theirs)))

@@ -9,7 +9,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
+from gloo_ranks import FULL
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 
@@ -64,7 +67,7 @@ def test_one_typed_wheel_serves_every_python_and_needs_no_mpi_or_cuda(site):
 
 
 @pytest.mark.parametrize(
-    ("example", "kinds"), [("llama3.py", ["sdpa", "flex"]), ("post_training.py", ["grpo", "dpo"])]
+    ("example", "kinds"), [("llama3.py", ["sdpa", "flex"]), ("post_training.py", ["grpo", "dpo"])][: 1 + FULL]
 )
 def test_an_example_gives_the_unsplit_losses(site, example, kinds):
     statuses, printed = launch(site, 3, REPOSITORY / "examples" / example)
@@ -72,6 +75,32 @@ def test_an_example_gives_the_unsplit_losses(site, example, kinds):
     lines = re.findall(r"(\w+) step \d: loss (\S+), unsplit (\S+)", printed)
     assert [kind for kind, _, _ in lines] == [kind for kind in kinds for _ in range(3)]
     assert all(float(loss) == pytest.approx(float(unsplit), abs=1e-5) for _, loss, unsplit in lines)
+
+
+@pytest.mark.skipif(not FULL, reason="a pretrained model, for minutes")
+def test_fine_tuning_starts_from_the_unsplit_loss_and_saves_a_better_model(site):
+    text, out = REPOSITORY / "LICENSE", site.parent / "tuned"
+    statuses, printed = launch(
+        site, 2, REPOSITORY / "examples/fine_tune.py", text, "--steps", "2", "--out", out
+    )
+    assert statuses == [0] * 2
+    ids = AutoTokenizer.from_pretrained(out)(text.read_text(), return_tensors="pt").input_ids
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids, labels=ids).loss.item()
+        for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", out)
+    )
+    first, second = map(float, re.findall(r"loss (\S+)", printed))
+    assert first == pytest.approx(before, abs=1e-4) and after < second < first
+
+
+@pytest.mark.skipif(not FULL, reason="a pretrained model, for minutes")
+def test_grpo_starts_on_policy_and_lowers_its_loss(site):
+    statuses, printed = launch(site, 2, REPOSITORY / "examples/grpo.py")
+    assert statuses == [0] * 2
+    losses, divergences = (
+        list(map(float, re.findall(rf"{name} (\S+),", printed))) for name in ("loss", "KL")
+    )
+    assert divergences[0] == 0 < divergences[1] and losses[2] < losses[1] < losses[0]
 
 
 SMALL = ["--tokens-per-rank", "101", "--heads", "3", "--kv-heads", "1", "--dim", "8", "--repeats", "1"]

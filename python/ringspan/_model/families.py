@@ -1,0 +1,92 @@
+"""Which models can be split. A model may mix tokens anywhere, and nothing tells of it but a wrong loss. So
+only families that the tests compare with their unsplit run are taken."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+class Logits(NamedTuple):
+    """What a family's forward does behind its head: softcap * tanh(scale * logits / softcap)."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+
+def _capped(config: Any) -> Logits:
+    return Logits(softcap=config.final_logit_softcapping)
+
+
+FAMILIES: dict[str, Callable[[Any], Logits]] = {
+    **dict.fromkeys(
+        (
+            *("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+            *("olmo", "olmo2", "olmo3", "olmoe", "gpt_neox", "gpt2", "gpt_oss", "gemma", "phi", "phi3"),
+            *("smollm3", "starcoder2", "glm4", "deepseek_v3"),
+        ),
+        lambda config: Logits(),
+    ),
+    "gemma2": _capped,
+    "gemma3_text": _capped,
+    "granite": lambda config: Logits(scale=1 / config.logits_scaling),
+    "cohere": lambda config: Logits(scale=config.logit_scale),
+}
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+def check_model(model: Any) -> None:
+    name, config = type(model).__name__, model.config
+    others = sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES)
+    others += sorted({type(x).__name__ for x in model.modules() if isinstance(x, (nn.Conv1d, nn.RNNBase))})
+    if others or getattr(model, "_is_stateful", False):
+        raise NotImplementedError(
+            f"{name} has layers that are wrong on a shard: {', '.join(others) or 'recurrent ones'}"
+        )
+    if config.model_type not in FAMILIES:
+        raise NotImplementedError(
+            f"{name} is of the family {config.model_type!r}, which is not known to be right on shards; "
+            f"those are {', '.join(sorted(FAMILIES))}"
+        )
+    if model.get_output_embeddings() is None or model.base_model is model or not model.can_generate():
+        raise NotImplementedError(f"{name} is no causal language model; load it with AutoModelForCausalLM")
+    if not type(model).forward.__module__.startswith("transformers.models.") or "forward" in vars(model):
+        raise NotImplementedError(f"this {name}'s forward is not that of transformers, and would be left out")
+    check_settings(model)
+
+
+def check_settings(model: Any) -> None:
+    """Those that may change at any time."""
+    config = model.config
+    if hasattr(model, "_loss_function"):
+        raise NotImplementedError("the model's own loss_function needs logits; use the output's logprobs")
+    if getattr(config, "output_router_logits", False):
+        raise NotImplementedError(ROUTER_LOSS)
+    for setting, usual in (
+        ("is_causal", True),
+        ("use_bidirectional_attention", False),
+        ("add_cross_attention", False),
+        ("output_attentions", False),
+    ):
+        value = getattr(config, setting, None)
+        if value is not None and bool(value) != usual:
+            raise NotImplementedError(f"a model with {setting}={value} cannot be split")
+
+
+ROUTER_LOSS = (
+    "output_router_logits asks for a router's balance loss, which is wrong on a shard; switch it off"
+)
+
+
+def layer_windows(config: Any) -> list[int | None]:
+    """What the layout should expect of each layer. Each layer's own mask has the last word."""
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None)
+    return [window if kind == "sliding_attention" else None for kind in kinds] if kinds else [window]
+
+
+def rope_reads_the_length(config: Any) -> bool:
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [each.get("rope_type", "") for each in (rope, *rope.values()) if isinstance(each, dict)]
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds)

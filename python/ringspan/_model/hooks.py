@@ -1,0 +1,144 @@
+"""What `parallelize` changes in a model, and its undoing: the config's attention, and two forwards."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
+
+from ringspan._model import attention, families
+from ringspan._model.head import HeadForward, Request
+from ringspan._model.shard import KEYWORD, Shard
+from ringspan._model.surroundings import Surroundings
+
+_ARGUMENTS = {"input_ids", "inputs_embeds", "position_ids", "attention_mask", "output_hidden_states", KEYWORD}
+_REASONS = {
+    "labels": "pass labels to cp.shard, which shifts them before they are split",
+    "num_items_in_batch": "pass num_items_in_batch to cp.shard",
+    "output_router_logits": families.ROUTER_LOSS,
+}
+
+
+@dataclass
+class ShardOutput(ModelOutput):  # type: ignore[misc]
+    """With targets there are no logits, but `logprobs` and `entropy` by term."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    logprobs: Tensor | None = None
+    entropy: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+
+
+def find_model(wrapped: nn.Module) -> Any:
+    """Inside DDP, PEFT or torch.compile."""
+    modules = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
+    model = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if model is None:
+        raise TypeError(f"parallelize takes a transformers model, not {type(wrapped).__name__}")
+    return model
+
+
+def install(model: Any, surroundings: Surroundings) -> None:
+    if isinstance(vars(model).get("forward"), ModelForward):
+        raise ValueError("this model is split already; remove() undoes that")
+    families.check_model(model)
+    shared, own = model.config, copy.deepcopy(model.config)  # another model may have been made from it too
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = own
+    model.forward = ModelForward(model, own._attn_implementation, surroundings)
+    own._attn_implementation = attention.NAME
+    hook_head(model)
+
+
+def hook_head(model: Any) -> Any:
+    """An adapter or a new vocabulary may bring another head at any time."""
+    head = model.get_output_embeddings()
+    if not isinstance(vars(head).get("forward"), HeadForward):
+        if "forward" in vars(head):
+            raise NotImplementedError(
+                "the forward of the model's head has been replaced, and would be left out"
+            )
+        head.forward = HeadForward(head)
+    return head
+
+
+def remove(model: Any, forward: "ModelForward") -> None:
+    if model.config._attn_implementation == attention.NAME:
+        model.config._attn_implementation = forward.usual_attention
+    vars(model).pop("forward", None)
+    for module in model.modules():
+        if isinstance(vars(module).get("forward"), HeadForward):
+            del module.forward
+
+
+class ModelForward:
+    """No hook, since PEFT calls `forward` itself. A deep copy of the model is split like the original."""
+
+    def __init__(self, model: Any, usual_attention: str, surroundings: Surroundings) -> None:
+        self.model, self.usual_attention, self.surroundings = model, usual_attention, surroundings
+        self.__name__ = "forward"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.model).forward.__get__(self.model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, shard = self.model, kwargs.get(KEYWORD)
+        if shard is None:
+            return self._unsplit(*args, **kwargs)
+        if args:
+            kwargs = {**self.__signature__.bind_partial(*args).arguments, **kwargs}
+        as_tuple = kwargs.pop("return_dict", None) is False
+        arguments = self.checked(kwargs)
+        if shard.targets is None:
+            output = type(model).forward(model, **arguments, return_dict=True)
+            logits = output.logits.full_tensor() if isinstance(output.logits, DTensor) else output.logits
+            result = ShardOutput(
+                logits=logits[:, : shard.indices.size(0)], hidden_states=output.hidden_states
+            )
+        else:
+            result = self.score(model.base_model(**arguments, return_dict=True), shard)
+        return result.to_tuple() if as_tuple else result
+
+    def checked(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        if self.model.config._attn_implementation != attention.NAME:
+            raise RuntimeError("the model's attention implementation was changed after parallelize")
+        for name, value in kwargs.items():
+            if name not in _ARGUMENTS and not (value is None or (isinstance(value, int) and value == 0)):
+                raise NotImplementedError(_REASONS.get(name, f"{name} cannot be honoured on a shard"))
+        tokens = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs["inputs_embeds"]
+        if kwargs.get("position_ids") is None or tokens.shape[:2] != kwargs["position_ids"].shape:
+            raise NotImplementedError(
+                "the tokens are not those of cp.shard; a learned prompt cannot be split"
+            )
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self.surroundings.check_ddp()
+        return {name: value for name, value in kwargs.items() if name in _ARGUMENTS} | {"use_cache": False}
+
+    def score(self, decoded: Any, shard: Shard) -> ShardOutput:
+        config = self.model.config
+        assert shard.rows is not None and shard.targets is not None
+        logits = families.FAMILIES[config.model_type](config)
+        request = Request(shard.rows, shard.targets, shard.temperature, logits, config.vocab_size)
+        scores = hook_head(self.model)(decoded.last_hidden_state, ringspan_request=request)
+        logprobs, entropy = (scores.full_tensor() if isinstance(scores, DTensor) else scores)[..., 0].unbind()
+        loss = None if shard.weight is None else -logprobs.sum() * shard.weight
+        return ShardOutput(loss=loss, logprobs=logprobs, entropy=entropy, hidden_states=decoded.hidden_states)
+
+    def _unsplit(self, *args: Any, **kwargs: Any) -> Any:
+        """For generation. With gradients it would be a forgotten cp.shard, and wrong by the degree."""
+        model = self.model
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"{attention.UNSHARDED}, or under torch.no_grad() for a run that is not split")
+        split, model.config._attn_implementation = model.config._attn_implementation, self.usual_attention
+        try:
+            return type(model).forward(model, *args, **kwargs)
+        finally:
+            model.config._attn_implementation = split

@@ -1,0 +1,120 @@
+"""Tiny transformers models, and their loss and gradients in float64, one whole document at a time."""
+
+import os
+
+import torch
+import torch.distributed as dist
+import unsplit
+from torch.distributed.tensor import DTensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+DEVICE = os.environ.get("RINGSPAN_TEST_DEVICE", "cpu")
+VOCABULARY = 97
+TINY = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8, "experts_implementation": "eager"}
+CAPS = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 5}
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 12}
+ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+
+SETTINGS = {
+    "llama": {"tie_word_embeddings": False},
+    "mistral": {"sliding_window": 7},
+    "qwen2": {"use_sliding_window": True, **WINDOWS},
+    "qwen3": {"use_sliding_window": True, "head_dim": 10, "tie_word_embeddings": True, **WINDOWS},
+    "olmo2": {},
+    "gpt_neox": {},
+    "gemma2": {"head_dim": 6, **CAPS, **WINDOWS},
+    "gemma3_text": {"head_dim": 6, "final_logit_softcapping": 2.0, **WINDOWS},
+    "gemma": {"head_dim": 6},
+    "gpt2": {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_oss": {"head_dim": 8, "num_local_experts": 4, **EXPERTS, **WINDOWS},
+    "ministral": {"head_dim": 8, **WINDOWS},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 7, **EXPERTS},
+    "qwen2_moe": {"num_experts": 4, "shared_expert_intermediate_size": 8, **EXPERTS},
+    "qwen3_moe": {"num_experts": 4, "use_sliding_window": True, "sliding_window": 7, **EXPERTS},
+    "olmo": {"clip_qkv": 1.0},
+    "olmo3": WINDOWS,
+    "olmoe": {"num_experts": 4, **EXPERTS},
+    "phi": {},
+    "phi3": {"sliding_window": 7},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "starcoder2": {"sliding_window": 7},
+    "glm4": {"head_dim": 8},
+    "deepseek_v3": {"num_key_value_heads": 4, **LATENT, **ROUTED, **EXPERTS},
+    "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.3},
+    "cohere": {"logit_scale": 0.4},
+}
+
+
+def make(family="llama", dtype=torch.float32, device=DEVICE, **settings):
+    """Weights large enough that attention is sharp. PyTorch's eager attention is the one with a soft cap."""
+    config = AutoConfig.for_model(family, **TINY | SETTINGS.get(family, {}) | settings)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.data = torch.randn(parameter.shape, generator=generator) / 5 + (
+            "norm" in name and "gemma" not in family
+        )
+    return model.to(device, dtype)
+
+
+def exact(family="llama", **settings):
+    return make(family, torch.float64, "cpu", **settings)
+
+
+def documents(*lengths, seed=0):
+    """Each as ids and labels, of which some are masked."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = [torch.randint(VOCABULARY, (length,), generator=generator) for length in lengths]
+    return [(each, each.masked_fill(each % 5 == 0, -100)) for each in ids]
+
+
+def packed(docs):
+    ids, labels = (torch.cat(column)[None] for column in zip(*docs, strict=True))
+    return {"input_ids": ids, "labels": labels, "lengths": [len(each) for each, _ in docs]}
+
+
+def solve(model, docs):
+    """The loss, whose gradients the model then has."""
+    logits = torch.cat([model(ids[None]).logits[0, :-1] for ids, _ in docs])
+    loss = torch.nn.functional.cross_entropy(logits, torch.cat([labels[1:] for _, labels in docs]))
+    loss.backward()
+    return loss.item()
+
+
+def gradients_of(*models):
+    """Whole, and under the names of a model that nothing has wrapped."""
+    return {
+        name.replace("_checkpoint_wrapped_module.", ""): x.grad.full_tensor()
+        if isinstance(x.grad, DTensor)
+        else x.grad
+        for model in models
+        for name, x in model.named_parameters()
+        if x.requires_grad
+    }
+
+
+def summed(gradients, group):
+    for gradient in gradients.values():
+        dist.all_reduce(gradient, group=group)
+    return gradients
+
+
+def assert_gradients(gradients, reference, tolerance=5e-5, all_of_them=True):
+    wants = gradients_of(reference)
+    assert gradients and (gradients.keys() == wants.keys() or not all_of_them)
+    floor = 1e-2 * max(float(want.abs().max()) for want in wants.values())  # a key's bias has none at all
+    for name, got in gradients.items():
+        unsplit.assert_close(name, got, wants[name], tolerance, max(float(wants[name].abs().max()), floor))
