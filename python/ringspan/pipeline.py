@@ -44,7 +44,8 @@ class Pipeline:
         schedule: type = Schedule1F1B,
         stages_per_rank: int = 1,
     ) -> None:
-        self._cp, self._peers, self._kind, self._schedule = cp, peers_of(group), schedule, None
+        self._cp, self._peers, self._kind = cp, peers_of(group), schedule
+        self._schedules: dict[str, Any] = {}
         self._group = group.get_group() if isinstance(group, DeviceMesh) else group
         self._microbatches = integer("microbatches", microbatches)
         self._length = -(-integer("max_tokens", max_tokens) // cp._around.peers.degree) + _LAYOUT_SLACK
@@ -62,35 +63,46 @@ class Pipeline:
         _check_model(cp._model, self._count)
         self.stages = [_Stage(cp._model, cp._forward, [number], self._count) for number in self._numbers]
         _prune(cp._model, self._numbers, self._count)
-        cp._roots = self.stages
+        cp._roots, cp._stage_peers, cp._forward.is_whole = self.stages, self._peers, False
 
     def step(self, batches: Sequence[Mapping[str, Any]]) -> Tensor:
         """Collective: forward and backward on these micro-batches, each as for `cp.shard`. It adds the
         gradient of their loss as one batch, and returns that loss on every rank."""
+        for module in self._cp._model.modules():
+            options = getattr(getattr(module, "_gradient_checkpointing_func", None), "keywords", {})
+            if getattr(module, "gradient_checkpointing", False) and options.get("use_reentrant", True):
+                raise NotImplementedError("a pipeline needs checkpointing with use_reentrant=False")
+        return self._run("step", batches)
+
+    def evaluate(self, batches: Sequence[Mapping[str, Any]]) -> Tensor:
+        """Collective: the same loss, without gradients."""
+        with torch.no_grad():
+            return self._run("eval", batches)
+
+    def _run(self, method: str, batches: Sequence[Mapping[str, Any]]) -> Tensor:
         if len(batches) != self._microbatches:
             raise ValueError(f"the pipeline takes {self._microbatches} micro-batches, not {len(batches)}")
         count = self._cp.count_targets(batches)
         shards = _Microbatches([self._cp._shard(dict(batch), count, 1.0, self._length) for batch in batches])
         device, numbers = shards.batches[0]["position_ids"].device, torch.arange(len(batches), device="cpu")
         losses: list[Tensor] = []
-        self._built(device).step(
-            number=numbers, shards=shards, target=numbers, losses=losses, return_outputs=False
-        )
-        return self._cp.reduce(
-            self._peers.sum(sum((x.detach() for x in losses), torch.zeros((), device=device)))
-        )
+        run = getattr(self._built(device, method), method)
+        run(number=numbers, shards=shards, target=numbers, losses=losses, return_outputs=False)
+        own = sum((loss.detach() for loss in losses), torch.zeros((), device=device))
+        return self._cp.reduce(self._peers.sum(own))
 
-    def _built(self, device: torch.device) -> Any:
-        if self._schedule is None:
+    def _built(self, device: torch.device, method: str) -> Any:
+        """Stages learn at their first call whether gradients travel, so each method has its own."""
+        if method not in self._schedules:
             stages = [
                 PipelineStage(stage, number, self._count, device, group=self._group)
                 for stage, number in zip(self.stages, self._numbers, strict=True)
             ]
             given = stages[0] if issubclass(self._kind, PipelineScheduleSingle) else stages
-            self._schedule = self._kind(
+            self._schedules[method] = self._kind(
                 given, self._microbatches, loss_fn=lambda loss, _: loss.sum(), scale_grads=False
             )
-        return self._schedule
+        return self._schedules[method]
 
 
 class _Microbatches:

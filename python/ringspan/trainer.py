@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 from ringspan._library import integer
+from ringspan._model.stream import FIELDS
 from ringspan._peers import peers_of
 from ringspan.parallel import parallelize
 
@@ -29,7 +30,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             mesh = init_device_mesh(self.args.device.type, shape, mesh_dim_names=("dp", "cp"))
             group, replicas = mesh["cp"], mesh["dp"]
         self.cp = parallelize(self.model, group, "mean", data_parallel=replicas, **cp_options or {})
-        self._replicas = peers_of(replicas)
+        self._group, self._replicas = peers_of(group), peers_of(replicas)
         # Accelerate would give each process its own batch, and count each one's results.
         self.accelerator.prepare_data_loader = self._prepare_for_replica
         self.accelerator.gather = self._gather_over_replicas
@@ -83,6 +84,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _gather_over_replicas(self, tensor: Tensor) -> Tensor:
         return self._replicas.gather(tensor.reshape(-1, *tensor.shape[1:]).contiguous()).flatten(0, 1)
 
+    def _set_signature_columns_if_needed(self) -> None:
+        """Or else a dataset's packed documents would be dropped as unused columns."""
+        super()._set_signature_columns_if_needed()
+        self._signature_columns += [name for name in FIELDS if name not in self._signature_columns]
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.cp.reduce(super().training_step(*args, **kwargs))
+
     def get_cp_size(self) -> int:
         return self._cp_degree
 
@@ -106,7 +115,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> tuple[Tensor, None, None]:
         with torch.no_grad(), self.compute_loss_context_manager():
-            return self.cp.reduce(self.compute_loss(model, inputs)), None, None
+            share = self.compute_loss(model, inputs)
+        return self._group.sum(share) / self._cp_degree, None, None  # a replica's, as the Trainer expects
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("predict needs whole logits, which no rank has; use evaluate")

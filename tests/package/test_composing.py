@@ -12,6 +12,7 @@ from models import assert_gradients, documents, gradients_of, packed, summed
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed import pipelining
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -95,6 +96,15 @@ def test_replicas_that_parallelize_does_not_know_of(group):
     assert_gradients(gradients_of(model.module), reference)
 
 
+@pytest.mark.parametrize("group", [4])
+def test_one_ranks_bad_batch_reaches_the_other_replica(group):
+    mesh = mesh_of("dp", "cp")
+    cp = ringspan.parallelize(models.make(), mesh["cp"], "sum", data_parallel=mesh["dp"])
+    with pytest.raises(ValueError, match="must cover the batch's"):
+        cp.shard(**packed(ALL) | ({"lengths": [1]} if dist.get_rank() == 3 else {}))
+    assert cp.count_targets([{"input_ids": [1, 2], "labels": [1, 2]}]) == 2
+
+
 def with_tensor_parallelism(model, mesh, head):
     """Megatron's plan: between the blocks, `SequenceParallel` splits each rank's shard once more."""
     gathered = {
@@ -150,11 +160,12 @@ def test_a_pipeline_of_micro_batches_with_different_plans(group, schedule, each,
     for stage in pipeline.stages if fsdp else []:
         fully_shard(stage, mesh=mesh["cp"])
     batches = [packed(docs) for replica in STEP for docs in replica]
+    evaluated = pipeline.evaluate(batches)
     for order in (batches, batches[::-1]):
         for stage in pipeline.stages:
             stage.zero_grad()
         loss = pipeline.step(order)
-    assert loss.item() == pytest.approx(models.solve(reference, ALL), rel=1e-5)
+    assert [loss.item(), evaluated.item()] == [pytest.approx(models.solve(reference, ALL), rel=1e-5)] * 2
     gradients = gradients_of(*(stage.model for stage in pipeline.stages))
     assert_gradients(
         gradients if fsdp else summed(gradients, mesh["cp"].get_group()), reference, all_of_them=False
@@ -164,6 +175,10 @@ def test_a_pipeline_of_micro_batches_with_different_plans(group, schedule, each,
     assert held == len(gradients_of(reference)) and len(list(model.parameters())) == len(gradients)
     with pytest.raises(ValueError, match="longer than the pipeline's max_tokens"):
         pipeline.step([packed(documents(400))] * 4)
+    with pytest.raises(ValueError, match="differ in the batch's"):
+        pipeline.step(batches[:: 1 if mesh["pp"].get_local_rank() else -1])
+    with pytest.raises(RuntimeError, match="cut this model into stages"):
+        model(**cp.shard(**batches[0]))
 
 
 @pytest.mark.parametrize("group", [3])
@@ -268,7 +283,31 @@ def test_what_cannot_work_is_an_error_before_the_first_step(group):
         config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
         return split(peft.get_peft_model(models.make(), config))
 
+    def with_parts_sharded():
+        model = models.make()
+        fully_shard(model.model.layers[0], mesh=mesh["cp"])
+        return split(model)
+
+    def with_a_hook():
+        model = DistributedDataParallel(models.make())
+        model.register_comm_hook(None, allreduce_hook)
+        return split(model, "sum")
+
+    def with_fsdp_around():
+        model, cp = split(models.make())
+        return fully_shard(with_lora(model), mesh=mesh["cp"]), cp
+
+    def with_reentrant_checkpoints():
+        model, cp = split(models.make(), "sum")
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        Pipeline(cp, mesh["dp"], 2, 99).step([packed(ALL)] * 2)
+
     for make, phrase in [
+        (with_parts_sharded, "nothing averages the gradient of a"),
+        (with_a_hook, "'sum', but DDP averages"),
+        (with_fsdp_around, "FSDP wraps a module around"),
+        (with_reentrant_checkpoints, "use_reentrant=False"),
+        (lambda: split(with_lora(models.make(), alora_invocation_tokens=[3])), "activated LoRA"),
         (lambda: split(with_fsdp(models.make(), whole), "sum"), "'sum', but FSDP averages"),
         (lambda: split(DistributedDataParallel(models.make()), "sum"), "'sum', but DDP averages"),
         (lambda: split(with_fsdp(models.make(), mesh["dp"])), "FSDP averages over ranks .*, which lack"),

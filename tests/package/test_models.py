@@ -62,7 +62,8 @@ def test_windows_and_caps_under_each_strategy(strategy, layout, degree):
 def test_ranks_without_a_token_or_a_target():
     docs = [(torch.tensor([3, 4, 6]), torch.tensor([-100, -100, 6]))]
     check(packed(docs), docs, degree=5, options={"layout": "contiguous"})
-    losses, gradients = on_ranks(2, learn({"input_ids": [[1, 2]], "labels": [[1, -100]]}))
+    with pytest.warns(UserWarning, match="has no target"):
+        losses, gradients = on_ranks(2, learn({"input_ids": [[1, 2]], "labels": [[1, -100]]}))
     assert losses == [0, 0] and not any(x.any() for x in gradients.values())
 
 
@@ -220,10 +221,12 @@ def test_a_split_model_generates_and_remove_undoes_all():
     for call, phrase in [
         (lambda: model(ids, labels=ids), "cp.shard"),
         (lambda: model.model(ids), "cp.shard"),
-        (lambda: ringspan.parallelize(model, None, "sum"), "split already"),
     ]:
         with pytest.raises((RuntimeError, ValueError), match=phrase):
             call()
+    earlier, cp = cp, ringspan.parallelize(model, None, "sum")
+    earlier.remove()
+    assert model(**cp.shard(input_ids=ids, labels=ids)).loss.item() == pytest.approx(usual.item(), rel=1e-5)
     cp.remove()
     assert torch.equal(model(ids, labels=ids).loss, usual)
     assert not any("forward" in vars(module) for module in model.modules())
@@ -288,7 +291,13 @@ def test_so_is_a_setting_or_an_argument():
         ringspan.parallelize(model, None, "avg")
     with pytest.raises(ValueError, match="strategy is 'star'"):
         ringspan.parallelize(model, None, "sum", strategy="star")
-    batch = ringspan.parallelize(model, None, "sum").shard(input_ids=IDS)
+    cp = ringspan.parallelize(model, None, "sum")
+    with (
+        model.lm_head.register_forward_hook(lambda *given: given[2] / 2),
+        pytest.raises(NotImplementedError, match="hook"),
+    ):
+        cp.shard(input_ids=IDS)
+    batch = cp.shard(input_ids=IDS)
     for name, value in [
         ("labels", IDS),
         ("logits_to_keep", 1),

@@ -37,7 +37,7 @@ def trainer_of(kind, model, folder, rows, arguments=None, **options):
         num_train_epochs=2,
         optim="sgd",
         learning_rate=0.3,
-        logging_steps=1,
+        logging_steps=3,
         eval_strategy="epoch",
         save_strategy="no",
         include_num_input_tokens_seen="non_padding",
@@ -73,7 +73,7 @@ def test_it_logs_and_learns_what_an_unsplit_run_does(group, degree, unsplit_run,
     }
     with mock.patch.dict(os.environ, launch | {"MASTER_ADDR": "127.0.0.1"}):
         logs = logs_of(trainer_of(Trainer, model, tmp_path, degree // 2, cp_degree=degree))
-    assert len(logs) == 7
+    assert len(logs) == 4
     for got, want in zip(logs, unsplit_run[0], strict=True):
         if degree == 2:  # two replicas pad less
             got, want = (
@@ -82,6 +82,14 @@ def test_it_logs_and_learns_what_an_unsplit_run_does(group, degree, unsplit_run,
         assert got == pytest.approx(want, rel=1e-4)
     for name, got in model.state_dict().items():
         torch.testing.assert_close(got, torch.tensor(unsplit_run[1][name]), rtol=0, atol=2e-5)
+
+
+def test_a_datasets_packed_documents_are_not_dropped_as_unused(tmp_path):
+    docs = models.documents(20, 9, 13)
+    trainer = trainer_of(Trainer, models.make(), tmp_path, 1, cp_degree=1)
+    trainer.data_collator = transformers.default_data_collator
+    row = {name: torch.as_tensor(value).flatten() for name, value in models.packed(docs).items()}
+    assert trainer.evaluate([row])["eval_loss"] == pytest.approx(models.solve(models.exact(), docs), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,10 @@ def check_model(model: Any) -> None:
     if model.get_output_embeddings() is None or model.base_model is model or not model.can_generate():
         raise NotImplementedError(f"{name} is no causal language model; load it with AutoModelForCausalLM")
     if not type(model).forward.__module__.startswith("transformers.models.") or "forward" in vars(model):
-        raise NotImplementedError(f"this {name}'s forward is not that of transformers, and would be left out")
+        raise NotImplementedError(
+            f"this {name}'s forward is not that of transformers, and would be left out; "
+            "call parallelize before anything wraps it, such as Accelerate's prepare"
+        )
     check_settings(model)
 
 
@@ -63,6 +66,20 @@ def check_settings(model: Any) -> None:
         raise NotImplementedError("the model's own loss_function needs logits; use the output's logprobs")
     if getattr(config, "output_router_logits", False):
         raise NotImplementedError(ROUTER_LOSS)
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.peft_type not in ("LORA", "TRAINABLE_TOKENS"):
+            raise NotImplementedError(
+                f"of PEFT's adapters LoRA is known to be right on shards, not {adapter.peft_type}"
+            )
+        if getattr(adapter, "alora_invocation_tokens", None):
+            raise NotImplementedError(
+                "activated LoRA looks for alora_invocation_tokens, which is wrong on a shard"
+            )
+    for hook in model.get_output_embeddings()._forward_hooks.values():
+        if not is_pytorchs(hook):
+            raise NotImplementedError(
+                "a forward hook on the model's head would get log-probs in place of logits"
+            )
     for setting, usual in (
         ("is_causal", True),
         ("use_bidirectional_attention", False),
@@ -77,6 +94,10 @@ def check_settings(model: Any) -> None:
 ROUTER_LOSS = (
     "output_router_logits asks for a router's balance loss, which is wrong on a shard; switch it off"
 )
+
+
+def is_pytorchs(function: Any) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith("torch.")
 
 
 def layer_windows(config: Any) -> list[int | None]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
@@ -44,17 +45,19 @@ def find_model(wrapped: nn.Module) -> Any:
     return model
 
 
-def install(model: Any, surroundings: Surroundings) -> None:
+def install(model: Any, surroundings: Surroundings) -> "ModelForward":
+    """It takes the place of an earlier split."""
     if isinstance(vars(model).get("forward"), ModelForward):
-        raise ValueError("this model is split already; remove() undoes that")
+        remove(model, model.forward)
     families.check_model(model)
     shared, own = model.config, copy.deepcopy(model.config)  # another model may have been made from it too
     for module in model.modules():
         if vars(module).get("config") is shared:
             module.config = own
-    model.forward = ModelForward(model, own._attn_implementation, surroundings)
+    model.forward = forward = ModelForward(model, own._attn_implementation, surroundings)
     own._attn_implementation = attention.NAME
     hook_head(model)
+    return forward
 
 
 def hook_head(model: Any) -> Any:
@@ -63,7 +66,8 @@ def hook_head(model: Any) -> Any:
     if not isinstance(vars(head).get("forward"), HeadForward):
         if "forward" in vars(head):
             raise NotImplementedError(
-                "the forward of the model's head has been replaced, and would be left out"
+                "the forward of the model's head has been replaced, as by transformers' own tensor "
+                "parallelism, and would be left out; use PyTorch's parallelize_module"
             )
         head.forward = HeadForward(head)
     return head
@@ -73,6 +77,7 @@ def remove(model: Any, forward: "ModelForward") -> None:
     if model.config._attn_implementation == attention.NAME:
         model.config._attn_implementation = forward.usual_attention
     vars(model).pop("forward", None)
+    forward.is_installed = False
     for module in model.modules():
         if isinstance(vars(module).get("forward"), HeadForward):
             del module.forward
@@ -83,7 +88,7 @@ class ModelForward:
 
     def __init__(self, model: Any, usual_attention: str, surroundings: Surroundings) -> None:
         self.model, self.usual_attention, self.surroundings = model, usual_attention, surroundings
-        self.__name__ = "forward"
+        self.__name__, self.is_installed, self.is_whole = "forward", True, True
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -91,6 +96,8 @@ class ModelForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, shard = self.model, kwargs.get(KEYWORD)
+        if not self.is_whole:
+            raise RuntimeError("a Pipeline has cut this model into stages; call its step or evaluate")
         if shard is None:
             return self._unsplit(*args, **kwargs)
         if args:
@@ -119,7 +126,7 @@ class ModelForward:
                 "the tokens are not those of cp.shard; a learned prompt cannot be split"
             )
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self.surroundings.check_ddp()
+            self.surroundings.check_ddp(DistributedDataParallel._get_active_ddp_module())  # type: ignore[no-untyped-call]
         return {name: value for name, value in kwargs.items() if name in _ARGUMENTS} | {"use_cache": False}
 
     def score(self, decoded: Any, shard: Shard) -> ShardOutput:
@@ -128,7 +135,8 @@ class ModelForward:
         logits = families.FAMILIES[config.model_type](config)
         request = Request(shard.rows, shard.targets, shard.temperature, logits, config.vocab_size)
         scores = hook_head(self.model)(decoded.last_hidden_state, ringspan_request=request)
-        logprobs, entropy = (scores.full_tensor() if isinstance(scores, DTensor) else scores)[..., 0].unbind()
+        scores = scores.full_tensor() if isinstance(scores, DTensor) else scores
+        logprobs, entropy = (scores[i, :, 0].clone() for i in range(2))  # FSDP warns of views
         loss = None if shard.weight is None else -logprobs.sum() * shard.weight
         return ShardOutput(loss=loss, logprobs=logprobs, entropy=entropy, hidden_states=decoded.hidden_states)
 

@@ -1,7 +1,8 @@
-"""From what collators give to one stream of documents without padding. Nothing here knows of ranks."""
+"""From what collators give, or from rollouts, to one stream of documents without padding."""
 
 import hashlib
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from ringspan._head.predictions import NO_TARGET
 from ringspan._library import integers
-from ringspan.terms import Response
+from ringspan.mask import Integers, Mask
+from ringspan.rollouts import lay_out_rollouts
+from ringspan.terms import ByResponse, Response
 
 _DERIVED = ("max_length_q", "max_length_k")
-_FIELDS = (
+FIELDS = (
     *("input_ids", "inputs_embeds", "attention_mask", "labels", "shift_labels", "position_ids"),
     *("lengths", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", *_DERIVED),
 )
@@ -32,6 +35,8 @@ class Stream:
     # With labels: a response for each document, and their ids one after the other.
     responses: list[Response] | None = None
     targets: Tensor | None = None
+    loss_mask: ByResponse | None = None
+    parents: list[int] | None = None  # where documents share a prompt
 
     @property
     def target_count(self) -> int:
@@ -47,11 +52,39 @@ def digest(*tensors: Tensor | None) -> str:
     return state.hexdigest()
 
 
+def read_rollouts(
+    prompts: Sequence[Integers],
+    responses: Sequence[Integers],
+    loss_masks: ByResponse | None,
+    share_prompts: bool,
+) -> Stream:
+    ids, lengths, parents, placed = lay_out_rollouts(prompts, responses, share_prompts)
+    if not placed:
+        raise ValueError("there are no rollouts")
+    positions, places = (
+        Mask(lengths, parents=parents)._rows[0].positions,
+        torch.arange(len(ids), device="cpu"),
+    )
+    targets = torch.cat([ids[start : start + length] for start, length, _ in placed])
+    return Stream(
+        ids,
+        (1, len(ids)),
+        places,
+        lengths,
+        positions,
+        int(positions.max()),
+        placed,
+        targets,
+        loss_masks,
+        parents,
+    )
+
+
 def read_batch(given: dict[str, Any]) -> Stream:
     batch = {name: value for name, value in given.items() if value is not None}
-    if unknown := sorted(set(batch) - set(_FIELDS)):
+    if unknown := sorted(set(batch) - set(FIELDS)):
         raise TypeError(
-            f"a batch with {', '.join(unknown)} cannot be split; its fields may be {', '.join(_FIELDS)}"
+            f"a batch with {', '.join(unknown)} cannot be split; its fields may be {', '.join(FIELDS)}"
         )
     if ("input_ids" in batch) == ("inputs_embeds" in batch):
         raise TypeError("a batch has either input_ids or inputs_embeds")
@@ -165,3 +198,4 @@ def _add_targets(stream: Stream, batch: dict[str, Any], real: Tensor, starts: Te
         for first, length in zip(firsts, stream.lengths, strict=True)
     ]
     stream.targets = labels[real] if is_shifted else labels[real][~starts]
+    stream.loss_mask = stream.targets != NO_TARGET
