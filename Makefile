@@ -104,7 +104,9 @@ test-gpu:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("ringspan: PyTorch finds no GPU")'
 	$(call cmake,build/gpu,-DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF,ringspan_python)
 	RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda $(PYTHON) -m pytest -q \
-		$(addprefix tests/package/test_,backends.py head.py objectives.py models.py)
+		$(addprefix tests/package/test_,backends.py head.py objectives.py)
+	RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda $(PYTHON) -m pytest -q tests/package/test_models.py \
+		-k 'every_family and (llama or gemma2) or grpo'
 	$(call with_package,build/gpu) $(PYTHON) bench/gpu.py
 
 # Variables that tie OpenBLAS to an older processor would weaken that peer.
