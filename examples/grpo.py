@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ringspan
 
-QUESTION, ANSWER, RESPONSES, TOKENS = "What do bees make?", "honey", 8, 16
+QUESTION, ANSWER, RESPONSES, TOKENS = "What is the largest planet?", "jupiter", 8, 16
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -28,7 +28,7 @@ def load() -> Any:
     return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
 
 
-# Rank 0 stands in for an inference engine. The reward is for getting to the answer.
+# Rank 0 stands in for an inference engine. The reward is for getting to the answer soon.
 policy, reference, tokenizer = load(), load().requires_grad_(False), AutoTokenizer.from_pretrained(args.model)
 chat = [{"role": "user", "content": QUESTION}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
@@ -39,7 +39,10 @@ if dist.get_rank() == 0:
     sampling = {"do_sample": True, "top_k": 0, "min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
     responses.copy_(policy.generate(ids, attention_mask=torch.ones_like(ids), **sampling)[:, len(prompt) :])
 dist.broadcast(responses, 0)
-rewards = [float(ANSWER in text.lower()) for text in tokenizer.batch_decode(responses)]
+starts = [tokenizer.batch_decode(responses[:, : n + 1]) for n in range(TOKENS)]
+rewards = [sum(ANSWER in text.lower() for text in texts) / TOKENS for texts in zip(*starts, strict=True)]
+if dist.get_rank() == 0:
+    print("rewards:", *(f"{reward:.2f}" for reward in rewards), flush=True)
 advantages = ringspan.group_advantages(rewards, [QUESTION] * RESPONSES)
 
 for model in (policy, reference):
