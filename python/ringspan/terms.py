@@ -191,16 +191,20 @@ def _numbers_of(index: int, response: Response) -> list[int]:
 
 def _check_positions(positions: Tensor, given: list[Response], listed: list[list[int]]) -> None:
     """A response's predicting tokens follow each other in one document, as far as positions tell."""
-    runs = torch.cat([positions.new_zeros(1), (positions.diff() != 1).cumsum(0)]).tolist()
-    places = positions.tolist()
-    for i, (start, length, after) in enumerate(listed):
-        is_known = start < len(places) and length > (given[i].after is not None)
-        if is_known and places[after] + 1 != places[start]:
+    if not any(length for _, length, _ in listed):
+        return
+    runs = torch.cat([positions.new_zeros(1), (positions.diff() != 1).cumsum(0)])
+    ends = [(after, start, start + length - 2) for start, length, after in listed]
+    tokens = torch.tensor(ends, device="cpu").clamp(0, len(positions) - 1)
+    found = zip(listed, positions[tokens].tolist(), runs[tokens].tolist(), strict=True)
+    for i, ((start, length, _), (before, first, _), (_, first_run, last_run)) in enumerate(found):
+        is_known = start < len(positions) and length > (given[i].after is not None)
+        if is_known and before + 1 != first:
             raise ValueError(
-                f"response {i} starts at position {places[start]}, but the token that is to predict it has "
-                f"{places[after]}; behind a shared prompt, give that prompt's last token as `after`"
+                f"response {i} starts at position {first}, but the token that is to predict it has "
+                f"{before}; behind a shared prompt, give that prompt's last token as `after`"
             )
-        if length > 1 and runs[start] != runs[start + length - 2]:
+        if length > 1 and first_run != last_run:
             raise ValueError(f"response {i} runs on into another document")
 
 
