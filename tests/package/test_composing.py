@@ -85,6 +85,21 @@ def test_data_parallelism_and_accumulation(group, kind, accumulates):
 
 
 @pytest.mark.parametrize("group", [4])
+def test_replicas_with_three_micro_batches_and_with_one(group):
+    mesh, model, reference = mesh_of("dp", "cp"), DistributedDataParallel(models.make()), models.exact()
+    cp = ringspan.parallelize(model, mesh["cp"], "mean", data_parallel=mesh["dp"])
+    rows = [(ids, ids) for ids, _ in documents(16, 16, 16, 2)]
+    *earlier, last = batches = [packed([row]) for row in (rows[3:] if dist.get_rank() // 2 else rows[:3])]
+    assert cp.count_targets(batches) == 46
+    with model.no_sync():
+        for batch in earlier:
+            model(**cp.shard(**batch, num_items_in_batch=46)).loss.backward()
+    model(**cp.shard(**last, num_items_in_batch=46)).loss.backward()
+    models.solve(reference, rows)
+    assert_gradients(gradients_of(model.module), reference)
+
+
+@pytest.mark.parametrize("group", [4])
 def test_replicas_that_parallelize_does_not_know_of(group):
     model = DistributedDataParallel(models.make())
     cp = ringspan.parallelize(model, mesh_of("dp", "cp")["cp"], "mean")
