@@ -1,10 +1,11 @@
 find_package(PkgConfig REQUIRED)
 # PCRE2 knows the White_Space property from 10.40, and libcurl takes protocols by name from 7.85.
-pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>=10.40 libutf8proc libcurl>=7.85)
+pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>=10.40 libutf8proc libcurl>=7.85
+                  zlib libzstd>=1.4)
 
 add_library(ringspan_io STATIC
-  io/dataset.c io/file.c io/json.c io/json_parse.c io/message.c io/model_files.c io/model_folder.c
-  io/records.c io/rollouts.c io/safetensors.c io/system_memory.c io/text.c io/timeline.c
+  io/dataset.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/message.c io/model_files.c io/model_folder.c
+  io/records.c io/rollouts.c io/safetensors.c io/stream.c io/system_memory.c io/text.c io/timeline.c
   io/hub/client.c io/hub/hub.c io/hub/settings.c
   io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/nfc.c io/tokenizer/pattern.c
   io/tokenizer/rewrite.c io/tokenizer/split.c io/tokenizer/step.c io/tokenizer/template.c

@@ -36,6 +36,13 @@ static inline rsp_status bytes_append(byte_list *list, const void *bytes, int64_
     return RSP_OK;
 }
 
+/* Removes the first `length` bytes of a list that has been filled. */
+static inline void bytes_drop(byte_list *list, int64_t length) {
+    list->count -= length;
+    memmove(list->items, list->items + length, (size_t)list->count);
+    list->items[list->count] = '\0';
+}
+
 /* Free `*copy`. */
 static inline rsp_status string_copy(char **copy, const char *string) {
     byte_list list = {0};

@@ -18,7 +18,7 @@ rsp_status json_print(json_object *value, int style, const char **text);
 rsp_status json_write_file(const char *path, json_object *root);
 
 /* Visits each value of a file that holds one after another, or an array of them. Only one is in memory at a
- * time, beside the text. A visitor's error gets the file and the line put before it. */
+ * time. A visitor's error gets the file and the line put before it. */
 typedef rsp_status json_visitor(void *context, json_object *record, int64_t line);
 rsp_status json_read_records(const char *path, json_visitor *visit, void *context);
 

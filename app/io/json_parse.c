@@ -1,129 +1,96 @@
-/* From text to JSON values. json-c misreads three things without a word, so a first pass sees to them:
- * it clamps integers past 64 bits, replaces a lone surrogate, and loses some pairs, such as U+2D800. */
-#include <ctype.h>
-#include <inttypes.h>
+/* From text to JSON values. A file of records reaches json-c in pieces that end between two tokens. */
 #include <json-c/json_visit.h>
 
 #include "base/integer.h"
 #include "io/json.h"
-#include "io/text.h"
+#include "io/json_prepare.h"
 
-enum {
-    MAX_DEPTH = 256,
-    ESCAPE_BYTES = 6,
-    HIGH_SURROGATE = 0xd800,
-    LOW_SURROGATE = 0xdc00,
-    SURROGATES = 0x400
-};
-
-/* Makes a real of a huge integer while it is parsed. */
-#define HUGE_MARK ".0e-00"
+enum { MAX_DEPTH = 256, QUOTED_BYTES = 20 };
 
 typedef struct parser {
-    const char *path;
-    byte_span text; /* with a NUL after it */
-    int64_t at, line;
-    byte_list prepared;
+    text_stream *stream; /* NULL once all is prepared */
+    byte_list raw;       /* read from it, and not yet prepared */
+    int64_t raw_line;
+    prepared_json prepared;
+    json_cursor cursor; /* in the prepared text */
     json_tokener *tokener;
-    bool has_huge;
 } parser;
 
-static rsp_status invalid(const parser *in, const char *problem) {
-    return RSP_FAIL(RSP_INVALID, "%s:%" PRId64 ": not valid JSON: %s", in->path, in->line, problem);
-}
+/* Text */
 
-static void advance(parser *in, int64_t bytes) {
-    in->line += text_count_newlines(span_cut(in->text, in->at, in->at + bytes));
-    in->at += bytes;
-}
-
-static rsp_status copy(parser *in, size_t bytes) {
-    RSP_TRY(bytes_append(&in->prepared, in->text.bytes + in->at, (int64_t)bytes));
-    advance(in, (int64_t)bytes);
-    return RSP_OK;
-}
-
-/* The place of the \uXXXX at `text` among the surrogates from `first`, or -1. */
-static int32_t surrogate_at(const char *text, int32_t first) {
-    char digits[5] = {0};
-    if (text[0] != '\\' || text[1] != 'u') return -1;
-    for (int i = 0; i < 4 && isxdigit((uint8_t)text[2 + i]); i++) digits[i] = text[2 + i];
-    int32_t place = (int32_t)strtol(digits, NULL, 16) - first;
-    return place >= 0 && place < SURROGATES ? place : -1;
-}
-
-static rsp_status prepare_escape(parser *in) {
-    const char *escape = in->text.bytes + in->at;
-    int32_t high = surrogate_at(escape, HIGH_SURROGATE);
-    if (high < 0 && surrogate_at(escape, LOW_SURROGATE) < 0) return copy(in, strnlen(escape, 2));
-    int32_t low = high < 0 ? -1 : surrogate_at(escape + ESCAPE_BYTES, LOW_SURROGATE);
-    if (low < 0)
-        return RSP_FAIL(RSP_INVALID,
-                        "%s:%" PRId64 ": %.6s is half of a surrogate pair and no character; remove it",
-                        in->path, in->line, escape);
-    advance(in, ESCAPE_BYTES + ESCAPE_BYTES);
-    return text_append_character(&in->prepared, 0x10000 + high * SURROGATES + low);
-}
-
-static rsp_status prepare_string(parser *in) {
-    RSP_TRY(copy(in, 1));
-    while (true) {
-        RSP_TRY(copy(in, strcspn(in->text.bytes + in->at, "\"\\\n")));
-        if (in->text.bytes[in->at] == '"') return copy(in, 1);
-        if (in->text.bytes[in->at] != '\\')
-            return invalid(in,
-                           "a string is not closed on its line; is the file cut short, or a line break not "
-                           "written as \\n?");
-        RSP_TRY(prepare_escape(in));
-    }
-}
-
-static rsp_status prepare_number(parser *in) {
-    const char *number = in->text.bytes + in->at;
-    size_t length = strspn(number, "0123456789.eE+-");
-    bool huge =
-        length > 18 && strspn(number, "0123456789") == length && strtoull(number, NULL, 10) > INT64_MAX;
-    RSP_TRY(copy(in, length));
-    in->has_huge |= huge;
-    return huge ? bytes_append(&in->prepared, HUGE_MARK, (int64_t)strlen(HUGE_MARK)) : RSP_OK;
-}
-
-/* Leaves the parser at the start of the prepared text, whose lines are those of the original. */
-static rsp_status prepare(parser *in) {
-    in->line = 1;
-    do {
-        RSP_TRY(copy(in, strcspn(in->text.bytes + in->at, "\"0123456789")));
-        if (in->at == in->text.length) break;
-        if (in->text.bytes[in->at] == '\0') return invalid(in, "a NUL byte");
-        RSP_TRY(in->text.bytes[in->at] == '"' ? prepare_string(in) : prepare_number(in));
-    } while (in->at < in->text.length);
-    in->text = span_of(&in->prepared);
-    in->at = 0;
-    in->line = 1;
-    in->tokener = json_tokener_new_ex(MAX_DEPTH);
-    if (!in->tokener) return RSP_FAIL(RSP_NO_MEMORY, "out of memory while reading %s", in->path);
+static rsp_status parser_init(parser *in, const char *path) {
+    *in = (parser){
+        .raw_line = 1, .cursor = {path, {"", 0}, .line = 1}, .tokener = json_tokener_new_ex(MAX_DEPTH)};
+    if (!in->tokener) return RSP_FAIL(RSP_NO_MEMORY, "out of memory while reading %s", path);
     json_tokener_set_flags(in->tokener, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
     return RSP_OK;
 }
 
 static void parser_free(parser *in) {
     if (in->tokener) json_tokener_free(in->tokener);
-    free(in->prepared.items);
+    free(in->raw.items);
+    free(in->prepared.text.items);
 }
 
-/* Passes white space, and then `token` if it is there. */
+static const char *rest(const parser *in) { return in->cursor.text.bytes + in->cursor.at; }
+static int64_t left(const parser *in) { return in->cursor.text.length - in->cursor.at; }
+
+static rsp_status too_large(const parser *in, int64_t line) {
+    return RSP_FAIL(RSP_UNSUPPORTED, "%s:%" PRId64 ": a value of over 2 GiB; split it", in->cursor.path,
+                    line);
+}
+
+/* Puts `text`, which has a NUL after it, behind what is left to parse. */
+static rsp_status add_text(parser *in, byte_span text) {
+    json_cursor raw = {in->cursor.path, text, .line = in->raw_line};
+    if (in->cursor.at > 0) bytes_drop(&in->prepared.text, in->cursor.at);
+    RSP_TRY(json_prepare(&raw, &in->prepared));
+    in->raw_line = raw.line;
+    in->cursor.text = span_of(&in->prepared.text), in->cursor.at = 0;
+    return RSP_OK;
+}
+
+static rsp_status add_piece(parser *in) {
+    int64_t length = 0;
+    while (length == 0 && in->stream) {
+        if (in->raw.count > INT32_MAX) return too_large(in, in->raw_line);
+        RSP_TRY(text_read(in->stream, 2 * in->raw.count + 1, &in->raw));
+        if (text_has_ended(in->stream)) in->stream = NULL;
+        length = in->stream ? json_whole_tokens(span_of(&in->raw)) : in->raw.count;
+    }
+    char next = in->raw.items[length];
+    in->raw.items[length] = '\0';
+    RSP_TRY(add_text(in, span_cut(span_of(&in->raw), 0, length)));
+    in->raw.items[length] = next;
+    bytes_drop(&in->raw, length);
+    return RSP_OK;
+}
+
+/* Afterwards nothing is left only where the file ends. */
+static rsp_status skip_space(parser *in) {
+    while (true) {
+        cursor_advance(&in->cursor, (int64_t)strspn(rest(in), " \t\r\n"));
+        if (left(in) > 0 || !in->stream) return RSP_OK;
+        RSP_TRY(add_piece(in));
+    }
+}
+
+/* Passes `token` if it is next. */
 static bool take(parser *in, const char *token) {
-    advance(in, (int64_t)strspn(in->text.bytes + in->at, " \t\r\n"));
     size_t length = strlen(token);
-    if (strncmp(in->text.bytes + in->at, token, length) != 0) return false;
-    advance(in, (int64_t)length);
+    if (strncmp(rest(in), token, length) != 0) return false;
+    cursor_advance(&in->cursor, (int64_t)length);
     return true;
 }
 
-static bool at_end(parser *in) {
-    while (take(in, "\xef\xbb\xbf")) continue; /* files joined with cat keep their byte order marks */
-    return in->at == in->text.length;
+/* Files joined with cat keep their byte order marks. */
+static rsp_status skip_space_and_marks(parser *in) {
+    do RSP_TRY(skip_space(in));
+    while (take(in, "\xef\xbb\xbf"));
+    return RSP_OK;
 }
+
+/* Values */
 
 /* json-c prints a real as it was written, so without the mark a huge integer is printed as one. */
 static int drop_huge_mark(json_object *value, int flags, json_object *parent, const char *key, size_t *index,
@@ -131,45 +98,54 @@ static int drop_huge_mark(json_object *value, int flags, json_object *parent, co
     (void)flags, (void)parent, (void)key, (void)index, (void)context;
     char *written = json_object_is_type(value, json_type_double) ? json_object_get_userdata(value) : NULL;
     char *mark = written ? strchr(written, '.') : NULL;
-    if (mark && strcmp(mark, HUGE_MARK) == 0) *mark = '\0';
+    if (mark && strcmp(mark, JSON_HUGE_MARK) == 0) *mark = '\0';
     return JSON_C_VISIT_RETURN_CONTINUE;
 }
 
-static rsp_status parse_value(parser *in, json_object **value) {
-    int64_t first_line = in->line, left = in->text.length - in->at;
-    json_tokener_reset(in->tokener);
-    *value = json_tokener_parse_ex(in->tokener, in->text.bytes + in->at, (int)rsp_min(left + 1, INT32_MAX));
-    enum json_tokener_error error = json_tokener_get_error(in->tokener);
-    advance(in, rsp_min(left, (int64_t)json_tokener_get_parse_end(in->tokener)));
-    if (in->has_huge) json_c_visit(*value, 0, drop_huge_mark, NULL);
-    if (error == json_tokener_success) return RSP_OK;
-    if (error == json_tokener_continue)
-        return RSP_FAIL(RSP_UNSUPPORTED, "%s:%" PRId64 ": a value of over 2 GiB; split it", in->path,
-                        first_line);
-    /* A record that lacks its end is only found out on a later line, so both lines are named. */
-    const char *rest = in->text.bytes + in->at;
-    if (!*rest)
+/* A record that lacks its end is only found out on a later line, so both lines are named. */
+static rsp_status explain(parser *in, int64_t first_line, enum json_tokener_error error) {
+    while (left(in) < QUOTED_BYTES && in->stream) RSP_TRY(add_piece(in));
+    if (left(in) == 0)
         return RSP_FAIL(RSP_INVALID,
-                        "%s:%" PRId64 ": not valid JSON: the file ends too soon; is it cut short?", in->path,
-                        first_line);
+                        "%s:%" PRId64 ": not valid JSON: the file ends too soon; is it cut short?",
+                        in->cursor.path, first_line);
     return RSP_FAIL(RSP_INVALID, "%s:%" PRId64 ": not valid JSON: %s on line %" PRId64 ", before '%.*s'",
-                    in->path, first_line, json_tokener_error_desc(error), in->line,
-                    (int)rsp_min(20, (int64_t)strcspn(rest, "\n")), rest);
+                    in->cursor.path, first_line, json_tokener_error_desc(error), in->cursor.line,
+                    (int)rsp_min(QUOTED_BYTES, (int64_t)strcspn(rest(in), "\n")), rest(in));
 }
 
-static rsp_status parse_object(parser *in, json_object **root) {
-    RSP_TRY(prepare(in));
+static rsp_status parse_value(parser *in, json_object **value) {
+    int64_t first_line = in->cursor.line;
+    json_tokener_reset(in->tokener);
+    for (int64_t room = INT32_MAX;;) {
+        int64_t offered = rsp_min(left(in) + !in->stream, room); /* the NUL tells json-c that the file ends */
+        *value = json_tokener_parse_ex(in->tokener, rest(in), (int)offered);
+        cursor_advance(&in->cursor, rsp_min(left(in), (int64_t)json_tokener_get_parse_end(in->tokener)));
+        if (json_tokener_get_error(in->tokener) != json_tokener_continue) break;
+        room -= offered;
+        if (room == 0 || !in->stream) return too_large(in, first_line);
+        RSP_TRY(add_piece(in));
+    }
+    if (in->prepared.has_huge) json_c_visit(*value, 0, drop_huge_mark, NULL);
+    enum json_tokener_error error = json_tokener_get_error(in->tokener);
+    return error == json_tokener_success ? RSP_OK : explain(in, first_line, error);
+}
+
+static rsp_status parse_object(parser *in, byte_span text, json_object **root) {
+    RSP_TRY(add_text(in, text));
     RSP_TRY(parse_value(in, root));
-    if (!at_end(in)) return invalid(in, "more follows the first value");
+    RSP_TRY(skip_space_and_marks(in));
+    if (left(in) > 0) return cursor_invalid(&in->cursor, "more follows the first value");
     if (!json_object_is_type(*root, json_type_object))
-        return RSP_FAIL(RSP_INVALID, "%s holds %.40s, not a JSON object", in->path, json_show(*root));
+        return RSP_FAIL(RSP_INVALID, "%s holds %.40s, not a JSON object", in->cursor.path, json_show(*root));
     return RSP_OK;
 }
 
 rsp_status json_parse(const char *path, const byte_list *text, json_object **root) {
-    parser in = {.path = path, .text = span_of(text)};
+    parser in;
     *root = NULL;
-    rsp_status status = parse_object(&in, root);
+    rsp_status status = parser_init(&in, path);
+    if (status == RSP_OK) status = parse_object(&in, span_of(text), root);
     if (status != RSP_OK) {
         json_object_put(*root);
         *root = NULL;
@@ -187,34 +163,46 @@ rsp_status json_read_file(const char *path, json_object **root) {
     return status;
 }
 
+/* Records */
+
 static rsp_status visit_value(parser *in, json_visitor *visit, void *context) {
-    int64_t line = in->line;
+    int64_t line = in->cursor.line;
     json_object *record;
     RSP_TRY(parse_value(in, &record));
     rsp_status status = visit(context, record, line);
     json_object_put(record);
-    if (status != RSP_OK) rsp_set_error("%s:%" PRId64 ": %s", in->path, line, rsp_last_error());
+    if (status != RSP_OK) rsp_set_error("%s:%" PRId64 ": %s", in->cursor.path, line, rsp_last_error());
     return status;
 }
 
 /* Follows the opening bracket. */
 static rsp_status visit_array(parser *in, json_visitor *visit, void *context) {
-    for (bool separated = true; !take(in, "]"); separated = take(in, ",")) {
-        if (at_end(in)) return invalid(in, "the array of records is not closed; is the file cut short?");
-        if (!separated) return invalid(in, "a comma is missing between two records");
+    for (bool separated = true;; separated = take(in, ",")) {
+        RSP_TRY(skip_space_and_marks(in));
+        if (take(in, "]")) return RSP_OK;
+        if (left(in) == 0)
+            return cursor_invalid(&in->cursor, "the array of records is not closed; is the file cut short?");
+        if (!separated) return cursor_invalid(&in->cursor, "a comma is missing between two records");
         RSP_TRY(visit_value(in, visit, context));
+        RSP_TRY(skip_space(in));
     }
-    return RSP_OK;
+}
+
+static rsp_status visit_all(parser *in, json_visitor *visit, void *context) {
+    while (true) {
+        RSP_TRY(skip_space_and_marks(in));
+        if (left(in) == 0) return RSP_OK;
+        RSP_TRY(take(in, "[") ? visit_array(in, visit, context) : visit_value(in, visit, context));
+    }
 }
 
 rsp_status json_read_records(const char *path, json_visitor *visit, void *context) {
-    byte_list text = {0};
-    rsp_status status = text_read_file(path, &text);
-    parser in = {.path = path, .text = span_of(&text)};
-    if (status == RSP_OK) status = prepare(&in);
-    free(text.items);
-    while (status == RSP_OK && !at_end(&in))
-        status = take(&in, "[") ? visit_array(&in, visit, context) : visit_value(&in, visit, context);
+    parser in;
+    text_stream *stream = NULL;
+    rsp_status status = parser_init(&in, path);
+    if (status == RSP_OK) status = text_open(path, &stream);
+    in.stream = stream;
+    if (status == RSP_OK) status = visit_all(&in, visit, context);
     parser_free(&in);
-    return status;
+    return text_close(stream, status);
 }

@@ -5,9 +5,22 @@
 #include <inttypes.h>
 #include <utf8proc.h>
 
-#include "io/file.h"
+#include "base/integer.h"
+#include "io/stream.h"
 
 enum { FIRST_LOOK_BYTES = 4096 };
+
+struct text_stream {
+    const char *path;
+    byte_stream *source;
+    byte_list start;      /* of the file, which tells its kind */
+    const char *encoding; /* NULL for UTF-8 */
+    iconv_t converter;
+    byte_list wide, unchecked; /* read and not yet converted; then UTF-8 that is not yet handed on */
+    int64_t newlines;          /* before those */
+    char previous;             /* the byte before them */
+    bool begun;
+};
 
 static const byte_span UTF8_MARK = SPAN_LITERAL("\xef\xbb\xbf");
 
@@ -22,6 +35,7 @@ static const struct {
     {SPAN_LITERAL("\xfe\xff"), "UTF-16BE"},
 };
 
+/* gzip and zstd get here when a file has been compressed twice. */
 static const struct {
     byte_span signature;
     const char *name, *way_out;
@@ -34,6 +48,7 @@ static const struct {
     {SPAN_LITERAL("%PDF"), "a PDF document", "extract its text"},
     {SPAN_LITERAL("PAR1"), "a Parquet file", "convert it to JSON Lines"},
     {SPAN_LITERAL("ARROW1"), "an Arrow file", "convert it to JSON Lines"},
+    {SPAN_LITERAL("MMIDIDX"), "a Megatron index", "it is read as NAME.idx with NAME.bin beside it"},
 };
 
 int64_t text_count_newlines(byte_span text) {
@@ -55,21 +70,34 @@ rsp_status text_append_character(byte_list *text, int32_t character) {
     return bytes_append(text, bytes, text_encode(character, bytes));
 }
 
-/* Explains why byte `at` is not text. */
-static rsp_status refuse(const char *path, byte_span file, int64_t at) {
+static int64_t line_at(const text_stream *in, int64_t at) {
+    return 1 + in->newlines + text_count_newlines((byte_span){in->unchecked.items, at});
+}
+
+/* Whether the last bytes read may be the start of a character. */
+static bool may_be_completed(const text_stream *in, int64_t bytes) {
+    return bytes < TEXT_LONGEST_CHARACTER && !stream_has_ended(in->source);
+}
+
+/* Explains why byte `at` of the unchecked ones is not text. */
+static rsp_status refuse(const text_stream *in, int64_t at) {
     for (int64_t i = 0; i < RSP_COUNT(OTHER_FORMATS); i++)
-        if (span_starts_with(file, OTHER_FORMATS[i].signature))
-            return RSP_FAIL(RSP_UNSUPPORTED, "%s is %s, not text; %s", path, OTHER_FORMATS[i].name,
+        if (span_starts_with(span_of(&in->start), OTHER_FORMATS[i].signature))
+            return RSP_FAIL(RSP_UNSUPPORTED, "%s is %s, not text; %s", in->path, OTHER_FORMATS[i].name,
                             OTHER_FORMATS[i].way_out);
-    int64_t line = 1 + text_count_newlines(span_cut(file, 0, at));
-    if (file.bytes[at] == '\0')
+    if (in->unchecked.items[at] == '\0')
         return RSP_FAIL(RSP_INVALID,
                         "%s:%" PRId64
                         ": a NUL byte: the file is binary, or UTF-16 without a byte order mark; "
                         "save it as UTF-8 text",
-                        path, line);
+                        in->path, line_at(in, at));
     return RSP_FAIL(RSP_INVALID, "%s:%" PRId64 ": byte 0x%02X is not valid UTF-8; save the file as UTF-8",
-                    path, line, (uint8_t)file.bytes[at]);
+                    in->path, line_at(in, at), (uint8_t)in->unchecked.items[at]);
+}
+
+static rsp_status refuse_wide(const text_stream *in, const char *problem) {
+    return RSP_FAIL(RSP_INVALID, "%s:%" PRId64 ": %s %s; save the file as UTF-8", in->path,
+                    line_at(in, in->unchecked.count), problem, in->encoding);
 }
 
 static const char *wide_encoding(byte_span file) {
@@ -78,66 +106,97 @@ static const char *wide_encoding(byte_span file) {
     return NULL;
 }
 
-static rsp_status convert_to_utf8(const char *path, const char *encoding, byte_list *text) {
-    byte_list narrow = {0};
-    RSP_TRY(RSP_RESERVE(narrow, text->count * 3 / 2 + 1));
-    char *from = text->items, *to = narrow.items;
-    size_t left = (size_t)text->count, room = (size_t)narrow.capacity - 1;
-    iconv_t converter = iconv_open("UTF-8", encoding);
-    bool available = (intptr_t)converter != -1;
-    if (available) {
-        iconv(converter, &from, &left, &to, &room);
-        iconv_close(converter);
-    }
-    narrow.count = to - narrow.items;
-    free(text->items);
-    *text = narrow;
-    if (left == 0) return RSP_OK;
-    return RSP_FAIL(RSP_INVALID, "%s:%" PRId64 ": %s %s; save the file as UTF-8", path,
-                    1 + text_count_newlines(span_of(text)),
-                    available ? "cut short or not valid" : "this system cannot decode", encoding);
+rsp_status text_open(const char *path, text_stream **opened) {
+    RSP_TRY(RSP_NEW(*opened, 1));
+    text_stream *in = *opened;
+    in->path = path;
+    RSP_TRY(stream_open(path, &in->source));
+    RSP_TRY(stream_read(in->source, &in->unchecked));
+    RSP_TRY(bytes_append(&in->start, in->unchecked.items, rsp_min(in->unchecked.count, FIRST_LOOK_BYTES)));
+    in->encoding = wide_encoding(span_of(&in->start));
+    /* A binary file nearly always gives itself away at its start. */
+    int64_t first_nul = (int64_t)strlen(in->start.items);
+    if (!in->encoding) return first_nul < in->start.count ? refuse(in, first_nul) : RSP_OK;
+
+    in->wide = in->unchecked, in->unchecked = (byte_list){0};
+    iconv_t converter = iconv_open("UTF-8", in->encoding);
+    if ((intptr_t)converter == -1) return refuse_wide(in, "this system cannot decode");
+    in->converter = converter;
+    return RSP_OK;
 }
 
-static rsp_status check_utf8(const char *path, byte_span text) {
-    for (int64_t at = 0, bytes; at < text.length; at += bytes) {
-        int32_t character;
-        bytes = text_decode(text, at, &character);
-        if (bytes < 0 || character == 0) return refuse(path, text, at);
+static rsp_status read_wide(text_stream *in) {
+    RSP_TRY(stream_read(in->source, &in->wide));
+    RSP_TRY(RSP_RESERVE(in->unchecked, in->wide.count * 3 / 2 + 1));
+    char *from = in->wide.items, *to = in->unchecked.items + in->unchecked.count;
+    size_t left = (size_t)in->wide.count, room = (size_t)(in->unchecked.capacity - in->unchecked.count) - 1;
+    iconv(in->converter, &from, &left, &to, &room);
+    in->unchecked.count = to - in->unchecked.items;
+    bytes_drop(&in->wide, from - in->wide.items);
+    return left == 0 || may_be_completed(in, (int64_t)left) ? RSP_OK
+                                                            : refuse_wide(in, "cut short or not valid");
+}
+
+/* Finds how many of the unchecked bytes are whole characters. */
+static rsp_status check_utf8(const text_stream *in, int64_t *length) {
+    byte_span text = span_of(&in->unchecked);
+    int64_t at = 0;
+    for (int64_t bytes; at < text.length; at += bytes) {
+        int32_t character = (uint8_t)text.bytes[at];
+        bytes = character < 0x80 ? 1 : text_decode(text, at, &character);
+        if (bytes < 0 && may_be_completed(in, text.length - at)) break;
+        if (bytes < 0 || character == 0) return refuse(in, at);
     }
+    *length = at;
     return RSP_OK;
 }
 
 /* CRLF and a lone CR become LF, as in Python's text mode. */
-static void drop_mark_and_returns(byte_list *text) {
-    int64_t kept = 0, first = span_starts_with(span_of(text), UTF8_MARK) ? UTF8_MARK.length : 0;
-    for (int64_t at = first; at < text->count; at++) {
-        if (text->items[at] != '\r')
-            text->items[kept++] = text->items[at];
-        else if (at + 1 == text->count || text->items[at + 1] != '\n')
-            text->items[kept++] = '\n';
+static rsp_status append_without_returns(text_stream *in, byte_span checked, byte_list *text) {
+    RSP_TRY(RSP_RESERVE(*text, checked.length + 1));
+    char *to = text->items + text->count, previous = in->previous;
+    for (int64_t at = 0; at < checked.length; previous = checked.bytes[at++]) {
+        if (checked.bytes[at] == '\r')
+            *to++ = '\n';
+        else if (checked.bytes[at] != '\n' || previous != '\r')
+            *to++ = checked.bytes[at];
     }
-    text->count = kept;
-    text->items[kept] = '\0';
-}
-
-static rsp_status read_stream(FILE *stream, const char *path, byte_list *text) {
-    /* A binary file may be huge, and nearly always gives itself away at its start. */
-    RSP_TRY(file_read_until(stream, path, FIRST_LOOK_BYTES, text));
-    const char *encoding = wide_encoding(span_of(text));
-    int64_t first_nul = (int64_t)strlen(text->items);
-    if (!encoding && first_nul < text->count) return refuse(path, span_of(text), first_nul);
-
-    RSP_TRY(file_read_until(stream, path, INT64_MAX, text));
-    if (encoding) RSP_TRY(convert_to_utf8(path, encoding, text));
-    RSP_TRY(check_utf8(path, span_of(text)));
-    drop_mark_and_returns(text);
+    *to = '\0';
+    text->count = to - text->items, in->previous = previous;
     return RSP_OK;
 }
 
-rsp_status text_read_file(const char *path, byte_list *text) {
-    FILE *stream = fopen(path, "rb");
-    if (!stream) return FILE_FAIL("open", path);
-    rsp_status status = read_stream(stream, path, text);
-    fclose(stream);
+static rsp_status read_block(text_stream *in, byte_list *text) {
+    int64_t length = 0;
+    RSP_TRY(in->encoding ? read_wide(in) : stream_read(in->source, &in->unchecked));
+    RSP_TRY(check_utf8(in, &length));
+    byte_span unchecked = span_of(&in->unchecked);
+    int64_t mark = !in->begun && span_starts_with(unchecked, UTF8_MARK) ? UTF8_MARK.length : 0;
+    RSP_TRY(append_without_returns(in, span_cut(unchecked, mark, length), text));
+    in->begun = true, in->newlines = line_at(in, length) - 1;
+    bytes_drop(&in->unchecked, length);
+    return RSP_OK;
+}
+
+bool text_has_ended(const text_stream *in) { return in->begun && stream_has_ended(in->source); }
+
+rsp_status text_read(text_stream *in, int64_t wanted, byte_list *text) {
+    while (text->count < wanted && !text_has_ended(in)) RSP_TRY(read_block(in, text));
+    return RSP_OK;
+}
+
+rsp_status text_close(text_stream *in, rsp_status status) {
+    if (!in) return status;
+    status = stream_close(in->source, status);
+    if (in->converter) iconv_close(in->converter);
+    free(in->start.items), free(in->wide.items), free(in->unchecked.items);
+    free(in);
     return status;
+}
+
+rsp_status text_read_file(const char *path, byte_list *text) {
+    text_stream *in;
+    rsp_status status = text_open(path, &in);
+    if (status == RSP_OK) status = text_read(in, INT64_MAX, text);
+    return text_close(in, status);
 }

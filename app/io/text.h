@@ -4,8 +4,21 @@
 
 #include "io/bytes.h"
 
-/* Reads UTF-8, or UTF-16 or UTF-32 with a byte order mark, into an empty list. Anything else is an error that
- * says what the file is. Free `text->items`, also after a failure. */
+/* A file in UTF-8, or in UTF-16 or UTF-32 with a byte order mark, which may be compressed. Anything else is
+ * an error that says what the file is. */
+typedef struct text_stream text_stream;
+
+/* `path` must outlive the stream. Close `*opened`, also after a failure. */
+rsp_status text_open(const char *path, text_stream **opened);
+
+/* Appends whole characters, until the list holds at least `wanted` bytes or the file has ended. */
+rsp_status text_read(text_stream *in, int64_t wanted, byte_list *text);
+bool text_has_ended(const text_stream *in);
+
+/* Takes the status of the reading, and returns it or a failure that explains it better. */
+rsp_status text_close(text_stream *in, rsp_status status);
+
+/* All of a file, into an empty list. Free `text->items`, also after a failure. */
 rsp_status text_read_file(const char *path, byte_list *text);
 
 int64_t text_count_newlines(byte_span text);

@@ -168,10 +168,10 @@ def test_text_whose_ids_pass_the_models_vocabulary_is_refused(read, model):
 @pytest.mark.parametrize(
     ("content", "phrase"),
     [
-        (gzip.compress(LINES.encode()), "gzip"),
+        (gzip.compress(gzip.compress(LINES.encode())), "compressed with gzip"),
         (bz2.compress(LINES.encode()), "bzip2"),
         (lzma.compress(LINES.encode()), "xz"),
-        (b"\x28\xb5\x2f\xfd\x04\x58", "zstd"),
+        (b"\x28\xb5\x2f\xfd\x04\x58", "zstd stream is cut short"),
         (b"PAR1\x15\x00", "Parquet"),
         (b"a" * 5000 + b"\0", "binary"),
         ("ab".encode("utf-16-le"), "UTF-16 without a byte order mark"),
