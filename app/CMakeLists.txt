@@ -7,7 +7,7 @@ add_library(ringspan_io STATIC
   io/dataset.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/message.c io/model_files.c io/model_folder.c
   io/records.c io/rollouts.c io/safetensors.c io/stream.c io/system_memory.c io/text.c io/timeline.c
   io/hub/client.c io/hub/hub.c io/hub/settings.c
-  io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/nfc.c io/tokenizer/pattern.c
+  io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/cut.c io/tokenizer/nfc.c io/tokenizer/pattern.c
   io/tokenizer/rewrite.c io/tokenizer/split.c io/tokenizer/step.c io/tokenizer/template.c
   io/tokenizer/tokenizer.c)
 target_include_directories(ringspan_io PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

@@ -14,4 +14,15 @@ void tokenizer_free(tokenizer *encoder);
 /* Appends the ids of `text`, which must be valid UTF-8. */
 rsp_status tokenizer_encode(tokenizer *encoder, byte_span text, token_list *ids);
 
+/* A text that is too long for memory comes in parts. The post-processor's tokens go only with the parts that
+ * hold its start and its end. */
+enum { TEXT_START = 1, TEXT_END = 2 };
+bool tokenizer_takes_parts(const tokenizer *encoder);
+rsp_status tokenizer_encode_part(tokenizer *encoder, byte_span text, unsigned holds, token_list *ids);
+
+/* Of a text that goes on, appends the ids up to a late point at which it can be cut without changing any.
+ * `*cut` is 0 if there is none. */
+rsp_status tokenizer_encode_to_cut(tokenizer *encoder, byte_span text, unsigned holds, token_list *ids,
+                                   int64_t *cut);
+
 #endif

@@ -38,6 +38,8 @@ rsp_status setting_as_id(json_object *value, int32_t *id);
 
 /* template.c */
 rsp_status add_template(step **chain, json_object *settings);
+bool template_has_text_once(const step *base);
+rsp_status template_run_part(step *base, byte_span text, unsigned holds, token_list *ids);
 
 /* added_tokens.c: those of the file's `root` that are matched after normalizing, or else those before. */
 rsp_status add_added_tokens(step **chain, json_object *root, bool normalized, bool nfc);

@@ -8,11 +8,29 @@ typedef struct template_step {
     token_list slots; /* ids, and THE_TEXT */
 } template_step;
 
-static rsp_status run(step *base, byte_span text, token_list *ids) {
+bool template_has_text_once(const step *base) {
+    const token_list *slots = &((const template_step *)base)->slots;
+    int64_t times = 0;
+    for (int64_t i = 0; i < slots->count; i++) times += slots->items[i] == THE_TEXT;
+    return times == 1;
+}
+
+rsp_status template_run_part(step *base, byte_span text, unsigned holds, token_list *ids) {
     const token_list *slots = &((template_step *)base)->slots;
-    for (int64_t i = 0; i < slots->count; i++)
-        RSP_TRY(slots->items[i] == THE_TEXT ? step_pass(base, text, ids) : RSP_PUSH(*ids, slots->items[i]));
+    unsigned side = TEXT_START;
+    for (int64_t i = 0; i < slots->count; i++) {
+        if (slots->items[i] == THE_TEXT) {
+            RSP_TRY(step_pass(base, text, ids));
+            side = TEXT_END;
+        } else if (holds & side) {
+            RSP_TRY(RSP_PUSH(*ids, slots->items[i]));
+        }
+    }
     return RSP_OK;
+}
+
+static rsp_status run(step *base, byte_span text, token_list *ids) {
+    return template_run_part(base, text, TEXT_START | TEXT_END, ids);
 }
 
 static void release(step *base) { free(((template_step *)base)->slots.items); }

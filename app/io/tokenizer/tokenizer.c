@@ -8,6 +8,7 @@
 
 struct tokenizer {
     step *chain;
+    bool has_template; /* as the first step */
     bool nfc;
     int byte_levels;
 };
@@ -57,6 +58,7 @@ static rsp_status add_pattern(tokenizer *made, json_object *settings) {
 }
 
 static rsp_status add_template_processing(tokenizer *made, json_object *settings) {
+    made->has_template = true;
     return add_template(&made->chain, settings);
 }
 
@@ -180,4 +182,13 @@ void tokenizer_free(tokenizer *encoder) {
 
 rsp_status tokenizer_encode(tokenizer *encoder, byte_span text, token_list *ids) {
     return encoder->chain->run(encoder->chain, text, ids);
+}
+
+bool tokenizer_takes_parts(const tokenizer *encoder) {
+    return !encoder->has_template || template_has_text_once(encoder->chain);
+}
+
+rsp_status tokenizer_encode_part(tokenizer *encoder, byte_span text, unsigned holds, token_list *ids) {
+    if (encoder->has_template) return template_run_part(encoder->chain, text, holds, ids);
+    return tokenizer_encode(encoder, text, ids);
 }
