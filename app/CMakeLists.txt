@@ -4,8 +4,10 @@ pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>
                   zlib libzstd>=1.4)
 
 add_library(ringspan_io STATIC
-  io/dataset.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/message.c io/model_files.c io/model_folder.c
-  io/records.c io/rollouts.c io/safetensors.c io/stream.c io/system_memory.c io/text.c io/timeline.c
+  io/dataset.c
+  io/catalog.c io/corpus.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/megatron.c
+  io/megatron_write.c io/message.c io/model_files.c io/model_folder.c io/prose.c io/reader.c io/records.c
+  io/rollouts.c io/safetensors.c io/spool.c io/stream.c io/system_memory.c io/text.c io/timeline.c io/walk.c
   io/hub/client.c io/hub/hub.c io/hub/settings.c
   io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/cut.c io/tokenizer/nfc.c io/tokenizer/pattern.c
   io/tokenizer/rewrite.c io/tokenizer/split.c io/tokenizer/step.c io/tokenizer/template.c

@@ -20,6 +20,8 @@ const option OPTIONS[] = {
      .help = "a new file to write, in place of standard output"},
     {"--out", "DIR", OPTION_TEXT, FIELD(out), .required_by = TRAIN,
      .help = "where metrics.jsonl and model/ go; neither is ever overwritten"},
+    {"--format", NULL, OPTION_CHOICE, FIELD(as_megatron), "jsonl", .choices = NAMES("jsonl", "megatron"),
+     .taken_by = TOKENIZE, .help = "records with input_ids, or with --out NAME.bin, that and NAME.idx"},
 
     {"--seq-len", "N", OPTION_INTEGER, FIELD(packing.seq_len), NULL, 1, MOST_TOKENS, .required_by = TRAIN,
      .help = "the most tokens in a row; documents are packed into rows"},

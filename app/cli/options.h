@@ -12,6 +12,7 @@ enum { TRAIN = 1 << 0, TOKENIZE = 1 << 1, PLAN = 1 << 2, VERIFY = 1 << 3, SCORE 
 /* A field whose option has no default and was not given is zero. */
 typedef struct options {
     const char *model, *data, *out;
+    int as_megatron;
 
     packing packing;
     optimizer_settings optimizer;

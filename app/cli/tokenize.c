@@ -1,9 +1,13 @@
-/* ringspan tokenize: reads data as training does, and prints it as records that need no tokenizer. */
+/* ringspan tokenize: reads data as training does, and writes it as ids that need no tokenizer. */
 #include "cli/options.h"
-#include "io/dataset.h"
+#include "io/corpus.h"
 #include "io/file.h"
 #include "io/hub.h"
+#include "io/megatron.h"
+#include "io/message.h"
 #include "io/model_files.h"
+
+enum { BLOCK_TOKENS = 4096 };
 
 /* A folder may hold only a tokenizer. Any id will do then. */
 static rsp_status read_vocabulary(const char *folder, int64_t *vocabulary) {
@@ -22,50 +26,70 @@ static rsp_status read_vocabulary(const char *folder, int64_t *vocabulary) {
     return status;
 }
 
-static void print_field(FILE *stream, const char *name, const token_list *list, const document *record) {
-    fprintf(stream, "\"%s\": [", name);
-    for (int64_t i = 0; i < record->length; i++)
-        fprintf(stream, i ? ", %d" : "%d", list->items[record->start + i]);
+/* JSON Lines */
+
+typedef rsp_status fetcher(const corpus *data, const document *record, rsp_range tokens, int32_t *values);
+
+static rsp_status print_field(FILE *stream, const char *opening, const corpus *data, const document *record,
+                              fetcher *fetch) {
+    int32_t values[BLOCK_TOKENS];
+    fputs(opening, stream);
+    for (int64_t at = 0; at < record->length; at += BLOCK_TOKENS) {
+        rsp_range block = {at, rsp_min(at + BLOCK_TOKENS, record->length)};
+        RSP_TRY(fetch(data, record, block, values));
+        for (int64_t i = 0; i < rsp_length(block); i++) fprintf(stream, at + i ? ", %d" : "%d", values[i]);
+    }
     fputc(']', stream);
+    return RSP_OK;
 }
 
-static void print_records(FILE *stream, const dataset *data) {
-    for (int64_t i = 0; i < data->documents.count; i++) {
-        const document *record = &data->documents.items[i];
-        fputc('{', stream);
-        print_field(stream, "input_ids", &data->ids, record);
-        if (record->has_labels) {
-            fputs(", ", stream);
-            print_field(stream, "labels", &data->labels, record);
-        }
+static rsp_status print_records(FILE *stream, const corpus *data) {
+    for (int64_t i = 0; i < corpus_documents(data); i++) {
+        document record;
+        RSP_TRY(corpus_document(data, i, &record));
+        RSP_TRY(print_field(stream, "{\"input_ids\": [", data, &record, corpus_ids));
+        if (record.has_labels) RSP_TRY(print_field(stream, ", \"labels\": [", data, &record, corpus_labels));
         fputs("}\n", stream);
     }
+    return RSP_OK;
 }
 
-static rsp_status write_records(const char *path, const dataset *data) {
+static rsp_status write_records(const char *path, const corpus *data) {
     FILE *stream;
+    if (!path) return print_records(stdout, data);
     RSP_TRY(folder_make_parent(path));
     RSP_TRY(file_create(path, &stream));
-    print_records(stream, data);
-    return file_finish(stream, path, RSP_OK);
+    RSP_TRY(file_finish(stream, path, print_records(stream, data)));
+    if (path_has_ending(path, ".bin"))
+        message_print("%s holds JSON Lines; for Megatron's .bin and .idx, pass --format megatron", path);
+    return RSP_OK;
+}
+
+/* The subcommand */
+
+static rsp_status check_out(const options *given, megatron_pair *pair) {
+    if (!given->as_megatron) return given->out ? path_check_unused(given->out) : RSP_OK;
+    if (!given->out || path_has_ending(given->out, "/"))
+        return RSP_FAIL(RSP_INVALID, "--format megatron writes two files; name them with --out NAME.bin");
+    RSP_TRY(megatron_name(given->out, pair));
+    RSP_TRY(path_check_unused(pair->ids));
+    return path_check_unused(pair->index);
 }
 
 rsp_status run_tokenize(const options *given) {
     rsp_status status;
+    megatron_pair pair;
     char *folder;
-    int64_t vocabulary;
-    dataset data = {0};
-    if (given->out) RSP_TRY(path_check_unused(given->out));
+    corpus *data = NULL;
+    RSP_TRY(check_out(given, &pair));
     RSP_TRY(hub_resolve(given->model, HUB_CONFIG | HUB_TOKENIZER, &folder));
-    RSP_TRY_OR_DONE(read_vocabulary(folder, &vocabulary));
-    RSP_TRY_OR_DONE(
-        dataset_read(given->data, (reading){.model_folder = folder, .vocabulary = vocabulary}, &data));
-    if (given->out)
-        status = write_records(given->out, &data);
-    else
-        print_records(stdout, &data);
+    reading how = {.model_folder = folder};
+    RSP_TRY_OR_DONE(read_vocabulary(folder, &how.vocabulary));
+    RSP_TRY_OR_DONE(corpus_open(&given->data, 1, how, &data));
+    status =
+        given->as_megatron ? megatron_write(&pair, data, how.vocabulary) : write_records(given->out, data);
 done:
-    dataset_free(&data);
+    corpus_close(data);
     free(folder);
     return status;
 }

@@ -25,7 +25,7 @@ static rsp_status make_row(check *c, int64_t tokens, int64_t seed) {
     }
     const int64_t cuts[DOCUMENTS + 1] = {0, tokens / 7, tokens / 7 + 1, tokens - tokens / 5, tokens};
     for (int i = 0; i < DOCUMENTS; i++)
-        RSP_TRY(RSP_PUSH(c->data.documents, (document){cuts[i], cuts[i + 1] - cuts[i], .eldest = i}));
+        RSP_TRY(RSP_PUSH(c->data.documents, (document){cuts[i + 1] - cuts[i], cuts[i], .eldest = i}));
     c->settings.most_row_tokens = tokens;
     return rows_init(&c->rows, &c->data, (packing){.seq_len = tokens, .in_order = true});
 }

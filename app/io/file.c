@@ -42,6 +42,10 @@ bool path_is_plain_name(const char *name) {
     return name[0] && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
 }
 
+bool path_has_ending(const char *path, const char *ending) {
+    return strlen(path) >= strlen(ending) && strcmp(path + strlen(path) - strlen(ending), ending) == 0;
+}
+
 bool path_exists(const char *path) { return access(path, F_OK) == 0; }
 
 bool path_is_folder(const char *path) {
@@ -100,6 +104,17 @@ rsp_status file_read_until(FILE *stream, const char *path, int64_t limit, byte_l
     return RSP_OK;
 }
 
+int64_t file_read_at(int descriptor, int64_t at, void *bytes, int64_t length) {
+    int64_t done = 0;
+    while (done < length) {
+        int64_t got = pread(descriptor, (char *)bytes + done, (size_t)(length - done), at + done);
+        if (got == 0) break;
+        if (got < 0 && errno != EINTR) return -1;
+        done += rsp_max(got, 0);
+    }
+    return done;
+}
+
 rsp_status file_create(const char *path, FILE **stream) {
     *stream = fopen(path, "wbx");
     return *stream ? RSP_OK : FILE_FAIL("create", path);
@@ -134,6 +149,15 @@ rsp_status file_copy(const char *to, const char *from) {
 rsp_status file_rename(const char *to, const char *from) {
     if (rename(from, to) == 0) return RSP_OK;
     rsp_status status = FILE_FAIL("create", to);
+    path_remove(from);
+    return status;
+}
+
+rsp_status file_publish(const char *to, const char *from) {
+    /* A link never replaces, but some file systems have none. */
+    bool linked = link(from, to) == 0;
+    rsp_status status = linked ? RSP_OK : path_check_unused(to);
+    if (!linked && status == RSP_OK) return file_rename(to, from);
     path_remove(from);
     return status;
 }

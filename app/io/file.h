@@ -16,6 +16,7 @@ rsp_status path_private(char path[PATH_MAX], const char *final);
 
 /* Whether a name from an untrusted source stays inside the folder that it is joined to. */
 bool path_is_plain_name(const char *name);
+bool path_has_ending(const char *path, const char *ending);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 
@@ -32,6 +33,9 @@ bool file_set_error(const char *action, const char *path);
 /* Appends from the stream until it ends or the list holds `limit` bytes. */
 rsp_status file_read_until(FILE *stream, const char *path, int64_t limit, byte_list *bytes);
 
+/* Returns how many bytes it read: fewer only where the file ends, or -1 with errno set. */
+int64_t file_read_at(int descriptor, int64_t at, void *bytes, int64_t length);
+
 /* Every file_create is followed by a file_finish, which takes the status of the writing between them and
  * finds the stream's own errors. The file is then on the disk, or removed. */
 rsp_status file_create(const char *path, FILE **stream);
@@ -42,6 +46,9 @@ rsp_status file_copy(const char *to, const char *from);
 
 /* Moves a file or a folder in one step, or removes it if that fails. */
 rsp_status file_rename(const char *to, const char *from);
+
+/* The same for a file that must replace none. */
+rsp_status file_publish(const char *to, const char *from);
 
 /* Makes the missing parents too. A folder that exists is no error. */
 rsp_status folder_make(const char *path);

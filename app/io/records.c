@@ -2,25 +2,9 @@
 #include "io/message.h"
 #include "io/reader.h"
 
-static rsp_status check_id(const reader *in, const char *what, int64_t id, const char *question) {
-    if (id >= 0 && id < in->how.vocabulary && id <= INT32_MAX) return RSP_OK;
-    return RSP_FAIL(RSP_INVALID, "%s %" PRId64 " is outside this model's vocabulary (%" PRId64 "); %s", what,
-                    id, in->how.vocabulary, question);
-}
-
-rsp_status read_text(reader *in, byte_span text) {
-    token_list *ids = &in->data->ids;
-    int64_t start = ids->count;
-    if (!in->encoder) RSP_TRY(tokenizer_load(in->how.model_folder, &in->encoder));
-    RSP_TRY(tokenizer_encode(in->encoder, text, ids));
-    for (int64_t i = start; i < ids->count; i++)
-        RSP_TRY(check_id(in, "token id", ids->items[i], "does the tokenizer belong to another model?"));
-    return RSP_OK;
-}
-
 rsp_status read_ids(reader *in, json_object *record, const char *field, token_list *list) {
     json_object *values = json_get(record, field);
-    bool labels = list == &in->data->labels;
+    bool labels = list == &in->labels;
     if (json_length(values) < 0)
         return RSP_FAIL(RSP_INVALID, "%s is %.40s; it must be a list of integers", field, json_show(values));
     for (int64_t i = 0; i < json_length(values); i++) {
@@ -29,9 +13,9 @@ rsp_status read_ids(reader *in, json_object *record, const char *field, token_li
             return RSP_FAIL(RSP_INVALID, "%s[%" PRId64 "] is %.40s; it must be an integer", field, i,
                             json_show(json_at(values, i)));
         if (!labels || id != NO_LABEL)
-            RSP_TRY(check_id(in, labels ? "label" : "token id", id,
+            RSP_TRY(check_id(in->how.vocabulary, labels ? "label" : "token id", id,
                              labels && id < 0 ? "a token without a target has the label -100"
-                                              : "was the file tokenized for another model?"));
+                                              : OTHER_MODEL_QUESTION));
         RSP_TRY(RSP_PUSH(*list, (int32_t)id));
     }
     return RSP_OK;
@@ -47,11 +31,11 @@ rsp_status check_unpadded(json_object *record) {
 }
 
 static rsp_status read_ids_record(reader *in, json_object *record) {
-    RSP_TRY(read_ids(in, record, "input_ids", &in->data->ids));
+    RSP_TRY(read_ids(in, record, "input_ids", &in->ids));
     RSP_TRY(check_unpadded(record));
     if (!json_get(record, "labels")) return RSP_OK;
     in->open.has_labels = true;
-    RSP_TRY(read_ids(in, record, "labels", &in->data->labels));
+    RSP_TRY(read_ids(in, record, "labels", &in->labels));
     int64_t ids = json_length(json_get(record, "input_ids")),
             labels = json_length(json_get(record, "labels"));
     if (ids == labels) return RSP_OK;
@@ -79,7 +63,7 @@ static const struct {
     {"prompt_ids", read_rollout},
 };
 
-rsp_status read_record(reader *in, json_object *record) {
+static rsp_status read_record(reader *in, json_object *record) {
     if (in->how.rollouts_first && json_get(record, "response_ids")) return read_rollout(in, record);
     for (int64_t i = 0; i < RSP_COUNT(RECORD_KINDS); i++) {
         if (!json_get(record, RECORD_KINDS[i].field)) continue;
@@ -95,3 +79,11 @@ rsp_status read_record(reader *in, json_object *record) {
                     "\"response_ids\", but this is %.80s",
                     json_show(record));
 }
+
+static rsp_status visit_record(void *context, json_object *record, int64_t line) {
+    start_document(context, line);
+    RSP_TRY(read_record(context, record));
+    return end_document(context);
+}
+
+rsp_status read_records_file(reader *in) { return json_read_records(in->file, visit_record, in); }

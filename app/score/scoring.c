@@ -43,7 +43,7 @@ static rsp_status take_piece(rank_state *r, const piece *p, const float *logprob
         if (r->data->labels.items[at] != NO_LABEL)
             perplexity_add(&r->perplexity, at - p->tokens.start, logprobs[i]);
     }
-    return print_up_to(r, index + (p->tokens.end == p->record->start + p->record->length));
+    return print_up_to(r, index + (p->tokens.end == p->record->place + p->record->length));
 }
 
 static rsp_status take_row(rank_state *r, const row *whole) {

@@ -1,7 +1,7 @@
 #include "train/rows.h"
 
 static rsp_status add_piece(row_source *s, const document *record, rsp_range tokens) {
-    bool goes_on = s->packing.for_scoring && tokens.end < record->start + record->length;
+    bool goes_on = s->packing.for_scoring && tokens.end < record->place + record->length;
     rsp_range targets = {rsp_min(tokens.start + rsp_max(record->prompt, 1), tokens.end),
                          tokens.end + goes_on};
     bool shares = !s->packing.copy_prompts && record->prompt <= rsp_length(tokens);
@@ -23,7 +23,7 @@ static rsp_status add_document(row_source *s, const document *record) {
     }
     for (int64_t done = 0; done < kept; done += seq_len)
         RSP_TRY(add_piece(s, record,
-                          (rsp_range){record->start + done, record->start + rsp_min(done + seq_len, kept)}));
+                          (rsp_range){record->place + done, record->place + rsp_min(done + seq_len, kept)}));
     s->tokens += kept;
     s->longest_piece = rsp_max(s->longest_piece, rsp_min(kept, seq_len));
     return RSP_OK;

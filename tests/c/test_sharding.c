@@ -11,7 +11,7 @@ static void expect_shard(int64_t cut, rsp_layout_kind layout, int rank, const in
                          const int64_t positions[4]) {
     int32_t ids[] = {10, 11, 12, 13, 14, 15, 16, 17};
     dataset data = {.ids = {ids, 8, 8}, .labels = {ids, 8, 8}};
-    data.documents.items = (document[]){{0, cut, .eldest = 0}, {cut, 8 - cut, .eldest = 1}};
+    data.documents.items = (document[]){{cut, 0, .eldest = 0}, {8 - cut, cut, .eldest = 1}};
     data.documents.count = 2;
     row_source rows;
     assert_ok(rows_init(&rows, &data, (packing){.seq_len = 8, .in_order = true}));

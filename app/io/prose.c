@@ -1,0 +1,52 @@
+/* Text becomes ids. A file of it is one document, and a long one is encoded part by part. */
+#include "io/message.h"
+#include "io/reader.h"
+#include "io/text.h"
+
+enum { PART_BYTES = 2 << 20 };
+
+/* Sets how many bytes it used, which may be none unless they hold the text's end. */
+static rsp_status read_part(reader *in, byte_span text, unsigned holds, int64_t *used) {
+    if (!in->encoder) RSP_TRY(tokenizer_load(in->how.model_folder, &in->encoder));
+    *used = text.length;
+    RSP_TRY(holds & TEXT_END ? tokenizer_encode_part(in->encoder, text, holds, &in->ids)
+                             : tokenizer_encode_to_cut(in->encoder, text, holds, &in->ids, used));
+    for (int64_t i = 0; i < in->ids.count; i++)
+        RSP_TRY(check_id(in->how.vocabulary, "token id", in->ids.items[i],
+                         "does the tokenizer belong to another model?"));
+    return store_ids(in);
+}
+
+rsp_status read_text(reader *in, byte_span text) {
+    return read_part(in, text, TEXT_START | TEXT_END, &(int64_t){0});
+}
+
+static rsp_status read_parts(reader *in, text_stream *stream, byte_list *text) {
+    RSP_TRY(text_read(stream, PART_BYTES, text));
+    if (span_starts_with(span_of(text), (byte_span)SPAN_LITERAL("{\"")))
+        message_print(
+            "warning: %s looks like JSON, but is read as one text; name it .jsonl if it holds records",
+            in->file);
+    for (unsigned holds = TEXT_START;;) {
+        int64_t used;
+        if (text_has_ended(stream)) holds |= TEXT_END;
+        rsp_status status = read_part(in, span_of(text), holds, &used);
+        if (status != RSP_OK) return RSP_FAIL(status, "%s: %s", in->file, rsp_last_error());
+        if (holds & TEXT_END) return RSP_OK;
+        if (used > 0) holds = 0;
+        bytes_drop(text, used);
+        /* Where no cut is found the text doubles, so that the search for one takes linear time. */
+        RSP_TRY(text_read(stream, rsp_max(PART_BYTES, 2 * text->count), text));
+    }
+}
+
+rsp_status read_text_file(reader *in) {
+    text_stream *stream;
+    byte_list text = {0};
+    start_document(in, 0);
+    rsp_status status = text_open(in->file, &stream);
+    if (status == RSP_OK) status = read_parts(in, stream, &text);
+    free(text.items);
+    RSP_TRY(text_close(stream, status));
+    return end_document(in);
+}

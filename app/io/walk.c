@@ -1,0 +1,138 @@
+/* A path is walked to files, and a file's ending says how it splits into documents. */
+#include <dirent.h>
+#include <strings.h>
+#include <sys/stat.h>
+
+#include "io/file.h"
+#include "io/megatron.h"
+#include "io/reader.h"
+
+/* Files */
+
+/* A file that is no text is often the half of a pair. */
+static rsp_status read_lone_bin_file(reader *in) {
+    rsp_status status = read_text_file(in);
+    if (status != RSP_INVALID) return status;
+    return RSP_FAIL(status, "%s; if it holds Megatron's ids, put its .idx beside it", rsp_last_error());
+}
+
+/* The first row whose ending a file has, in any case, decides. The last fits all. */
+static const struct file_kind {
+    const char *ending;
+    rsp_status (*read)(reader *in);
+} FILE_KINDS[] = {
+    {".jsonl", read_records_file}, {".ndjson", read_records_file}, {".json", read_records_file},
+    {".bin", read_lone_bin_file},  {"", read_text_file},
+};
+
+/* These may follow. Whether a file is compressed goes by its content alone. */
+static const char *const COMPRESSED_ENDINGS[] = {".gz", ".zst", ".zstd"};
+
+static bool has_ending(const char *path, size_t length, const char *ending) {
+    return length >= strlen(ending) &&
+           strncasecmp(path + length - strlen(ending), ending, strlen(ending)) == 0;
+}
+
+static const struct file_kind *kind_of(const char *path) {
+    size_t length = strlen(path);
+    for (int64_t i = 0; i < RSP_COUNT(COMPRESSED_ENDINGS); i++)
+        if (has_ending(path, length, COMPRESSED_ENDINGS[i])) length -= strlen(COMPRESSED_ENDINGS[i]);
+    const struct file_kind *kind = FILE_KINDS;
+    while (!has_ending(path, length, kind->ending)) kind++;
+    return kind;
+}
+
+static rsp_status start_file(reader *in, const char *path) {
+    RSP_TRY(RSP_PUSH(in->data->files, NULL));
+    char **file = &in->data->files.items[in->data->files.count - 1];
+    RSP_TRY(string_copy(file, path));
+    in->file = *file;
+    return RSP_OK;
+}
+
+/* Whether `path` is a half of a Megatron pair, or else names nothing and is the prefix of one. */
+static bool names_pair(const char *path, megatron_pair *pair) {
+    bool is_half = path_has_ending(path, ".bin") || path_has_ending(path, ".idx");
+    if ((!is_half && path_exists(path)) || megatron_name(path, pair) != RSP_OK) return false;
+    int halves = path_exists(pair->ids) + path_exists(pair->index);
+    return halves >= (is_half ? 2 : 1);
+}
+
+static rsp_status read_file(reader *in, const char *path) {
+    megatron_pair pair;
+    bool paired = names_pair(path, &pair);
+    RSP_TRY(start_file(in, paired ? pair.ids : path));
+    return paired ? read_megatron_file(in, pair.index) : kind_of(path)->read(in);
+}
+
+/* Where both halves are listed, a pair is read at its .bin. */
+static bool is_index(const char *path, megatron_pair *pair) {
+    return path_has_ending(path, ".idx") && names_pair(path, pair);
+}
+
+/* Folders */
+
+static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
+
+/* By bytes and not by locale, so that every machine reads the same order. */
+static int compare_entries(const struct dirent **a, const struct dirent **b) {
+    return strcmp((*a)->d_name, (*b)->d_name);
+}
+
+static rsp_status read_listed_file(reader *in, const char *path) {
+    return is_index(path, &(megatron_pair){0}) ? RSP_OK : read_file(in, path);
+}
+
+static rsp_status read_folder(reader *in, const char *folder);
+
+static rsp_status read_entry(reader *in, const char *folder, const char *name) {
+    char path[PATH_MAX];
+    struct stat about;
+    RSP_TRY(path_join(path, folder, name));
+    if (stat(path, &about) != 0) return FILE_FAIL("open", path);
+    if (S_ISDIR(about.st_mode)) return read_folder(in, path);
+    if (S_ISREG(about.st_mode)) return read_listed_file(in, path);
+    return RSP_FAIL(RSP_INVALID, "%s is a pipe, socket or device; move it out of the data folder", path);
+}
+
+static rsp_status read_folder(reader *in, const char *folder) {
+    struct dirent **entries;
+    int count = scandir(folder, &entries, is_visible, compare_entries);
+    if (count < 0) return FILE_FAIL("list", folder);
+    rsp_status status = RSP_OK;
+    for (int i = 0; i < count; i++) {
+        if (status == RSP_OK) status = read_entry(in, folder, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    return status;
+}
+
+/* Paths */
+
+static rsp_status read_path(reader *in, const char *path) {
+    int64_t before = corpus_documents(in->data);
+    RSP_TRY(path_is_folder(path) ? read_folder(in, path) : read_file(in, path));
+    if (corpus_documents(in->data) > before) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID, "%s holds no document; give text files or JSON Lines records", path);
+}
+
+static bool is_among(const char *path, const char *const *paths, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        if (strcmp(paths[i], path) == 0) return true;
+    return false;
+}
+
+static rsp_status read_paths(reader *in, const char *const *paths, int64_t count) {
+    megatron_pair pair;
+    for (int64_t i = 0; i < count; i++)
+        if (!is_index(paths[i], &pair) || !is_among(pair.ids, paths, count)) RSP_TRY(read_path(in, paths[i]));
+    return find_advantages(in);
+}
+
+rsp_status corpus_open(const char *const *paths, int64_t count, reading how, corpus **opened) {
+    reader in;
+    rsp_status status = reader_start(&in, how);
+    if (status == RSP_OK) status = read_paths(&in, paths, count);
+    return reader_finish(&in, status, opened);
+}
