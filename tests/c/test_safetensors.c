@@ -6,7 +6,7 @@
 #include "io/model_files.h"
 #include "io/model_folder.h"
 #include "io/text.h"
-#include "support/unit.h"
+#include "support/folder.h"
 
 #define ENTRY(name, type, shape, offsets) \
     "\"" name "\":{\"dtype\":\"" type "\",\"shape\":[" shape "],\"data_offsets\":[" offsets "]}"
@@ -14,19 +14,6 @@
 static const float VALUES[] = {1, -2, 0.5F, 96};
 static const tensor_to_write A = {"a", {1, {4}}, RSP_F32, VALUES},
                              B = {"b", {2, {1, 2}}, RSP_BF16, VALUES + 2};
-
-static int enter_new_folder(void **state) {
-    static char folder[PATH_MAX];
-    const char *temporary = getenv("TMPDIR");
-    *state = folder;
-    return path_join(folder, temporary ? temporary : "/tmp", "ringspan-XXXXXX") || !mkdtemp(folder) ||
-           chdir(folder);
-}
-
-static int remove_folder(void **state) {
-    path_remove(*state);
-    return chdir("/");
-}
 
 static void write_text(const char *path, const char *text) {
     path_remove(path);
@@ -234,8 +221,6 @@ static void a_folder_that_cannot_be_finished_leaves_nothing(void **state) {
     assert_int_equal(glob("model*", 0, NULL, &found), GLOB_NOMATCH);
     globfree(&found);
 }
-
-#define IN_NEW_FOLDER(test) cmocka_unit_test_setup_teardown(test, enter_new_folder, remove_folder)
 
 int main(void) {
     const struct CMUnitTest tests[] = {

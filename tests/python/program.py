@@ -38,6 +38,12 @@ def run(
     )
 
 
+def run_limited(limit: str, *arguments: object, **env: object) -> Result:
+    """Under the shell's `ulimit`. A file that reaches its limit fails to grow, as on a full disk."""
+    script = f'trap "" XFSZ; ulimit {limit} && exec "$0" "$@"'
+    return run("-c", script, PROGRAM, *arguments, env=env, program=Path("/bin/sh"))
+
+
 def records(result: Result) -> list[dict[str, Any]]:
     """The JSON lines that a successful run printed."""
     assert result.returncode == 0, result.stderr
