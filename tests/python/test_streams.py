@@ -160,7 +160,8 @@ def test_a_long_text_has_the_ids_of_the_reference(read, model, style, kind):
     (model / "config.json").unlink()
     (model / "tokenizer.json").write_text(description)
     (record,) = records(read(text.encode(), "a.txt"))
-    assert array("i", record["input_ids"]) == array("i", Tokenizer.from_str(description).encode(text).ids)
+    (expected,) = Tokenizer.from_str(description).encode_batch_fast([text])
+    assert array("i", record["input_ids"]) == array("i", expected.ids)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,7 @@ def test_a_long_text_has_the_ids_that_it_has_as_a_record(read, model, kind, sing
 
 MEMORY = 16 << 20
 LONG_TOKEN = "<" + "x" * 12 + ">"  # keeps the text quick to encode
-RECORD = b'{"input_ids": [1, 2], "unread": "' + b"x" * 130 + b'"}'
+RECORD = b'{"input_ids": [1, 2], "unread": "' + b"x" * (60 if FULL else 400) + b'"}'
 LARGE_FILES = {  # a start, what is repeated, an end, and the ids of what is repeated
     "a.txt.gz": (b"", LONG_TOKEN.encode() * 8 + b"a ", b"", [256] * 8 + [97, 32]),
     "one-line.json.gz": (b"[", RECORD + b",", b"]", [1, 2]),
