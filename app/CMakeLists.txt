@@ -4,8 +4,7 @@ pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>
                   zlib libzstd>=1.4)
 
 add_library(ringspan_io STATIC
-  io/dataset.c
-  io/catalog.c io/corpus.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/megatron.c
+  io/catalog.c io/corpus.c io/durable.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/megatron.c
   io/megatron_write.c io/message.c io/model_files.c io/model_folder.c io/prose.c io/reader.c io/records.c
   io/rollouts.c io/safetensors.c io/spool.c io/stream.c io/system_memory.c io/text.c io/timeline.c io/walk.c
   io/hub/client.c io/hub/hub.c io/hub/settings.c
@@ -21,10 +20,12 @@ foreach(isa IN LISTS RINGSPAN_ISAS)
 endforeach()
 
 add_library(ringspan_trainer STATIC ${layers}
-  model/activations.c model/config.c model/decoder.c model/layers.c model/parameters.c model/rope.c
-  model/settings.c cli/arguments.c
-  train/attention_memory.c train/launch.c train/learner.c train/log.c train/loop.c train/memory.c
-  train/optimizer.c train/row_loss.c train/rows.c train/sharding.c train/source_model.c
+  model/activations.c model/architectures.c model/config.c model/decoder.c model/first_weights.c model/layer.c
+  model/layers.c model/parameters.c model/rope.c model/rope_change.c model/settings.c model/sharded_model.c
+  model/slices.c cli/arguments.c
+  train/attention_memory.c train/inventory.c train/checkpoint_folder.c train/launch.c train/learner.c train/log.c
+  train/loop.c train/memory.c train/optimizer.c train/outputs.c train/rounds.c train/row_content.c
+  train/row_loss.c train/row_runner.c train/rows.c train/saving.c train/sharding.c train/source_model.c train/stop.c
   score/perplexity.c score/printing.c score/scoring.c)
 target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
 if(MPI_C_FOUND)
@@ -33,6 +34,7 @@ if(MPI_C_FOUND)
 endif()
 
 add_executable(ringspan_program cli/inputs.c cli/main.c cli/options.c cli/plan.c cli/plan_picture.c
-               cli/plan_tables.c cli/score.c cli/tokenize.c cli/train.c cli/verify.c)
+               cli/plan_tables.c cli/run_folder.c cli/score.c cli/settings.c cli/tokenize.c cli/train.c
+               cli/train_data.c cli/verify.c)
 set_target_properties(ringspan_program PROPERTIES OUTPUT_NAME ringspan)
 target_link_libraries(ringspan_program PRIVATE ringspan_trainer)

@@ -9,10 +9,6 @@
 
 enum { PHRASE_BYTES = 256, HELP_COLUMN = 26 };
 
-static bool is_taken(const option *row, unsigned subcommand) {
-    return (row->taken_by | row->required_by) & subcommand;
-}
-
 /* "FILE", "constant|linear|cosine", or nothing. */
 static const char *name_value(const option *row, char phrase[PHRASE_BYTES]) {
     int length = snprintf(phrase, PHRASE_BYTES, "%s", row->value_name ? row->value_name : "");
@@ -75,13 +71,18 @@ static rsp_status set_switch(const option *row, const char *text, void *field) {
     return text ? RSP_FAIL(RSP_INVALID, "%s takes no value, but has '%s'", row->name, text) : RSP_OK;
 }
 
-static rsp_status set_value(const option *row, const char *text, void *values) {
+rsp_status option_set(const option *row, const char *text, void *values) {
     static rsp_status (*const SETTERS[])(const option *, const char *, void *) = {
         [OPTION_TEXT] = set_text,     [OPTION_INTEGER] = set_integer, [OPTION_REAL] = set_real,
         [OPTION_CHOICE] = set_choice, [OPTION_SWITCH] = set_switch,
     };
     if (!text && row->kind != OPTION_SWITCH) return RSP_FAIL(RSP_INVALID, "%s needs a value", row->name);
-    return SETTERS[row->kind](row, text, (char *)values + row->field);
+    void *field = (char *)values + row->field;
+    if (!row->is_list) return SETTERS[row->kind](row, text, field);
+    value_list *list = field;
+    if (list->count == MOST_VALUES)
+        return RSP_FAIL(RSP_INVALID, "%s takes at most %d values", row->name, MOST_VALUES);
+    return SETTERS[row->kind](row, text, &list->items[list->count++]);
 }
 
 /* Words */
@@ -92,31 +93,45 @@ static bool names(const char *word, const option *row) {
     return strncmp(word, row->name, length) == 0 && (word[length] == '\0' || word[length] == '=');
 }
 
-static bool is_given(const option *row, char *const *words) {
+bool option_is_given(const option *row, char *const *words) {
     while (*words && !names(*words, row)) words++;
     return *words;
 }
 
 static bool is_option(const char *word) { return strncmp(word, "--", 2) == 0; }
 
-rsp_status arguments_parse(const option *table, unsigned subcommand, char *const *words, void *values) {
+rsp_status arguments_take(const option *table, unsigned subcommand, char *const *words, void *values) {
     for (char *const *rest = words; *rest;) {
         const char *word = *rest++, *equals = strchr(word, '='), *text = equals ? equals + 1 : NULL;
         const option *row = table;
-        while (row->name && !(is_taken(row, subcommand) && names(word, row))) row++;
+        while (row->name && !(option_is_taken(row, subcommand) && names(word, row))) row++;
         if (!row->name)
             return RSP_FAIL(RSP_INVALID, "%s '%s'",
                             word[0] == '-' ? "unknown option" : "no option comes before", word);
-        if (is_given(row, rest)) return RSP_FAIL(RSP_INVALID, "%s is given twice", row->name);
+        if (!row->is_list && option_is_given(row, rest))
+            return RSP_FAIL(RSP_INVALID, "%s is given twice", row->name);
         if (!text && row->kind != OPTION_SWITCH && *rest && !is_option(*rest)) text = *rest++;
-        RSP_TRY(set_value(row, text, values));
-    }
-    for (const option *row = table; row->name; row++) {
-        if (!is_taken(row, subcommand) || is_given(row, words)) continue;
-        if (row->required_by & subcommand) return RSP_FAIL(RSP_INVALID, "%s is required", row->name);
-        if (row->default_value) RSP_TRY(set_value(row, row->default_value, values));
+        RSP_TRY(option_set(row, text, values));
+        while (row->is_list && *rest && !is_option(*rest)) RSP_TRY(option_set(row, *rest++, values));
     }
     return RSP_OK;
+}
+
+rsp_status arguments_complete(const option *table, unsigned subcommand, char *const *words,
+                              const bool *is_set, void *values) {
+    for (const option *row = table; row->name; row++) {
+        if (!option_is_taken(row, subcommand) || option_is_given(row, words) ||
+            (is_set && is_set[row - table]))
+            continue;
+        if (row->required_by & subcommand) return RSP_FAIL(RSP_INVALID, "%s is required", row->name);
+        if (row->default_value) RSP_TRY(option_set(row, row->default_value, values));
+    }
+    return RSP_OK;
+}
+
+rsp_status arguments_parse(const option *table, unsigned subcommand, char *const *words, void *values) {
+    RSP_TRY(arguments_take(table, subcommand, words, values));
+    return arguments_complete(table, subcommand, words, NULL, values);
 }
 
 /* Help */
@@ -130,7 +145,7 @@ void arguments_print_usage(const option *table, unsigned subcommand) {
 void arguments_print_options(const option *table, unsigned subcommand) {
     char phrase[PHRASE_BYTES];
     for (const option *row = table; row->name; row++) {
-        if (!is_taken(row, subcommand)) continue;
+        if (!option_is_taken(row, subcommand)) continue;
         int column = printf("  %s %s", row->name, name_value(row, phrase));
         if (column + 2 > HELP_COLUMN) {
             putchar('\n');

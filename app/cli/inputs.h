@@ -1,23 +1,24 @@
-/* What `train` and `score` both start from. Each process has its own. */
+/* What `train`, `score` and `verify` start from. Each process has its own. */
 #ifndef APP_CLI_INPUTS_H
 #define APP_CLI_INPUTS_H
 
 #include "cli/options.h"
-#include "train/source_model.h"
 
 typedef struct inputs {
     launch launch;
     source_model model;
-    dataset data;
-    row_source rows; /* of the first pass */
+    inventory data;
+    packing_summary packed;
 } inputs;
 
-/* `how` needs nothing of the model. */
-rsp_status inputs_read_data(inputs *in, const char *path, reading how);
+/* These three are collective: a launcher can give its ranks different flags, and their machines different
+ * files. The last takes the status of reading the data. */
+rsp_status inputs_launch(const options *given, unsigned subcommand, inputs *in);
+rsp_status inputs_open_model(const options *given, unsigned subcommand, inputs *in);
+rsp_status inputs_agree_on_data(const inputs *in, const inventory *data, rsp_status status);
 
-/* Collective, with the status of reading: a launcher can give its ranks different flags, and their machines
- * different files. */
-rsp_status inputs_agree(const options *given, const inputs *in, rsp_status status);
+/* Adds the model's part to `how`. */
+reading inputs_reading(const inputs *in, reading how);
 
 learner_settings inputs_learner(const options *given, const inputs *in);
 void inputs_describe(const inputs *in);

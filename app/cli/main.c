@@ -1,7 +1,7 @@
 /* The program: finds the subcommand, reads its options, and turns a failure into a line and an exit code. */
 #include <stdio.h>
 
-#include "cli/options.h"
+#include "cli/settings.h"
 #include "io/file.h"
 #include "io/message.h"
 
@@ -23,8 +23,8 @@ static const subcommand SUBCOMMANDS[] = {
         "Fine-tune a model on rows that are each split over ranks: threads, or those of mpirun or srun.",
         {"--model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt --out run --seq-len 8192 --steps 20 "
          "--cp 2",
-         "--model ./my-model --data chats.jsonl --out run --seq-len 32768 --steps 500 --cp 4 \\\n"
-         "      --global-batch-size 8 --lr 2e-5 --schedule cosine --warmup-steps 20",
+         "--model ./my-model --data chats.jsonl --out run --seq-len 32768 --steps 500 --dp 2 --cp 4 \\\n"
+         "      --global-batch-size 8 --lr 2e-5 --schedule cosine --warmup-steps 20 --save-every 50 --resume",
          "--model ./my-model --data scored.jsonl --out run --seq-len 8192 --steps 4 --cp 2 \\\n"
          "      --objective grpo --kl-coef 0.01 --exact"},
     },
@@ -94,10 +94,16 @@ static rsp_status run_subcommand(const subcommand *chosen, char *const *words) {
             return RSP_OK;
         }
     options given = {0};
-    rsp_status status = arguments_parse(OPTIONS, chosen->bit, words, &given);
-    if (status != RSP_OK)
-        return RSP_FAIL(status, "%s; see ringspan %s --help", rsp_last_error(), chosen->name);
-    return chosen->run(&given);
+    json_object *file = NULL;
+    rsp_status status = arguments_take(OPTIONS, chosen->bit, words, &given);
+    if (status == RSP_OK && given.config) status = json_read_file(given.config, &file);
+    if (status == RSP_OK) status = settings_read(file, given.config, chosen->bit, words, &given);
+    if (status == RSP_OK)
+        status = chosen->run(&given);
+    else
+        rsp_set_error("%s; see ringspan %s --help", rsp_last_error(), chosen->name);
+    json_object_put(file);
+    return status;
 }
 
 static rsp_status run(char *const *words) {

@@ -4,15 +4,22 @@
 
 #include "cli/arguments.h"
 #include "train/memory.h"
-#include "train/optimizer.h"
+#include "train/training.h"
 
 /* The subcommands, a bit each. */
 enum { TRAIN = 1 << 0, TOKENIZE = 1 << 1, PLAN = 1 << 2, VERIFY = 1 << 3, SCORE = 1 << 4 };
 
 /* A field whose option has no default and was not given is zero. */
 typedef struct options {
-    const char *model, *data, *out;
+    const char *model, *data, *out, *config;
     int as_megatron;
+
+    int random_init;
+    rope_change rope;
+    value_list sources, source_weights, eval_data;
+    int64_t eval_seq_len;
+    routine routine;
+    bool resume;
 
     packing packing;
     optimizer_settings optimizer;
@@ -25,7 +32,7 @@ typedef struct options {
     int64_t max_memory;
     bool dry_run;
 
-    int64_t cp, threads;
+    int64_t dp, cp, threads;
     const char *isa;
     rsp_layout_kind layout;
     rsp_plan_options plan;

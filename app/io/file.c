@@ -1,5 +1,6 @@
 #include "io/file.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <ftw.h>
 #include <inttypes.h>
@@ -177,6 +178,26 @@ rsp_status folder_make_parent(const char *path) {
     char parent[PATH_MAX];
     RSP_TRY(path_format(parent, "%.*s", length, path));
     return folder_make(parent);
+}
+
+static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
+
+/* By bytes and not by locale, so that every machine reads the same order. */
+static int compare_entries(const struct dirent **a, const struct dirent **b) {
+    return strcmp((*a)->d_name, (*b)->d_name);
+}
+
+rsp_status folder_visit(const char *folder, entry_visitor *visit, void *context) {
+    struct dirent **entries;
+    int count = scandir(folder, &entries, is_visible, compare_entries);
+    if (count < 0) return FILE_FAIL("list", folder);
+    rsp_status status = RSP_OK;
+    for (int i = 0; i < count; i++) {
+        if (status == RSP_OK) status = visit(context, folder, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    return status;
 }
 
 static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place) {

@@ -54,6 +54,10 @@ rsp_status file_publish(const char *to, const char *from);
 rsp_status folder_make(const char *path);
 rsp_status folder_make_parent(const char *path);
 
+/* Visits a folder's entries in the order of their names, without those that start with a dot. */
+typedef rsp_status entry_visitor(void *context, const char *folder, const char *name);
+rsp_status folder_visit(const char *folder, entry_visitor *visit, void *context);
+
 /* Removes a file, or a folder with all that it holds, as far as it can. */
 void path_remove(const char *path);
 

@@ -14,18 +14,17 @@ static int compare_names(const void *left, const void *right) {
     return strcmp(((const stored_tensor *)left)->name, ((const stored_tensor *)right)->name);
 }
 
-static rsp_status open_files(weights *all, const char *folder, const char *const *names, int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        char path[PATH_MAX];
-        RSP_TRY(path_join(path, folder, names[i]));
-        RSP_TRY(RSP_PUSH(all->files, (safetensors_file){0}));
-        safetensors_file *file = &all->files.items[i];
-        RSP_TRY(safetensors_open(path, file));
-        for (int64_t j = 0; j < file->tensors.count; j++)
-            RSP_TRY(RSP_PUSH(all->tensors, file->tensors.items[j]));
-    }
+static rsp_status add_file(weights *all, const char *path) {
+    RSP_TRY(RSP_PUSH(all->files, (safetensors_file){0}));
+    safetensors_file *file = &all->files.items[all->files.count - 1];
+    RSP_TRY(safetensors_open(path, file));
+    for (int64_t i = 0; i < file->tensors.count; i++) RSP_TRY(RSP_PUSH(all->tensors, file->tensors.items[i]));
+    return RSP_OK;
+}
+
+static rsp_status sort_tensors(weights *all, const char *place) {
     stored_tensor *tensors = all->tensors.items;
-    if (!tensors) return RSP_FAIL(RSP_INVALID, "the weights in %s hold no tensor", folder);
+    if (!tensors) return RSP_FAIL(RSP_INVALID, "the weights in %s hold no tensor", place);
     qsort(tensors, (size_t)all->tensors.count, sizeof *tensors, compare_names);
     for (int64_t i = 1; i < all->tensors.count; i++)
         if (compare_names(&tensors[i - 1], &tensors[i]) == 0)
@@ -34,8 +33,18 @@ static rsp_status open_files(weights *all, const char *folder, const char *const
     return RSP_OK;
 }
 
+static rsp_status open_file(weights *all, const char *path) {
+    RSP_TRY(add_file(all, path));
+    return sort_tensors(all, path);
+}
+
 static rsp_status open_shards(weights *all, const char *folder, const shard_index *index) {
-    RSP_TRY(open_files(all, folder, index->shards.items, index->shards.count));
+    for (int64_t i = 0; i < index->shards.count; i++) {
+        char path[PATH_MAX];
+        RSP_TRY(path_join(path, folder, index->shards.items[i]));
+        RSP_TRY(add_file(all, path));
+    }
+    RSP_TRY(sort_tensors(all, folder));
     json_object_object_foreach (index->shard_of_tensor, tensor, shard) {
         if (!weights_find(all, tensor))
             return RSP_FAIL(RSP_INVALID, "%s/%s lacks tensor %.200s, which the index puts there", folder,
@@ -47,7 +56,7 @@ static rsp_status open_shards(weights *all, const char *folder, const shard_inde
 static rsp_status open_folder(weights *all, const char *folder) {
     char path[PATH_MAX];
     RSP_TRY(path_join(path, folder, WEIGHTS_FILE));
-    if (path_exists(path)) return open_files(all, folder, (const char *[]){WEIGHTS_FILE}, 1);
+    if (path_exists(path)) return open_file(all, path);
     RSP_TRY(path_join(path, folder, INDEX_FILE));
     if (!path_exists(path))
         return RSP_FAIL(RSP_INVALID,
@@ -62,15 +71,20 @@ static rsp_status open_folder(weights *all, const char *folder) {
     return status;
 }
 
-rsp_status weights_open(const char *folder, weights **opened) {
+static rsp_status open_new(rsp_status (*open)(weights *, const char *), const char *path, weights **opened) {
     RSP_TRY(RSP_NEW(*opened, 1));
-    rsp_status status = open_folder(*opened, folder);
+    rsp_status status = open(*opened, path);
     if (status != RSP_OK) {
         weights_close(*opened);
         *opened = NULL;
     }
     return status;
 }
+
+rsp_status weights_open(const char *folder, weights **opened) {
+    return open_new(open_folder, folder, opened);
+}
+rsp_status weights_open_file(const char *path, weights **opened) { return open_new(open_file, path, opened); }
 
 void weights_close(weights *opened) {
     if (!opened) return;
@@ -105,18 +119,6 @@ static rsp_status set_type(json_object *config, rsp_type type) {
     return RSP_OK;
 }
 
-static rsp_status write_config(const char *folder, const char *source, rsp_type type) {
-    char to[PATH_MAX], from[PATH_MAX];
-    json_object *config;
-    RSP_TRY(path_join(to, folder, CONFIG_FILE));
-    RSP_TRY(path_join(from, source, CONFIG_FILE));
-    RSP_TRY(json_read_file(from, &config));
-    rsp_status status = set_type(config, type);
-    if (status == RSP_OK) status = json_write_file(to, config);
-    json_object_put(config);
-    return status;
-}
-
 static rsp_status copy_if_present(const char *folder, const char *source, const char *name) {
     char to[PATH_MAX], from[PATH_MAX];
     RSP_TRY(path_join(to, folder, name));
@@ -124,25 +126,13 @@ static rsp_status copy_if_present(const char *folder, const char *source, const 
     return path_exists(from) ? file_copy(to, from) : RSP_OK;
 }
 
-static rsp_status fill_folder(const char *folder, const char *source, rsp_type type,
-                              const tensor_to_write *tensors, int64_t count) {
-    RSP_TRY(folder_make(folder));
-    RSP_TRY(write_config(folder, source, type));
+rsp_status model_folder_describe(const char *folder, const char *source, json_object *config, rsp_type type) {
+    char path[PATH_MAX];
+    RSP_TRY(path_join(path, folder, CONFIG_FILE));
+    RSP_TRY(set_type(config, type));
+    RSP_TRY(json_write_file(path, config));
     RSP_TRY(copy_if_present(folder, source, GENERATION_FILE));
     for (const char *const *name = TOKENIZER_FILES; *name; name++)
         RSP_TRY(copy_if_present(folder, source, *name));
-    char path[PATH_MAX];
-    RSP_TRY(path_join(path, folder, WEIGHTS_FILE));
-    return safetensors_write(path, tensors, count);
-}
-
-rsp_status model_folder_write(const char *folder, const char *source, rsp_type type,
-                              const tensor_to_write *tensors, int64_t count) {
-    char draft[PATH_MAX];
-    RSP_TRY(path_check_unused(folder));
-    RSP_TRY(path_private(draft, folder));
-    rsp_status status = fill_folder(draft, source, type, tensors, count);
-    if (status == RSP_OK) return file_rename(folder, draft);
-    path_remove(draft);
-    return status;
+    return RSP_OK;
 }

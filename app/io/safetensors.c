@@ -14,7 +14,7 @@
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, CHUNK_ELEMENTS = 8192 };
 
 static const char *const TYPE_NAMES[] = {[RSP_F32] = "F32", [RSP_BF16] = "BF16", [RSP_F16] = "F16"};
-static const char METADATA[] = "__metadata__";
+static const char METADATA[] = "__metadata__", STEP[] = "ringspan_step";
 
 static bool count_elements(const tensor_shape *shape, int64_t *elements) {
     *elements = 1;
@@ -163,11 +163,16 @@ rsp_status safetensors_read(const stored_tensor *tensor, int64_t first, int64_t 
     return RSP_OK;
 }
 
+int64_t safetensors_step(const safetensors_file *file) {
+    const char *text = json_as_text(json_get(json_get(file->header, METADATA), STEP)).bytes;
+    return text ? strtoll(text, NULL, 10) : 0;
+}
+
 /* Writing */
 
 typedef struct placed_tensor {
-    const tensor_to_write *tensor;
-    int64_t elements, offsets[2];
+    rsp_type type;
+    int64_t offsets[2];
 } placed_tensor;
 
 /* Wide types go first, which leaves every tensor aligned for readers that map the file. */
@@ -179,7 +184,7 @@ static rsp_status place_tensors(const tensor_to_write *tensors, int64_t count, p
             if (rsp_type_bytes(tensors[i].type) != width) continue;
             if (!count_elements(&tensors[i].shape, &elements))
                 return RSP_FAIL(RSP_INVALID, "tensor %s has an impossible shape", tensors[i].name);
-            *placed++ = (placed_tensor){&tensors[i], elements, {end, end + elements * width}};
+            placed[i] = (placed_tensor){tensors[i].type, {end, end + elements * width}};
             end += elements * width;
         }
     return RSP_OK;
@@ -192,11 +197,15 @@ static rsp_status set_integers(json_object *object, const char *key, const int64
     return RSP_OK;
 }
 
-static rsp_status fill_header(json_object *header, const placed_tensor *placed, int64_t count) {
+static rsp_status fill_header(json_object *header, const tensor_to_write *tensors,
+                              const placed_tensor *placed, int64_t count, int64_t step) {
+    char digits[24];
+    snprintf(digits, sizeof digits, "%" PRId64, step);
     RSP_TRY(json_set(header, METADATA, json_object_new_object()));
     RSP_TRY(json_set(json_get(header, METADATA), "format", json_object_new_string("pt")));
+    if (step > 0) RSP_TRY(json_set(json_get(header, METADATA), STEP, json_object_new_string(digits)));
     for (int64_t i = 0; i < count; i++) {
-        const tensor_to_write *tensor = placed[i].tensor;
+        const tensor_to_write *tensor = &tensors[i];
         if (json_get(header, tensor->name))
             return RSP_FAIL(RSP_INVALID, "two tensors are named %s", tensor->name);
         RSP_TRY(json_set(header, tensor->name, json_object_new_object()));
@@ -208,38 +217,43 @@ static rsp_status fill_header(json_object *header, const placed_tensor *placed, 
     return RSP_OK;
 }
 
-static void write_header(FILE *stream, const char *text) {
-    int64_t padded = rsp_round_up((int64_t)strlen(text), LENGTH_BYTES);
-    fwrite(&padded, LENGTH_BYTES, 1, stream);
-    fprintf(stream, "%-*s", (int)padded, text);
-}
-
-static void write_values(FILE *stream, const placed_tensor *placed) {
-    const tensor_to_write *tensor = placed->tensor;
-    for (int64_t done = 0; done < placed->elements && !ferror(stream); done += CHUNK_ELEMENTS) {
-        uint16_t chunk[2 * CHUNK_ELEMENTS];
-        int64_t elements = rsp_min(CHUNK_ELEMENTS, placed->elements - done);
-        rsp_narrow(chunk, tensor->type, tensor->values + done, elements);
-        fwrite(chunk, (size_t)rsp_type_bytes(tensor->type), (size_t)elements, stream);
-    }
-}
-
-rsp_status safetensors_write(const char *path, const tensor_to_write *tensors, int64_t count) {
+rsp_status safetensors_create(const char *path, const tensor_to_write *tensors, int64_t count, int64_t step,
+                              safetensors_writer *writer) {
+    *writer = (safetensors_writer){.path = path};
     rsp_status status;
-    placed_tensor *placed;
     const char *text;
-    FILE *stream;
     json_object *header = json_object_new_object();
-    RSP_TRY_OR_DONE(RSP_NEW(placed, count));
-    RSP_TRY_OR_DONE(place_tensors(tensors, count, placed));
-    RSP_TRY_OR_DONE(fill_header(header, placed, count));
+    RSP_TRY_OR_DONE(RSP_NEW(writer->tensors, count));
+    RSP_TRY_OR_DONE(place_tensors(tensors, count, writer->tensors));
+    RSP_TRY_OR_DONE(fill_header(header, tensors, writer->tensors, count, step));
     RSP_TRY_OR_DONE(json_print(header, JSON_C_TO_STRING_PLAIN, &text));
-    RSP_TRY_OR_DONE(file_create(path, &stream));
-    write_header(stream, text);
-    for (int64_t i = 0; i < count; i++) write_values(stream, &placed[i]);
-    status = file_finish(stream, path, RSP_OK);
+    RSP_TRY_OR_DONE(file_create(path, &writer->stream));
+    int64_t padded = rsp_round_up((int64_t)strlen(text), LENGTH_BYTES);
+    fwrite(&padded, LENGTH_BYTES, 1, writer->stream);
+    fprintf(writer->stream, "%-*s", (int)padded, text);
+    writer->data_start = LENGTH_BYTES + padded;
 done:
     json_object_put(header);
-    free(placed);
     return status;
+}
+
+rsp_status safetensors_put(safetensors_writer *writer, int64_t tensor, int64_t first, int64_t count,
+                           const float *values) {
+    placed_tensor placed = writer->tensors[tensor];
+    int64_t width = rsp_type_bytes(placed.type);
+    if (fseeko(writer->stream, writer->data_start + placed.offsets[0] + first * width, SEEK_SET) != 0)
+        return FILE_FAIL("write", writer->path);
+    for (int64_t done = 0; done < count; done += CHUNK_ELEMENTS) {
+        uint16_t chunk[2 * CHUNK_ELEMENTS];
+        size_t elements = (size_t)rsp_min(CHUNK_ELEMENTS, count - done);
+        rsp_narrow(chunk, placed.type, values + done, (int64_t)elements);
+        if (fwrite(chunk, (size_t)width, elements, writer->stream) != elements)
+            return FILE_FAIL("write", writer->path);
+    }
+    return RSP_OK;
+}
+
+rsp_status safetensors_finish(safetensors_writer *writer, rsp_status status) {
+    free(writer->tensors);
+    return writer->stream ? file_finish(writer->stream, writer->path, status) : status;
 }

@@ -39,14 +39,29 @@ void safetensors_close(safetensors_file *file);
 /* Reads elements [first, first + count) as fp32. Threads may call it at once. */
 rsp_status safetensors_read(const stored_tensor *tensor, int64_t first, int64_t count, float *values);
 
+/* The training step that a file of ours notes, or 0. */
+int64_t safetensors_step(const safetensors_file *file);
+
 typedef struct tensor_to_write {
     const char *name;
     tensor_shape shape;
     rsp_type type; /* in the file */
-    const float *values;
 } tensor_to_write;
 
-/* Writes a new file; one that exists is an error. */
-rsp_status safetensors_write(const char *path, const tensor_to_write *tensors, int64_t count);
+typedef struct safetensors_writer {
+    const char *path;
+    FILE *stream;
+    struct placed_tensor *tensors;
+    int64_t data_start;
+} safetensors_writer;
+
+/* Starts a new file; one that exists is an error. A step above 0 is noted in it. Every tensor is then put, in
+ * any parts and order, and safetensors_finish follows, also after a failure. It takes the status so far, and
+ * leaves the file on the disk or removed. On a zeroed writer it does nothing. */
+rsp_status safetensors_create(const char *path, const tensor_to_write *tensors, int64_t count, int64_t step,
+                              safetensors_writer *writer);
+rsp_status safetensors_put(safetensors_writer *writer, int64_t tensor, int64_t first, int64_t count,
+                           const float *values);
+rsp_status safetensors_finish(safetensors_writer *writer, rsp_status status);
 
 #endif

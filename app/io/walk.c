@@ -1,5 +1,4 @@
 /* A path is walked to files, and a file's ending says how it splits into documents. */
-#include <dirent.h>
 #include <strings.h>
 #include <sys/stat.h>
 
@@ -72,47 +71,25 @@ static bool is_index(const char *path, megatron_pair *pair) {
 
 /* Folders */
 
-static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
-
-/* By bytes and not by locale, so that every machine reads the same order. */
-static int compare_entries(const struct dirent **a, const struct dirent **b) {
-    return strcmp((*a)->d_name, (*b)->d_name);
-}
-
 static rsp_status read_listed_file(reader *in, const char *path) {
     return is_index(path, &(megatron_pair){0}) ? RSP_OK : read_file(in, path);
 }
 
-static rsp_status read_folder(reader *in, const char *folder);
-
-static rsp_status read_entry(reader *in, const char *folder, const char *name) {
+static rsp_status read_entry(void *in, const char *folder, const char *name) {
     char path[PATH_MAX];
     struct stat about;
     RSP_TRY(path_join(path, folder, name));
     if (stat(path, &about) != 0) return FILE_FAIL("open", path);
-    if (S_ISDIR(about.st_mode)) return read_folder(in, path);
+    if (S_ISDIR(about.st_mode)) return folder_visit(path, read_entry, in);
     if (S_ISREG(about.st_mode)) return read_listed_file(in, path);
     return RSP_FAIL(RSP_INVALID, "%s is a pipe, socket or device; move it out of the data folder", path);
-}
-
-static rsp_status read_folder(reader *in, const char *folder) {
-    struct dirent **entries;
-    int count = scandir(folder, &entries, is_visible, compare_entries);
-    if (count < 0) return FILE_FAIL("list", folder);
-    rsp_status status = RSP_OK;
-    for (int i = 0; i < count; i++) {
-        if (status == RSP_OK) status = read_entry(in, folder, entries[i]->d_name);
-        free(entries[i]);
-    }
-    free(entries);
-    return status;
 }
 
 /* Paths */
 
 static rsp_status read_path(reader *in, const char *path) {
     int64_t before = corpus_documents(in->data);
-    RSP_TRY(path_is_folder(path) ? read_folder(in, path) : read_file(in, path));
+    RSP_TRY(path_is_folder(path) ? folder_visit(path, read_entry, in) : read_file(in, path));
     if (corpus_documents(in->data) > before) return RSP_OK;
     return RSP_FAIL(RSP_INVALID, "%s holds no document; give text files or JSON Lines records", path);
 }

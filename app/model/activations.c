@@ -9,15 +9,17 @@ typedef struct arena {
 } arena;
 
 static table take(arena *from, int64_t rows, int64_t width) {
-    table taken = {from->memory ? from->memory + from->used : NULL, rows, width};
+    table taken = {from->memory ? from->memory + from->used : NULL, rows, width, width};
     from->used += rsp_round_up(rows * width, RSP_CACHE_LINE / sizeof(float));
     return taken;
 }
 
 static int64_t lay_out(activations *a, const model_config *c, int64_t tokens, keeping keep) {
     arena all = {a->memory, 0};
-    int64_t queries = c->heads * c->head_dim, qkv = queries + 2 * c->kv_heads * c->head_dim,
+    int64_t queries = c->heads * c->head_dim, qk = queries + c->kv_heads * c->head_dim,
+            qkv = qk + c->kv_heads * c->head_dim, branch = c->norms_after ? c->hidden : 0,
             tile = rsp_min(tokens, MLP_TILE_TOKENS);
+    bool norms_qk = c->qk_norm != QK_NORM_NONE;
     kept layer = {0};
     for (int64_t i = 0; i <= c->layers; i++) {
         bool has_own = i == 0 || keep != KEEP_NOTHING;
@@ -28,12 +30,15 @@ static int64_t lay_out(activations *a, const model_config *c, int64_t tokens, ke
         }
         if (i < (keep == KEEP_ALL ? c->layers : 1)) {
             layer.qkv = take(&all, tokens, qkv);
-            layer.middle = take(&all, tokens, c->hidden);
-            layer.gate_up = take(&all, keep == KEEP_ALL ? tokens : tile, 2 * c->intermediate);
+            layer.qk = norms_qk ? take(&all, tokens, qk) : layer.qkv;
+            if (i == 0 || !c->side_by_side) layer.middle = take(&all, tokens, c->hidden);
+            layer.up = take(&all, keep == KEEP_ALL ? tokens : tile, config_up_width(c));
+            layer.attention_branch = take(&all, tokens, branch);
+            layer.mlp_branch = take(&all, tokens, branch);
         }
         if (a->layers) a->layers[i] = layer;
     }
-    a->angles = take(&all, tokens, c->head_dim);
+    a->angles = take(&all, tokens, 2 * c->rope.count);
     a->normed = take(&all, tokens, c->hidden);
     a->inner = take(&all, tile, c->intermediate);
     if (keep == KEEP_NOTHING) return all.used;
@@ -41,6 +46,7 @@ static int64_t lay_out(activations *a, const model_config *c, int64_t tokens, ke
     a->d_normed = take(&all, tokens, c->hidden);
     a->d_attended = take(&all, tokens, queries);
     a->d_qkv = take(&all, tokens, qkv);
+    a->d_qk = norms_qk ? take(&all, tokens, qk) : a->d_qkv;
     return all.used;
 }
 

@@ -10,10 +10,12 @@ enum { MLP_TILE_TOKENS = 1536 };
 typedef enum keeping { KEEP_ALL, KEEP_FOR_RECOMPUTING, KEEP_NOTHING /* there is no backward */ } keeping;
 
 /* What a layer keeps for backward. With recomputation only the first three are its own, so that attention is
- * never computed twice: all layers share `qkv` and `middle`, and one tile of `gate_up`. */
+ * never computed twice: all layers share the rest, and `up` is one tile. */
 typedef struct kept {
     table input, attended, lse;
-    table qkv, middle, gate_up; /* `middle` is the stream between attention and the MLP */
+    table qkv, qk;    /* as projected, and as attention reads them: the same table unless they have a norm */
+    table middle, up; /* `middle` is the stream between attention and the MLP */
+    table attention_branch, mlp_branch; /* before their norms, where those come after */
 } kept;
 
 typedef struct activations {
@@ -21,7 +23,7 @@ typedef struct activations {
     kept *layers;   /* and one more, whose input is the last layer's output */
     table angles;   /* RoPE's, for all layers */
     table d_stream; /* the gradient of the residual stream */
-    table normed, d_normed, d_attended, d_qkv;
+    table normed, d_normed, d_attended, d_qkv, d_qk;
     table inner; /* a tile */
     float *memory;
 } activations;

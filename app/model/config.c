@@ -1,192 +1,230 @@
 #include "model/config.h"
 
+#include "base/integer.h"
 #include "io/file.h"
 #include "io/message.h"
 #include "io/model_files.h"
+#include "model/architectures.h"
 #include "model/settings.h"
 
-enum { MOST_LAYERS = 1 << 12, MOST_WIDTH = 1 << 24 };
-
-typedef struct architecture {
-    const char *model_type, *class_name;
-    model_config defaults; /* transformers' */
-} architecture;
-
-static const architecture ARCHITECTURES[] = {
-    {"llama",
-     "LlamaForCausalLM",
-     {.layers = 32,
-      .hidden = 4096,
-      .intermediate = 11008,
-      .vocabulary = 32000,
-      .heads = 32,
-      .max_positions = 2048,
-      .norm_epsilon = 1e-6}},
-};
-
-/* Settings that are read, here or in rope.c. */
-static const char *const READ[] = {"model_type",
-                                   "architectures",
-                                   "num_hidden_layers",
-                                   "hidden_size",
-                                   "intermediate_size",
-                                   "vocab_size",
-                                   "num_attention_heads",
-                                   "num_key_value_heads",
-                                   "head_dim",
-                                   "max_position_embeddings",
-                                   "pad_token_id",
-                                   "rms_norm_eps",
-                                   "tie_word_embeddings",
-                                   "attention_bias",
-                                   "mlp_bias",
-                                   "rope_theta",
-                                   "rope_scaling",
-                                   "rope_parameters",
-                                   "original_max_position_embeddings",
-                                   "use_sliding_window",
-                                   NULL};
-
-/* Settings that change nothing in training. */
-static const char *const HARMLESS[] = {"_name_or_path",
-                                       "_attn_implementation_autoset",
-                                       "bos_token_id",
-                                       "eos_token_id",
-                                       "dtype",
-                                       "torch_dtype",
-                                       "initializer_range",
-                                       "is_llama_config",
-                                       "pretraining_tp",
-                                       "transformers_version",
-                                       "transformers.js_config",
-                                       "use_cache",
-                                       NULL};
-
-/* Settings that must be absent, null, or have the one value that the decoder computes. */
-static const struct {
-    const char *name, *value;
-} FIXED[] = {
-    {"hidden_act", "\"silu\""},
-    {"attention_dropout", "0"},
-    {"partial_rotary_factor", "1"},
-    {"rope_interleaved", "false"},
-    {"is_causal", "true"},
-    {"sliding_window", "null"},
-    {"attn_logit_softcapping", "null"},
-    {"final_logit_softcapping", "null"},
-    {"quantization_config", "null"},
-    {"auto_map", "null"},
-    {"num_local_experts", "null"},
-};
+enum { MOST_WIDTH = 1 << 24, SETTING_LISTS = 4 };
 
 static rsp_status find_architecture(json_object *root, const architecture **found) {
     json_object *type = json_get(root, "model_type"), *classes = json_get(root, "architectures");
     if (!type) return RSP_FAIL(RSP_INVALID, "there is no model_type; is this a transformers model?");
-    for (*found = ARCHITECTURES; *found < ARCHITECTURES + RSP_COUNT(ARCHITECTURES); ++*found) {
+    for (*found = ARCHITECTURES; (*found)->model_type; ++*found) {
         if (!json_is_text(type, (*found)->model_type)) continue;
         if (!json_at(classes, 0) || json_is_text(json_at(classes, 0), (*found)->class_name)) return RSP_OK;
         return RSP_FAIL(RSP_UNSUPPORTED, "the architecture %.80s is not supported; of this type, only %s is",
                         json_show(json_at(classes, 0)), (*found)->class_name);
     }
+    rsp_set_error("the architecture (model_type) %.80s is not supported; these are:", json_show(type));
+    for (const architecture *row = ARCHITECTURES; row->model_type; row++)
+        rsp_set_error("%s %s", rsp_last_error(), row->model_type);
+    return RSP_UNSUPPORTED;
+}
+
+/* An architecture's own lists, and then the common one. Each has at least its last row. */
+static const setting_row *setting_list(const architecture *a, int list) {
+    static const setting_row NONE = {0};
+    return list == SETTING_LISTS - 1 ? COMMON_SETTINGS : a->settings[list] ? a->settings[list] : &NONE;
+}
+
+/* One setting */
+
+static rsp_status check_fixed(json_object *value, const setting_row *row) {
+    if (!value || strcmp(json_show(value), row->value) == 0) return RSP_OK;
+    return RSP_FAIL(RSP_UNSUPPORTED, "the setting %s is %.80s, but only %s is supported", row->name,
+                    json_show(value), row->value);
+}
+
+static rsp_status read_activation(json_object *value, const char *name, activation *kind) {
+    static const char *const WITH_TANH[] = {"gelu_new", "gelu_fast", "gelu_pytorch_tanh", NULL};
+    if (!value) return RSP_OK;
+    *kind = json_is_text(value, "gelu") ? GELU : GELU_TANH;
+    if (*kind == GELU || (json_as_text(value).bytes && is_among(json_as_text(value).bytes, WITH_TANH)))
+        return RSP_OK;
     return RSP_FAIL(RSP_UNSUPPORTED,
-                    "the architecture (model_type) %.80s is not supported; only \"llama\" is",
-                    json_show(type));
+                    "the setting %s is %.80s; gelu, gelu_new, gelu_fast and gelu_pytorch_tanh are supported",
+                    name, json_show(value));
 }
 
-static rsp_status check_fixed(json_object *root, const char *name, bool *is_fixed) {
-    json_object *value = json_get(root, name);
-    for (int64_t i = 0; i < RSP_COUNT(FIXED); i++) {
-        if (strcmp(name, FIXED[i].name) != 0) continue;
-        *is_fixed = true;
-        char *end;
-        double number, wanted = strtod(FIXED[i].value, &end);
-        if (!value || strcmp(json_show(value), FIXED[i].value) == 0 ||
-            (!*end && json_as_real(value, &number) && number == wanted))
-            return RSP_OK;
-        return RSP_FAIL(RSP_UNSUPPORTED, "the setting %s is %.80s, but only %s is supported", name,
-                        json_show(value), FIXED[i].value);
+static rsp_status read_setting(json_object *root, const setting_row *row, model_config *c) {
+    void *field = (char *)c + row->field;
+    json_object *value = NULL;
+    bool is_null = json_object_object_get_ex(root, row->name, &value) && !value;
+    bool is_length = field == &c->max_positions || field == &c->window;
+    int64_t most = is_length ? INT64_MAX : field == &c->layers ? MOST_LAYERS : MOST_WIDTH;
+    if (is_null && row->kind == SETTING_OPTIONAL_SIZE) *(int64_t *)field = 0;
+    if (field == &c->window && !c->uses_window) return RSP_OK;
+    switch (row->kind) {
+    case SETTING_SIZE:
+    case SETTING_OPTIONAL_SIZE: return setting_integer(root, row->name, 1, most, field);
+    case SETTING_INDEX: return setting_integer(root, row->name, 0, most, field);
+    case SETTING_POSITIVE: return setting_positive(root, row->name, field);
+    case SETTING_SWITCH: return setting_switch(root, row->name, field);
+    case SETTING_ACTIVATION: return read_activation(value, row->name, field);
+    case SETTING_FIXED: return check_fixed(value, row);
+    default: return RSP_OK;
     }
-    return RSP_OK;
 }
 
-static rsp_status check_other_settings(json_object *root, const char *path, bool notes) {
-    bool windowed = true;
-    RSP_TRY(setting_switch(root, "use_sliding_window", &windowed));
-    if (!windowed) json_object_object_del(root, "sliding_window");
-    for (int noting = 0; noting <= notes; noting++) {
-        json_object_object_foreach (root, name, value) {
-            bool known = !value || is_among(name, READ) || is_among(name, HARMLESS);
-            RSP_TRY(check_fixed(root, name, &known));
-            if (noting && !known)
-                message_print("note: %s: the setting %.80s is unknown, and is not used", path, name);
-        }
-    }
-    return RSP_OK;
-}
+/* Settings that depend on others */
 
-static rsp_status read_heads(json_object *root, model_config *c) {
-    RSP_TRY(setting_integer(root, "num_attention_heads", 1, 1 << 16, &c->heads));
-    c->kv_heads = c->heads;
-    c->head_dim = c->hidden / c->heads;
-    RSP_TRY(setting_integer(root, "num_key_value_heads", 1, c->heads, &c->kv_heads));
-    RSP_TRY(setting_integer(root, "head_dim", 1, MOST_WIDTH, &c->head_dim));
+static rsp_status complete_heads(model_config *c) {
+    if (c->kv_heads == 0) c->kv_heads = c->heads;
+    if (c->head_dim == 0) c->head_dim = c->hidden / c->heads;
+    if (c->heads > 1 << 16)
+        return RSP_FAIL(RSP_UNSUPPORTED, "there are %" PRId64 " attention heads; the most is 65536",
+                        c->heads);
     if (c->heads % c->kv_heads != 0)
         return RSP_FAIL(RSP_INVALID,
                         "num_key_value_heads (%" PRId64 ") does not divide num_attention_heads (%" PRId64 ")",
                         c->kv_heads, c->heads);
-    if (c->head_dim < 2 || c->head_dim > RSP_MAX_HEAD_DIM || c->head_dim % 2 != 0)
-        return RSP_FAIL(RSP_UNSUPPORTED, "head_dim is %" PRId64 "; it must be even, and 2 to %d", c->head_dim,
+    if (c->head_dim < 1 || c->head_dim > RSP_MAX_HEAD_DIM)
+        return RSP_FAIL(RSP_UNSUPPORTED, "head_dim is %" PRId64 "; it must be 1 to %d", c->head_dim,
                         RSP_MAX_HEAD_DIM);
     return RSP_OK;
 }
 
-static rsp_status read_settings(json_object *root, model_config *c) {
-    const architecture *row;
-    RSP_TRY(find_architecture(root, &row));
-    *c = row->defaults;
-    RSP_TRY(setting_integer(root, "num_hidden_layers", 1, MOST_LAYERS, &c->layers));
-    RSP_TRY(setting_integer(root, "hidden_size", 1, MOST_WIDTH, &c->hidden));
-    RSP_TRY(setting_integer(root, "intermediate_size", 1, MOST_WIDTH, &c->intermediate));
-    RSP_TRY(setting_integer(root, "vocab_size", 1, MOST_WIDTH, &c->vocabulary));
-    RSP_TRY(setting_integer(root, "max_position_embeddings", 1, INT64_MAX, &c->max_positions));
-    RSP_TRY(setting_positive(root, "rms_norm_eps", &c->norm_epsilon));
-    RSP_TRY(setting_switch(root, "tie_word_embeddings", &c->tied_head));
-    RSP_TRY(setting_switch(root, "attention_bias", &c->attention_bias));
-    RSP_TRY(setting_switch(root, "mlp_bias", &c->mlp_bias));
-    RSP_TRY(read_heads(root, c));
-    /* A negative id counts from the end, as in PyTorch. */
+static rsp_status read_reaches(json_object *root, model_config *c) {
+    json_object *types = json_get(root, "layer_types");
+    if (!c->uses_window) c->window = 0;
+    if (c->window > 0 && !c->architecture->has_windows)
+        return RSP_FAIL(RSP_UNSUPPORTED, "the setting sliding_window is %" PRId64 ", but a %s has no window",
+                        c->window, c->architecture->class_name);
+    if (types && json_length(types) != c->layers)
+        return RSP_FAIL(RSP_INVALID,
+                        "layer_types must be a list with a type for each of the %" PRId64 " layers",
+                        c->layers);
+    for (int64_t layer = 0; layer < c->layers; layer++) {
+        json_object *type = json_at(types, layer);
+        bool windowed = c->window > 0 &&
+                        (types ? json_is_text(type, "sliding_attention") : layer >= c->first_windowed_layer);
+        if (types && !windowed && !json_is_text(type, "full_attention"))
+            return RSP_FAIL(RSP_UNSUPPORTED,
+                            "layer_types[%" PRId64 "] is %.60s; full_attention is supported, and "
+                            "sliding_attention with a sliding_window that is switched on",
+                            layer, json_show(type));
+        c->reach_of_layer[layer] = windowed ? REACH_WINDOW : REACH_ALL;
+    }
+    return RSP_OK;
+}
+
+/* A negative id counts from the end, as in PyTorch. */
+static rsp_status read_pad_token(json_object *root, model_config *c) {
+    json_object *given;
+    if (!c->architecture->has_pad_token || !json_object_object_get_ex(root, "pad_token_id", &given))
+        return RSP_OK;
     RSP_TRY(setting_integer(root, "pad_token_id", -c->vocabulary, c->vocabulary - 1, &c->pad_token));
-    c->pad_token = json_get(root, "pad_token_id") ? (c->pad_token + c->vocabulary) % c->vocabulary : -1;
-    return rope_read(root, c->head_dim, c->max_positions, &c->rope);
+    c->pad_token = given ? (c->pad_token + c->vocabulary) % c->vocabulary : -1;
+    return RSP_OK;
 }
 
-static rsp_status read_shape(json_object *root, model_config *c) {
-    if (!json_get(root, "hidden_size") || !json_get(root, "num_attention_heads"))
-        return RSP_FAIL(
-            RSP_UNSUPPORTED,
-            "there is no hidden_size or num_attention_heads; give --heads, --kv-heads and --head-dim");
-    RSP_TRY(setting_integer(root, "hidden_size", 1, MOST_WIDTH, &c->hidden));
-    return read_heads(root, c);
+static rsp_status read_settings(json_object *root, model_config *c) {
+    const architecture *a;
+    RSP_TRY(find_architecture(root, &a));
+    *c = a->defaults;
+    c->architecture = a;
+    for (int list = 0; list < SETTING_LISTS; list++)
+        for (const setting_row *row = setting_list(a, list); row->name; row++)
+            RSP_TRY(read_setting(root, row, c));
+    if (c->intermediate == 0) c->intermediate = 4 * c->hidden;
+    if (!json_as_real(json_get(root, "initializer_range"), &c->initial_deviation))
+        c->initial_deviation = 0.02;
+    RSP_TRY(complete_heads(c));
+    if (c->layer_norm && c->heads * c->head_dim != c->hidden)
+        return RSP_FAIL(RSP_INVALID, "the %" PRId64 " heads do not divide the hidden size, %" PRId64,
+                        c->heads, c->hidden);
+    RSP_TRY(read_reaches(root, c));
+    RSP_TRY(read_pad_token(root, c));
+    if (a->rope) return rope_read(root, a->rope, c->head_dim, c->max_positions, &c->rope);
+    if (c->max_positions <= MOST_WIDTH) return RSP_OK;
+    return RSP_FAIL(RSP_UNSUPPORTED, "%" PRId64 " positions are too many for an embedding", c->max_positions);
 }
 
-static rsp_status read_file(const char *folder, bool whole, bool notes, model_config *config) {
-    char path[PATH_MAX];
-    json_object *root;
-    RSP_TRY(path_join(path, folder, CONFIG_FILE));
-    RSP_TRY(json_read_file(path, &root));
-    rsp_status status = whole ? read_settings(root, config) : read_shape(root, config);
-    if (status == RSP_OK && whole) status = check_other_settings(root, path, notes);
-    json_object_put(root);
+rsp_status config_read(json_object *root, const char *path, model_config *config) {
+    rsp_status status = read_settings(root, config);
     return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s: %s", path, rsp_last_error());
 }
 
-rsp_status config_read(const char *folder, bool notes, model_config *config) {
-    return read_file(folder, true, notes, config);
+/* What is not used */
+
+static bool is_known(const architecture *a, const char *name) {
+    for (int list = 0; list < SETTING_LISTS; list++)
+        for (const setting_row *row = setting_list(a, list); row->name; row++)
+            if (strcmp(row->name, name) == 0) return true;
+    return false;
+}
+
+static void print_dropout(json_object *root, const char *path, const setting_row *row) {
+    json_object *given = json_get(root, row->name);
+    const char *value = given ? json_show(given) : row->value;
+    char *end;
+    if (strtod(value, &end) != 0 || *end)
+        message_print("warning: %s: %s is %.40s, but training applies no dropout", path, row->name, value);
+}
+
+void config_print_unused(json_object *root, const char *path, const model_config *config, bool trains) {
+    json_object_object_foreach (root, name, value) {
+        if (value && !is_known(config->architecture, name))
+            message_print("note: %s: the setting %.80s is unknown, and is not used", path, name);
+    }
+    for (int list = 0; trains && list < SETTING_LISTS; list++)
+        for (const setting_row *row = setting_list(config->architecture, list); row->name; row++)
+            if (row->kind == SETTING_DROPOUT) print_dropout(root, path, row);
+}
+
+/* Other questions */
+
+static rsp_status read_shape(json_object *root, model_config *c) {
+    RSP_TRY(setting_integer(root, "n_embd", 1, MOST_WIDTH, &c->hidden));
+    RSP_TRY(setting_integer(root, "n_head", 1, MOST_WIDTH, &c->heads));
+    RSP_TRY(setting_integer(root, "hidden_size", 1, MOST_WIDTH, &c->hidden));
+    RSP_TRY(setting_integer(root, "num_attention_heads", 1, MOST_WIDTH, &c->heads));
+    if (c->hidden == 0 || c->heads == 0)
+        return RSP_FAIL(
+            RSP_UNSUPPORTED,
+            "there is no hidden_size or num_attention_heads; give --heads, --kv-heads and --head-dim");
+    RSP_TRY(setting_integer(root, "num_key_value_heads", 1, c->heads, &c->kv_heads));
+    RSP_TRY(setting_integer(root, "head_dim", 1, MOST_WIDTH, &c->head_dim));
+    return complete_heads(c);
 }
 
 rsp_status config_read_shape(const char *folder, rsp_shape *shape) {
-    model_config config = {.heads = 1};
-    RSP_TRY(read_file(folder, false, false, &config));
+    char path[PATH_MAX];
+    json_object *root;
+    model_config config = {0};
+    RSP_TRY(path_join(path, folder, CONFIG_FILE));
+    RSP_TRY(json_read_file(path, &root));
+    rsp_status status = read_shape(root, &config);
+    json_object_put(root);
     *shape = config_shape(&config);
-    return RSP_OK;
+    return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s: %s", path, rsp_last_error());
+}
+
+/* Reals go in single precision: two C libraries may differ in pow's last bit. */
+uint64_t config_hash(const model_config *c) {
+    const int64_t integers[] = {c->architecture - ARCHITECTURES,
+                                c->layers,
+                                c->hidden,
+                                c->intermediate,
+                                c->vocabulary,
+                                c->heads,
+                                c->kv_heads,
+                                c->head_dim,
+                                c->pad_token,
+                                c->tied_head,
+                                c->attention_bias,
+                                c->mlp_bias,
+                                c->side_by_side,
+                                c->activation,
+                                c->scales_by_head_dim,
+                                c->scales_by_layer,
+                                c->window,
+                                config_embeds_positions(c) ? c->max_positions : 0};
+    float reals[2 + RSP_COUNT(c->rope.per_position)] = {(float)c->norm_epsilon, (float)c->rope.amplitude};
+    for (int64_t i = 0; i < c->rope.count; i++) reals[2 + i] = (float)c->rope.per_position[i];
+    uint64_t hash = rsp_hash_bytes(rsp_hash_bytes(0, integers, sizeof integers), reals, sizeof reals);
+    return rsp_hash_bytes(hash, c->reach_of_layer, c->layers);
 }

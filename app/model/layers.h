@@ -4,16 +4,29 @@
 #define APP_MODEL_LAYERS_H
 
 #include "kernel/kernel.h"
+#include "model/config.h"
 
-/* [rows, width], dense. */
+/* [rows, width], with `stride` floats from a row to the next. */
 typedef struct table {
     float *data;
-    int64_t rows, width;
+    int64_t rows, width, stride;
 } table;
 
+#define NO_TABLE ((table){0})
+
 static inline table table_rows(table all, rsp_range rows) {
-    return (table){all.data + rows.start * all.width, rsp_length(rows), all.width};
+    return (table){all.data + rows.start * all.stride, rsp_length(rows), all.width, all.stride};
 }
+
+static inline table table_columns(table all, rsp_range columns) {
+    return (table){all.data + columns.start, all.rows, rsp_length(columns), all.stride};
+}
+
+/* RMSNorm, or with a bias LayerNorm. */
+typedef struct norm_weights {
+    const float *weight, *bias;
+    float epsilon;
+} norm_weights;
 
 typedef struct adamw_step {
     float gradient_scale, beta1, beta2, rest1, rest2; /* rest = 1 - beta, taken in double precision */
@@ -22,23 +35,24 @@ typedef struct adamw_step {
 } adamw_step;
 
 typedef struct layer_kernels {
-    void (*norm_forward)(rsp_pool *pool, table out, table x, const float *weight, float epsilon);
+    /* out = residual + norm(x), where the residual may have no data. */
+    void (*norm_forward)(rsp_pool *pool, table out, table residual, table x, norm_weights n);
     /* Adds to d_x, and leaves in d_out the terms of the weight's gradient. */
-    void (*norm_backward)(rsp_pool *pool, table d_x, table d_out, table x, const float *weight,
-                          float epsilon);
+    void (*norm_backward)(rsp_pool *pool, table d_x, table d_out, table x, norm_weights n);
 
-    /* out = silu(gate) up, where a row of gate_up is a gate and then an up. */
-    void (*swiglu_forward)(rsp_pool *pool, table out, table gate_up);
-    /* Replaces gate_up by its gradient, and d_out by the forward pass's `out`. */
-    void (*swiglu_backward)(rsp_pool *pool, table d_out, table gate_up);
+    /* For SWIGLU, a row of `up` is a gate and then what it scales. */
+    void (*activate_forward)(rsp_pool *pool, activation kind, table out, table up);
+    /* Replaces `up` by its gradient, and d_out by the forward pass's `out`. */
+    void (*activate_backward)(rsp_pool *pool, activation kind, table d_out, table up);
 
-    /* Turns each row's first `heads` heads by its row of angles; backward turns by direction -1. */
-    void (*rotate)(rsp_pool *pool, table qkv, int64_t heads, table angles, float direction);
+    /* Turns the start of each of a token's heads by its row of angles; backward turns by direction -1. */
+    void (*rotate)(rsp_pool *pool, rsp_tensor x, int64_t heads, table angles, float direction);
 
-    /* out = x + bias. Either may be NULL. */
-    void (*start_rows)(rsp_pool *pool, table out, const float *x, const float *bias);
+    /* out = x + bias. Either may be missing. */
+    void (*start_rows)(rsp_pool *pool, table out, table x, const float *bias);
     void (*add_column_sums)(rsp_pool *pool, float *sums, table terms);
 
+    void (*add)(rsp_pool *pool, float *to, const float *from, int64_t count);
     double (*sum_of_squares)(rsp_pool *pool, const float *values, int64_t count);
     void (*adamw)(rsp_pool *pool, float *values, const float *gradients, float *first, float *second,
                   int64_t count, const adamw_step *step);

@@ -16,7 +16,9 @@ struct job {
     table a, b, c;
     const float *vector;
     float number;
-    int64_t heads;
+    norm_weights norm;
+    activation activation;
+    int64_t heads, head_stride;
     const adamw_step *step;
     double *sums;
 };
@@ -35,50 +37,68 @@ static void run(rsp_pool *pool, int64_t count, int64_t floats_each, job j) {
     rsp_pool_run(pool, j.tasks, run_task, &j);
 }
 
-static float *row_of(table t, int64_t row) { return t.data + row * t.width; }
+static float *row_of(table t, int64_t row) { return t.data + row * t.stride; }
 
-static float inverse_rms(const float *x, int64_t width, float epsilon) {
-    return 1 / sqrtf(vec_dot(x, x, width) / (float)width + epsilon);
+/* A row as a norm sees it: (x - mean) scale. */
+typedef struct spread {
+    float mean, scale;
+} spread;
+
+INLINE vec centred(const float *x, int64_t left, float mean) {
+    return vec_sub(vec_get_or(x, left, mean), vec_splat(mean));
+}
+
+static spread spread_of(const float *x, int64_t n, norm_weights settings) {
+    vec sum = vec_splat(0), squares = vec_splat(0);
+    for (int64_t i = 0; settings.bias && i < n; i += LANES) sum = vec_add(sum, vec_get(x + i, n - i));
+    float mean = vec_total(sum) / (float)n;
+    for (int64_t i = 0; i < n; i += LANES) {
+        vec difference = centred(x + i, n - i, mean);
+        squares = vec_fma(difference, difference, squares);
+    }
+    return (spread){mean, 1 / sqrtf(vec_total(squares) / (float)n + settings.epsilon)};
 }
 
 static void norm_row(const job *j, int64_t row) {
     float *out = row_of(j->a, row);
-    const float *x = row_of(j->b, row);
+    const float *x = row_of(j->c, row);
     int64_t n = j->a.width;
-    vec scale = vec_splat(inverse_rms(x, n, j->number));
-    for (int64_t i = 0; i < n; i += LANES)
-        vec_put(out + i, n - i,
-                vec_mul(vec_mul(vec_get(x + i, n - i), scale), vec_get(j->vector + i, n - i)));
+    spread s = spread_of(x, n, j->norm);
+    for (int64_t i = 0; i < n; i += LANES) {
+        vec y = vec_mul(vec_mul(centred(x + i, n - i, s.mean), vec_splat(s.scale)),
+                        vec_get(j->norm.weight + i, n - i));
+        if (j->norm.bias) y = vec_add(y, vec_get(j->norm.bias + i, n - i));
+        vec_put(out + i, n - i, j->b.data ? vec_add(y, vec_get(row_of(j->b, row) + i, n - i)) : y);
+    }
 }
 
-static void norm_forward(rsp_pool *pool, table out, table x, const float *weight, float epsilon) {
-    run(pool, x.rows, x.width, (job){norm_row, .a = out, .b = x, .vector = weight, .number = epsilon});
+static void norm_forward(rsp_pool *pool, table out, table residual, table x, norm_weights n) {
+    run(pool, x.rows, x.width, (job){norm_row, .a = out, .b = residual, .c = x, .norm = n});
 }
 
-/* With u = x / rms and g = d_out weight:  d_x = (g - u mean(g u)) / rms. */
+/* With u = (x - mean) scale and g = d_out weight:  d_x = (g - u mean(g u)) scale, less mean(g) scale if
+ * centred. */
 static void norm_row_backward(const job *j, int64_t row) {
     float *d_x = row_of(j->a, row), *d_out = row_of(j->b, row);
-    const float *x = row_of(j->c, row), *weight = j->vector;
+    const float *x = row_of(j->c, row), *weight = j->norm.weight;
     int64_t n = j->a.width;
-    float inverse = inverse_rms(x, n, j->number);
-    vec scale = vec_splat(inverse), sum = vec_splat(0);
+    spread s = spread_of(x, n, j->norm);
+    vec scale = vec_splat(s.scale), sum = vec_splat(0);
     for (int64_t i = 0; i < n; i += LANES)
-        sum = vec_fma(vec_mul(vec_get(d_out + i, n - i), vec_get(weight + i, n - i)), vec_get(x + i, n - i),
-                      sum);
-    vec minus_mean = vec_splat(-vec_total(sum) * inverse / (float)n);
+        sum = vec_fma(vec_mul(vec_get(d_out + i, n - i), vec_get(weight + i, n - i)),
+                      centred(x + i, n - i, s.mean), sum);
+    vec minus_mean = vec_splat(-vec_total(sum) * s.scale / (float)n);
+    vec mean_g = vec_splat(j->norm.bias ? vec_dot(d_out, weight, n) / (float)n : 0);
     for (int64_t i = 0; i < n; i += LANES) {
-        vec u = vec_mul(vec_get(x + i, n - i), scale), d = vec_get(d_out + i, n - i);
-        vec_put(d_x + i, n - i,
-                vec_fma(vec_fma(u, minus_mean, vec_mul(d, vec_get(weight + i, n - i))), scale,
-                        vec_get(d_x + i, n - i)));
+        vec u = vec_mul(centred(x + i, n - i, s.mean), scale), d = vec_get(d_out + i, n - i);
+        vec g = vec_sub(vec_mul(d, vec_get(weight + i, n - i)), mean_g);
+        vec_put(d_x + i, n - i, vec_fma(vec_fma(u, minus_mean, g), scale, vec_get(d_x + i, n - i)));
         vec_put(d_out + i, n - i, vec_mul(d, u));
     }
 }
 
-static void norm_backward(rsp_pool *pool, table d_x, table d_out, table x, const float *weight,
-                          float epsilon) {
-    run(pool, x.rows, x.width,
-        (job){norm_row_backward, .a = d_x, .b = d_out, .c = x, .vector = weight, .number = epsilon});
+static void norm_backward(rsp_pool *pool, table d_x, table d_out, table x, norm_weights n) {
+    run(pool, x.rows, x.width, (job){norm_row_backward, .a = d_x, .b = d_out, .c = x, .norm = n});
 }
 
 static void swiglu_row(const job *j, int64_t row) {
@@ -89,10 +109,6 @@ static void swiglu_row(const job *j, int64_t row) {
         vec gate = vec_get(gates + i, n - i);
         vec_put(out + i, n - i, vec_mul(vec_mul(gate, vec_sigmoid(gate)), vec_get(ups + i, n - i)));
     }
-}
-
-static void swiglu_forward(rsp_pool *pool, table out, table gate_up) {
-    run(pool, out.rows, gate_up.width, (job){swiglu_row, .a = out, .b = gate_up});
 }
 
 /* silu' = sigmoid + silu (1 - sigmoid) */
@@ -109,16 +125,72 @@ static void swiglu_row_backward(const job *j, int64_t row) {
     }
 }
 
-static void swiglu_backward(rsp_pool *pool, table d_out, table gate_up) {
-    run(pool, d_out.rows, gate_up.width, (job){swiglu_row_backward, .a = d_out, .b = gate_up});
+/* A GELU is x times a share that rises from 0 to 1. */
+typedef struct share {
+    vec value, slope;
+} share;
+
+/* The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7. */
+INLINE share normal_share(vec x) {
+    vec zero = vec_splat(0), one = vec_splat(1), size = vec_if_less(x, zero, vec_sub(zero, x), x);
+    vec bell = vec_exp2(vec_mul(vec_mul(x, x), vec_splat(-LOG2_E / 2)));
+    vec t = vec_div(one, vec_fma(size, vec_splat(0.3275911F * (float)M_SQRT1_2), one));
+    vec series = vec_fma(vec_splat(1.061405429F), t, vec_splat(-1.453152027F));
+    series = vec_fma(series, t, vec_splat(1.421413741F));
+    series = vec_fma(series, t, vec_splat(-0.284496736F));
+    series = vec_fma(series, t, vec_splat(0.254829592F));
+    vec tail = vec_mul(vec_mul(series, t), vec_mul(bell, vec_splat(0.5F)));
+    return (share){vec_if_less(x, zero, tail, vec_sub(one, tail)),
+                   vec_mul(bell, vec_splat((float)(M_2_SQRTPI * M_SQRT1_2 / 2)))};
 }
 
-/* As in transformers, element i of a head pairs with element i of its second half. */
+/* (1 + tanh(u)) / 2 = sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3). */
+INLINE share tanh_share(vec x) {
+    const float linear = (float)(2 * M_2_SQRTPI * M_SQRT1_2), cubic = 0.044715F * linear;
+    vec square = vec_mul(x, x);
+    vec value = vec_sigmoid(vec_mul(x, vec_fma(square, vec_splat(cubic), vec_splat(linear))));
+    return (share){value, vec_mul(vec_mul(value, vec_sub(vec_splat(1), value)),
+                                  vec_fma(square, vec_splat(3 * cubic), vec_splat(linear)))};
+}
+
+INLINE share gelu_share(const job *j, vec x) {
+    return j->activation == GELU ? normal_share(x) : tanh_share(x);
+}
+
+static void gelu_row(const job *j, int64_t row) {
+    for (int64_t i = 0, n = j->a.width; i < n; i += LANES) {
+        vec x = vec_get(row_of(j->b, row) + i, n - i);
+        vec_put(row_of(j->a, row) + i, n - i, vec_mul(x, gelu_share(j, x).value));
+    }
+}
+
+static void gelu_row_backward(const job *j, int64_t row) {
+    float *d_out = row_of(j->a, row), *up = row_of(j->b, row);
+    for (int64_t i = 0, n = j->a.width; i < n; i += LANES) {
+        vec x = vec_get(up + i, n - i);
+        share s = gelu_share(j, x);
+        vec_put(up + i, n - i, vec_mul(vec_get(d_out + i, n - i), vec_fma(x, s.slope, s.value)));
+        vec_put(d_out + i, n - i, vec_mul(x, s.value));
+    }
+}
+
+static void activate_forward(rsp_pool *pool, activation kind, table out, table up) {
+    run(pool, up.rows, up.width,
+        (job){kind == SWIGLU ? swiglu_row : gelu_row, .a = out, .b = up, .activation = kind});
+}
+
+static void activate_backward(rsp_pool *pool, activation kind, table d_out, table up) {
+    run(pool, up.rows, up.width,
+        (job){kind == SWIGLU ? swiglu_row_backward : gelu_row_backward, .a = d_out, .b = up,
+              .activation = kind});
+}
+
+/* As in transformers, element i of the part that turns pairs with element i of its second half. */
 static void rotate_row(const job *j, int64_t row) {
     int64_t n = j->b.width / 2;
     const float *cosines = row_of(j->b, row), *sines = cosines + n;
     for (int64_t head = 0; head < j->heads; head++) {
-        float *xs = row_of(j->a, row) + head * 2 * n, *ys = xs + n;
+        float *xs = row_of(j->a, row) + head * j->head_stride, *ys = xs + n;
         for (int64_t i = 0; i < n; i += LANES) {
             vec cosine = vec_get(cosines + i, n - i),
                 sine = vec_mul(vec_get(sines + i, n - i), vec_splat(j->number));
@@ -129,9 +201,10 @@ static void rotate_row(const job *j, int64_t row) {
     }
 }
 
-static void rotate(rsp_pool *pool, table qkv, int64_t heads, table angles, float direction) {
-    run(pool, qkv.rows, qkv.width,
-        (job){rotate_row, .a = qkv, .b = angles, .heads = heads, .number = direction});
+static void rotate(rsp_pool *pool, rsp_tensor x, int64_t heads, table angles, float direction) {
+    run(pool, angles.rows, heads * angles.width,
+        (job){rotate_row, .a = {x.data, .stride = x.token_stride}, .b = angles, .heads = heads,
+              .head_stride = x.head_stride, .number = direction});
 }
 
 static void start_row(const job *j, int64_t row) {
@@ -142,9 +215,8 @@ static void start_row(const job *j, int64_t row) {
     }
 }
 
-static void start_rows(rsp_pool *pool, table out, const float *x, const float *bias) {
-    run(pool, out.rows, out.width,
-        (job){start_row, .a = out, .b = {(float *)x, out.rows, out.width}, .vector = bias});
+static void start_rows(rsp_pool *pool, table out, table x, const float *bias) {
+    run(pool, out.rows, out.width, (job){start_row, .a = out, .b = x, .vector = bias});
 }
 
 enum { STRIP_VECTORS = 8, STRIP = STRIP_VECTORS * LANES };
@@ -167,6 +239,17 @@ static void sum_strip(const job *j, int64_t strip) {
 static void add_column_sums(rsp_pool *pool, float *sums, table terms) {
     run(pool, rsp_divide_up(terms.width, STRIP), terms.rows * STRIP,
         (job){sum_strip, .a = {.data = sums}, .b = terms});
+}
+
+static void add_stretch(const job *j, int64_t stretch) {
+    float *to = j->a.data;
+    for (int64_t i = stretch * TASK_FLOATS, n = rsp_min(i + TASK_FLOATS, j->a.width); i < n; i += LANES)
+        vec_put(to + i, n - i, vec_add(vec_get(to + i, n - i), vec_get(j->vector + i, n - i)));
+}
+
+static void add(rsp_pool *pool, float *to, const float *from, int64_t count) {
+    run(pool, rsp_divide_up(count, TASK_FLOATS), TASK_FLOATS,
+        (job){add_stretch, .a = {to, 1, count}, .vector = from});
 }
 
 static void square_part(const job *j, int64_t part) {
@@ -212,6 +295,7 @@ static void adamw(rsp_pool *pool, float *values, const float *gradients, float *
 }
 
 const layer_kernels FOR_THIS_ISA(layer_kernels) = {
-    norm_forward, norm_backward,   swiglu_forward, swiglu_backward, rotate,
-    start_rows,   add_column_sums, sum_of_squares, adamw,
+    norm_forward,   norm_backward, activate_forward, activate_backward,
+    rotate,         start_rows,    add_column_sums,  add,
+    sum_of_squares, adamw,
 };

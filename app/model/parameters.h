@@ -1,47 +1,48 @@
-/* A model's parameters, as one flat buffer for each unit: the embedding, each layer, and what follows the
- * last. Model code reaches a unit only between acquire and release, and the optimizer only a rank's slice of
- * it. */
+/* Where a model's parameters lie: in one flat buffer for each unit, each tensor as its file stores it. The
+ * units are the embeddings, each layer, the final norm and, unless it is tied, the head. */
 #ifndef APP_MODEL_PARAMETERS_H
 #define APP_MODEL_PARAMETERS_H
 
-#include "io/model_folder.h"
+#include "base/block.h"
+#include "io/safetensors.h"
 #include "model/config.h"
 
-/* What a unit may hold. Matrices are [outputs, inputs], and those that read one input lie behind each other.
- */
+/* What a unit may hold. A weight's bias is the slot after it. */
 typedef enum slot {
     EMBEDDING,
+    POSITION_EMBEDDING,
     ATTENTION_NORM,
+    ATTENTION_NORM_BIAS,
     QKV,
     QKV_BIAS,
+    QUERY_NORM,
+    QUERY_NORM_BIAS,
+    KEY_NORM,
+    KEY_NORM_BIAS,
     ATTENTION_OUT,
     ATTENTION_OUT_BIAS,
     MLP_NORM,
-    GATE_UP,
-    GATE_UP_BIAS,
+    MLP_NORM_BIAS,
+    UP, /* with a gate, that comes first */
+    UP_BIAS,
     DOWN,
     DOWN_BIAS,
     FINAL_NORM,
+    FINAL_NORM_BIAS,
     HEAD,
     SLOTS,
 } slot;
 
-/* NULL for what the unit lacks. Backward adds to the gradients. */
-typedef struct unit_view {
-    const float *value[SLOTS];
-    float *gradient[SLOTS];
-} unit_view;
-
 typedef struct unit {
     int64_t count;
-    float *values, *gradients;
-    unit_view view, lent; /* `lent` is all NULL outside acquire and release */
+    rsp_range slots[SLOTS];
 } unit;
 
 typedef struct named_tensor {
-    char name[64];
+    char name[80];
     tensor_shape shape;
     rsp_type stored_type;
+    bool is_bias;
     slot slot;
     int64_t unit, offset, count;
 } named_tensor;
@@ -49,28 +50,18 @@ typedef struct named_tensor {
 typedef struct parameters {
     RSP_LIST(unit) units;
     RSP_LIST(named_tensor) tensors;
+    int64_t count;
 } parameters;
 
-static inline int64_t layer_unit(int64_t layer) { return layer + 1; }
 enum { EMBEDDING_UNIT = 0 };
+static inline int64_t layer_unit(int64_t layer) { return layer + 1; }
+static inline int64_t final_norm_unit(const model_config *c) { return layer_unit(c->layers); }
+static inline int64_t head_unit(const model_config *c) {
+    return c->tied_head ? EMBEDDING_UNIT : final_norm_unit(c) + 1;
+}
 
-/* Lists the units and tensors, and allocates no values. Free `all`, also after a failure. */
+/* Free `all`, also after a failure. */
 rsp_status parameters_describe(const model_config *config, parameters *all);
 void parameters_free(parameters *all);
-int64_t parameters_count(const parameters *all);
-
-/* Fails unless the weights are exactly the described tensors. Reads almost nothing. */
-rsp_status parameters_check(const parameters *all, const weights *stored);
-
-/* Allocates and reads the values. Gradients start as zeros. */
-rsp_status parameters_load(parameters *all, const weights *stored, bool with_gradients);
-
-const unit_view *parameters_acquire(parameters *all, int64_t index);
-void parameters_release(parameters *all, int64_t index);
-
-enum { AS_STORED = -1 };
-
-/* Lists values or gradients for writing, in a type or AS_STORED. Free `*tensors`. */
-rsp_status parameters_to_write(const parameters *all, bool gradients, int type, tensor_to_write **tensors);
 
 #endif

@@ -7,7 +7,7 @@
 
 typedef struct rope_settings {
     json_object *object;
-    double theta, factor;
+    double theta, factor, dims;
     double max_positions, trained_positions;
 } rope_settings;
 
@@ -38,8 +38,8 @@ static rsp_status scale_llama3(const rope_settings *s, rope_frequencies *rope) {
     return RSP_OK;
 }
 
-static double index_with_turns(const rope_settings *s, const rope_frequencies *rope, double turns) {
-    return (double)rope->count * log(s->trained_positions / (turns * 2 * M_PI)) / log(s->theta);
+static double index_with_turns(const rope_settings *s, double turns) {
+    return s->dims / 2 * log(s->trained_positions / (turns * 2 * M_PI)) / log(s->theta);
 }
 
 /* The same idea, with a ramp over the frequencies' indices. */
@@ -56,9 +56,9 @@ static rsp_status scale_yarn(const rope_settings *s, rope_frequencies *rope) {
                           : 1 + growth;
     RSP_TRY(setting_positive(s->object, "attention_factor", &rope->amplitude));
 
-    double start = index_with_turns(s, rope, many), end = index_with_turns(s, rope, few);
+    double start = index_with_turns(s, many), end = index_with_turns(s, few);
     start = fmax(whole_indices ? floor(start) : start, 0);
-    end = fmin(whole_indices ? ceil(end) : end, 2 * (double)rope->count - 1);
+    end = fmin(whole_indices ? ceil(end) : end, s->dims - 1);
     for (int64_t i = 0; i < rope->count; i++)
         slow_down(rope, i, s->factor, ((double)i - start) / (end == start ? 0.001 : end - start));
     return RSP_OK;
@@ -98,24 +98,46 @@ static rsp_status find_kind(json_object *object, const rope_kind **kind) {
         if (value && !is_among(key, SHARED_KEYS) && !is_among(key, (*kind)->keys))
             return RSP_FAIL(RSP_UNSUPPORTED, "RoPE of type %s has no setting %.60s", (*kind)->name, key);
     }
-    double part = 1;
-    RSP_TRY(setting_positive(object, "partial_rotary_factor", &part));
-    return part == 1 ? RSP_OK
-                     : RSP_FAIL(RSP_UNSUPPORTED,
-                                "the setting partial_rotary_factor is %g, but only 1 is supported", part);
+    return RSP_OK;
 }
 
 /* Where spellings meet, the one that transformers takes wins. */
-rsp_status rope_read(json_object *config, int64_t head_dim, int64_t max_positions, rope_frequencies *rope) {
+json_object *rope_object(json_object *config) {
     json_object *old = json_get(config, "rope_scaling");
-    bool has_old =
-        old && !(json_object_is_type(old, json_type_object) && json_object_object_length(old) == 0);
-    rope_settings s = {has_old ? old : json_get(config, "rope_parameters"), 10000, NAN, (double)max_positions,
-                       (double)max_positions};
+    bool is_empty = json_object_is_type(old, json_type_object) && json_object_object_length(old) == 0;
+    return old && !is_empty ? old : json_get(config, "rope_parameters");
+}
+
+/* Beside an architecture's own name for a setting, versions of transformers differ on the usual one. */
+static rsp_status read_spelled(json_object *config, const char *own, const char *usual, double *value) {
+    RSP_TRY(setting_positive(config, own, value));
+    RSP_TRY(setting_positive(rope_object(config), usual, value));
+    double other = *value;
+    RSP_TRY(setting_positive(config, usual, &other));
+    if (other == *value || strcmp(own, usual) == 0) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID, "%s is %g, but %s is %g; make them equal", usual, other, own, *value);
+}
+
+static rsp_status read_dims(json_object *config, const rope_spelling *spelling, int64_t head_dim,
+                            double *dims) {
+    const char *usual = "partial_rotary_factor";
+    double share = spelling->default_share;
+    RSP_TRY(read_spelled(config, spelling->share ? spelling->share : usual, usual, &share));
+    if (!spelling->share && share != 1)
+        return RSP_FAIL(RSP_UNSUPPORTED, "the setting %s is %g, but only 1 is supported", usual, share);
+    *dims = floor((double)head_dim * share);
+    if (*dims >= 1 && 2 * ceil(*dims / 2) <= (double)head_dim) return RSP_OK;
+    return RSP_FAIL(RSP_UNSUPPORTED, "head_dim is %" PRId64 ", of which RoPE would turn %g; it turns pairs",
+                    head_dim, *dims);
+}
+
+rsp_status rope_read(json_object *config, const rope_spelling *spelling, int64_t head_dim,
+                     int64_t max_positions, rope_frequencies *rope) {
+    rope_settings s = {rope_object(config), 10000, NAN, 0, (double)max_positions, (double)max_positions};
     const rope_kind *kind;
     RSP_TRY(find_kind(s.object, &kind));
-    RSP_TRY(setting_positive(config, "rope_theta", &s.theta));
-    RSP_TRY(setting_positive(s.object, "rope_theta", &s.theta));
+    RSP_TRY(read_spelled(config, spelling->theta, "rope_theta", &s.theta));
+    RSP_TRY(read_dims(config, spelling, head_dim, &s.dims));
     RSP_TRY(setting_positive(s.object, "original_max_position_embeddings", &s.trained_positions));
     RSP_TRY(setting_positive(config, "original_max_position_embeddings", &s.trained_positions));
     if (kind->scale == scale_yarn) s.factor = s.max_positions / s.trained_positions;
@@ -123,9 +145,8 @@ rsp_status rope_read(json_object *config, int64_t head_dim, int64_t max_position
     if (kind->scale && isnan(s.factor))
         return RSP_FAIL(RSP_INVALID, "RoPE of type %s needs a factor", kind->name);
 
-    *rope = (rope_frequencies){.count = head_dim / 2, .amplitude = 1};
-    for (int64_t i = 0; i < rope->count; i++)
-        rope->per_position[i] = pow(s.theta, -(double)i / (double)rope->count);
+    *rope = (rope_frequencies){.count = (int64_t)ceil(s.dims / 2), .amplitude = 1};
+    for (int64_t i = 0; i < rope->count; i++) rope->per_position[i] = pow(s.theta, -2 * (double)i / s.dims);
     return kind->scale ? kind->scale(&s, rope) : RSP_OK;
 }
 

@@ -7,14 +7,23 @@
 #include "base/pool.h"
 
 typedef struct rope_frequencies {
-    int64_t count;                             /* half a head */
+    int64_t count;                             /* half of the part of a head that turns; 0 without RoPE */
     double per_position[RSP_MAX_HEAD_DIM / 2]; /* in radians */
     double amplitude;                          /* YaRN also scales cosines and sines */
 } rope_frequencies;
 
+/* How an architecture's config names the base and the share of a head that turns, outside rope_parameters. */
+typedef struct rope_spelling {
+    const char *theta, *share; /* without a name for the share, it must be 1 */
+    double default_share;
+} rope_spelling;
+
 struct json_object;
-rsp_status rope_read(struct json_object *config, int64_t head_dim, int64_t max_positions,
-                     rope_frequencies *rope);
+rsp_status rope_read(struct json_object *config, const rope_spelling *spelling, int64_t head_dim,
+                     int64_t max_positions, rope_frequencies *rope);
+
+/* The object that holds RoPE's kind: rope_scaling or rope_parameters. NULL if there is none. */
+struct json_object *rope_object(struct json_object *config);
 
 /* Writes [tokens, 2, count]: a token's cosines, then its sines. Angles are taken in double precision,
  * because at position 131,072 a float is a hundredth of a radian coarse. */

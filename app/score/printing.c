@@ -9,21 +9,28 @@ static void print_field(FILE *stream, const char *before, const char *name, cons
 }
 
 /* Without the fields that are to be added, and without its closing brace. */
-static rsp_status print_record(FILE *stream, const document *record, char *kept, unsigned add) {
-    json_object *fields;
+static rsp_status print_record(FILE *stream, const corpus *data, int64_t index, unsigned add) {
+    document record;
+    byte_list kept = {0};
+    json_object *fields = NULL;
     const char *text;
-    RSP_TRY(json_parse(record->file, &(byte_list){.items = kept, .count = (int64_t)strlen(kept)}, &fields));
+    rsp_status status;
+    RSP_TRY(corpus_document(data, index, &record));
+    RSP_TRY_OR_DONE(corpus_record(data, &record, &kept));
+    RSP_TRY_OR_DONE(json_parse(record.file, &kept, &fields));
     for (policy p = 0; p < POLICIES; p++)
         if (add >> p & 1) json_object_object_del(fields, POLICY_FIELDS[p]);
-    rsp_status status = json_print(fields, JSON_C_TO_STRING_PLAIN, &text);
-    if (status == RSP_OK) fwrite(text, 1, strlen(text) - 1, stream);
+    RSP_TRY_OR_DONE(json_print(fields, JSON_C_TO_STRING_PLAIN, &text));
+    fwrite(text, 1, strlen(text) - 1, stream);
+done:
+    free(kept.items);
     json_object_put(fields);
     return status;
 }
 
-rsp_status print_scores(FILE *stream, const dataset *data, int64_t index, const scores *s, unsigned add) {
+rsp_status print_scores(FILE *stream, const corpus *data, int64_t index, const scores *s, unsigned add) {
     if (add) {
-        RSP_TRY(print_record(stream, &data->documents.items[index], data->records.items[index], add));
+        RSP_TRY(print_record(stream, data, index, add));
         for (policy p = 0; p < POLICIES; p++)
             if (add >> p & 1) print_field(stream, ", ", POLICY_FIELDS[p], &s->logprobs);
     } else {

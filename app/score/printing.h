@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "io/dataset.h"
+#include "io/corpus.h"
 
 typedef RSP_LIST(float) float_list;
 
@@ -12,8 +12,8 @@ typedef struct scores {
     float_list logprobs, entropy;
 } scores;
 
-/* `add` has a bit for each policy. With any, the line is the record itself, which the dataset has kept, with
+/* `add` has a bit for each policy. With any, the line is the record itself, which the corpus has kept, with
  * the log-probs in those policies' fields. */
-rsp_status print_scores(FILE *stream, const dataset *data, int64_t index, const scores *s, unsigned add);
+rsp_status print_scores(FILE *stream, const corpus *data, int64_t index, const scores *s, unsigned add);
 
 #endif

@@ -9,10 +9,11 @@
 /* Read-only, and shared by the ranks of a process. */
 typedef struct scoring {
     learner_settings learner;
-    const row_source *rows; /* in the data's order */
-    FILE *stream;           /* of rank 0 */
-    const char *path;       /* for messages */
-    unsigned add;           /* as for print_scores */
+    const inventory *data; /* of one source, in its order, a row a step */
+    int64_t rows;
+    FILE *stream;     /* of rank 0 */
+    const char *path; /* for messages */
+    unsigned add;     /* as for print_scores */
 } scoring;
 
 /* An rsp_rank_body whose context is a `scoring`. */

@@ -11,6 +11,8 @@
 #include <ringspan/mpi.h>
 #endif
 
+enum { MOST_RANKS = 1 << 20 };
+
 typedef struct launcher {
     const char *variable; /* that holds the number of ranks */
     long fewest_ranks;    /* `srun --pty bash` is one task, and no launch */
@@ -60,30 +62,48 @@ static rsp_status join(launch *l) {
 void launch_end(void) {}
 #endif
 
-static rsp_status join_launcher(launch *l, const launcher *row, long ranks, int64_t degree) {
-    RSP_TRY(join(l));
-    l->degree = l->group->degree;
-    l->leads = l->group->rank == 0;
-    rsp_status status = RSP_OK;
-    if (l->degree != ranks)
-        status = RSP_FAIL(RSP_INVALID,
-                          "the launcher started %ld ranks (%s), but MPI sees %d; use the launcher of the MPI "
-                          "that ringspan was built with",
-                          ranks, row->variable, l->degree);
-    else if (degree != 0 && degree != l->degree)
-        status = RSP_FAIL(RSP_INVALID,
-                          "--cp is %" PRId64
-                          ", but the launcher started %d ranks; make them equal, or leave --cp out",
-                          degree, l->degree);
-    return rsp_group_agree(l->group, status);
+static rsp_status check_degrees(const launch *l, int64_t cp, int ranks) {
+    if (cp == 0 ? ranks % l->dp == 0 : cp * l->dp == ranks) return RSP_OK;
+    if (cp == 0)
+        return RSP_FAIL(RSP_INVALID, "--dp is %d, which does not divide the launcher's %d ranks", l->dp,
+                        ranks);
+    if (l->dp > 1)
+        return RSP_FAIL(RSP_INVALID,
+                        "--dp %d times --cp %" PRId64 " is %" PRId64 ", but the launcher started %d ranks; "
+                        "make them equal, or leave --cp out",
+                        l->dp, cp, l->dp * cp, ranks);
+    return RSP_FAIL(RSP_INVALID,
+                    "--cp is %" PRId64
+                    ", but the launcher started %d ranks; make them equal, leave --cp out, or "
+                    "train replicas with --dp",
+                    cp, ranks);
 }
 
-rsp_status launch_start(int64_t degree, int64_t threads, launch *l) {
-    *l = (launch){.degree = (int)rsp_max(degree, 1), .leads = true};
-    l->ranks_here = l->ranks_per_node = l->degree;
+static rsp_status join_launcher(launch *l, const launcher *row, long started, int64_t cp) {
+    RSP_TRY(join(l));
+    int ranks = l->group->degree;
+    l->cp = ranks / l->dp;
+    l->leads = l->group->rank == 0;
+    return rsp_group_agree(
+        l->group,
+        ranks == started
+            ? check_degrees(l, cp, ranks)
+            : RSP_FAIL(RSP_INVALID,
+                       "the launcher started %ld ranks (%s), but MPI sees %d; use the launcher of the MPI "
+                       "that ringspan was built with",
+                       started, row->variable, ranks));
+}
+
+rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, launch *l) {
+    *l = (launch){.dp = (int)rsp_max(dp, 1), .cp = (int)rsp_max(cp, 1), .leads = true};
     long ranks = 0;
     const launcher *row = find_launcher(&ranks);
-    if (row) RSP_TRY(join_launcher(l, row, ranks, degree));
+    if (row)
+        RSP_TRY(join_launcher(l, row, ranks, cp));
+    else if ((int64_t)l->dp * l->cp > MOST_RANKS)
+        return RSP_FAIL(RSP_INVALID, "--dp times --cp is over %d", MOST_RANKS);
+    else
+        l->ranks_here = l->ranks_per_node = launch_ranks(l);
 
     /* A launcher's rank may have cores of its own, or share all of the machine's. */
     int64_t cores = rsp_available_cores(),
@@ -97,7 +117,7 @@ rsp_status launch_start(int64_t degree, int64_t threads, launch *l) {
 }
 
 rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context) {
-    return l->group ? body(l->group, context) : rsp_run_threads(l->degree, body, context);
+    return l->group ? body(l->group, context) : rsp_run_threads(launch_ranks(l), body, context);
 }
 
 void launch_free(launch *l) { rsp_group_destroy(l->group); }

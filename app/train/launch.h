@@ -6,15 +6,18 @@
 #include "comm/group.h"
 
 typedef struct launch {
-    int degree, threads; /* threads of each rank */
-    int ranks_here;      /* on this machine */
-    int ranks_per_node;  /* the most on any machine: the same on all ranks */
-    bool leads;          /* this process has rank 0 */
-    rsp_group *group;    /* under a launcher; else NULL, which rsp_group_agree takes too */
+    int dp, cp;         /* replicas, and the ranks of each */
+    int threads;        /* of each rank */
+    int ranks_here;     /* on this machine */
+    int ranks_per_node; /* the most on any machine: the same on all ranks */
+    bool leads;         /* this process has rank 0 */
+    rsp_group *group;   /* under a launcher; else NULL, which rsp_group_agree takes too */
 } launch;
 
-/* A degree or a thread count of 0 is left open. MPI is started only under a launcher. */
-rsp_status launch_start(int64_t degree, int64_t threads, launch *l);
+static inline int launch_ranks(const launch *l) { return l->dp * l->cp; }
+
+/* `cp` or a thread count of 0 is left open, and `dp` of 0 is 1. MPI is started only under a launcher. */
+rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, launch *l);
 rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context);
 void launch_free(launch *l);
 

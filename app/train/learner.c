@@ -5,118 +5,115 @@
 #include "attention/executor.h"
 #include "loss/objective.h"
 
-rsp_status learner_check(const learner_settings *settings, int degree) {
+rsp_status learner_check(const learner_settings *settings, int cp) {
     RSP_TRY(rsp_isa_choose(settings->kernels.isa, &(int){0}));
     RSP_TRY(rsp_check_objective(&settings->objective));
     sharder trial;
-    rsp_status status =
-        sharder_init(&trial, 0, degree, config_shape(settings->config), settings->splitting, 0);
-    if (status == RSP_OK) status = sharder_cut(&trial, &(dataset){0}, NULL, &(row){0}, &(shard){0});
+    rsp_status status = sharder_init(&trial, 0, cp, settings->config, settings->rows.splitting, 0);
+    if (status == RSP_OK) status = sharder_cut(&trial, &(row){0}, &(row_content){0}, &(shard){0});
     sharder_free(&trial);
     return status;
 }
 
+static rsp_status read_part(void *context, int64_t tensor, rsp_range part, float *values) {
+    const learner_settings *s = context;
+    return first_weights_read(s->weights, &s->parameters->tensors.items[tensor], part, values);
+}
+
 static rsp_status set_up(learner *l, const learner_settings *s) {
-    int rank = l->group->rank, degree = l->group->degree;
-    RSP_TRY(rsp_reserve_workspace(l->attention, s->attention_bytes));
-    RSP_TRY(parameters_describe(s->config, &l->parameters));
-    RSP_TRY(parameters_load(&l->parameters, s->weights, s->keep != KEEP_NOTHING));
-    RSP_TRY(decoder_init(&l->decoder, s->config, &l->parameters, l->attention,
-                         most_shard_tokens(s->most_row_tokens, degree), s->keep));
+    RSP_TRY(sharded_model_init(&l->model, s->parameters, l->group, l->attention->cpu,
+                               s->rows.keep != KEEP_NOTHING));
+    if (s->weights) RSP_TRY(slices_visit(&l->model.slices, l->model.values, read_part, (void *)s));
+    return runner_init(&l->runner, &s->rows, s->config, &l->model, l->attention);
+}
+
+rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *settings) {
+    int cp = group->degree / settings->replicas;
+    *l = (learner){.group = group,
+                   .replica = group->rank / cp,
+                   .replicas = settings->replicas,
+                   .objective = settings->objective};
+    RSP_TRY(rsp_group_agree(group, rsp_group_part(group, l->replica * cp, cp, &l->replica_group)));
     RSP_TRY(
-        sharder_init(&l->sharder, rank, degree, config_shape(s->config), s->splitting, s->most_row_tokens));
-    return RSP_NEW(l->room, rsp_max(LEARNER_ROOM_FLOATS, degree));
-}
-
-/* A sample of each tensor tells one checkpoint from another. */
-static uint64_t hash_weights(const parameters *all) {
-    enum { SAMPLE = 4096 };
-    uint64_t hash = 0;
-    for (int64_t i = 0; i < all->tensors.count; i++) {
-        const named_tensor *tensor = &all->tensors.items[i];
-        hash = rsp_hash_bytes(hash, all->units.items[tensor->unit].values + tensor->offset,
-                              rsp_min(tensor->count, SAMPLE) * (int64_t)sizeof(float));
-    }
-    return hash;
-}
-
-rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *settings, timeline *phases) {
-    *l = (learner){.group = group, .objective = settings->objective, .temperature = settings->temperature};
-    RSP_TRY(rsp_attention_create(group, &settings->kernels, &l->attention));
-    rsp_status status = set_up(l, settings);
-    l->decoder.phases = phases;
-    rsp_fact same_weights = {"the model's weights", RSP_HASHED,
-                             .hash = status == RSP_OK ? hash_weights(&l->parameters) : 0};
-    return rsp_agree_on(group, status, &same_weights, 1);
+        rsp_group_agree(group, rsp_attention_create(l->replica_group, &settings->kernels, &l->attention)));
+    return rsp_group_agree(group, set_up(l, settings));
 }
 
 void learner_free(learner *l) {
-    row_loss_free(&l->loss);
-    sharder_free(&l->sharder);
-    decoder_free(&l->decoder);
-    parameters_free(&l->parameters);
+    rounds_free(&l->rounds);
+    runner_free(&l->runner);
+    sharded_model_free(&l->model);
     rsp_attention_destroy(l->attention);
-    free(l->room);
+    rsp_group_destroy(l->replica_group);
 }
 
-static rsp_status sum_gradients(learner *l, double *norm) {
-    double squares = 0;
-    for (unit *u = l->parameters.units.items; u < l->parameters.units.items + l->parameters.units.count;
-         u++) {
-        rsp_range slice = learner_slice(l, u);
-        RSP_TRY(rsp_reduce_scatter(l->group, u->gradients, u->count, l->room,
-                                   rsp_max(LEARNER_ROOM_FLOATS, l->group->degree)));
-        squares += l->decoder.kernels->sum_of_squares(l->decoder.cpu->pool, u->gradients + slice.start,
-                                                      rsp_length(slice));
-    }
+static rsp_status deal(learner *l, const row_runner *runner, const row *rows, int64_t count) {
+    l->round = 0;
+    return rsp_group_agree(l->group, rounds_deal(&l->rounds, runner->decoder.config, rows, count, l->replicas,
+                                                 runner->settings.most_row_tokens));
+}
+
+static rsp_status start_round(learner *l, row_runner *runner) {
+    row joined;
+    timeline_mark(runner->decoder.watcher.phases, "plan row", l->round);
+    rsp_status status = rounds_join(&l->rounds, l->round, l->replica, &joined);
+    status = rsp_group_agree(l->group, status == RSP_OK ? runner_prepare(runner, &joined) : status);
+    if (status != RSP_OK) RSP_TRY(sharded_model_settle(&l->model));
+    return status;
+}
+
+/* A replica's ranks all have its metrics, so its first speaks for it. */
+static rsp_status sum_over_replicas(learner *l, rsp_metrics *m) {
+    double sums[] = {m->loss, m->policy, m->kl, m->entropy, m->clipped, m->abs_log_ratio};
+    if (l->replica_group->rank > 0) memset(sums, 0, sizeof sums);
+    RSP_TRY(rsp_sum_words(l->group, NULL, sums, RSP_COUNT(sums)));
+    *m = (rsp_metrics){sums[0], sums[1], sums[2], sums[3], sums[4], sums[5]};
+    return RSP_OK;
+}
+
+static rsp_status measure_gradient(learner *l, double *norm) {
+    rsp_cpu *cpu = l->model.cpu;
+    double squares =
+        layer_kernels_for(cpu)->sum_of_squares(cpu->pool, l->model.gradients, l->model.slices.count);
     RSP_TRY(rsp_sum_over_ranks(l->group, &squares));
     *norm = sqrt(squares);
     return RSP_OK;
 }
 
-static rsp_status cut_row(learner *l, const dataset *data, const int32_t *labels, const row *whole,
-                          shard *own) {
-    const model_config *config = l->decoder.config;
-    RSP_TRY(sharder_cut(&l->sharder, data, labels, whole, own));
-    own->predictions.temperature = l->temperature;
-    RSP_TRY(row_loss_prepare(&l->loss, &l->sharder, data, whole));
-    return rsp_head_reserve(&l->decoder.head, config->hidden, config->vocabulary, own->predictions.count);
-}
-
-rsp_status learner_forward(learner *l, const dataset *data, const int32_t *labels, const row *whole,
-                           shard *own) {
-    RSP_TRY(rsp_group_agree(l->group, cut_row(l, data, labels, whole, own)));
-    return decoder_forward(&l->decoder, own);
-}
-
 /* A term's weight comes from the whole step, so losses and gradients are plain sums over rows and ranks. */
-rsp_status learner_step(learner *l, const dataset *data, const row *rows, int64_t count,
-                        step_result *result) {
-    *result = (step_result){0};
+rsp_status learner_step(learner *l, const row *rows, int64_t count, step_result *result) {
+    timeline *phases = l->runner.decoder.watcher.phases;
+    timeline_mark(phases, "clear gradients", -1);
+    clear_floats(l->model.cpu, l->model.gradients, l->model.slices.count);
+    RSP_TRY(deal(l, &l->runner, rows, count));
+    *result = (step_result){.rows = count, .flops = l->rounds.work};
     rsp_objective objective = l->objective;
     for (int64_t i = 0; i < count; i++) {
         objective.step_count +=
             objective.reduction == RSP_REDUCE_TOKEN ? rows[i].targets : rows[i].piece_count;
         result->tokens += rows[i].tokens;
         result->targets += rows[i].targets;
-        result->flops += decoder_flops(l->decoder.config, rows[i].tokens, rows[i].targets, rows[i].pairs);
     }
-    timeline_mark(l->decoder.phases, "clear gradients", -1);
-    for (int64_t i = 0; i < l->parameters.units.count; i++)
-        clear_floats(l->decoder.cpu, l->parameters.units.items[i].gradients,
-                     l->parameters.units.items[i].count);
-    for (int64_t i = 0; i < count; i++) {
-        shard own;
-        timeline_mark(l->decoder.phases, "plan row", i);
-        RSP_TRY(learner_forward(l, data, data->labels.items, &rows[i], &own));
-        RSP_TRY(row_loss_learn(&l->loss, l->group, &l->decoder, &own, &objective, &result->metrics));
+    for (; l->round < l->rounds.count; l->round++) {
+        RSP_TRY(start_round(l, &l->runner));
+        RSP_TRY(runner_learn(&l->runner, &objective, &result->metrics));
     }
-    timeline_mark(l->decoder.phases, "sum gradients", -1);
-    return sum_gradients(l, &result->gradient_norm);
+    timeline_mark(phases, "sum gradients", -1);
+    RSP_TRY(sharded_model_settle(&l->model));
+    RSP_TRY(sum_over_replicas(l, &result->metrics));
+    return measure_gradient(l, &result->gradient_norm);
 }
 
-rsp_status learner_share(learner *l, bool gradients) {
-    for (unit *u = l->parameters.units.items; u < l->parameters.units.items + l->parameters.units.count; u++)
-        RSP_TRY(rsp_all_gather(l->group, gradients ? u->gradients : u->values, u->count, sizeof(float)));
+rsp_status learner_evaluate(learner *l, row_runner *runner, const row *rows, int64_t count, double *sum) {
+    double own = 0;
+    RSP_TRY(deal(l, runner, rows, count));
+    for (; l->round < l->rounds.count; l->round++) {
+        RSP_TRY(start_round(l, runner));
+        RSP_TRY(runner_predict(runner));
+        for (int64_t i = 0; i < runner->own.predictions.count; i++) own -= runner->loss.logprobs[i];
+    }
+    RSP_TRY(sharded_model_settle(&l->model));
+    RSP_TRY(rsp_sum_over_ranks(l->group, &own));
+    *sum += own;
     return RSP_OK;
 }

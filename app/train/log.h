@@ -1,29 +1,36 @@
-/* What rank 0 tells of each step: a line of metrics.jsonl, and a line of progress on standard error. */
+/* What rank 0 tells of a run: settings.json, a line of metrics.jsonl for each step, and progress on standard
+ * error. */
 #ifndef APP_TRAIN_LOG_H
 #define APP_TRAIN_LOG_H
 
-#include <limits.h>
 #include <stdio.h>
 
-#include "train/learner.h"
-
-#define METRICS_FILE "metrics.jsonl"
+#include "train/training.h"
 
 typedef struct run_log {
+    const training *run;
     char path[PATH_MAX];
     FILE *stream;
-    int64_t steps;
-    double seconds; /* of all steps so far */
-    bool has_parts; /* the loss is more than a cross-entropy */
-    bool has_kl;
+    double opened_at, printed_at;
 } run_log;
 
-rsp_status log_open(run_log *log, const char *folder, int64_t steps, const rsp_objective *objective,
-                    const dataset *data);
+typedef struct step_report {
+    int64_t step;
+    step_result result;
+    double rate, seconds;
+    double waiting; /* the ranks' mean share of the step spent waiting for each other */
+    bool is_evaluated;
+    double eval_loss;
+    int64_t eval_targets;
+} step_report;
+
+/* A run that resumes gets the metrics of its checkpoint back, and loses what was left unfinished. */
+rsp_status log_open(run_log *log, const training *run);
 void log_close(run_log *log);
 
-/* `waiting` is the ranks' mean share of the step spent waiting for each other. */
-rsp_status log_step(run_log *log, int64_t step, const step_result *result, double rate, double seconds,
-                    double waiting);
+rsp_status log_step(run_log *log, const step_report *report);
+
+/* Tells how far `task` has come, if nothing has been told for a while. */
+void log_progress(run_log *log, int64_t step, const char *task, double share);
 
 #endif

@@ -1,115 +1,179 @@
 #include "train/loop.h"
 
-#include <float.h>
 #include <math.h>
 
 #include "base/clock.h"
-#include "io/file.h"
-#include "io/message.h"
-#include "io/system_memory.h"
 #include "train/log.h"
+#include "train/outputs.h"
+#include "train/stop.h"
 
 typedef struct rank_state {
     const training *run;
     rsp_group *group;
     bool leads; /* only rank 0 writes */
-    learner learner;
-    optimizer optimizer;
-    row_source rows;
+    training_state state;
+    int64_t saved_step;
+    bool stops;
+    packer rows, eval_rows;
+    row_runner evaluator;
     run_log log;
     timeline phases;
 } rank_state;
 
-static rsp_status write_gradients(const parameters *all, const char *path) {
-    tensor_to_write *tensors;
-    RSP_TRY(folder_make_parent(path));
-    RSP_TRY(parameters_to_write(all, true, RSP_F32, &tensors));
-    rsp_status status = safetensors_write(path, tensors, all->tensors.count);
-    free(tensors);
-    return status;
+/* Within a step. It changes nothing before its update, so it can be given up at any layer. */
+
+static rsp_status heed_stop(rank_state *r) {
+    RSP_TRY(stop_is_asked(r->group, &r->stops));
+    return r->stops ? RSP_FAIL(RSP_SYSTEM, "asked to stop") : RSP_OK;
 }
 
-/* The last update is not followed by a loss that would show an overflow. Where only 16 bits are too few for a
- * weight, the training is worth more than the type. */
-static rsp_status check_range(const parameters *all, tensor_to_write *tensors) {
-    bool overflows = false;
-    for (int64_t i = 0; i < all->tensors.count; i++) {
-        float largest = tensors[i].type == RSP_F16 ? 65504 : tensors[i].type == RSP_BF16 ? 3.38e38F : FLT_MAX;
-        for (const float *value = tensors[i].values; value < tensors[i].values + all->tensors.items[i].count;
-             value++) {
-            if (fabsf(*value) <= largest) continue;
-            if (!isfinite(*value))
-                return RSP_FAIL(
-                    RSP_SYSTEM,
-                    "%s is not finite after the last step, so no model is written (try a lower --lr)",
-                    tensors[i].name);
-            overflows = true;
-        }
-    }
-    if (overflows)
-        message_print("warning: some weights are too large for 16 bits, so the model is saved in fp32");
-    for (int64_t i = 0; overflows && i < all->tensors.count; i++) tensors[i].type = RSP_F32;
+/* Backward takes about twice as long as forward. */
+static rsp_status watch_training(void *context, int64_t layer, bool backward) {
+    rank_state *r = context;
+    const learner *l = &r->state.learner;
+    int64_t layers = r->run->learner.config->layers;
+    double in_round = (double)(backward ? 3 * layers - 2 * layer - 1 : layer) / (double)(3 * layers);
+    char task[128];
+    snprintf(task, sizeof task, "round %" PRId64 "/%" PRId64 ", %s layer %" PRId64 "/%" PRId64, l->round + 1,
+             l->rounds.count, backward ? "backward" : "forward", layer + 1, layers);
+    if (r->leads)
+        log_progress(&r->log, r->state.step + 1, task,
+                     ((double)l->round + in_round) / (double)l->rounds.count);
+    return heed_stop(r);
+}
+
+static rsp_status watch_evaluation(void *context, int64_t layer, bool backward) {
+    (void)backward;
+    rank_state *r = context;
+    const learner *l = &r->state.learner;
+    double in_round = (double)layer / (double)r->run->learner.config->layers, open = 0;
+    for (int64_t i = 0; i < r->eval_rows.pieces.count; i++)
+        open += (double)rsp_length(r->eval_rows.pieces.items[i].tokens);
+    double done = (double)r->eval_rows.positions->tokens -
+                  open * (1 - ((double)l->round + in_round) / (double)l->rounds.count);
+    if (r->leads)
+        log_progress(&r->log, r->state.step, "evaluating", done / (double)r->run->eval_data->tokens);
+    return heed_stop(r);
+}
+
+/* A step */
+
+static rsp_status check_finite(const training *run, int64_t step, const step_result *result) {
+    if (isfinite(result->metrics.loss) && isfinite(result->gradient_norm)) return RSP_OK;
+    return RSP_FAIL(RSP_SYSTEM,
+                    "step %" PRId64 " has loss %g and gradient norm %g; stopped before the update (%s)", step,
+                    result->metrics.loss, result->gradient_norm,
+                    step > 1 ? "try a lower --lr"
+                    : run->learner.objective.kind == RSP_OBJECTIVE_LM
+                        ? "are the model's weights finite?"
+                        : "are the model's weights finite, and the rollouts' log-probs near its own?");
+}
+
+static size_t position_bytes(const rank_state *r) {
+    return (size_t)r->run->data->sources.count * sizeof(data_position);
+}
+
+static rsp_status learn(rank_state *r, step_report *report) {
+    const training *run = r->run;
+    training_state *state = &r->state;
+    int64_t step = state->step + 1;
+    double start = rsp_seconds();
+    r->group->seconds_waited = 0;
+    *report = (step_report){.step = step, .rate = optimizer_rate(&run->optimizer, step)};
+    RSP_TRY(rsp_group_agree(r->group, packer_next_step(&r->rows)));
+    RSP_TRY(learner_step(&state->learner, r->rows.rows.items, r->rows.rows.count, &report->result));
+    RSP_TRY(check_finite(run, step, &report->result));
+    if (step == 1 && run->gradients_path) RSP_TRY(write_gradients(run, state));
+
+    timeline_mark(&r->phases, "update", -1);
+    optimizer_update(&state->optimizer, &state->learner.model, step, report->result.gradient_norm);
+    state->step = step;
+    memcpy(state->positions, r->rows.positions, position_bytes(r));
+    double waited = r->group->seconds_waited;
+    RSP_TRY(rsp_sum_over_ranks(r->group, &waited));
+    report->seconds = rsp_seconds() - start;
+    report->waiting = waited / report->seconds / r->group->degree;
+    return timeline_flush(&r->phases);
+}
+
+static rsp_status evaluate(rank_state *r, step_report *report) {
+    packer *from = &r->eval_rows;
+    double sum = 0;
+    *from->positions = (data_position){0};
+    do {
+        RSP_TRY(rsp_group_agree(r->group, packer_next_step(from)));
+        RSP_TRY(learner_evaluate(&r->state.learner, &r->evaluator, from->rows.items, from->rows.count, &sum));
+        for (int64_t i = 0; i < from->rows.count; i++) report->eval_targets += from->rows.items[i].targets;
+    } while (!packer_ended_pass(from));
+    report->eval_loss = sum / (double)report->eval_targets;
+    report->is_evaluated = true;
     return RSP_OK;
 }
 
-static rsp_status write_model(const parameters *all, const training *run) {
-    char folder[PATH_MAX], peak[BYTES_TEXT];
-    tensor_to_write *tensors;
-    RSP_TRY(path_join(folder, run->out, MODEL_FOLDER));
-    RSP_TRY(parameters_to_write(all, false, run->save_type, &tensors));
-    rsp_status status = check_range(all, tensors);
-    if (status == RSP_OK)
-        status = model_folder_write(folder, run->source_folder, tensors[0].type, tensors, all->tensors.count);
-    if (status == RSP_OK)
-        message_print("wrote %s; this process held at most %s", folder,
-                      bytes_as_text((double)system_peak_bytes(), peak));
-    free(tensors);
-    return status;
+static bool is_due(const rank_state *r, int64_t every) { return every > 0 && r->state.step % every == 0; }
+static bool is_last(const rank_state *r) { return r->state.step == r->run->optimizer.steps; }
+
+static rsp_status save(rank_state *r) {
+    if (r->saved_step == r->state.step) return RSP_OK;
+    r->saved_step = r->state.step;
+    return write_checkpoint(r->run, &r->state);
 }
 
-static rsp_status take_step(rank_state *r, int64_t step) {
+/* A step that is done gets its line, whatever becomes of its evaluation. */
+static rsp_status take_step(rank_state *r) {
     const training *run = r->run;
-    double start = rsp_seconds();
-    r->group->seconds_waited = 0;
-    int64_t count;
-    const row *rows = rows_next_step(&r->rows, &count);
-    step_result result;
-    RSP_TRY(learner_step(&r->learner, run->data, rows, count, &result));
-    if (!isfinite(result.metrics.loss) || !isfinite(result.gradient_norm))
-        return RSP_FAIL(RSP_SYSTEM,
-                        "step %" PRId64 " has loss %g and gradient norm %g; stopped before the update (%s)",
-                        step, result.metrics.loss, result.gradient_norm,
-                        step > 1 ? "try a lower --lr"
-                        : run->learner.objective.kind == RSP_OBJECTIVE_LM
-                            ? "are the model's weights finite?"
-                            : "are the model's weights finite, and the rollouts' log-probs near its own?");
-    if (step == 1 && run->gradients_path) {
-        RSP_TRY(learner_share(&r->learner, true));
-        RSP_TRY(rsp_group_agree(
-            r->group, r->leads ? write_gradients(&r->learner.parameters, run->gradients_path) : RSP_OK));
-    }
-    timeline_mark(&r->phases, "update", -1);
-    RSP_TRY(optimizer_update(&r->optimizer, &r->learner, step, result.gradient_norm));
+    step_report report;
+    RSP_TRY(learn(r, &report));
+    rsp_status evaluated = RSP_OK;
+    if (run->eval_data && (is_due(r, run->routine.eval_every) || is_last(r)))
+        evaluated = evaluate(r, &report);
+    if (evaluated != RSP_OK && !r->stops) return evaluated;
+    rsp_status logged = rsp_group_agree(r->group, r->leads ? log_step(&r->log, &report) : RSP_OK);
+    if (logged != RSP_OK) return r->stops = false, logged;
+    RSP_TRY(evaluated);
+    return is_due(r, run->routine.save_every) ? save(r) : RSP_OK;
+}
 
-    double seconds = rsp_seconds() - start, waiting = r->group->seconds_waited / seconds / r->group->degree;
-    RSP_TRY(timeline_flush(&r->phases));
-    RSP_TRY(rsp_sum_over_ranks(r->group, &waiting));
-    double rate = optimizer_rate(&run->optimizer, step);
-    return rsp_group_agree(r->group,
-                           r->leads ? log_step(&r->log, step, &result, rate, seconds, waiting) : RSP_OK);
+/* The run */
+
+static rsp_status set_up(rank_state *r) {
+    const training *run = r->run;
+    learner *l = &r->state.learner;
+    l->runner.decoder.watcher = (watcher){&r->phases, watch_training, r};
+    RSP_TRY(optimizer_init(&r->state.optimizer, &run->optimizer, &l->model));
+    RSP_TRY(RSP_NEW(r->state.positions, run->data->sources.count));
+    RSP_TRY(packer_init(&r->rows, run->data));
+    if (!run->eval_data) return RSP_OK;
+    RSP_TRY(packer_init(&r->eval_rows, run->eval_data));
+    RSP_TRY(runner_init(&r->evaluator, &run->eval_rows, run->learner.config, &l->model, l->attention));
+    r->evaluator.decoder.watcher = (watcher){NULL, watch_evaluation, r};
+    return RSP_OK;
+}
+
+static rsp_status stop(rank_state *r) {
+    if (r->state.step == 0) return RSP_FAIL(RSP_SYSTEM, "stopped by a signal before the first step was done");
+    RSP_TRY(save(r));
+    return RSP_FAIL(RSP_SYSTEM,
+                    "stopped by a signal, with step %" PRId64 " of %" PRId64 " saved; go on with --resume",
+                    r->state.step, r->run->optimizer.steps);
 }
 
 static rsp_status train(rank_state *r) {
     const training *run = r->run;
-    RSP_TRY(learner_init(&r->learner, r->group, &run->learner, &r->phases));
-    RSP_TRY(rsp_group_agree(r->group, optimizer_init(&r->optimizer, &run->optimizer, &r->learner)));
-    RSP_TRY(rsp_group_agree(r->group, rows_init(&r->rows, run->data, run->packing)));
-    RSP_TRY(rsp_group_agree(r->group, r->leads ? log_open(&r->log, run->out, run->optimizer.steps,
-                                                          &run->learner.objective, run->data)
-                                               : RSP_OK));
+    RSP_TRY(learner_init(&r->state.learner, r->group, &run->learner));
+    RSP_TRY(rsp_group_agree(r->group, set_up(r)));
+    if (run->start->step > 0) RSP_TRY(read_checkpoint(run, &r->state));
+    memcpy(r->rows.positions, r->state.positions, position_bytes(r));
+    r->saved_step = r->state.step;
+    stop_listen();
+    RSP_TRY(rsp_group_agree(r->group, r->leads ? log_open(&r->log, run) : RSP_OK));
     RSP_TRY(timeline_open(&r->phases, r->group, run->trace_path));
-    for (int64_t step = 1; step <= run->optimizer.steps; step++) RSP_TRY(take_step(r, step));
-    return rsp_group_agree(r->group, r->leads ? write_model(&r->learner.parameters, run) : RSP_OK);
+    while (!is_last(r)) {
+        rsp_status status = take_step(r);
+        if (status != RSP_OK) return r->stops ? stop(r) : status;
+    }
+    if (run->resumes || run->routine.save_every > 0) RSP_TRY(save(r));
+    return write_model(run, &r->state);
 }
 
 rsp_status train_rank(rsp_group *group, void *context) {
@@ -117,8 +181,11 @@ rsp_status train_rank(rsp_group *group, void *context) {
     rsp_status status = train(&r);
     timeline_close(&r.phases);
     log_close(&r.log);
-    rows_free(&r.rows);
-    optimizer_free(&r.optimizer);
-    learner_free(&r.learner);
+    runner_free(&r.evaluator);
+    packer_free(&r.eval_rows);
+    packer_free(&r.rows);
+    free(r.state.positions);
+    optimizer_free(&r.state.optimizer);
+    learner_free(&r.state.learner);
     return status;
 }

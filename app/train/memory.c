@@ -6,24 +6,45 @@
 
 enum { MOST_SUGGESTED_DEGREE = 1 << 16 };
 
-static int64_t key_budget_at(const memory_plan *plan, const learner_settings *s, int64_t degree) {
-    int64_t tokens = most_shard_tokens(s->most_row_tokens, (int)degree);
-    return plan->given_budget
-               ? plan->given_budget
-               : default_key_budget(config_shape(s->config), degree, tokens, s->splitting.plan.exact);
+/* A runner's settings at a degree, with attention's buffers sized. */
+static runner_settings runner_at(const memory_plan *plan, runner_settings r, int64_t cp) {
+    rsp_shape shape = config_shape(plan->learner->config);
+    int64_t tokens = most_shard_tokens(r.most_row_tokens, (int)cp);
+    r.splitting.plan.key_budget = plan->given_budget
+                                      ? plan->given_budget
+                                      : default_key_budget(shape, cp, tokens, r.splitting.plan.exact);
+    r.attention_bytes = most_attention_bytes(shape, cp, tokens, &r.splitting.plan);
+    return r;
 }
 
-static void size_up(memory_plan *plan, const learner_settings *s, int64_t degree, bool recompute) {
-    bool learns = s->keep != KEEP_NOTHING;
-    keeping keep = !learns ? KEEP_NOTHING : recompute ? KEEP_FOR_RECOMPUTING : KEEP_ALL;
-    int64_t tokens = most_shard_tokens(s->most_row_tokens, (int)degree), size = sizeof(float);
-    rsp_plan_options how = s->splitting.plan;
-    how.key_budget = key_budget_at(plan, s, degree);
-    plan->parts[MODEL_STATE] = plan->parameter_count * (learns ? 2 : 1) * size;
-    plan->parts[OPTIMIZER_STATE] = rsp_divide_up(plan->parameter_count, degree) * (learns ? 2 : 0) * size;
-    plan->parts[ACTIVATIONS] = activations_bytes(s->config, tokens, keep) + tokens * SHARD_TOKEN_BYTES;
-    plan->parts[ATTENTION_BUFFERS] = most_attention_bytes(config_shape(s->config), degree, tokens, &how);
-    plan->parts[LOSS_CHUNK] = rsp_head_bytes(s->config->hidden, s->config->vocabulary, tokens);
+static int64_t row_bytes(const model_config *config, const runner_settings *r, int64_t cp) {
+    int64_t tokens = most_shard_tokens(r->most_row_tokens, (int)cp);
+    return activations_bytes(config, tokens, r->keep) + tokens * SHARD_TOKEN_BYTES +
+           r->most_row_tokens * ROW_TOKEN_BYTES;
+}
+
+static int64_t head_bytes(const model_config *config, const runner_settings *r, int64_t cp) {
+    return rsp_head_bytes(config->hidden, config->vocabulary, most_shard_tokens(r->most_row_tokens, (int)cp));
+}
+
+static void size_up(memory_plan *plan, int64_t cp, bool recompute) {
+    const learner_settings *s = plan->learner;
+    runner_settings rows = runner_at(plan, s->rows, cp);
+    bool learns = rows.keep != KEEP_NOTHING;
+    if (learns) rows.keep = recompute ? KEEP_FOR_RECOMPUTING : KEEP_ALL;
+    int64_t ranks = cp * s->replicas,
+            slice_bytes = rsp_divide_up(s->parameters->count, ranks) * (int64_t)sizeof(float);
+    plan->parts[MODEL_STATE] = (learns ? 2 : 1) * slice_bytes;
+    plan->parts[OPTIMIZER_STATE] = (learns ? 2 : 0) * slice_bytes;
+    plan->parts[WHOLE_UNITS] = sharded_model_room_bytes(s->parameters, ranks, learns);
+    plan->parts[ACTIVATIONS] = row_bytes(s->config, &rows, cp);
+    plan->parts[ATTENTION_BUFFERS] = rows.attention_bytes;
+    plan->parts[LOSS_CHUNK] = head_bytes(s->config, &rows, cp);
+    if (plan->evaluation) {
+        runner_settings other = runner_at(plan, *plan->evaluation, cp);
+        plan->parts[EVALUATION] = row_bytes(s->config, &other, cp) + head_bytes(s->config, &other, cp) +
+                                  rsp_max(other.attention_bytes - rows.attention_bytes, 0);
+    }
     plan->total = 0;
     for (int part = 0; part < MEMORY_PARTS; part++) plan->total += plan->parts[part];
 }
@@ -32,67 +53,69 @@ static void limit_to(memory_plan *plan, int64_t bytes, const char *limit) {
     if (bytes < plan->allowed) plan->allowed = bytes, plan->limit = limit;
 }
 
-void memory_plan_make(const launch *l, int64_t parameter_count, recomputation wanted, int64_t most_bytes,
-                      learner_settings *settings, memory_plan *plan) {
-    *plan = (memory_plan){.parameter_count = parameter_count,
-                          .given_budget = settings->splitting.plan.key_budget,
-                          .allowed = INT64_MAX,
-                          .limit = "nothing"};
+void memory_plan_make(memory_plan *plan, const launch *l) {
+    runner_settings *rows = &plan->learner->rows;
+    plan->given_budget = rows->splitting.plan.key_budget;
+    plan->allowed = INT64_MAX, plan->limit = "nothing";
 
-    int64_t ranks_in_process = l->group ? 1 : l->degree, held = system_resident_bytes() / ranks_in_process;
-
+    int64_t ranks_in_process = l->group ? 1 : launch_ranks(l),
+            held = system_resident_bytes() / ranks_in_process;
     plan->parts[OVERHEAD] =
-        held + ((int64_t)l->threads * RSP_SCRATCH_FLOATS + LEARNER_ROOM_FLOATS) * (int64_t)sizeof(float);
+        held + plan->order_bytes +
+        ((int64_t)l->threads * RSP_SCRATCH_FLOATS + SLICES_CHUNK_FLOATS) * (int64_t)sizeof(float);
 
-    if (most_bytes > 0) limit_to(plan, most_bytes, "--max-memory");
+    if (plan->most_bytes > 0) limit_to(plan, plan->most_bytes, "--max-memory");
     limit_to(plan, held + system_free_bytes() / l->ranks_here,
              "the free memory, shared by the ranks on this machine");
     limit_to(plan, held + process_free_bytes(ranks_in_process * l->threads - 1) / ranks_in_process,
              "the process's ulimit");
 
-    size_up(plan, settings, l->degree, false);
-    if (wanted == RECOMPUTE_ON || (wanted == RECOMPUTE_AUTO && plan->total > plan->allowed)) {
-        settings->keep = KEEP_FOR_RECOMPUTING;
-        size_up(plan, settings, l->degree, true);
+    size_up(plan, l->cp, false);
+    if (plan->wanted == RECOMPUTE_ON || (plan->wanted == RECOMPUTE_AUTO && plan->total > plan->allowed)) {
+        rows->keep = KEEP_FOR_RECOMPUTING;
+        size_up(plan, l->cp, true);
     }
-    settings->attention_bytes = plan->parts[ATTENTION_BUFFERS];
-    settings->splitting.plan.key_budget = key_budget_at(plan, settings, l->degree);
+    *rows = runner_at(plan, *rows, l->cp);
+    if (plan->evaluation) *plan->evaluation = runner_at(plan, *plan->evaluation, l->cp);
 }
 
-rsp_status memory_plan_check(const memory_plan *plan, const launch *l, const learner_settings *settings,
-                             recomputation wanted) {
+rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
     if (plan->total <= plan->allowed) return RSP_OK;
     char needed[BYTES_TEXT], allowed[BYTES_TEXT], then[BYTES_TEXT];
+    const char *length = plan->parts[EVALUATION] > plan->parts[ACTIVATIONS] ? "--eval-seq-len" : "--seq-len";
     rsp_set_error("a rank needs %s%s, but has %s (%s)", bytes_as_text((double)plan->total, needed),
-                  settings->keep == KEEP_FOR_RECOMPUTING ? " even with recomputation" : "",
+                  plan->learner->rows.keep == KEEP_FOR_RECOMPUTING ? " even with recomputation" : "",
                   bytes_as_text((double)plan->allowed, allowed), plan->limit);
     memory_plan other = *plan;
-    size_up(&other, settings, l->degree, true);
-    if (wanted == RECOMPUTE_OFF && other.total <= plan->allowed)
+    size_up(&other, l->cp, true);
+    if (plan->wanted == RECOMPUTE_OFF && other.total <= plan->allowed)
         return RSP_FAIL(RSP_INVALID, "%s; it fits with --recompute on", rsp_last_error());
 
-    for (int64_t degree = l->degree + 1; degree <= MOST_SUGGESTED_DEGREE; degree += 1 + degree / 32) {
-        size_up(&other, settings, degree, wanted != RECOMPUTE_OFF);
+    for (int64_t cp = l->cp + 1; cp <= MOST_SUGGESTED_DEGREE; cp += 1 + cp / 32) {
+        size_up(&other, cp, plan->wanted != RECOMPUTE_OFF);
         if (other.total <= plan->allowed)
             return RSP_FAIL(RSP_INVALID,
                             "%s; at --cp %" PRId64
-                            " a rank needs %s, which fits if each still has %s, or else lower --seq-len",
-                            rsp_last_error(), degree, bytes_as_text((double)other.total, then), allowed);
+                            " a rank needs %s, which fits if each still has %s, or else lower %s",
+                            rsp_last_error(), cp, bytes_as_text((double)other.total, then), allowed, length);
     }
-    return RSP_FAIL(RSP_INVALID, "%s; no degree fits, since every rank holds the model's parameters%s (%s)",
-                    rsp_last_error(), settings->keep == KEEP_NOTHING ? "" : " and gradients",
-                    bytes_as_text((double)plan->parts[MODEL_STATE], then));
+    return RSP_FAIL(RSP_INVALID,
+                    "%s; no degree fits, since a rank holds the embedding and three layers at once (%s)",
+                    rsp_last_error(), bytes_as_text((double)other.parts[WHOLE_UNITS], then));
 }
 
-void memory_plan_print(const memory_plan *plan, const launch *l, const learner_settings *settings) {
+void memory_plan_print(const memory_plan *plan, const launch *l) {
     static const char *const NAMES[MEMORY_PARTS] = {
-        "parameters and gradients", "optimizer moments", "activations",
-        "attention buffers",        "chunk of logits",   "program, data and threads"};
+        "parameters and gradients", "optimizer moments", "gathered layers", "activations",
+        "attention buffers",        "chunk of logits",   "evaluation",      "program, data and threads"};
     const double mebibyte = 1 << 20;
-    printf("Memory of a rank at --cp %d, %s recomputation, in MiB\n", l->degree,
-           settings->keep == KEEP_FOR_RECOMPUTING ? "with" : "without");
+    printf("Memory of a rank at --cp %d", l->cp);
+    if (l->dp > 1) printf(" --dp %d", l->dp);
+    printf(", %s recomputation, in MiB\n",
+           plan->learner->rows.keep == KEEP_FOR_RECOMPUTING ? "with" : "without");
     for (int part = 0; part < MEMORY_PARTS; part++)
-        printf("  %-28s%12.1f\n", NAMES[part], (double)plan->parts[part] / mebibyte);
+        if (part != EVALUATION || plan->evaluation)
+            printf("  %-28s%12.1f\n", NAMES[part], (double)plan->parts[part] / mebibyte);
     printf("  %-28s%12.1f\n", "total", (double)plan->total / mebibyte);
     printf("  %-28s%12.1f  (%s)\n", "allowed", (double)plan->allowed / mebibyte, plan->limit);
     if (l->ranks_here > 1)

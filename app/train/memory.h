@@ -10,30 +10,35 @@ typedef enum recomputation { RECOMPUTE_AUTO, RECOMPUTE_ON, RECOMPUTE_OFF } recom
 typedef enum memory_part {
     MODEL_STATE,
     OPTIMIZER_STATE,
+    WHOLE_UNITS,
     ACTIVATIONS,
     ATTENTION_BUFFERS,
     LOSS_CHUNK,
+    EVALUATION,
     OVERHEAD,
     MEMORY_PARTS
 } memory_part;
 
-/* All in bytes, for one rank. */
+/* The first five are the caller's. */
 typedef struct memory_plan {
-    int64_t parts[MEMORY_PARTS], total;
-    int64_t allowed;
+    learner_settings *learner;
+    runner_settings *evaluation; /* may be NULL */
+    recomputation wanted;
+    int64_t most_bytes;  /* the user's limit for a rank, or 0 */
+    int64_t order_bytes; /* of a pass's shuffled order */
+
+    /* In bytes, for one rank. */
+    int64_t parts[MEMORY_PARTS], total, allowed;
     const char *limit; /* what sets `allowed` */
-    int64_t parameter_count, given_budget;
+    int64_t given_budget;
 } memory_plan;
 
-/* Sets the learner's `attention_bytes`, key budget and, unless it keeps nothing, `keep`. `most_bytes` is the
- * user's limit for a rank, or 0. */
-void memory_plan_make(const launch *l, int64_t parameter_count, recomputation wanted, int64_t most_bytes,
-                      learner_settings *settings, memory_plan *plan);
+/* Sets each runner's `attention_bytes` and key budget and, unless the learner keeps nothing, its `keep`. */
+void memory_plan_make(memory_plan *plan, const launch *l);
 
 /* Fails if the run does not fit, saying which degree would. */
-rsp_status memory_plan_check(const memory_plan *plan, const launch *l, const learner_settings *settings,
-                             recomputation wanted);
+rsp_status memory_plan_check(const memory_plan *plan, const launch *l);
 
-void memory_plan_print(const memory_plan *plan, const launch *l, const learner_settings *settings);
+void memory_plan_print(const memory_plan *plan, const launch *l);
 
 #endif

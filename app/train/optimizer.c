@@ -2,13 +2,10 @@
 
 #include <math.h>
 
-rsp_status optimizer_init(optimizer *o, const optimizer_settings *settings, const learner *l) {
+rsp_status optimizer_init(optimizer *o, const optimizer_settings *settings, const sharded_model *model) {
     *o = (optimizer){.settings = *settings};
-    int64_t count = 0;
-    for (int64_t i = 0; i < l->parameters.units.count; i++)
-        count += rsp_length(learner_slice(l, &l->parameters.units.items[i]));
-    RSP_TRY(RSP_NEW(o->first, count));
-    return RSP_NEW(o->second, count);
+    RSP_TRY(RSP_NEW(o->first, model->slices.count));
+    return RSP_NEW(o->second, model->slices.count);
 }
 
 void optimizer_free(optimizer *o) {
@@ -27,7 +24,7 @@ double optimizer_rate(const optimizer_settings *s, int64_t step) {
     }
 }
 
-rsp_status optimizer_update(optimizer *o, learner *l, int64_t step, double gradient_norm) {
+void optimizer_update(optimizer *o, sharded_model *model, int64_t step, double gradient_norm) {
     const optimizer_settings *s = &o->settings;
     double rate = optimizer_rate(s, step);
     adamw_step constants = {
@@ -42,12 +39,7 @@ rsp_status optimizer_update(optimizer *o, learner *l, int64_t step, double gradi
         .second_scale = (float)(1 / sqrt(1 - pow(s->beta2, (double)step))),
         .epsilon = (float)s->epsilon,
     };
-    for (int64_t i = 0, done = 0; i < l->parameters.units.count; i++) {
-        const unit *u = &l->parameters.units.items[i];
-        rsp_range slice = learner_slice(l, u);
-        l->decoder.kernels->adamw(l->decoder.cpu->pool, u->values + slice.start, u->gradients + slice.start,
-                                  o->first + done, o->second + done, rsp_length(slice), &constants);
-        done += rsp_length(slice);
-    }
-    return learner_share(l, false);
+    layer_kernels_for(model->cpu)
+        ->adamw(model->cpu->pool, model->values, model->gradients, o->first, o->second, model->slices.count,
+                &constants);
 }

@@ -2,7 +2,7 @@
 #ifndef APP_TRAIN_OPTIMIZER_H
 #define APP_TRAIN_OPTIMIZER_H
 
-#include "train/learner.h"
+#include "model/sharded_model.h"
 
 typedef enum schedule { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } schedule;
 
@@ -14,17 +14,17 @@ typedef struct optimizer_settings {
 
 typedef struct optimizer {
     optimizer_settings settings;
-    float *first, *second; /* the moments of all slices, unit after unit */
+    float *first, *second; /* the moments, as arrays of slices */
 } optimizer;
 
 /* Free `o`, also after a failure. */
-rsp_status optimizer_init(optimizer *o, const optimizer_settings *settings, const learner *l);
+rsp_status optimizer_init(optimizer *o, const optimizer_settings *settings, const sharded_model *model);
 void optimizer_free(optimizer *o);
 
 /* Steps count from 1. */
 double optimizer_rate(const optimizer_settings *settings, int64_t step);
 
-/* Collective. Updates this rank's slices, and shares them. */
-rsp_status optimizer_update(optimizer *o, learner *l, int64_t step, double gradient_norm);
+/* Updates this rank's slices. */
+void optimizer_update(optimizer *o, sharded_model *model, int64_t step, double gradient_norm);
 
 #endif

@@ -4,22 +4,23 @@
 
 #include "loss/objective.h"
 
-rsp_status row_loss_prepare(row_loss *loss, const sharder *cut, const dataset *data, const row *whole) {
-    const rsp_terms_summary *terms = rsp_terms_summarize(cut->terms);
+rsp_status row_loss_prepare(row_loss *loss, const rsp_terms *own, const row *whole,
+                            const row_content *content) {
+    const rsp_terms_summary *terms = rsp_terms_summarize(own);
     float **by_term[] = {&loss->logprobs,           &loss->entropy,
                          &loss->d_logprobs,         &loss->d_entropy,
                          &loss->others[OLD_POLICY], &loss->others[REF_POLICY]};
     RSP_TRY(RSP_RESERVE(loss->memory, RSP_COUNT(by_term) * terms->count + terms->samples));
     for (int64_t i = 0; i < RSP_COUNT(by_term); i++) *by_term[i] = loss->memory.items + i * terms->count;
     loss->advantages = loss->memory.items + RSP_COUNT(by_term) * terms->count;
-    loss->terms = cut->terms, loss->pieces = whole->pieces;
+    loss->terms = own, loss->pieces = whole->pieces;
     loss->inputs = (rsp_loss_inputs){loss->logprobs,           loss->entropy, loss->others[OLD_POLICY],
                                      loss->others[REF_POLICY], NULL,          NULL};
-    for (int64_t i = 0; i < terms->samples; i++) loss->advantages[i] = whole->pieces[i].record->advantage;
+    for (int64_t i = 0; i < terms->samples; i++) loss->advantages[i] = whole->pieces[i].record.advantage;
     for (int64_t i = 0; i < terms->count; i++)
         for (policy p = 0; p < POLICIES; p++)
-            if (whole->pieces[terms->sample_of[i]].record->has_logprobs[p])
-                loss->others[p][i] = data->logprobs[p].items[cut->sources.items[i]];
+            if (whole->pieces[terms->sample_of[i]].record.has_logprobs[p])
+                loss->others[p][i] = content->logprobs[p].items[terms->entry_of[i]];
     return RSP_OK;
 }
 
@@ -28,7 +29,7 @@ void row_loss_free(row_loss *loss) { free(loss->memory.items); }
 /* A policy that the record lacks is taken to be this one. A log-prob that is not finite shows in the loss. */
 static rsp_score note(void *context, int64_t term, rsp_score values) {
     const row_loss *loss = context;
-    const document *record = loss->pieces[rsp_terms_summarize(loss->terms)->sample_of[term]].record;
+    const document *record = &loss->pieces[rsp_terms_summarize(loss->terms)->sample_of[term]].record;
     loss->logprobs[term] = values.logprob, loss->entropy[term] = values.entropy;
     for (policy p = 0; p < POLICIES; p++)
         if (!record->has_logprobs[p]) loss->others[p][term] = isfinite(values.logprob) ? values.logprob : 0;

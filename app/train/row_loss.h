@@ -17,8 +17,9 @@ typedef struct row_loss {
     RSP_LIST(float) memory;
 } row_loss;
 
-/* For the row that was cut last. `loss` starts zeroed. */
-rsp_status row_loss_prepare(row_loss *loss, const sharder *cut, const dataset *data, const row *whole);
+/* `loss` starts zeroed. */
+rsp_status row_loss_prepare(row_loss *loss, const rsp_terms *own, const row *whole,
+                            const row_content *content);
 void row_loss_free(row_loss *loss);
 
 /* After the decoder's forward pass: fills `logprobs` and `entropy`. */

@@ -1,118 +1,166 @@
 #include "train/rows.h"
 
-static rsp_status add_piece(row_source *s, const document *record, rsp_range tokens) {
-    bool goes_on = s->packing.for_scoring && tokens.end < record->place + record->length;
-    rsp_range targets = {rsp_min(tokens.start + rsp_max(record->prompt, 1), tokens.end),
-                         tokens.end + goes_on};
-    bool shares = !s->packing.copy_prompts && record->prompt <= rsp_length(tokens);
-    return RSP_PUSH(s->pieces, (piece){record, tokens, targets, shares ? record->prompt : 0, 0});
+enum { MOST_SUMMARIZED_PIECES = 1 << 17 };
+
+rsp_status packer_init(packer *p, const inventory *from) {
+    *p = (packer){.inventory = from};
+    RSP_TRY(RSP_NEW(p->positions, from->sources.count));
+    return RSP_NEW(p->orders, from->sources.count);
 }
 
-static rsp_status add_document(row_source *s, const document *record) {
-    int64_t seq_len = s->packing.seq_len, kept = record->length;
-    if (kept > seq_len && (s->packing.for_scoring ? record->prompt > 0 : record->has_labels)) {
-        if (s->packing.overlong == OVERLONG_ERROR)
-            return DOCUMENT_FAIL(
-                record,
-                "this record has %s and %" PRId64 " tokens, more than --seq-len %" PRId64 "; raise that%s",
-                record->prompt > 0 ? "a response" : "labels", record->length, seq_len,
-                s->packing.for_scoring ? "" : ", or pass --overlong drop or --overlong truncate");
-        kept = s->packing.overlong == OVERLONG_DROP ? 0 : seq_len;
-        s->overlong_documents++;
-        s->lost_tokens += record->length - kept;
-    }
-    for (int64_t done = 0; done < kept; done += seq_len)
-        RSP_TRY(add_piece(s, record,
-                          (rsp_range){record->place + done, record->place + rsp_min(done + seq_len, kept)}));
-    s->tokens += kept;
-    s->longest_piece = rsp_max(s->longest_piece, rsp_min(kept, seq_len));
-    return RSP_OK;
+void packer_free(packer *p) {
+    for (int64_t i = 0; p->orders && i < p->inventory->sources.count; i++) free(p->orders[i].families);
+    free(p->orders);
+    free(p->positions);
+    free(p->pieces.items);
+    free(p->rows.items);
 }
 
-static rsp_status find_families(row_source *s) {
-    for (int64_t i = 0; i < s->pieces.count; i++) {
-        const document *record = s->pieces.items[i].record;
-        int64_t *latest = &s->latest[record->eldest];
-        if (record->prompt > 0 && *latest > 0 && !s->packing.in_order)
-            s->next_of_family[*latest - 1] = i;
-        else
-            RSP_TRY(RSP_PUSH(s->families, i));
-        *latest = i + 1;
+int64_t packer_order_bytes(const inventory *from) {
+    return from->packing.in_order ? 0 : from->pieces * (int64_t)sizeof(uint32_t);
+}
+
+/* Pieces */
+
+/* Fisher and Yates's, from the inside out. Checkpoints rely on this order. */
+static rsp_status shuffle(packer *p, int64_t which) {
+    shuffled_pass *order = &p->orders[which];
+    int64_t pass = p->positions[which].pass, count = p->inventory->sources.items[which].family_count;
+    if (p->inventory->packing.in_order || (order->families && order->pass == pass)) return RSP_OK;
+    if (!order->families) RSP_TRY(RSP_NEW(order->families, count));
+    order->pass = pass;
+    uint64_t key =
+        rsp_hash(rsp_hash((uint64_t)which << 48, (uint64_t)p->inventory->packing.seed), (uint64_t)pass);
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t place = rsp_hash(key, (uint64_t)i) % (uint64_t)(i + 1);
+        order->families[i] = order->families[place];
+        order->families[place] = (uint32_t)i;
     }
     return RSP_OK;
 }
 
-static void shuffle(row_source *s) {
-    uint64_t key = rsp_hash(rsp_hash(0, (uint64_t)s->packing.seed), (uint64_t)s->passes++);
-    for (int64_t i = 0; i < s->families.count; i++) {
-        int64_t place = s->packing.in_order ? i : (int64_t)(rsp_hash(key, (uint64_t)i) % (uint64_t)(i + 1));
-        s->family_order[i] = s->family_order[place];
-        s->family_order[place] = s->families.items[i];
-    }
-    for (int64_t i = 0, count = 0; i < s->families.count; i++) {
-        int64_t member = s->family_order[i];
-        do s->shuffled[count++] = s->pieces.items[member];
-        while ((member = s->next_of_family[member]) > 0);
-    }
+/* The source that is furthest behind its share of the tokens. */
+static int64_t next_source(const packer *p) {
+    const source *sources = p->inventory->sources.items;
+    int64_t next = 0;
+    for (int64_t i = 1; i < p->inventory->sources.count; i++)
+        if ((double)p->positions[i].tokens / sources[i].weight <
+            (double)p->positions[next].tokens / sources[next].weight)
+            next = i;
+    return next;
 }
 
-static void add_to_row(const dataset *data, row *to, const piece *p) {
-    int64_t tokens = rsp_length(p->tokens), spared = p->behind_holder ? p->prompt : 0;
-    to->piece_count++;
-    to->tokens += tokens - spared;
-    to->pairs += tokens * (tokens + 1) / 2 - spared * (spared + 1) / 2;
-    for (int64_t i = p->targets.start; i < p->targets.end; i++)
-        to->targets += data->labels.items[i] != NO_LABEL;
-}
-
-/* Starts a new row whenever the next piece does not fit. A prompt that the row has takes no room again. */
-static void start_pass(row_source *s) {
-    shuffle(s);
-    memset(s->latest, 0, (size_t)s->data->documents.count * sizeof *s->latest);
-    s->next_row = s->row_count = 0;
-    for (int64_t i = 0, first = 0; i < s->pieces.count; i++) {
-        piece *p = &s->shuffled[i];
-        int64_t *holder = &s->latest[p->record->eldest];
-        int64_t tokens = rsp_length(p->tokens) - (*holder > first ? p->prompt : 0);
-        if (i == 0 || s->rows[s->row_count - 1].tokens + tokens > s->packing.seq_len)
-            s->rows[s->row_count++] = (row){.pieces = &s->shuffled[first = i]};
-        if (*holder <= first) *holder = i + 1;
-        p->behind_holder = p->prompt > 0 ? i + 1 - *holder : 0;
-        add_to_row(s->data, &s->rows[s->row_count - 1], p);
-    }
-}
-
-rsp_status rows_init(row_source *source, const dataset *data, packing how) {
-    *source = (row_source){.data = data, .packing = how};
-    for (int64_t i = 0; i < data->documents.count; i++)
-        RSP_TRY(add_document(source, &data->documents.items[i]));
-    if (source->tokens == 0 && !how.for_scoring)
-        return RSP_FAIL(RSP_INVALID, "%s",
-                        source->overlong_documents ? "--overlong drop leaves no document to train on"
-                                                   : "the data holds no token to train on");
-    RSP_TRY(RSP_NEW(source->latest, data->documents.count));
-    RSP_TRY(RSP_NEW(source->next_of_family, source->pieces.count));
-    RSP_TRY(find_families(source));
-    RSP_TRY(RSP_NEW(source->family_order, source->families.count));
-    RSP_TRY(RSP_NEW(source->shuffled, source->pieces.count));
-    RSP_TRY(RSP_NEW(source->rows, source->pieces.count));
-    start_pass(source);
+/* A source's next piece, and its position once that is taken. */
+static rsp_status peek(packer *p, int64_t which, piece *next, data_position *after) {
+    const source *from = &p->inventory->sources.items[which];
+    data_position at = p->positions[which];
+    int64_t members;
+    RSP_TRY(shuffle(p, which));
+    const uint32_t *order = p->orders[which].families;
+    RSP_TRY(
+        inventory_piece(p->inventory, from, order ? order[at.family] : at.family, at.member, next, &members));
+    at.tokens += rsp_length(next->tokens);
+    if (++at.member == members) at.member = 0, at.family++;
+    if (at.family == from->family_count) at.family = 0, at.pass++;
+    *after = at;
     return RSP_OK;
 }
 
-void rows_free(row_source *source) {
-    free(source->pieces.items);
-    free(source->families.items);
-    free(source->next_of_family);
-    free(source->family_order);
-    free(source->latest);
-    free(source->shuffled);
-    free(source->rows);
+bool packer_ended_pass(const packer *p) {
+    return !inventory_blends(p->inventory) && p->positions->family == 0 && p->positions->member == 0;
 }
 
-const row *rows_next_step(row_source *source, int64_t *count) {
-    if (source->next_row == source->row_count) start_pass(source);
-    *count = rsp_min(source->packing.rows_per_step, source->row_count - source->next_row);
-    source->next_row += *count;
-    return source->rows + source->next_row - *count;
+/* Rows */
+
+static int64_t find_holder(const packer *p, const row *open, const piece *next) {
+    for (int64_t behind = 1; next->prompt > 0 && behind <= open->piece_count; behind++) {
+        const piece *other = &p->pieces.items[p->pieces.count - behind];
+        if (other->data == next->data && other->record.eldest == next->record.eldest)
+            return behind + other->behind_holder;
+    }
+    return 0;
+}
+
+/* A row ends when the next piece does not fit. A prompt that the row has takes no room again. */
+static rsp_status pack_row(packer *p, row *made) {
+    *made = (row){0};
+    do {
+        piece next;
+        data_position after;
+        int64_t which = next_source(p);
+        RSP_TRY(peek(p, which, &next, &after));
+        next.behind_holder = find_holder(p, made, &next);
+        int64_t tokens = rsp_length(next.tokens) - (next.behind_holder ? next.prompt : 0);
+        if (made->tokens + tokens > p->inventory->packing.seq_len) break;
+        RSP_TRY(RSP_PUSH(p->pieces, next));
+        made->piece_count++, made->tokens += tokens;
+        p->positions[which] = after;
+    } while (!packer_ended_pass(p));
+    return RSP_OK;
+}
+
+static rsp_status count_targets(const piece *p, int64_t *targets) {
+    enum { CHUNK = 4096 };
+    *targets += rsp_length(p->targets);
+    for (int64_t at = p->targets.start; p->record.has_labels && at < p->targets.end; at += CHUNK) {
+        int32_t labels[CHUNK];
+        rsp_range chunk = {at, rsp_min(at + CHUNK, p->targets.end)};
+        RSP_TRY(corpus_labels(p->data, &p->record, chunk, labels));
+        for (int64_t i = 0; i < rsp_length(chunk); i++) *targets -= labels[i] == NO_LABEL;
+    }
+    return RSP_OK;
+}
+
+rsp_status packer_next_step(packer *p) {
+    p->pieces.count = p->rows.count = 0;
+    if (p->inventory->tokens == 0) return RSP_OK;
+    do {
+        row made;
+        RSP_TRY(pack_row(p, &made));
+        RSP_TRY(RSP_PUSH(p->rows, made));
+    } while (p->rows.count < p->inventory->packing.rows_per_step && !packer_ended_pass(p));
+    const piece *next = p->pieces.items;
+    for (row *r = p->rows.items; r < p->rows.items + p->rows.count; r++)
+        for (r->pieces = next; next < r->pieces + r->piece_count; next++)
+            RSP_TRY(count_targets(next, &r->targets));
+    return RSP_OK;
+}
+
+/* Figures */
+
+static rsp_status summarize(packer *p, packing_summary *summary) {
+    int64_t taken = 0, all = p->inventory->tokens;
+    for (int64_t pieces = 0; taken < all && pieces < MOST_SUMMARIZED_PIECES; pieces += p->pieces.count) {
+        row made;
+        p->pieces.count = 0;
+        RSP_TRY(pack_row(p, &made));
+        summary->rows++, summary->tokens += made.tokens;
+        for (int64_t i = 0; i < p->pieces.count; i++) taken += rsp_length(p->pieces.items[i].tokens);
+    }
+    if (taken >= all) return RSP_OK;
+    double more = (double)all / (double)taken;
+    *summary = (packing_summary){(int64_t)((double)summary->rows * more),
+                                 (int64_t)((double)summary->tokens * more), true};
+    return RSP_OK;
+}
+
+rsp_status packing_summarize(const inventory *from, packing_summary *summary) {
+    packer p;
+    *summary = (packing_summary){0};
+    rsp_status status = packer_init(&p, from);
+    if (status == RSP_OK) status = summarize(&p, summary);
+    packer_free(&p);
+    return status;
+}
+
+static int64_t pairs_of(int64_t tokens, int64_t window) {
+    int64_t ramp = window > 0 ? rsp_min(tokens, window) : tokens;
+    return ramp * (ramp + 1) / 2 + (tokens - ramp) * ramp;
+}
+
+int64_t row_pairs(const row *whole, int64_t window) {
+    int64_t pairs = 0;
+    for (const piece *p = whole->pieces; p < whole->pieces + whole->piece_count; p++)
+        pairs += pairs_of(rsp_length(p->tokens), window) - pairs_of(p->behind_holder ? p->prompt : 0, window);
+    return pairs;
 }

@@ -1,61 +1,56 @@
-/* From documents to rows and steps. Nothing here depends on the degree, so every degree trains on the same.
- */
+/* From pieces to rows and steps. Nothing here depends on the degrees, so all train on the same. */
 #ifndef APP_TRAIN_ROWS_H
 #define APP_TRAIN_ROWS_H
 
-#include "base/block.h"
-#include "io/dataset.h"
-
-typedef enum overlong { OVERLONG_ERROR, OVERLONG_DROP, OVERLONG_TRUNCATE } overlong;
-
-typedef struct packing {
-    int64_t seq_len, rows_per_step, seed;
-    bool in_order;
-    overlong overlong; /* for a document with labels that is longer than a row */
-    bool copy_prompts; /* or else the responses in a row share theirs */
-    bool for_scoring;  /* labels and masks do not count: the targets are the ids, also across a cut */
-} packing;
-
-/* A document, or a part of a long one. It is one sample of the loss. */
-typedef struct piece {
-    const document *record;
-    rsp_range tokens, targets; /* in the dataset; some of the targets may be masked */
-    /* Where prompts are shared: its length, and how many pieces back in the row it is held. Else 0. */
-    int64_t prompt, behind_holder;
-} piece;
+#include "train/inventory.h"
 
 typedef struct row {
     const piece *pieces;
-    int64_t piece_count, tokens, targets, pairs;
+    int64_t piece_count, tokens, targets;
 } row;
 
-typedef struct row_source {
-    const dataset *data;
-    packing packing;
-    RSP_LIST(piece) pieces; /* in the data's order */
-    int64_t tokens, longest_piece, overlong_documents, lost_tokens;
-    /* Pieces with one prompt are shuffled as one. */
-    RSP_LIST(int64_t) families; /* the first piece of each */
-    int64_t *next_of_family;    /* by piece; 0 after the last */
+/* Where a source's next piece is. A pass's order follows from the seed and its number, so this is all of the
+ * random state too. */
+typedef struct data_position {
+    int64_t pass, family, member; /* `family` counts in the pass's order */
+    int64_t tokens;               /* taken so far */
+} data_position;
 
-    int64_t passes, next_row;
-    int64_t *family_order;
-    int64_t *latest; /* by eldest document: one more than the index of a piece with that prompt, or 0 */
-    piece *shuffled;
-    row *rows; /* of the current pass */
-    int64_t row_count;
-} row_source;
+typedef struct shuffled_pass {
+    int64_t pass;
+    uint32_t *families; /* NULL before the first, and in the data's order */
+} shuffled_pass;
 
-/* Packs the first pass. Free `source`, also after a failure. */
-rsp_status rows_init(row_source *source, const dataset *data, packing how);
-void rows_free(row_source *source);
+typedef struct packer {
+    const inventory *inventory;
+    data_position *positions; /* by source; they may be set between steps */
+    shuffled_pass *orders;
+    RSP_LIST(piece) pieces;
+    RSP_LIST(row) rows; /* of the last step */
+} packer;
 
-/* No row of any pass is longer. */
-static inline int64_t rows_most_tokens(const row_source *source) {
-    return rsp_min(source->packing.seq_len, source->tokens);
-}
+/* Free `p`, also after a failure. */
+rsp_status packer_init(packer *p, const inventory *from);
+void packer_free(packer *p);
 
-/* The next step's rows, valid until the next call. A pass's last step may be short. */
-const row *rows_next_step(row_source *source, int64_t *count);
+/* What it holds for shuffling. */
+int64_t packer_order_bytes(const inventory *from);
+
+/* Replaces `rows` by the next step's. A pass's last step may be short; a blend has no passes. */
+rsp_status packer_next_step(packer *p);
+
+/* Whether the last step was the last of a pass. */
+bool packer_ended_pass(const packer *p);
+
+/* Of the first pass, or of as many tokens of a blend. Of much data, they are estimated from its start. */
+typedef struct packing_summary {
+    int64_t rows, tokens; /* a shared prompt counts once */
+    bool is_estimate;
+} packing_summary;
+
+rsp_status packing_summarize(const inventory *from, packing_summary *summary);
+
+/* Of queries and keys, under a window or without one (0). */
+int64_t row_pairs(const row *whole, int64_t window);
 
 #endif

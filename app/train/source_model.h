@@ -2,19 +2,33 @@
 #ifndef APP_TRAIN_SOURCE_MODEL_H
 #define APP_TRAIN_SOURCE_MODEL_H
 
-#include "model/parameters.h"
+#include "model/first_weights.h"
+#include "model/rope_change.h"
 #include "train/launch.h"
+
+typedef struct model_request {
+    const char *name; /* a folder or a hub name; for random weights, also a config's file */
+    int files;        /* what else to fetch */
+    bool trains, is_random;
+    int64_t seed;
+    rope_change rope;
+    int64_t positions; /* that a change of RoPE is to allow */
+} model_request;
 
 typedef struct source_model {
     char *folder;
+    json_object *json; /* config.json, with the changes */
     model_config config;
-    weights *weights;
-    int64_t parameter_count;
+    parameters parameters;
+    weights *stored;
+    first_weights weights;
 } source_model;
 
-/* Collective over the launch's processes. `files` is what else to fetch. Close `model`, also after a failure.
- */
-rsp_status source_model_open(const launch *l, const char *name, int files, source_model *model);
+/* Collective over the launch's processes. Close `model`, also after a failure. */
+rsp_status source_model_open(const launch *l, const model_request *wanted, source_model *model);
 void source_model_close(source_model *model);
+
+/* Refuses positions that the model has no embedding for. `flag` would lower them. */
+rsp_status source_model_check_length(const source_model *model, int64_t tokens, const char *flag);
 
 #endif

@@ -63,7 +63,7 @@ static rsp_status exchange_reports(rsp_group *group, rsp_status status, const rs
 
 rsp_status rsp_agree_and_sum(rsp_group *group, rsp_status status, const rsp_fact *facts, int64_t count,
                              double *values, int64_t value_count) {
-    if (!group || group->degree == 1 || (group->aborted && status != RSP_OK)) return status;
+    if (!group || group->degree == 1 || (group->whole->aborted && status != RSP_OK)) return status;
     uint64_t digest = 0;
     for (int64_t i = 0; status == RSP_OK && i < count; i++) digest = rsp_hash(digest, facts[i].hash);
     digest = status == RSP_OK ? digest | 1 : FAILED;

@@ -22,6 +22,11 @@ rsp_status rsp_all_gather_at(rsp_group *group, void *data, const int64_t *offset
     return RSP_OK;
 }
 
+rsp_status rsp_broadcast(rsp_group *group, void *data, int64_t bytes) {
+    for (int rank = 0; rank <= group->degree; rank++) group->offsets[rank] = rank > 0 ? bytes : 0;
+    return rsp_all_gather_at(group, data, group->offsets);
+}
+
 rsp_status rsp_all_gather(rsp_group *group, void *data, int64_t count, int64_t element_bytes) {
     for (int rank = 0; rank <= group->degree; rank++)
         group->offsets[rank] = rsp_cut(count, group->degree, rank) * element_bytes;

@@ -11,7 +11,7 @@ static rsp_status create(rsp_transport transport, int rank, int degree, rsp_grou
     RSP_TRY_OR_DONE(RSP_NEW(made->offsets, (int64_t)degree + 1));
     RSP_TRY_OR_DONE(RSP_NEW(made->words, (int64_t)degree * (1 + RSP_MOST_SUMS)));
     RSP_TRY_OR_DONE(RSP_NEW(made->transfers, 2 * (int64_t)degree + 2));
-    made->rank = rank, made->degree = degree, made->transport = transport;
+    made->rank = rank, made->degree = degree, made->transport = transport, made->whole = made;
     *group = made, made = NULL;
 done:
     rsp_group_destroy(made);
@@ -34,6 +34,13 @@ rsp_status rsp_group_create(const rsp_transport *transport, void *context, int r
 
 rsp_status rsp_group_alone(rsp_group **group) { return create((rsp_transport){0}, 0, 1, group); }
 
+rsp_status rsp_group_part(rsp_group *whole, int first, int degree, rsp_group **part) {
+    RSP_TRY(create(whole->transport, whole->rank - first, degree, part));
+    (*part)->transport.destroy = NULL;
+    (*part)->context = whole->context, (*part)->whole = whole, (*part)->first = first;
+    return RSP_OK;
+}
+
 void rsp_group_destroy(rsp_group *group) {
     if (!group) return;
     if (group->transport.destroy) group->transport.destroy(group->context);
@@ -47,12 +54,14 @@ int rsp_group_rank(const rsp_group *group) { return group->rank; }
 int rsp_group_degree(const rsp_group *group) { return group->degree; }
 
 rsp_status rsp_abort(rsp_group *group, rsp_status status) {
+    group = group->whole;
     if (!group->aborted && group->transport.abort) group->transport.abort(group->context, rsp_last_error());
     group->aborted = true;
     return status;
 }
 
 static rsp_status call(rsp_group *group, int (*function)(void *, rsp_transfer *), rsp_transfer *transfer) {
+    group = group->whole;
     if (group->aborted) return RSP_FAIL(RSP_TRANSPORT, "the group was aborted by an earlier failure");
     int code = function(group->context, transfer);
     if (code == 0) return RSP_OK;
@@ -63,16 +72,17 @@ static rsp_status call(rsp_group *group, int (*function)(void *, rsp_transfer *)
 
 rsp_status rsp_start_send(rsp_group *group, rsp_transfer *transfer, int peer, const void *data,
                           int64_t bytes) {
-    *transfer = (rsp_transfer){.peer = peer, .data = (void *)data, .bytes = bytes};
+    *transfer = (rsp_transfer){.peer = group->first + peer, .data = (void *)data, .bytes = bytes};
     return bytes > 0 ? call(group, group->transport.start_send, transfer) : RSP_OK;
 }
 
 rsp_status rsp_start_receive(rsp_group *group, rsp_transfer *transfer, int peer, void *data, int64_t bytes) {
-    *transfer = (rsp_transfer){.peer = peer, .data = data, .bytes = bytes};
+    *transfer = (rsp_transfer){.peer = group->first + peer, .data = data, .bytes = bytes};
     return bytes > 0 ? call(group, group->transport.start_receive, transfer) : RSP_OK;
 }
 
 rsp_status rsp_wait(rsp_group *group, rsp_transfer *transfers, int64_t count) {
+    group = group->whole;
     double start = rsp_seconds();
     for (int64_t i = 0; i < count; i++)
         if (transfers[i].bytes > 0) RSP_TRY(call(group, group->transport.wait, &transfers[i]));

@@ -14,6 +14,8 @@ struct rsp_group {
     rsp_transport transport;
     void *context;
     bool words_its_errors; /* the transport sets the error text itself */
+    rsp_group *whole;      /* itself, or the group that it is a part of, which keeps the next three */
+    int first;             /* its rank 0's rank there */
     bool aborted;
     double seconds_waited;
     void (*on_wait)(void *context, double start, double end); /* if set, told of each wait */
@@ -27,6 +29,10 @@ struct rsp_group {
 /* A group of one, which has nobody to talk to. */
 rsp_status rsp_group_alone(rsp_group **group);
 
+/* Ranks [first, first + degree) of `whole`, this one among them, on its transport. Any two of them must start
+ * their transfers on both groups in one order. Nothing is sent to make it. */
+rsp_status rsp_group_part(rsp_group *whole, int first, int degree, rsp_group **part);
+
 rsp_status rsp_start_send(rsp_group *group, rsp_transfer *transfer, int peer, const void *data,
                           int64_t bytes);
 rsp_status rsp_start_receive(rsp_group *group, rsp_transfer *transfer, int peer, void *data, int64_t bytes);
@@ -37,6 +43,9 @@ rsp_status rsp_abort(rsp_group *group, rsp_status status);
 
 /* Rank r's part of `data` is bytes [offsets[r], offsets[r + 1]). Every rank gets all parts. */
 rsp_status rsp_all_gather_at(rsp_group *group, void *data, const int64_t *offsets);
+
+/* Gives every rank what rank 0 has. For small data. */
+rsp_status rsp_broadcast(rsp_group *group, void *data, int64_t bytes);
 
 /* In the next two, rank r's slice of `count` elements starts at rsp_cut(count, degree, r). */
 rsp_status rsp_all_gather(rsp_group *group, void *data, int64_t count, int64_t element_bytes);

@@ -103,7 +103,8 @@ struct rsp_cpu {
     rsp_pool *pool;
     float *scratch;
     rsp_progress *progress;
-    /* If set, attention calls it on the calling thread between tiles, so that transfers move meanwhile. */
+    /* If set, attention and products call it on the calling thread now and then, so that transfers move
+     * meanwhile. */
     void (*poll)(void *context);
     void *poll_context;
 };

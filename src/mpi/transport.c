@@ -2,6 +2,7 @@
 #include <ringspan/mpi.h>
 
 #include <sched.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -72,8 +73,9 @@ static int wait_for(void *context, rsp_transfer *transfer) {
     }
 }
 
+/* MPI_Abort does not return, so nobody else could tell the reason. */
 static void abort_job(void *context, const char *reason) {
-    (void)reason;
+    fprintf(stderr, "ringspan: %s\n", reason);
     MPI_Abort(((connection *)context)->communicator, 1);
 }
 

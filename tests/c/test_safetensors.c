@@ -11,9 +11,30 @@
 #define ENTRY(name, type, shape, offsets) \
     "\"" name "\":{\"dtype\":\"" type "\",\"shape\":[" shape "],\"data_offsets\":[" offsets "]}"
 
+typedef struct whole_tensor {
+    const char *name;
+    tensor_shape shape;
+    rsp_type type;
+    const float *values;
+} whole_tensor;
+
+/* Each tensor's second half goes first. */
+static rsp_status write_tensors(const char *path, const whole_tensor *tensors, int64_t count) {
+    tensor_to_write listed[4];
+    safetensors_writer writer;
+    for (int64_t i = 0; i < count; i++)
+        listed[i] = (tensor_to_write){tensors[i].name, tensors[i].shape, tensors[i].type};
+    rsp_status status = safetensors_create(path, listed, count, 0, &writer);
+    for (int64_t i = 0; status == RSP_OK && i < count; i++) {
+        int64_t all = tensors[i].shape.sizes[0] * (tensors[i].shape.dims > 1 ? tensors[i].shape.sizes[1] : 1);
+        assert_ok(safetensors_put(&writer, i, all / 2, all - all / 2, tensors[i].values + all / 2));
+        assert_ok(safetensors_put(&writer, i, 0, all / 2, tensors[i].values));
+    }
+    return safetensors_finish(&writer, status);
+}
+
 static const float VALUES[] = {1, -2, 0.5F, 96};
-static const tensor_to_write A = {"a", {1, {4}}, RSP_F32, VALUES},
-                             B = {"b", {2, {1, 2}}, RSP_BF16, VALUES + 2};
+static const whole_tensor A = {"a", {1, {4}}, RSP_F32, VALUES}, B = {"b", {2, {1, 2}}, RSP_BF16, VALUES + 2};
 
 static void write_text(const char *path, const char *text) {
     path_remove(path);
@@ -72,12 +93,12 @@ static void any_slice_of_each_type_survives_a_round_trip(void **state) {
     enum { COUNT = 3 * 6667, FIRST = 77 };
     static float values[COUNT], read[COUNT];
     for (int i = 0; i < COUNT; i++) values[i] = (float)(i % 251 - 125) / 4; /* exact in every type */
-    const tensor_to_write tensors[] = {
+    const whole_tensor tensors[] = {
         {"brain \"é\"", {2, {3, COUNT / 3}}, RSP_BF16, values},
         {"single", {1, {COUNT}}, RSP_F32, values},
         {"small", {1, {COUNT}}, RSP_F16, values},
     };
-    assert_ok(safetensors_write(WEIGHTS_FILE, tensors, RSP_COUNT(tensors)));
+    assert_ok(write_tensors(WEIGHTS_FILE, tensors, RSP_COUNT(tensors)));
     weights *opened;
     assert_ok(weights_open(".", &opened));
     for (int64_t i = 0; i < RSP_COUNT(tensors); i++) {
@@ -96,15 +117,15 @@ static void any_slice_of_each_type_survives_a_round_trip(void **state) {
 
 static void a_file_is_never_overwritten(void **state) {
     (void)state;
-    assert_ok(safetensors_write(WEIGHTS_FILE, &A, 1));
-    assert_error(safetensors_write(WEIGHTS_FILE, &B, 1), RSP_INVALID, "exists");
+    assert_ok(write_tensors(WEIGHTS_FILE, &A, 1));
+    assert_error(write_tensors(WEIGHTS_FILE, &B, 1), RSP_INVALID, "exists");
     assert_ok(try_to_open());
 }
 
 static void a_file_cut_anywhere_is_refused_also_once_open(void **state) {
     (void)state;
     weights *opened;
-    assert_ok(safetensors_write(WEIGHTS_FILE, &A, 1));
+    assert_ok(write_tensors(WEIGHTS_FILE, &A, 1));
     assert_ok(weights_open(".", &opened));
     for (int64_t size = weights_at(opened, 0)->end - 1; size >= 0; size--) {
         float values[RSP_COUNT(VALUES)];
@@ -152,8 +173,8 @@ static void what_stands_in_place_of_weights_is_named(void **state) {
 
 static void shards_are_read_as_one(void **state) {
     (void)state;
-    assert_ok(safetensors_write("one", &B, 1));
-    assert_ok(safetensors_write("blob", &A, 1));
+    assert_ok(write_tensors("one", &B, 1));
+    assert_ok(write_tensors("blob", &A, 1));
     assert_int_equal(symlink("blob", "two"), 0);
     write_text(INDEX_FILE, "{\"weight_map\": {\"b\": \"one\", \"a\": \"two\"}}");
     weights *opened;
@@ -177,8 +198,8 @@ static void a_wrong_index_is_refused(void **state) {
         {"{\"weight_map\": {}}", "no tensor"},
         {"{}", "no weight_map"},
     };
-    assert_ok(safetensors_write("one", &A, 1));
-    assert_ok(safetensors_write("two", (tensor_to_write[]){A, B}, 2));
+    assert_ok(write_tensors("one", &A, 1));
+    assert_ok(write_tensors("two", (whole_tensor[]){A, B}, 2));
     for (int64_t i = 0; i < RSP_COUNT(CASES); i++) {
         write_text(INDEX_FILE, CASES[i][0]);
         assert_error(try_to_open(), RSP_INVALID, CASES[i][1]);
@@ -191,9 +212,12 @@ static void a_written_folder_has_the_new_type_and_the_sources_other_files(void *
                             "\"huge\": 1000000000000000019884624838656}");
     write_text("blob", "{ }");
     assert_int_equal(symlink("blob", TOKENIZER_FILE), 0);
-    assert_ok(model_folder_write("run/model/", ".", RSP_BF16, &B, 1));
-
     json_object *config;
+    assert_ok(json_read_file(CONFIG_FILE, &config));
+    assert_ok(folder_make("run/model"));
+    assert_ok(model_folder_describe("run/model/", ".", config, RSP_BF16));
+    json_object_put(config);
+
     assert_ok(json_read_file("run/model/" CONFIG_FILE, &config));
     assert_string_equal(json_show(config),
                         "{\"torch_dtype\":\"bfloat16\",\"eps\":1e-05,\"limit\":[Infinity,NaN],"
@@ -203,20 +227,11 @@ static void a_written_folder_has_the_new_type_and_the_sources_other_files(void *
     assert_ok(text_read_file("run/model/" TOKENIZER_FILE, &text));
     assert_string_equal(text.items, "{ }");
     free(text.items);
-
-    assert_error(model_folder_write("run/model", ".", RSP_F32, &A, 1), RSP_INVALID,
-                 "will not be overwritten");
-    weights *opened;
-    assert_ok(weights_open("run/model", &opened));
-    assert_holds(opened, "b", VALUES + 2, 2);
-    weights_close(opened);
 }
 
-static void a_folder_that_cannot_be_finished_leaves_nothing(void **state) {
+static void a_file_that_cannot_be_finished_leaves_nothing(void **state) {
     (void)state;
-    write_text(CONFIG_FILE, "{}");
-    assert_error(model_folder_write("model", ".", RSP_F32, (tensor_to_write[]){A, A}, 2), RSP_INVALID,
-                 "two tensors");
+    assert_error(write_tensors(WEIGHTS_FILE, (whole_tensor[]){A, A}, 2), RSP_INVALID, "two tensors");
     glob_t found;
     assert_int_equal(glob("model*", 0, NULL, &found), GLOB_NOMATCH);
     globfree(&found);
@@ -233,7 +248,7 @@ int main(void) {
         IN_NEW_FOLDER(shards_are_read_as_one),
         IN_NEW_FOLDER(a_wrong_index_is_refused),
         IN_NEW_FOLDER(a_written_folder_has_the_new_type_and_the_sources_other_files),
-        IN_NEW_FOLDER(a_folder_that_cannot_be_finished_leaves_nothing),
+        IN_NEW_FOLDER(a_file_that_cannot_be_finished_leaves_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

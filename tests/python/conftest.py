@@ -6,7 +6,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from program import Result, run
+from program import Result, as_words, run
 
 torch.set_num_threads(1)  # on tiny models, its threads only spin while other tests need the cores
 
@@ -20,6 +20,14 @@ class Training:
     def metrics(self):
         assert self.result.returncode == 0, self.result.stderr
         return [json.loads(line) for line in (self.out / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def untimed(self):
+        return [{name: value for name, value in line.items() if name != "seconds"} for line in self.metrics]
+
+    @property
+    def weights(self):
+        return (self.out / "model/model.safetensors").read_bytes()
 
     def column(self, name):
         return [line[name] for line in self.metrics]
@@ -48,7 +56,6 @@ def train(tmp_path):
         flags = {"model": model, "data": data, "out": out, "seq_len": 4096, "steps": 1} | flags
         if gradients:
             flags["save_gradients"] = out / "gradients.safetensors"
-        words = [word for name, value in flags.items() for word in ("--" + name.replace("_", "-"), value)]
-        return Training(run("train", *words, *switches, mpi=mpi, env=env), flags["out"])
+        return Training(run("train", *as_words(flags), *switches, mpi=mpi, env=env), flags["out"])
 
     return run_train

@@ -6,7 +6,7 @@ import random
 import formulas
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCABULARY = 101
 TINY = {
@@ -22,12 +22,12 @@ TINY = {
 }
 
 
-def make_model(folder, dtype=torch.float32, shard_size="1GB", **settings):
+def make_model(folder, dtype=torch.float32, shard_size="1GB", family="llama", base=TINY, **settings):
     """Weights large enough that attention is sharp, and norms and biases that are not 1 and 0."""
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**TINY | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **base | settings))
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1 if "norm" in name else 0, 0.2)
+        parameter.data.normal_(1 if "norm" in name or "ln_" in name else 0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
@@ -73,7 +73,7 @@ def loss_and_gradients(folder, records):
 
 def assert_tensors_match(path, expected, relative=1e-4):
     """Every element is within `relative` of its tensor's largest."""
-    got = load_file(path)
+    got = {name.replace("embed_out", "lm_head"): tensor for name, tensor in load_file(path).items()}
     assert got.keys() == expected.keys()
     for name, want in expected.items():
         error = (got[name].double() - want).abs().max()

@@ -44,6 +44,14 @@ def run_limited(limit: str, *arguments: object, **env: object) -> Result:
     return run("-c", script, PROGRAM, *arguments, env=env, program=Path("/bin/sh"))
 
 
+def as_words(flags: Mapping[str, object]) -> list[str]:
+    """Keywords as flags. A tuple is several values."""
+    words = []
+    for name, value in flags.items():
+        words += ["--" + name.replace("_", "-"), *map(str, value if isinstance(value, tuple) else [value])]
+    return words
+
+
 def records(result: Result) -> list[dict[str, Any]]:
     """The JSON lines that a successful run printed."""
     assert result.returncode == 0, result.stderr

@@ -34,7 +34,6 @@ def assert_refused_on_each(ranks, training, phrase):
         ({"model_type": "mamba"}, '"mamba" is not supported'),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
-        ({"attention_dropout": 0.1}, "attention_dropout is 0.1"),
         ({"sliding_window": 128}, "sliding_window is 128"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, by its hub name, on real text."""
+"""Pretrained models, by their hub names, on real text."""
 
 import json
 import re
@@ -33,6 +33,25 @@ def test_the_real_model_trains_alike_at_degrees_1_and_2(train):
     chat = [{"role": "user", "content": "Hello"}]
     saved, source = (AutoTokenizer.from_pretrained(name) for name in (split.out / "model", MODEL))
     assert saved.apply_chat_template(chat) == source.apply_chat_template(chat)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["EleutherAI/pythia-14m", "distilbert/distilgpt2", "EleutherAI/pythia-70m", "openai-community/gpt2"][
+        : 4 if FULL else 1
+    ],
+)
+def test_the_first_loss_of_other_families(train, name):
+    text = REPOSITORY / "LICENSE"
+    training = train(name, text, dp=2, cp=2, steps=1, lr=0, gradients=False)
+    record = {"input_ids": Tokenizer.from_pretrained(name).encode(text.read_text()).ids}
+    with torch.no_grad():
+        want, saved = (
+            oracle.loss_of(oracle.load(model), [record]).item() for model in (name, training.out / "model")
+        )
+    # Pythia's scores are in the tens of thousands, where fp32 is coarse.
+    assert training.column("loss") == pytest.approx([want], rel=1e-3 if "pythia" in name else 1e-5)
+    assert saved == want
 
 
 @pytest.mark.skipif(not FULL, reason="a minute; test_score.py has the same on a tiny model")

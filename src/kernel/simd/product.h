@@ -129,6 +129,7 @@ static void product_task(void *context, int64_t task, int thread) {
 
     for (int64_t part = 0; part < depth_parts; part++) {
         rsp_range depths = part_of(p->depth, LINE_FLOATS, depth_parts, part);
+        if (thread == 0 && job->cpu->poll) job->cpu->poll(job->cpu->poll_context);
         pack_panels(panels, p->b, depths, columns);
         for (int64_t row = rows.start; row < rows.end; row += BAND_ROWS) {
             rsp_product band = {.rows = rsp_min(rows.end - row, BAND_ROWS),

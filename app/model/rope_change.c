@@ -1,0 +1,102 @@
+#include "model/rope_change.h"
+
+#include <math.h>
+
+#include "base/integer.h"
+#include "model/architectures.h"
+
+#define TRAINED_LENGTH "original_max_position_embeddings"
+
+static json_object *kind_of(json_object *rope) {
+    return json_get(rope, "rope_type") ? json_get(rope, "rope_type") : json_get(rope, "type");
+}
+
+static rsp_status set_if_absent(json_object *object, const char *key, json_object *value) {
+    if (!json_get(object, key)) return json_set(object, key, value);
+    json_object_put(value);
+    return RSP_OK;
+}
+
+static rsp_status parse_scaling(const char *text, json_object **rope) {
+    if (text[0] == '{')
+        return json_parse("--rope-scaling",
+                          &(byte_list){.items = (char *)text, .count = (int64_t)strlen(text)}, rope);
+    *rope = json_object_new_object();
+    if (strcmp(text, "none") == 0) return json_set(*rope, "rope_type", json_object_new_string("default"));
+    const char *colon = strchr(text, ':');
+    char *end = NULL;
+    double factor = colon ? strtod(colon + 1, &end) : 0;
+    if (!colon || *end || !(factor >= 1 && factor <= 1e6))
+        return RSP_FAIL(
+            RSP_INVALID,
+            "--rope-scaling takes none, a kind and a factor of at least 1 as in yarn:4, or a JSON "
+            "object, not '%.80s'",
+            text);
+    RSP_TRY(json_set(*rope, "rope_type", json_object_new_string_len(text, (int)(colon - text))));
+    RSP_TRY(json_set(*rope, "factor", json_object_new_double(factor)));
+    if (!json_is_text(kind_of(*rope), "llama3")) return RSP_OK;
+    RSP_TRY(json_set(*rope, "low_freq_factor", json_object_new_double(1)));
+    return json_set(*rope, "high_freq_factor", json_object_new_double(4));
+}
+
+/* The new scaling takes the old one's place, in the config's own spelling, and the rest stays. */
+static rsp_status replace_scaling(json_object *root, json_object *rope) {
+    static const char *const KEPT[] = {"rope_theta", "partial_rotary_factor"};
+    json_object *old = rope_object(root);
+    for (int64_t i = 0; i < RSP_COUNT(KEPT); i++)
+        if (json_get(old, KEPT[i]))
+            RSP_TRY(set_if_absent(rope, KEPT[i], json_object_get(json_get(old, KEPT[i]))));
+    bool is_new = json_get(root, "rope_parameters");
+    json_object_object_del(root, "rope_scaling");
+    return json_set(root, is_new ? "rope_parameters" : "rope_scaling", json_object_get(rope));
+}
+
+static rsp_status set_theta(json_object *root, const rope_spelling *spelling, double theta) {
+    json_object *rope = rope_object(root);
+    bool is_inside = json_get(rope, "rope_theta") || (rope && rope == json_get(root, "rope_parameters"));
+    if (is_inside) RSP_TRY(json_set(rope, "rope_theta", json_object_new_double(theta)));
+    if (!is_inside || json_get(root, spelling->theta))
+        RSP_TRY(json_set(root, spelling->theta, json_object_new_double(theta)));
+    return json_get(root, "rope_theta") ? json_set(root, "rope_theta", json_object_new_double(theta))
+                                        : RSP_OK;
+}
+
+/* What a kind would derive from the model's length is written down before that grows. */
+static rsp_status pin_to_length(json_object *rope, int64_t trained, int64_t length) {
+    if (!json_is_text(kind_of(rope), "yarn") && !json_is_text(kind_of(rope), "llama3")) return RSP_OK;
+    RSP_TRY(set_if_absent(rope, TRAINED_LENGTH, json_object_new_int64(trained)));
+    json_as_integer(json_get(rope, TRAINED_LENGTH), &trained);
+    if (!json_is_text(kind_of(rope), "yarn")) return RSP_OK;
+    return set_if_absent(rope, "factor",
+                         json_object_new_double((double)length / (double)rsp_max(trained, 1)));
+}
+
+static rsp_status edit(rope_change change, int64_t positions, json_object *root, const model_config *config) {
+    int64_t length = config->max_positions, trained = length;
+    json_as_integer(json_get(rope_object(root), TRAINED_LENGTH), &trained);
+    json_as_integer(json_get(root, TRAINED_LENGTH), &trained);
+    if (change.scaling) {
+        json_object *rope = NULL;
+        rsp_status status = parse_scaling(change.scaling, &rope);
+        if (status == RSP_OK) status = replace_scaling(root, rope);
+        json_object_put(rope);
+        RSP_TRY(status);
+    }
+    RSP_TRY(pin_to_length(rope_object(root), trained, length));
+    if (change.theta > 0) RSP_TRY(set_theta(root, config->architecture->rope, change.theta));
+    double factor = 1;
+    json_as_real(json_get(rope_object(root), "factor"), &factor);
+    json_as_integer(json_get(rope_object(root), TRAINED_LENGTH), &trained);
+    if (change.scaling) length = (int64_t)fmax(fmin((double)trained * factor, 0x1p53), 1);
+    return json_set(root, "max_position_embeddings", json_object_new_int64(rsp_max(length, positions)));
+}
+
+rsp_status rope_change_apply(rope_change change, int64_t positions, json_object *root, model_config *config) {
+    if (change.theta == 0 && !change.scaling) return RSP_OK;
+    const char *flag = change.scaling ? "--rope-scaling" : "--rope-theta";
+    if (!config->architecture->rope)
+        return RSP_FAIL(RSP_INVALID, "%s does not apply to a %s, which has no RoPE", flag,
+                        config->architecture->class_name);
+    RSP_TRY(edit(change, positions, root, config));
+    return config_read(root, flag, config);
+}

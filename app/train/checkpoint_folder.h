@@ -1,0 +1,42 @@
+/* A run's checkpoints on disk, apart from their tensors: their names, state.json and checksums. Rank 0 alone
+ * comes here. docs/checkpoints.md describes the format. */
+#ifndef APP_TRAIN_CHECKPOINT_FOLDER_H
+#define APP_TRAIN_CHECKPOINT_FOLDER_H
+
+#include <limits.h>
+
+#include "io/json.h"
+#include "train/rows.h"
+
+#define CHECKPOINTS_FOLDER "checkpoints"
+#define FIRST_MOMENTS_FILE "first_moments.safetensors"
+#define SECOND_MOMENTS_FILE "second_moments.safetensors"
+
+/* A checkpoint that was found whole. */
+typedef struct checkpoint {
+    int64_t step; /* 0 if there is none */
+    char folder[PATH_MAX];
+    json_object *state, *settings; /* the first owns the second */
+} checkpoint;
+
+rsp_status checkpoint_path(char path[PATH_MAX], const char *out, int64_t step);
+
+/* Adds state.json and the checksums to a folder that has all else. */
+rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settings, const inventory *data,
+                           const data_position *positions);
+
+/* The newest that is whole. Each damaged one gets a warning, and if all are, that is an error. Free `found`,
+ * also after a failure. */
+rsp_status checkpoint_find(const char *out, checkpoint *found);
+void checkpoint_free(checkpoint *found);
+
+/* Fails unless the data is what the checkpoint's run had. `positions` has one for each source, or is NULL. */
+rsp_status checkpoint_positions(const checkpoint *found, const inventory *data, data_position *positions);
+
+/* Moves those after `step`, which are damaged, out of the way of new ones. */
+rsp_status checkpoints_set_aside(const char *out, int64_t step);
+
+/* Removes all but the newest. */
+rsp_status checkpoints_prune(const char *out, int64_t kept);
+
+#endif

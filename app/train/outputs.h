@@ -1,0 +1,16 @@
+/* The checkpoints and the model in a run's folder. Each appears whole or not at all. All calls are
+ * collective. */
+#ifndef APP_TRAIN_OUTPUTS_H
+#define APP_TRAIN_OUTPUTS_H
+
+#include "train/training.h"
+
+rsp_status write_checkpoint(const training *run, const training_state *state);
+
+/* From the run's `start`. */
+rsp_status read_checkpoint(const training *run, training_state *state);
+
+rsp_status write_model(const training *run, const training_state *state);
+rsp_status write_gradients(const training *run, const training_state *state);
+
+#endif

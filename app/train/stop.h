@@ -1,0 +1,13 @@
+/* SIGTERM, SIGINT and SIGUSR1 ask a run to save and stop. */
+#ifndef APP_TRAIN_STOP_H
+#define APP_TRAIN_STOP_H
+
+#include "comm/group.h"
+
+/* From now on. Ctrl-C again, a second or more later, ends the process at once. */
+void stop_listen(void);
+
+/* Collective: whether any rank has been asked. */
+rsp_status stop_is_asked(rsp_group *group, bool *asked);
+
+#endif
