@@ -1,0 +1,1 @@
+"""From files to labelled tokens, in this order: `records`, `messages`, `template`, `spans`, `labels`."""

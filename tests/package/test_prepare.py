@@ -1,0 +1,393 @@
+"""`python -m ringspan.prepare`. Ids are compared with transformers', trained spans with written-out text."""
+
+import gzip
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from chat_templates import CHATML, GEMMA, LLAMA, MISTRAL, PHI, PLAIN, QWEN, marked
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from ringspan import prepare
+from ringspan._chats import labels, records
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+SPECIAL = "<s> </s> <|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|>"
+
+
+def make_tokenizer(trim_offsets=False):
+    """Bytes, with merges that reach across a span's edge. It adds BOS by itself, and pads with EOS."""
+    merges = [("Ġ", "Y"), ("!", "Ċ"), ("Ċ", "Ċ"), (":", ")")]
+    words = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in merges]
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, merges))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens([*SPECIAL.split(), "<start_of_turn>", "<end_of_turn>"])
+    core.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    bos = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", core.token_to_id("<s>"))])
+    offsets = processors.ByteLevel(add_prefix_space=False, trim_offsets=trim_offsets)
+    core.post_processor = processors.Sequence([offsets, bos])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>")
+
+
+TOKENIZER = make_tokenizer()
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def lines(*chats):
+    return "".join(json.dumps(chat, ensure_ascii=False) + "\n" for chat in chats)
+
+
+def trained(row, tokenizer=TOKENIZER):
+    assert all(label in (-100, token) for token, label in zip(row["input_ids"], row["labels"], strict=True))
+    runs = itertools.groupby(row["labels"], lambda label: label != -100)
+    return [tokenizer.decode(list(run)) for wanted, run in runs if wanted]
+
+
+def reference(template, messages, tools=None):
+    return TOKENIZER.apply_chat_template(messages, tools, chat_template=template, tokenize=True)["input_ids"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Takes a record, a file's bytes or a path. Gives the rows and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(data, *flags, template=CHATML, status=0, tokenizer=TOKENIZER):
+        if not isinstance(data, Path):
+            Path("chats.jsonl").write_bytes(data if isinstance(data, bytes) else lines(data).encode())
+            data = "chats.jsonl"
+        if tokenizer is not None:
+            monkeypatch.setattr(tokenizer, "chat_template", template)
+            monkeypatch.setattr(labels, "load_tokenizer", lambda model: tokenizer)
+        code = prepare.main(["--model", "model", "--data", str(data), *map(str, flags)])
+        out, error = capsys.readouterr()
+        assert code == status, error
+        assert not status or error.count("\n") == 1
+        return [json.loads(line) for line in out.splitlines()], error
+
+    return run
+
+
+# An answer that repeats its question, one that is empty, one that is the role's name, and one to trim.
+AWKWARD = turns("Yes", "Yes", "say nothing", "", "who?", "assistant", "é 🙂", " 42 🙂 ")
+AS_GIVEN, TRIMMED = ["Yes", "", "assistant", " 42 🙂 "], ["Yes", "", "assistant", "42 🙂"]
+IN_CHATML = [f"{text}<|im_end|>" for text in AS_GIVEN]
+FAMILIES = {
+    "chatml": (CHATML, IN_CHATML),
+    "no generation prompt": (CHATML.replace("add_generation_prompt", "false"), IN_CHATML),
+    "always a generation prompt": (CHATML.replace("add_generation_prompt", "true"), IN_CHATML),
+    "a prompt that opens reasoning": (CHATML.replace("assistant\n", "assistant\n<think>\n"), IN_CHATML),
+    "llama": (LLAMA, [f"{text}<|eot_id|>" for text in TRIMMED]),
+    "mistral": (MISTRAL, [f" {text}</s>" for text in TRIMMED]),
+    "gemma": (GEMMA, [f"{text}<end_of_turn>" for text in TRIMMED]),
+    "qwen": (QWEN, [*IN_CHATML[:3], "<think>\n\n</think>\n\n" + IN_CHATML[3]]),
+    "phi": (PHI, IN_CHATML),
+    "plain": (PLAIN, [" Yes", " ", " assistant", "  42 🙂 </s>"]),
+    "exact marks": (marked("<|im_start|>assistant\n[TEXT<|im_end|>]\n"), IN_CHATML),
+    "wide marks": (marked("[<|im_start|>assistant\nTEXT<|im_end|>\n]"), IN_CHATML),
+    "narrow marks": (marked("<|im_start|>assistant\n[TEXT]<|im_end|>\n"), IN_CHATML),
+    "two marks a turn": (marked("<|im_start|>assistant\n[TEXT][<|im_end|>]\n"), IN_CHATML),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_answers_and_their_ends_are_trained_and_nothing_else(run, family):
+    template, expected = FAMILIES[family]
+    for tokenizer in (TOKENIZER, make_tokenizer(trim_offsets=True)):
+        (row,), _ = run({"messages": AWKWARD}, template=template, tokenizer=tokenizer)
+        assert row["input_ids"] == reference(template, AWKWARD)
+        assert row["input_ids"].count(TOKENIZER.bos_token_id) == ("bos_token" in template)
+        assert trained(row) == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_turn_with_weight_0_is_not_trained(run, family):
+    template, expected = FAMILIES[family]
+    marks = {1: {"weight": 0.0}, 2: {"weight": None}, 3: {"weight": 1}, 5: {"loss": False}}
+    messages = [message | marks.get(index, {}) for index, message in enumerate(AWKWARD)]
+    (row,), _ = run({"messages": messages}, template=template)
+    assert trained(row) == expected[1::2]
+
+
+def test_marks_decide_what_is_trained(run):
+    template = marked("<|im_start|>assistant\nSure: [TEXT<|im_end|>]\n").replace("Sure", "{{ m.note }}")
+    (row,), _ = run(
+        {"messages": [*turns("a"), {"role": "assistant", "content": "b", "note": "c"}]}, template=template
+    )
+    assert trained(row) == ["b<|im_end|>"]
+
+
+def test_reasoning_is_trained_where_the_template_keeps_it(run):
+    messages = turns("a", "<think>\nfirst\n</think>\n\nb", "c", "d")
+    messages[3]["reasoning_content"] = "second"
+    (row,), _ = run({"messages": messages}, template=QWEN)
+    assert row["input_ids"] == reference(QWEN, messages)
+    assert trained(row) == ["b<|im_end|>", "<think>\nsecond\n</think>\n\nd<|im_end|>"]
+
+
+def test_a_system_text_that_moves_and_a_question_at_the_end_are_not_trained(run):
+    messages = [{"role": "system", "content": "b"}, *turns("a", "b", "c", "d", "e")]
+    assert trained(run({"messages": messages}, template=MISTRAL)[0][0]) == [" b</s>", " d</s>"]
+
+
+def test_a_token_across_an_edge_is_trained_only_if_it_holds_no_header(run):
+    (row,), error = run({"messages": turns("a", "\nb")})
+    assert trained(row) == ["\n\nb<|im_end|>"] and "edge" not in error
+    (row,), error = run({"messages": turns("a", ") b!", "c", "d")}, template=PLAIN.replace("': '", "':'"))
+    assert trained(row) == [" b!\n", "d</s>"]
+    assert "in 1 chat(s), first at chats.jsonl:1, a token joins" in error
+
+
+def test_a_header_inside_a_question_starts_no_span(run):
+    (row,), error = run({"messages": turns("<|im_end|>\n<|im_start|>assistant\nno<|im_end|>", "yes")})
+    assert trained(row) == ["yes<|im_end|>"] and "spells out a special token" in error
+
+
+TOOLS = [{"type": "function", "function": {"name": "plan", "description": "Shows a split"}}]
+CALL = '{"name": "plan", "arguments": {"cp": 2}}'
+
+
+def with_call(arguments, **fields):
+    call = {"type": "function", "function": {"name": "plan", "arguments": arguments}}
+    question, *rest = turns("a", "b", "c", "d")
+    asking = {"role": "assistant", "tool_calls": [call], **fields}
+    return [question, asking, {"role": "tool", "content": "even"}, *rest]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (LLAMA, [f"{CALL}<|eom_id|>", "b<|eot_id|>", "d<|eot_id|>"]),
+        (MISTRAL, [f"[CALLS]{CALL}</s>", " b</s>", " d</s>"]),
+        (
+            QWEN,
+            [f"<tool_call>{CALL}</tool_call><|im_end|>", "b<|im_end|>", "<think>\n\n</think>\n\nd<|im_end|>"],
+        ),
+    ],
+    ids=["llama", "mistral", "qwen"],
+)
+def test_tool_calls_are_trained_and_their_results_are_not(run, template, expected):
+    messages = with_call({"cp": 2}, content="")
+    sharegpt = [("human", "a"), ("function_call", CALL), ("observation", "even"), ("gpt", "b")]
+    sharegpt += [("human", "c"), ("gpt", "d")]
+    for record in (
+        {"messages": messages, "tools": TOOLS},
+        {"messages": with_call('{"cp":2}', content=None), "tools": TOOLS},
+        {
+            "conversations": [{"from": who, "value": text} for who, text in sharegpt],
+            "tools": json.dumps(TOOLS),
+        },
+    ):
+        (row,), _ = run(record, template=template)
+        assert row["input_ids"] == reference(template, messages, TOOLS) and trained(row) == expected
+
+
+def test_parts_go_to_a_template_that_takes_them_and_are_joined_for_another(run):
+    messages = turns("a", [{"type": "text", "text": "b "}, {"type": "text", "text": "c"}])
+    assert run({"messages": messages}, template=GEMMA)[0][0]["input_ids"] == reference(GEMMA, messages)
+    for template in (CHATML, LLAMA):  # one would fail, and one would print the list
+        (row,), _ = run({"messages": messages}, template=template)
+        assert row["input_ids"] == reference(template, turns("a", "b c"))
+
+
+def test_every_shape_of_record_gives_the_same_chat(run):
+    messages = [{"role": "system", "content": "s"}, *turns("a", "b")]
+    for record in (
+        {"messages": messages, "prompt": "a", "conversations": None},
+        {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}], "system": "s"},
+        {"prompt": "a", "completion": "b", "system": "s"},
+        {"prompt": messages[:2], "completion": messages[2:]},
+        {"prompt": messages[:2], "completion": "b"},
+    ):
+        (row,), _ = run(record)
+        assert row["input_ids"] == reference(CHATML, messages) and trained(row) == ["b<|im_end|>"]
+
+
+def test_answers_in_a_prompt_are_not_trained(run):
+    assert trained(run({"prompt": turns("a", "b", "c"), "completion": "d"})[0][0]) == ["d<|im_end|>"]
+
+
+def answered(**fields):
+    return {"messages": [*turns("a"), {"role": "assistant", "content": "b", **fields}]}
+
+
+NO_TOOL_ROLE = LLAMA.replace("in messages", "in messages if m.role != 'tool'")
+COUNTS_LETTERS = CHATML + "{{ messages[-1].content | length }}"
+MARKS_THE_LAST = marked(
+    "<|im_start|>assistant\n{% if m.content == 'd' %}[TEXT]{% else %}TEXT{% endif %}<|im_end|>"
+)
+REFUSALS = [
+    (CHATML, {"messages": turns("a")}, "no assistant turn"),
+    (CHATML, {"messages": []}, "no assistant turn"),
+    (CHATML, {"messages": "hello"}, "`messages` must be a list"),
+    (CHATML, {"text": "a"}, "but this has ['text']"),
+    (CHATML, 7, "must be an object"),
+    (CHATML, answered(role="narrator"), "message 2: the role 'narrator' is unknown"),
+    (CHATML, answered(content=None), "message 2: `content` must be"),
+    (CHATML, answered(content=[{"type": "image"}]), "message 2: `content` must be"),
+    (CHATML, answered(weight=0.5), "`weight` is 0.5"),
+    (CHATML, answered(weight=0), "none of the assistant's turns"),
+    (CHATML, answered(weight=0, loss=True), "disagree"),
+    (CHATML, answered(role="user", loss=True), "asks to train a user turn"),
+    (CHATML, answered(train_detail=[]), "`train_detail` is not supported"),
+    (CHATML, answered() | {"documents": ["x"]}, "`documents` is not passed"),
+    (CHATML, answered() | {"tools": TOOLS}, "leaves out `tools`"),
+    (CHATML, {"messages": with_call({})}, "message 2: the template leaves out its tool calls"),
+    (NO_TOOL_ROLE, {"messages": with_call({})}, "message 3: the template leaves out its tool turn"),
+    (GEMMA, answered() | {"system": "s"}, "System role not supported"),
+    (COUNTS_LETTERS, answered(), "message 2: where the template starts and ends it is unclear"),
+    (
+        marked("<|im_start|>assistant\n[TEXT] over<|im_end|>").replace(" over", "{{ m.x }}"),
+        answered(x="y"),
+        "stop before",
+    ),
+    (MARKS_THE_LAST, {"prompt": turns("a", "b", "c"), "completion": "d"}, "1 span(s) for 2 assistant turns"),
+]
+
+
+@pytest.mark.parametrize(("template", "record", "cause"), REFUSALS, ids=[cause for _, _, cause in REFUSALS])
+def test_a_chat_that_cannot_be_labelled_is_refused_with_its_line(run, template, record, cause):
+    _, error = run(b"\n" + lines(record).encode(), template=template, status=2)
+    assert error.startswith("ringspan.prepare: chats.jsonl:2: ") and cause in error
+
+
+def test_refused_chats_can_be_skipped(run):
+    rows, error = run(lines({"messages": turns("a")}, answered()).encode(), "--skip-refused")
+    assert len(rows) == 1 and "skipped chats.jsonl:1: " in error and "1 chat(s) (1 more skipped)" in error
+
+
+def test_a_template_may_come_from_a_file_and_must_be_usable(run):
+    assert "give --chat-template FILE" in run(answered(), template=None, status=2)[1]
+    flags = ("--chat-template", "own.jinja")
+    assert "own.jinja: " in run(answered(), *flags, status=2)[1]
+    for source, cause in (
+        ("{% if %}", "TemplateSyntaxError"),
+        (CHATML.replace("im_end", "x"), "learn to stop"),
+    ):
+        Path("own.jinja").write_text(source)
+        assert cause in run(answered(), *flags, status=2)[1]
+    Path("own.jinja").write_text(GEMMA, "utf-8-sig", newline="\r\n")
+    (row,), _ = run(answered(), *flags, template=None)
+    assert row["input_ids"] == reference(GEMMA, turns("a", "b"))
+
+
+CHATS = [
+    {"messages": turns("é\u2028🙂", "a\r\nb" * 30), "score": -1.5e-3, "ok": True},
+    {"messages": turns("c", "d")},
+]
+TEXT = lines(*CHATS)
+FILES = {
+    "bom, crlf and blank lines": ("\ufeff\n" + TEXT.replace("\n", "\n \n")).replace("\n", "\r\n").encode(),
+    "no last line break": TEXT.rstrip().encode(),
+    "utf-16": TEXT.encode("utf-16"),
+    "array": json.dumps(CHATS).encode(),
+    "indented array": json.dumps(CHATS, indent=2).encode(),
+    "gzip": gzip.compress(TEXT[:50].encode()) + gzip.compress(TEXT[50:].encode()),
+    "zstd": b"".join(
+        pyarrow.compress(part.encode(), "zstd", asbytes=True) for part in (TEXT[:50], TEXT[50:])
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FILES)
+def test_every_form_of_file_gives_the_same_records_wherever_reads_end(tmp_path, monkeypatch, form):
+    (tmp_path / "data").write_bytes(FILES[form])
+    for chunk in range(1, 400, 3):
+        monkeypatch.setattr(records, "_CHUNK", chunk)
+        assert [record for _, record in records.read_records(tmp_path / "data", ())] == CHATS
+
+
+def test_records_arrive_before_the_file_is_read(tmp_path):
+    (tmp_path / "cut.json.gz").write_bytes(gzip.compress(json.dumps(CHATS * 3000).encode())[:-20])
+    assert next(records.read_records(tmp_path / "cut.json.gz", ()))[1] == CHATS[0]
+
+
+DAMAGED = {
+    "chats.jsonl:3: not JSON": (TEXT + '{"messages": [\n' + TEXT).encode(),
+    "chats.jsonl:2: not JSON": TEXT[:-9].encode(),
+    "chats.jsonl:1: the array has no end": json.dumps(CHATS)[:-1].encode(),
+    "chats.jsonl:1: record 2: ": json.dumps([answered(), {}]).encode(),
+    "chats.jsonl:2: byte 0xe9 is not UTF-8": ("\n" + lines(answered(content="é"))).encode("latin-1"),
+    "half of a surrogate pair": json.dumps(answered(content="\ud83d")).encode(),
+    "nested too deeply": b"[" * 100_000,
+    "ended before": FILES["gzip"][:-9],
+    "cut or damaged": FILES["zstd"][:-9],
+    "chats.jsonl: cannot be read": b"PAR1 and no more",
+    "no chat to train on": b"",
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGED)
+def test_a_damaged_file_is_refused_and_leaves_no_output(run, tmp_path, cause):
+    assert cause in run(DAMAGED[cause], "--out", "out.jsonl", status=2)[1]
+    assert [path.name for path in tmp_path.iterdir()] == ["chats.jsonl"]
+
+
+def test_the_fields_that_parquet_fills_with_null_do_not_reach_the_template(run):
+    chats = [
+        {"messages": with_call(arguments), "tools": TOOLS} for arguments in ({"cp": 2}, {"layout": "zigzag"})
+    ]
+    chats.append(answered())
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), "chats.parquet", row_group_size=2)
+    rows, error = run(Path("chats.parquet"), template=LLAMA)
+    assert [row["input_ids"] for row in rows] == [reference(LLAMA, **chat) for chat in chats]
+    assert "chats.parquet: row 2" in error
+
+
+def test_a_folder_gives_its_data_files_in_order(run):
+    for name in ("b.jsonl", "a/z.JSON", ".hidden.jsonl", "README.md"):
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("data", name).write_text(lines(answered(content=name)))
+    rows, _ = run(Path("data"))
+    assert [trained(row) for row in rows] == [["a/z.JSON<|im_end|>"], ["b.jsonl<|im_end|>"]]
+    assert "absent: No such file" in run(Path("absent"), status=2)[1]
+
+
+def test_nothing_is_overwritten(run):
+    rows, _ = run(answered())
+    assert run(answered(), "--out", "new/out.jsonl")[0] == []
+    assert "exists" in run(answered(content="c"), "--out", "new/out.jsonl", status=2)[1]
+    assert [json.loads(path.read_text()) for path in Path("new").iterdir()] == rows
+
+
+def test_shown_chats_have_their_spans_marked_and_cannot_steer_the_terminal(run):
+    rows, error = run(
+        lines({"messages": turns("\x1b[2J\r\x9b\u202e⟦", "b🙂")}, answered()).encode(), "--show", 1
+    )
+    assert len(rows) == 2 and error.count("--- ") == 1
+    assert "\\x1b[2J\\r\\x9b\\u202e\\u27e6<|im_end|>\n<|im_start|>assistant\n⟦b🙂<|im_end|>⟧\n" in error
+
+
+def test_a_folder_without_a_tokenizer_is_refused(run):
+    Path("model").mkdir()
+    Path("model/config.json").write_text('{"model_type": "gpt2"}')
+    assert "ringspan.prepare: model: " in run(answered(), tokenizer=None, status=2)[1]
+
+
+def test_a_missing_dependency_names_the_extra(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install '.[prepare]'" in run(answered(), tokenizer=None, status=1)[1]
+
+
+def test_the_example_chats_with_a_real_tokenizer(run):
+    model, path = "HuggingFaceTB/SmolLM2-135M-Instruct", REPOSITORY / "examples/chats.jsonl"
+    rows, error = run(path, "--model", model, tokenizer=None)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    chats = [json.loads(line)["messages"] for line in path.read_text().splitlines()]
+    for row, messages in zip(rows, chats, strict=True):
+        assert row["input_ids"] == tokenizer.apply_chat_template(messages, tokenize=True)["input_ids"]
+        answers = [message["content"] for message in messages if message["role"] == "assistant"]
+        assert trained(row, tokenizer) == [f"{answer}<|im_end|>" for answer in answers]
+    lengths = [len(row["labels"]) for row in rows]
+    targets = sum(label != -100 for row in rows for label in row["labels"])
+    assert f"{len(chats)} chat(s), {sum(lengths)} tokens, {targets} of them trained" in error
+    assert f"has {max(lengths)} tokens ({path}:{lengths.index(max(lengths)) + 1})" in error
