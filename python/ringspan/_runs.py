@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import reprlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +32,7 @@ class Run:
 
 def read_run(folder: Path, name: str | None = None) -> Run:
     path = folder / "metrics.jsonl"
-    lines = _text(path).split("\n")
+    lines = re.split("\r\n?|\n", _text(path))
     run = Run(str(folder) if name is None else name, _degrees(folder / "settings.json"))
     for number, line in enumerate(lines, 1):
         if not line.strip():

@@ -92,8 +92,13 @@ FAMILIES = {
     "qwen": (QWEN, [*IN_CHATML[:3], "<think>\n\n</think>\n\n" + IN_CHATML[3]]),
     "phi": (PHI, IN_CHATML),
     "plain": (PLAIN, [" Yes", " ", " assistant", "  42 🙂 </s>"]),
+    "marks in a comment": ("{# no {% generation %} here #}" + CHATML, IN_CHATML),
     "exact marks": (marked("<|im_start|>assistant\n[TEXT<|im_end|>]\n"), IN_CHATML),
     "wide marks": (marked("[<|im_start|>assistant\nTEXT<|im_end|>\n]"), IN_CHATML),
+    "wide marks and a prompt that opens reasoning": (
+        marked("[<|im_start|>assistant\nTEXT<|im_end|>\n]").replace("assistant\n", "assistant\n<think>\n"),
+        IN_CHATML,
+    ),
     "narrow marks": (marked("<|im_start|>assistant\n[TEXT]<|im_end|>\n"), IN_CHATML),
     "two marks a turn": (marked("<|im_start|>assistant\n[TEXT][<|im_end|>]\n"), IN_CHATML),
 }
@@ -189,6 +194,21 @@ def test_tool_calls_are_trained_and_their_results_are_not(run, template, expecte
     ):
         (row,), _ = run(record, template=template)
         assert row["input_ids"] == reference(template, messages, TOOLS) and trained(row) == expected
+
+
+def test_arguments_stay_a_string_for_a_template_that_takes_one(run):
+    arguments = "m.tool_calls[0].function.arguments"
+    either = f"{arguments} if {arguments} is string else {arguments} | tojson"
+    for written in (either, f"'' + {arguments}"):
+        template = LLAMA.replace("function | tojson", f"function.name + ({written})")
+        (row,), _ = run({"messages": with_call('{"cp":2}')}, template=template)
+        assert trained(row)[0] == 'plan{"cp":2}<|eom_id|>'
+
+
+def test_a_result_inside_the_assistants_turn_is_not_trained(run):
+    inside = NO_TOOL_ROLE.replace("<|eom_id|>", "<|eom_id|>{{ messages[loop.index].content }}<|eot_id|>")
+    _, error = run({"messages": with_call({})}, template=inside, status=2)
+    assert "message 2: where the template starts and ends it is unclear" in error
 
 
 def test_parts_go_to_a_template_that_takes_them_and_are_joined_for_another(run):

@@ -86,11 +86,11 @@ def test_a_loss_that_is_no_number_is_the_largest_difference():
     assert "no step in common" in report.describe(report.read_run(write("c", [], tail=line(7, 1))), first)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_metrics_that_an_editor_saved_read_the_same(encoding):
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r"), ("utf-16", "\r\n")])
+def test_metrics_that_an_editor_saved_read_the_same(encoding, newline):
     expected = report.read_run(write("run", [4, 3]))
     path = Path("run/metrics.jsonl")
-    path.write_text(path.read_text().replace("\n", "\n\n"), encoding, newline="\r\n")
+    path.write_text(path.read_text().replace("\n", "\n\n"), encoding, newline=newline)
     assert report.read_run(Path("run")) == expected
 
 

@@ -126,7 +126,7 @@ def _message(turn: Message) -> Message:
         message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     if calls := _objects("tool_calls", message.pop("tool_calls", None) or []):
         message["tool_calls"] = calls
-        if not all(isinstance(function_of(call), dict) and function_of(call).get("name") for call in calls):
+        if not all(isinstance(_function_of(call), dict) and _function_of(call).get("name") for call in calls):
             raise BadInput('a tool call must be as {"function": {"name": ..., "arguments": ...}}')
         if "content" not in message:
             return message
@@ -140,7 +140,7 @@ def _message(turn: Message) -> Message:
     return message
 
 
-def function_of(call: dict[str, Any]) -> Any:
+def _function_of(call: dict[str, Any]) -> Any:
     return call.get("function") or call
 
 

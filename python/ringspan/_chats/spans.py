@@ -6,6 +6,7 @@ in the whole chat: what precedes the probe and what follows its end-of-turn toke
 the turn is what lies between them.
 """
 
+import dataclasses
 import itertools
 import re
 
@@ -16,6 +17,7 @@ from ringspan._command import BadInput
 Span = tuple[int, int]
 
 _MARK = re.compile(r"(\{%[-+]?\s*)((?:end)?generation)(\s*[-+]?%\})")
+_COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
 _ADD_MARKS = (
     "put {% generation %} marks around each answer in a copy of it, and give that with --chat-template"
 )
@@ -23,7 +25,8 @@ _ADD_MARKS = (
 
 def trained_spans(template: Template, chat: Chat, text: str) -> list[Span]:
     """In order, each from after the role's header through the end-of-turn token."""
-    marked = _marked_spans(template, chat, text) if _MARK.search(template.source) else None
+    has_marks = _MARK.search(_COMMENT.sub("", template.source))
+    marked = _marked_spans(template, chat, text) if has_marks else None
     if marked is not None and all(chat.trained.values()):
         return marked
     spans = marked if marked is not None else [_turn(template, chat, text, index) for index in chat.trained]
@@ -53,6 +56,10 @@ def _by_swapping(template: Template, chat: Chat, text: str, index: int) -> Span 
     if "name" in chat.messages[index]:  # which may stand in the header
         messages[index]["name"] = chat.messages[index]["name"]
     pieces = template.render(messages, chat.tools).split(PROBE)
+    if "tool_calls" in chat.messages[index] and template.left_out(
+        dataclasses.replace(chat, messages=messages)
+    ):
+        return None  # the results went with the call, and would be taken for a part of it
     if len(pieces) != 2:
         return None
     before, after = pieces[0].removesuffix(template.lead), pieces[1]
@@ -117,8 +124,9 @@ def _marked_spans(template: Template, chat: Chat, text: str) -> list[Span]:
 
 def _tidied(template: Template, text: str, start: int, end: int, next_start: int) -> Span:
     """Marks often take in the header or the line break after the turn, or stop short of its last token."""
-    if text.startswith(template.header, start, end):
-        start += len(template.header)
+    # A generation prompt may go on to open a block of reasoning, which not every turn has.
+    headers = (template.header, "".join(template.header.partition("\n")[:2]))
+    start += next((len(header) for header in headers if text.startswith(header, start, end)), 0)
     marked = text[start:end]
     if (closed := _end_of_turn(template, marked)) and not template.added.sub("", marked[closed:]).strip():
         return start, start + closed

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ringspan._chats.messages import Chat, Message, decoded, function_of, is_text_parts
+from ringspan._chats.messages import Chat, Message, decoded, is_text_parts
 from ringspan._command import BadInput
 
 # Stands in for a text. It has only letters and digits, which templates neither trim nor escape.
@@ -109,25 +109,44 @@ class Template:
         """The chat in a form that the template takes, which is the given one if possible, and its text."""
         if not self.takes_parts:
             chat = _changed(chat, _with_joined_parts)
-        try:
-            text = self.render(chat.messages, chat.tools)
-            fits = not _quotes_arguments(chat, text)
-        except BadInput:
-            fits = False
-        if not fits:
-            chat = _changed(chat, _with_plain_calls)
-            text = self.render(chat.messages, chat.tools)
+        if any("tool_calls" in message for message in chat.messages):
+            chat = self._fit_calls(chat)
+        text = self.render(chat.messages, chat.tools)
         self._refuse_omissions(chat, text)
         return chat, text
 
-    def _refuse_omissions(self, chat: Chat, text: str) -> None:
+    def _fit_calls(self, chat: Chat) -> Chat:
+        """OpenAI's calls have no content, and arguments in a string. Templates may fail on either, and many
+        write such a string otherwise than the object that it spells."""
+
+        def text_of(chat: Chat) -> str | None:
+            try:
+                return self.render(chat.messages, chat.tools)
+            except BadInput:
+                return None
+
+        for form in (chat, _changed(chat, lambda message: {"content": "", **message})):
+            parsed = _with_arguments(form, decoded)
+            if (text := text_of(parsed)) is not None:
+                spelt = _with_arguments(
+                    parsed, lambda each: json.dumps(each, ensure_ascii=False, default=str)
+                )
+                return form if text_of(spelt) == text else parsed
+            if text_of(form) is not None:
+                break
+        return form
+
+    def left_out(self, chat: Chat) -> list[int]:
         """Templates pass over roles and fields that they do not know, without a word."""
         probes = [_as_probe(message, f"{PROBE}{index}E") for index, message in enumerate(chat.messages)]
         written = set(re.findall(rf"{PROBE}(\d+)E", self.render(probes, chat.tools)))
-        for index, message in enumerate(chat.messages):
-            if str(index) not in written:
-                what = "tool calls" if "tool_calls" in message else f"{message['role']} turn"
-                raise BadInput(f"message {index + 1}: the template leaves out its {what}; {WAY_OUT}")
+        return [index for index in range(len(probes)) if str(index) not in written]
+
+    def _refuse_omissions(self, chat: Chat, text: str) -> None:
+        for index in self.left_out(chat):
+            message = chat.messages[index]
+            what = "tool calls" if "tool_calls" in message else f"{message['role']} turn"
+            raise BadInput(f"message {index + 1}: the template leaves out its {what}; {WAY_OUT}")
         if chat.tools and self.render(chat.messages, chat.tools * 2) == text:
             raise BadInput(f"the template leaves out `tools`; {WAY_OUT}")
 
@@ -150,21 +169,11 @@ def _with_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, A
     return {**message, "tool_calls": calls}
 
 
-def _with_plain_calls(message: Message) -> Message:
-    """OpenAI's calls have no content, and arguments in a string. Many templates take neither."""
-    if "tool_calls" not in message:
-        return message
-    return _with_calls(
-        {"content": "", **message}, lambda call: {**call, "arguments": decoded(call.get("arguments") or {})}
-    )
+def _with_arguments(chat: Chat, change: Callable[[Any], Any]) -> Chat:
+    def changed_call(call: dict[str, Any]) -> dict[str, Any]:
+        return {**call, "arguments": change(call.get("arguments") or {})}
 
-
-def _quotes_arguments(chat: Chat, text: str) -> bool:
-    calls = [call for message in chat.messages for call in message.get("tool_calls", [])]
-    return any(
-        isinstance(arguments, str) and json.dumps(arguments, ensure_ascii=False) in text
-        for arguments in (function_of(call).get("arguments") for call in calls)
-    )
+    return _changed(chat, lambda each: _with_calls(each, changed_call) if "tool_calls" in each else each)
 
 
 def _as_probe(message: Message, probe: str) -> Message:
