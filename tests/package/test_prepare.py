@@ -100,6 +100,12 @@ FAMILIES = {
         IN_CHATML,
     ),
     "narrow marks": (marked("<|im_start|>assistant\n[TEXT]<|im_end|>\n"), IN_CHATML),
+    "empty marks in a question": (
+        marked("<|im_start|>assistant\n[TEXT]<|im_end|>\n").replace(
+            "m.content + '<|im_end|>", "m.content }}{% generation %}{% endgeneration %}{{ '<|im_end|>"
+        ),
+        IN_CHATML,
+    ),
     "two marks a turn": (marked("<|im_start|>assistant\n[TEXT][<|im_end|>]\n"), IN_CHATML),
 }
 

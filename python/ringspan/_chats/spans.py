@@ -118,6 +118,10 @@ def _marked_spans(template: Template, chat: Chat, text: str) -> list[Span]:
         if spans and spans[-1][1] == start and not text.startswith(template.header or PROBE, start):
             start = spans.pop()[0]
         spans.append((start, end))
+    if len(spans) > len(chat.trained):  # marks around what only some turns have may stand in any role's
+        spans = [
+            (start, end) for start, end in spans if start < end or text.endswith(template.header, 0, start)
+        ]
     limits = [start for start, _ in spans[1:]] + [len(text)]
     return [_tidied(template, text, *span, limit) for span, limit in zip(spans, limits, strict=True)]
 
