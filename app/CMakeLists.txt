@@ -23,10 +23,10 @@ add_library(ringspan_trainer STATIC ${layers}
   model/activations.c model/architectures.c model/config.c model/decoder.c model/first_weights.c model/layer.c
   model/layers.c model/parameters.c model/rope.c model/rope_change.c model/settings.c model/sharded_model.c
   model/slices.c cli/arguments.c
-  train/attention_memory.c train/inventory.c train/checkpoint_folder.c train/launch.c train/learner.c train/log.c
-  train/loop.c train/memory.c train/optimizer.c train/outputs.c train/rounds.c train/row_content.c
-  train/row_loss.c train/row_runner.c train/rows.c train/saving.c train/sharding.c train/source_model.c train/stop.c
-  score/perplexity.c score/printing.c score/scoring.c)
+  train/attention_memory.c train/checkpoint_folder.c train/evaluation.c train/inventory.c train/launch.c
+  train/learner.c train/log.c train/loop.c train/memory.c train/optimizer.c train/outputs.c train/rounds.c
+  train/row_content.c train/row_loss.c train/row_runner.c train/rows.c train/saving.c train/sharding.c
+  train/source_model.c train/stop.c score/perplexity.c score/printing.c score/scoring.c)
 target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
 if(MPI_C_FOUND)
   target_compile_definitions(ringspan_trainer PRIVATE RINGSPAN_HAS_MPI)

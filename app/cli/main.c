@@ -41,9 +41,9 @@ static const subcommand SUBCOMMANDS[] = {
         "tokenize",
         TOKENIZE,
         run_tokenize,
-        "Print the token ids of each document as a line of JSON.",
+        "Print the token ids of each document as a line of JSON, or write them in Megatron's format.",
         {"--model HuggingFaceTB/SmolLM2-135M-Instruct --data book.txt",
-         "--model ./my-model --data chats.jsonl --out ids.jsonl"},
+         "--model ./my-model --data books/ --format megatron --out books.bin"},
     },
     {
         "plan",

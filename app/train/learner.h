@@ -49,4 +49,9 @@ rsp_status learner_step(learner *l, const row *rows, int64_t count, step_result 
  */
 rsp_status learner_evaluate(learner *l, row_runner *runner, const row *rows, int64_t count, double *sum);
 
+/* How far either is with its rows, from 0 to 1, when it is so far with the round that is running. */
+static inline double learner_progress(const learner *l, double in_round) {
+    return ((double)l->round + in_round) / (double)l->rounds.count;
+}
+
 #endif

@@ -73,9 +73,9 @@ static void print_step(const run_log *log, const step_report *r) {
             r->step, steps, m->loss, parts, r->result.gradient_norm, (double)r->result.tokens / r->seconds,
             r->result.flops / r->seconds / 1e9, 100 * r->waiting, left / 3600, (int)(left / 60 % 60),
             (int)(left % 60));
-    if (r->is_evaluated)
+    if (r->evaluated.targets > 0)
         fprintf(stderr, "step %" PRId64 "/%" PRId64 "  eval loss %.4f over %" PRId64 " targets\n", r->step,
-                steps, r->eval_loss, r->eval_targets);
+                steps, r->evaluated.loss, r->evaluated.targets);
 }
 
 /* What is only watched may overflow without harm to the run. */
@@ -106,9 +106,9 @@ rsp_status log_step(run_log *log, const step_report *report) {
             result->targets, report->seconds,
             (double)result->tokens / (double)result->rows / (double)log->run->data->packing.seq_len);
     if (has_parts(log)) write_parts(log, &result->metrics);
-    if (report->is_evaluated) {
-        write_watched(log, "eval_loss", report->eval_loss);
-        fprintf(log->stream, ", \"eval_targets\": %" PRId64, report->eval_targets);
+    if (report->evaluated.targets > 0) {
+        write_watched(log, "eval_loss", report->evaluated.loss);
+        fprintf(log->stream, ", \"eval_targets\": %" PRId64, report->evaluated.targets);
     }
     fputs("}\n", log->stream);
     return fflush(log->stream) == 0 ? RSP_OK : FILE_FAIL("write to", log->path);

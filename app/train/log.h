@@ -5,6 +5,7 @@
 
 #include <stdio.h>
 
+#include "train/evaluation.h"
 #include "train/training.h"
 
 typedef struct run_log {
@@ -18,10 +19,8 @@ typedef struct step_report {
     int64_t step;
     step_result result;
     double rate, seconds;
-    double waiting; /* the ranks' mean share of the step spent waiting for each other */
-    bool is_evaluated;
-    double eval_loss;
-    int64_t eval_targets;
+    double waiting;              /* the ranks' mean share of the step spent waiting for each other */
+    evaluation_result evaluated; /* without targets if there was none */
 } step_report;
 
 /* A run that resumes gets the metrics of its checkpoint back, and loses what was left unfinished. */

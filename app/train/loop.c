@@ -14,8 +14,8 @@ typedef struct rank_state {
     training_state state;
     int64_t saved_step;
     bool stops;
-    packer rows, eval_rows;
-    row_runner evaluator;
+    packer rows;
+    evaluation evaluation;
     run_log log;
     timeline phases;
 } rank_state;
@@ -36,23 +36,15 @@ static rsp_status watch_training(void *context, int64_t layer, bool backward) {
     char task[128];
     snprintf(task, sizeof task, "round %" PRId64 "/%" PRId64 ", %s layer %" PRId64 "/%" PRId64, l->round + 1,
              l->rounds.count, backward ? "backward" : "forward", layer + 1, layers);
-    if (r->leads)
-        log_progress(&r->log, r->state.step + 1, task,
-                     ((double)l->round + in_round) / (double)l->rounds.count);
+    if (r->leads) log_progress(&r->log, r->state.step + 1, task, learner_progress(l, in_round));
     return heed_stop(r);
 }
 
 static rsp_status watch_evaluation(void *context, int64_t layer, bool backward) {
     (void)backward;
     rank_state *r = context;
-    const learner *l = &r->state.learner;
-    double in_round = (double)layer / (double)r->run->learner.config->layers, open = 0;
-    for (int64_t i = 0; i < r->eval_rows.pieces.count; i++)
-        open += (double)rsp_length(r->eval_rows.pieces.items[i].tokens);
-    double done = (double)r->eval_rows.positions->tokens -
-                  open * (1 - ((double)l->round + in_round) / (double)l->rounds.count);
     if (r->leads)
-        log_progress(&r->log, r->state.step, "evaluating", done / (double)r->run->eval_data->tokens);
+        log_progress(&r->log, r->state.step, "evaluating", evaluation_progress(&r->evaluation, layer));
     return heed_stop(r);
 }
 
@@ -96,20 +88,6 @@ static rsp_status learn(rank_state *r, step_report *report) {
     return timeline_flush(&r->phases);
 }
 
-static rsp_status evaluate(rank_state *r, step_report *report) {
-    packer *from = &r->eval_rows;
-    double sum = 0;
-    *from->positions = (data_position){0};
-    do {
-        RSP_TRY(rsp_group_agree(r->group, packer_next_step(from)));
-        RSP_TRY(learner_evaluate(&r->state.learner, &r->evaluator, from->rows.items, from->rows.count, &sum));
-        for (int64_t i = 0; i < from->rows.count; i++) report->eval_targets += from->rows.items[i].targets;
-    } while (!packer_ended_pass(from));
-    report->eval_loss = sum / (double)report->eval_targets;
-    report->is_evaluated = true;
-    return RSP_OK;
-}
-
 static bool is_due(const rank_state *r, int64_t every) { return every > 0 && r->state.step % every == 0; }
 static bool is_last(const rank_state *r) { return r->state.step == r->run->optimizer.steps; }
 
@@ -126,7 +104,7 @@ static rsp_status take_step(rank_state *r) {
     RSP_TRY(learn(r, &report));
     rsp_status evaluated = RSP_OK;
     if (run->eval_data && (is_due(r, run->routine.eval_every) || is_last(r)))
-        evaluated = evaluate(r, &report);
+        evaluated = evaluation_run(&r->evaluation, &report.evaluated);
     if (evaluated != RSP_OK && !r->stops) return evaluated;
     rsp_status logged = rsp_group_agree(r->group, r->leads ? log_step(&r->log, &report) : RSP_OK);
     if (logged != RSP_OK) return r->stops = false, logged;
@@ -144,9 +122,8 @@ static rsp_status set_up(rank_state *r) {
     RSP_TRY(RSP_NEW(r->state.positions, run->data->sources.count));
     RSP_TRY(packer_init(&r->rows, run->data));
     if (!run->eval_data) return RSP_OK;
-    RSP_TRY(packer_init(&r->eval_rows, run->eval_data));
-    RSP_TRY(runner_init(&r->evaluator, &run->eval_rows, run->learner.config, &l->model, l->attention));
-    r->evaluator.decoder.watcher = (watcher){NULL, watch_evaluation, r};
+    RSP_TRY(evaluation_init(&r->evaluation, l, run->eval_data, &run->eval_rows));
+    r->evaluation.runner.decoder.watcher = (watcher){NULL, watch_evaluation, r};
     return RSP_OK;
 }
 
@@ -181,8 +158,7 @@ rsp_status train_rank(rsp_group *group, void *context) {
     rsp_status status = train(&r);
     timeline_close(&r.phases);
     log_close(&r.log);
-    runner_free(&r.evaluator);
-    packer_free(&r.eval_rows);
+    evaluation_free(&r.evaluation);
     packer_free(&r.rows);
     free(r.state.positions);
     optimizer_free(&r.state.optimizer);

@@ -47,7 +47,7 @@ if not TYPE_CHECKING:  # or a misspelt name would pass the type check
 
     def __getattr__(name: str) -> object:
         """PyTorch and the C library load at the first use of a name: `prepare` and `report` need neither."""
-        if name not in __all__:
+        if name not in __all__ and name not in _MODULES:
             raise AttributeError(f"module 'ringspan' has no attribute {name!r}")
         for module in _MODULES:
             names = vars(importlib.import_module(f"ringspan.{module}"))

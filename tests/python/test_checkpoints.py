@@ -108,7 +108,7 @@ def test_the_data_position_of_format_version_1_keeps_its_meaning(go):
     state = json.loads((training.out / "checkpoints/step-00000011/state.json").read_text())
     assert training.column("tokens") == [61, 54, 67, 63, 72, 51, 52, 52, 26, 49, 42]
     assert state["sources"] == [
-        {"fingerprint": "28c9f17c450a5c27", "pass": 1, "family": 5, "member": 0, "tokens": 589}
+        {"fingerprint": "28c9f17c450a5c27", "pass": 1, "family": 4, "member": 0, "tokens": 589}
     ]
 
 

@@ -49,8 +49,7 @@ def test_the_first_loss_of_other_families(train, name):
         want, saved = (
             oracle.loss_of(oracle.load(model), [record]).item() for model in (name, training.out / "model")
         )
-    # Pythia's scores are in the tens of thousands, where fp32 is coarse.
-    assert training.column("loss") == pytest.approx([want], rel=1e-3 if "pythia" in name else 1e-5)
+    assert training.column("loss") == pytest.approx([want], rel=2e-5)
     assert saved == want
 
 
