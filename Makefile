@@ -5,6 +5,7 @@
 #   make test       a seeded sample of every kind of test; make test-full runs the whole sweeps
 #   make test-gpu   check and time the Python package on one card; it installs nothing. PYTHON= picks the interpreter
 #   make bench      measure beside the peers and rewrite docs/performance.md; ONLY="attention ..." picks parts
+#   make curves     train from random weights at several degrees, and draw docs/images/degrees.png
 #   make format     apply the formatters
 
 MAKEFLAGS += --no-print-directory
@@ -23,7 +24,7 @@ cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_T
 	MAKEFLAGS=-s cmake --build $1 -j $(JOBS) $(if $3,--target $3)
 
 .PHONY: all demo test test-full checked-build lint test-c test-python test-package test-address test-thread \
-	test-emulated test-qemu test-gpu bench format clean
+	test-emulated test-qemu test-gpu bench curves format clean
 
 all:
 	@scripts/install-packages build
@@ -116,6 +117,11 @@ bench:
 	@$(MAKE) checked-build
 	$(call cmake,build/mpich,$(CHECKED) -DRINGSPAN_MPI=ON -DMPI_EXECUTABLE_SUFFIX=.mpich,bench_native)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(call with_package,build) $(VENV)/bin/python bench/run.py $(ONLY)
+
+curves: all
+	@scripts/install-packages bench
+	@scripts/install-python $(VENV)
+	PYTHONPATH=python $(VENV)/bin/python bench/degrees.py
 
 format:
 	@clang-format -i $(C_FILES)

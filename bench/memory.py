@@ -12,6 +12,7 @@ import torch
 import transformers
 from measure import Row, mpirun, output_of
 from runs import MIB
+from training import MODEL
 
 VOCABULARY, TOKENS, LONG, CAP = 512, 20480, 131072, 384 * MIB
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 64, "num_key_value_heads": 1}
@@ -107,7 +108,29 @@ def under_a_cap(folder: Path) -> Row:
     )
 
 
+def state(folder: Path) -> Iterator[Row]:
+    """SmolLM2-135M on 16 tokens, loading and saving included, less the same run of a tiny model."""
+    data, tiny = runs.write_row(folder / "short.jsonl", [16], VOCABULARY), small_model(folder / "one", 1, 1)
+
+    def held(dp: int, cp: int) -> float:
+        flags = ["--dp", dp, "--save-every", 1]
+        real, idle = (
+            max(runs.ours(m, data, 1, *flags, launcher=mpirun(dp * cp)).peaks) for m in (MODEL, tiny)
+        )
+        return (real - idle) / MIB
+
+    whole = held(1, 1)
+    for dp, cp in [(1, 2), (2, 2), (2, 4)]:
+        size = held(dp, cp)
+        work = f"State of SmolLM2-135M, `--dp {dp} --cp {cp}`"
+        gathered = f"one rank: {whole:.0f}; over {dp * cp} ranks: {whole / dp / cp:.0f}"
+        yield Row(
+            work, f"{size:.0f} MiB", gathered, "MiB above its share", size - whole / dp / cp, None, True
+        )
+
+
 def run(rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         yield from scaling(Path(folder))
         yield under_a_cap(Path(folder))
+        yield from state(Path(folder))
