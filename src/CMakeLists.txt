@@ -10,7 +10,7 @@ add_library(ringspan_objects OBJECT
   plan/plan.c plan/stages.c plan/steps.c plan/team.c plan/trade.c plan/verify.c plan/verify_lowering.c
   kernel/cpu.c
   comm/agree.c comm/collectives.c comm/group.c comm/threads.c
-  attention/attention.c attention/executor.c attention/unshard.c
+  attention/attention.c attention/call.c attention/cpu_device.c attention/executor.c attention/unshard.c
   loss/head.c loss/logprobs.c loss/objective.c loss/reductions.c loss/terms.c)
 target_link_libraries(ringspan_objects PRIVATE ringspan_headers)
 ringspan_compile_for_each_isa(ringspan_kernels kernel/simd/table.c kernels)

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "attention/executor.h"
+#include "attention/attention.h"
 
 rsp_status decoder_init(decoder *d, const model_config *config, sharded_model *model,
                         rsp_attention *attention, int64_t tokens, keeping keep) {

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "attention/executor.h"
+#include "attention/attention.h"
 #include "loss/objective.h"
 
 rsp_status learner_check(const learner_settings *settings, int cp) {

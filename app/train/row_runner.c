@@ -1,6 +1,6 @@
 #include "train/row_runner.h"
 
-#include "attention/executor.h"
+#include "attention/attention.h"
 
 rsp_status runner_init(row_runner *r, const runner_settings *settings, const model_config *config,
                        sharded_model *model, rsp_attention *attention) {

@@ -28,17 +28,16 @@ Compute = Callable[[Step], None]
 
 
 def interpret(job: Job, compute: Compute, peers: Peers) -> None:
-    """NCCL ends batches in order, so transfers that all ranks start at the same point of the plan must share
-    one. No wait or attention lies between those, so a batch starts just before either."""
-    queued: dict[int, Transfer] = {}
+    """NCCL ends batches in order, so each of the plan's exchanges is one batch."""
+    queued: list[Transfer] = []
     started: dict[int, list[Work]] = {}
     for step in job.steps.steps:
-        if queued and step.kind in (Kind.WAIT, Kind.ATTEND):
-            started.update(zip(queued, peers.start(list(queued.values())), strict=True))
-            queued.clear()
         if step.kind in (Kind.SEND, Kind.RECEIVE):
             data = job.steps.buffer_view(job.workspace, step.views[0])
-            queued[step.items.start] = Transfer(step.kind == Kind.SEND, step.peer, data)
+            queued.append(Transfer(step.kind == Kind.SEND, step.peer, data))
+        elif step.kind == Kind.LAUNCH:
+            started.update(zip(step.items, peers.start(queued), strict=True))
+            queued = []
         elif step.kind == Kind.WAIT:
             for transfer in step.items:
                 for work in started.pop(transfer):

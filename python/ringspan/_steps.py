@@ -20,7 +20,7 @@ class Place(IntEnum):
 
 
 class Kind(IntEnum):
-    CLEAR, PACK, ACCUMULATE, SEND, RECEIVE, WAIT, ATTEND, FINISH, PREPARE = range(9)
+    CLEAR, PACK, ACCUMULATE, SEND, RECEIVE, LAUNCH, WAIT, ATTEND, FINISH, PREPARE = range(10)
 
 
 class Shape(NamedTuple):

@@ -1,8 +1,7 @@
 /* The public calls: each checks its arguments, has the ranks agree on them, and only then starts the
  * executor. */
-#include <math.h>
+#include "attention/attention.h"
 
-#include "attention/executor.h"
 #include "base/options.h"
 
 static rsp_status set_up(rsp_attention *attention, rsp_group *group, const rsp_attention_options *given) {
@@ -37,137 +36,50 @@ void rsp_attention_destroy(rsp_attention *attention) {
     free(attention);
 }
 
-static rsp_status take_scores(rsp_call *call, const rsp_scores *given) {
-    rsp_scores *scores = &call->scores;
-    *scores = (rsp_scores)RSP_SCORES_DEFAULTS;
-    RSP_TRY(rsp_take_options(scores, given, "RSP_SCORES_DEFAULTS"));
-    if (isnan(scores->scale)) scores->scale = (float)(1 / sqrt((double)call->plan->shape.dim));
-    if (!isfinite(scores->scale)) return RSP_FAIL(RSP_INVALID, "the scale is infinite");
-    if (!(scores->softcap >= 0 && scores->softcap < 1e30F))
-        return RSP_FAIL(RSP_INVALID, "the soft cap is %g, but must be 0 (none) or positive and finite",
-                        scores->softcap);
-    if (!(scores->dropout >= 0 && scores->dropout < 1))
-        return RSP_FAIL(RSP_INVALID, "dropout is %g, but must be in [0, 1)", scores->dropout);
-    if (call->d_sinks && !scores->sinks)
+rsp_status rsp_reserve_workspace(rsp_attention *attention, int64_t bytes) {
+    if (attention->workspace && bytes <= attention->workspace_bytes) return RSP_OK;
+    free(attention->workspace);
+    attention->workspace_bytes = 0;
+    RSP_TRY(RSP_NEW(attention->workspace, bytes));
+    attention->workspace_bytes = bytes;
+    return RSP_OK;
+}
+
+rsp_status rsp_reserve(rsp_attention *attention, const rsp_pass *pass) {
+    RSP_TRY(rsp_reserve_workspace(attention, rsp_workspace_bytes(pass)));
+    return RSP_RESERVE(attention->transfers, pass->transfers);
+}
+
+static rsp_status check(rsp_attention *attention, rsp_call *call, const rsp_scores *scores) {
+    RSP_TRY(rsp_check_plan(call->plan, attention->group));
+    RSP_TRY(rsp_take_scores(&call->scores, scores, &call->plan->shape));
+    if (call->d_sinks && !call->scores.sinks)
         return RSP_FAIL(RSP_INVALID, "d_sinks is given, but the scores have no sinks");
-    return RSP_OK;
+    RSP_TRY(rsp_check_tensors(call));
+    return rsp_reserve(attention, call->pass);
 }
 
-/* A result's rows must not overlap: one stride has to clear a row, and the other all that the first spans. */
-static bool rows_are_apart(rsp_tensor tensor, rsp_view view) {
-    int64_t token = view.tokens > 1 ? llabs(tensor.token_stride) : INT64_MAX,
-            head = view.heads > 1 ? llabs(tensor.head_stride) : INT64_MAX;
-    int64_t inner = rsp_min(token, head), inner_count = token < head ? view.tokens : view.heads;
-    return inner >= view.width && (rsp_max(token, head) == INT64_MAX ||
-                                   rsp_max(token, head) >= (inner_count - 1) * inner + view.width);
-}
-
-static rsp_status check_tensors(const rsp_call *call, bool backward) {
-    static const char *const names[RSP_TENSORS] = {"q",     "k",     "v",  "out", "lse",
-                                                   "d_out", "d_lse", "dq", "dk",  "dv"};
-    for (rsp_place place = RSP_Q; place <= (backward ? RSP_DV : RSP_LSE) && call->plan->summary.tokens > 0;
-         place++) {
-        rsp_tensor tensor = call->tensors[place];
-        rsp_view view = rsp_tensor_view(&call->plan->shape, call->plan->summary.tokens, place);
-        if (!tensor.data && place != RSP_D_LSE) return RSP_FAIL(RSP_INVALID, "%s is NULL", names[place]);
-        if ((uintptr_t)tensor.data % (uintptr_t)rsp_type_bytes(view.type))
-            return RSP_FAIL(RSP_INVALID, "%s is not aligned to its type", names[place]);
-        if (place < (backward ? RSP_DQ : RSP_OUT)) continue;
-        if (!rows_are_apart(tensor, view))
-            return RSP_FAIL(RSP_INVALID, "the rows of %s overlap: its strides are %" PRId64 " and %" PRId64,
-                            names[place], tensor.token_stride, tensor.head_stride);
-        for (rsp_place other = RSP_Q; other < place; other++)
-            if (call->tensors[other].data == tensor.data)
-                return RSP_FAIL(RSP_INVALID, "%s is the same memory as %s", names[place], names[other]);
-    }
-    return RSP_OK;
-}
-
-static rsp_status check(rsp_attention *attention, rsp_call *call, const rsp_scores *scores, bool backward) {
-    const rsp_plan *plan = call->plan;
-    const rsp_group *group = attention->group;
-    if (!plan) return RSP_FAIL(RSP_INVALID, "the plan is NULL");
-    if (plan->rank != group->rank || plan->degree != group->degree)
-        return RSP_FAIL(RSP_INVALID, "the plan is for rank %d of %d, but this is rank %d of %d", plan->rank,
-                        plan->degree, group->rank, group->degree);
-    call->pass = backward ? &plan->backward : &plan->forward;
-    call->tensors[RSP_LSE].token_stride = call->tensors[RSP_D_LSE].token_stride = plan->shape.heads;
-    RSP_TRY(take_scores(call, scores));
-    RSP_TRY(check_tensors(call, backward));
-    return rsp_reserve(attention, call);
-}
-
-static uint64_t hash_of_heads(const float *values, const rsp_plan *plan) {
-    return values ? rsp_hash_bytes(0, values, plan->shape.heads * (int64_t)sizeof *values) : 0;
-}
-
-/* Causes come before what follows from them, since the first difference is the one reported. */
-static rsp_status agree(const rsp_attention *attention, const rsp_call *call, bool backward) {
-    const rsp_plan *plan = call->plan;
-    const rsp_scores *scores = &call->scores;
-    const rsp_fact facts[] = {
-        {"the direction (forward or backward)", RSP_HASHED, .hash = backward},
-        {"the number of tokens", RSP_COUNTED, .count = plan->mask->tokens},
-        {"the number of documents", RSP_COUNTED, .count = plan->mask->documents.count},
-        {"the documents' lengths or positions", RSP_HASHED, .hash = plan->mask->lengths_hash},
-        {"the mask's number of pairs", RSP_COUNTED, .count = plan->mask->pairs},
-        {"the mask", RSP_HASHED, .hash = plan->mask->hash},
-        {"the number of heads", RSP_COUNTED, .count = plan->shape.heads},
-        {"the number of KV heads", RSP_COUNTED, .count = plan->shape.kv_heads},
-        {"the head size", RSP_COUNTED, .count = plan->shape.dim},
-        {"the value heads' size", RSP_COUNTED, .count = plan->shape.value_dim},
-        {"the type", RSP_HASHED, .hash = plan->shape.type},
-        {"the key budget", RSP_COUNTED, .count = plan->key_budget},
-        {"exact mode", RSP_HASHED, .hash = plan->exact},
-        {"the instruction set, which exact mode needs alike", RSP_HASHED,
-         .hash = plan->exact ? attention->cpu->isa : 0},
-        {"the layout", RSP_HASHED, .hash = plan->layout_hash},
-        {"the strategy", RSP_HASHED, .hash = plan->summary.strategy},
-        {"the Ulysses degree", RSP_COUNTED, .count = plan->summary.ulysses_degree},
-        {"the scale", RSP_MEASURED, .measure = scores->scale},
-        {"the soft cap", RSP_MEASURED, .measure = scores->softcap},
-        {"the ALiBi slopes", RSP_HASHED, .hash = hash_of_heads(scores->alibi_slopes, plan)},
-        {"the sinks", RSP_HASHED, .hash = hash_of_heads(scores->sinks, plan)},
-        {"having a bias", RSP_HASHED, .hash = scores->bias != NULL},
-        {"the dropout", RSP_MEASURED, .measure = scores->dropout},
-        {"the dropout seed", RSP_HASHED, .hash = scores->dropout > 0 ? scores->dropout_seed : 0},
-    };
-    return rsp_agree_on(attention->group, RSP_OK, facts, RSP_COUNT(facts));
-}
-
-static rsp_status run(rsp_attention *attention, rsp_call *call, const rsp_scores *scores, bool backward) {
+static rsp_status run(rsp_attention *attention, rsp_call *call, const rsp_scores *scores) {
     if (!attention) return RSP_FAIL(RSP_INVALID, "the attention is NULL");
-    rsp_status status = check(attention, call, scores, backward);
+    rsp_status status = check(attention, call, scores);
     if (status != RSP_OK) return rsp_group_agree(attention->group, status);
-    RSP_TRY(agree(attention, call, backward));
+    RSP_TRY(rsp_agree_on_call(attention->group, call, attention->cpu->isa));
     if (call->d_sinks) memset(call->d_sinks, 0, (size_t)call->plan->shape.heads * sizeof *call->d_sinks);
-    return rsp_execute(attention, call);
-}
-
-static void take_qkv(rsp_tensor *to, const rsp_qkv *from) {
-    if (from) to[0] = from->q, to[1] = from->k, to[2] = from->v;
-}
-
-static rsp_tensor per_head(const float *values) {
-    return (rsp_tensor){.data = (void *)values, .head_stride = 1};
+    return rsp_execute(&(rsp_executor){&rsp_cpu_device, attention->cpu, attention->workspace,
+                                       attention->group, attention->transfers.items},
+                       call);
 }
 
 rsp_status rsp_attention_forward(rsp_attention *attention, const rsp_plan *plan, const rsp_scores *scores,
                                  const rsp_qkv *in, rsp_tensor out, float *lse) {
-    rsp_call call = {.plan = plan, .tensors = {[RSP_OUT] = out, [RSP_LSE] = per_head(lse)}};
-    take_qkv(&call.tensors[RSP_Q], in);
-    return run(attention, &call, scores, false);
+    rsp_call call = plan ? rsp_forward_call(plan, in, out, lse) : (rsp_call){0};
+    return run(attention, &call, scores);
 }
 
 rsp_status rsp_attention_backward(rsp_attention *attention, const rsp_plan *plan, const rsp_scores *scores,
                                   const rsp_qkv *in, const rsp_outputs *outputs, const rsp_qkv *gradients,
                                   float *d_sinks) {
-    rsp_call call = {.plan = plan, .d_sinks = d_sinks};
-    take_qkv(&call.tensors[RSP_Q], in);
-    take_qkv(&call.tensors[RSP_DQ], gradients);
-    if (outputs) {
-        call.tensors[RSP_OUT] = outputs->out, call.tensors[RSP_LSE] = per_head(outputs->lse);
-        call.tensors[RSP_D_OUT] = outputs->d_out, call.tensors[RSP_D_LSE] = per_head(outputs->d_lse);
-    }
-    return run(attention, &call, scores, true);
+    rsp_call call = plan ? rsp_backward_call(plan, in, outputs, gradients) : (rsp_call){0};
+    call.d_sinks = d_sinks;
+    return run(attention, &call, scores);
 }

@@ -3,37 +3,33 @@
 #ifndef RSP_ATTENTION_EXECUTOR_H
 #define RSP_ATTENTION_EXECUTOR_H
 
-#include <ringspan/attention.h>
+#include "attention/call.h"
+#include "base/array.h"
 
-#include "comm/group.h"
-#include "kernel/kernel.h"
-#include "plan/steps.h"
+/* A step, with its views as arrays. */
+typedef struct rsp_work {
+    const rsp_call *call;
+    const rsp_step *step;
+    rsp_array arrays[RSP_MOST_VIEWS];
+} rsp_work;
 
-struct rsp_attention {
-    rsp_group *group, *own_group;
-    rsp_cpu *cpu;
-    /* Both grow to the largest pass so far. */
-    char *workspace;
-    int64_t workspace_bytes;
-    RSP_LIST(rsp_transfer) transfers;
-};
+/* What a device does for each kind of step that is no transfer. It returns no status: other ranks need this
+ * one's transfers in any case, so a device that can fail keeps its failure for the end of the pass. */
+typedef struct rsp_device {
+    void (*compute[RSP_STEP_KINDS])(void *context, const rsp_work *work);
+} rsp_device;
 
-/* One call's arguments, checked. */
-typedef struct rsp_call {
-    const rsp_plan *plan;
-    const rsp_pass *pass;
-    rsp_scores scores;
-    rsp_tensor tensors[RSP_TENSORS];
-    float *d_sinks;
-} rsp_call;
+typedef struct rsp_executor {
+    const rsp_device *device;
+    void *context;
+    char *workspace; /* on the device, for the pass's buffers */
+    rsp_group *group;
+    rsp_transfer *transfers; /* room for the pass's */
+} rsp_executor;
 
-rsp_status rsp_reserve_workspace(rsp_attention *attention, int64_t bytes);
+RSP_SHARED rsp_status rsp_execute(const rsp_executor *executor, const rsp_call *call);
 
-/* Makes room for a call. After it, only a transfer can fail. */
-rsp_status rsp_reserve(rsp_attention *attention, const rsp_call *call);
-rsp_status rsp_execute(rsp_attention *attention, const rsp_call *call);
-
-/* Carries out one step that is no transfer and no wait. `workspace` has the pass's buffers in a row. */
-void rsp_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t index);
+/* Carries out one step that is the device's. */
+void rsp_compute(const rsp_executor *executor, const rsp_call *call, const rsp_step *step);
 
 #endif

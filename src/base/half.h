@@ -6,36 +6,43 @@
 #include <ringspan/base.h>
 #include <string.h>
 
-static inline int64_t rsp_type_bytes(rsp_type type) { return type == RSP_F32 ? 4 : 2; }
+/* A function that both the C compiler and nvcc build. */
+#ifdef __CUDACC__
+#define RSP_INLINE static inline __host__ __device__
+#else
+#define RSP_INLINE static inline
+#endif
 
-static inline uint32_t rsp_float_bits(float value) {
+RSP_INLINE int64_t rsp_type_bytes(rsp_type type) { return type == RSP_F32 ? 4 : 2; }
+
+RSP_INLINE uint32_t rsp_float_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-static inline float rsp_bits_float(uint32_t bits) {
+RSP_INLINE float rsp_bits_float(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-static inline float rsp_from_bf16(uint16_t half) { return rsp_bits_float((uint32_t)half << 16); }
+RSP_INLINE float rsp_from_bf16(uint16_t half) { return rsp_bits_float((uint32_t)half << 16); }
 
-static inline uint16_t rsp_to_bf16(float value) {
+RSP_INLINE uint16_t rsp_to_bf16(float value) {
     uint32_t bits = rsp_float_bits(value);
     uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);
     return (uint16_t)(((bits & 0x7fffffff) > 0x7f800000 ? bits | 0x400000 : rounded) >> 16);
 }
 
-static inline float rsp_from_f16(uint16_t half) {
+RSP_INLINE float rsp_from_f16(uint16_t half) {
     uint32_t sign = (uint32_t)(half & 0x8000) << 16, magnitude = half & 0x7fffU;
     uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224U : 112U) << 23);
     uint32_t subnormal = rsp_float_bits((float)(int32_t)magnitude * 0x1p-24F);
     return rsp_bits_float(sign | (magnitude < 0x400 ? subnormal : normal));
 }
 
-static inline uint16_t rsp_to_f16(float value) {
+RSP_INLINE uint16_t rsp_to_f16(float value) {
     uint32_t bits = rsp_float_bits(value), magnitude = bits & 0x7fffffff;
     uint32_t normal = (magnitude - (112U << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
     /* Floats near 0.5 are 2^-24 apart, as subnormal halves are: the addition does the rounding. */
@@ -46,8 +53,8 @@ static inline uint16_t rsp_to_f16(float value) {
 }
 
 /* `from` is aligned to its type. */
-static inline void rsp_widen(float *restrict to, const void *restrict from, rsp_type type, int64_t count) {
-    const uint16_t *halves = from;
+RSP_INLINE void rsp_widen(float *__restrict to, const void *__restrict from, rsp_type type, int64_t count) {
+    const uint16_t *halves = (const uint16_t *)from;
     if (type == RSP_F32)
         memcpy(to, from, (size_t)count * sizeof *to);
     else if (type == RSP_BF16)
@@ -56,8 +63,8 @@ static inline void rsp_widen(float *restrict to, const void *restrict from, rsp_
         for (int64_t i = 0; i < count; i++) to[i] = rsp_from_f16(halves[i]);
 }
 
-static inline void rsp_narrow(void *restrict to, rsp_type type, const float *restrict from, int64_t count) {
-    uint16_t *halves = to;
+RSP_INLINE void rsp_narrow(void *__restrict to, rsp_type type, const float *__restrict from, int64_t count) {
+    uint16_t *halves = (uint16_t *)to;
     if (type == RSP_F32)
         memcpy(to, from, (size_t)count * sizeof *from);
     else if (type == RSP_BF16)

@@ -9,7 +9,7 @@
 enum { RSP_CACHE_LINE = 64 };
 
 /* Zeroed and aligned to a cache line; valid for a count of 0. Sets the error text when it returns NULL. */
-void *rsp_allocate(int64_t count, size_t size);
+RSP_SHARED void *rsp_allocate(int64_t count, size_t size);
 
 /* RSP_TRY(RSP_NEW(rows, count)); */
 #define RSP_NEW(pointer, count) \
@@ -23,7 +23,7 @@ void *rsp_allocate(int64_t count, size_t size);
     }
 
 /* Returns `items` with room for `needed` of them, or unchanged and with the error text set. */
-void *rsp_grow(void *items, int64_t *capacity, int64_t needed, size_t size);
+RSP_SHARED void *rsp_grow(void *items, int64_t *capacity, int64_t needed, size_t size);
 
 /* Makes room for `more` items after the last. */
 #define RSP_RESERVE(list, more)                                                                        \

@@ -5,10 +5,13 @@
 #include <inttypes.h>
 #include <ringspan/base.h>
 
+/* Exported for libringspan_cuda, which is built from the same tree. It is no promise to anyone else. */
+#define RSP_SHARED RSP_API
+
 enum { RSP_ERROR_BYTES = 1024 };
 
 /* Sets the calling thread's error text. rsp_last_error() may be among the arguments, to add context. */
-void rsp_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+RSP_SHARED void rsp_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* return RSP_FAIL(RSP_INVALID, "document %d has a negative length", i); */
 #define RSP_FAIL(status, ...) (rsp_set_error(__VA_ARGS__), (status))

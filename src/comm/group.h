@@ -27,19 +27,24 @@ struct rsp_group {
 };
 
 /* A group of one, which has nobody to talk to. */
-rsp_status rsp_group_alone(rsp_group **group);
+RSP_SHARED rsp_status rsp_group_alone(rsp_group **group);
 
 /* Ranks [first, first + degree) of `whole`, this one among them, on its transport. Any two of them must start
  * their transfers on both groups in one order. Nothing is sent to make it. */
 rsp_status rsp_group_part(rsp_group *whole, int first, int degree, rsp_group **part);
 
-rsp_status rsp_start_send(rsp_group *group, rsp_transfer *transfer, int peer, const void *data,
-                          int64_t bytes);
-rsp_status rsp_start_receive(rsp_group *group, rsp_transfer *transfer, int peer, void *data, int64_t bytes);
-rsp_status rsp_wait(rsp_group *group, rsp_transfer *transfers, int64_t count);
+RSP_SHARED rsp_status rsp_start_send(rsp_group *group, rsp_transfer *transfer, int peer, const void *data,
+                                     int64_t bytes);
+RSP_SHARED rsp_status rsp_start_receive(rsp_group *group, rsp_transfer *transfer, int peer, void *data,
+                                        int64_t bytes);
+RSP_SHARED rsp_status rsp_wait(rsp_group *group, rsp_transfer *transfers, int64_t count);
+
+static inline void rsp_poll(const rsp_group *group) {
+    if (group->transport.poll && !group->whole->aborted) group->transport.poll(group->context);
+}
 
 /* For a failure that the other ranks cannot be told of in an orderly way. Returns `status`. */
-rsp_status rsp_abort(rsp_group *group, rsp_status status);
+RSP_SHARED rsp_status rsp_abort(rsp_group *group, rsp_status status);
 
 /* Rank r's part of `data` is bytes [offsets[r], offsets[r + 1]). Every rank gets all parts. */
 rsp_status rsp_all_gather_at(rsp_group *group, void *data, const int64_t *offsets);
@@ -75,8 +80,8 @@ enum { RSP_MOST_FACTS = 32 };
 
 /* rsp_group_agree, which also fails on every rank, naming it, if a fact differs. The same exchange sums
  * `values` over the ranks. Their count is the same on all, whatever the status. */
-rsp_status rsp_agree_and_sum(rsp_group *group, rsp_status status, const rsp_fact *facts, int64_t count,
-                             double *values, int64_t value_count);
+RSP_SHARED rsp_status rsp_agree_and_sum(rsp_group *group, rsp_status status, const rsp_fact *facts,
+                                        int64_t count, double *values, int64_t value_count);
 
 static inline rsp_status rsp_agree_on(rsp_group *group, rsp_status status, const rsp_fact *facts,
                                       int64_t count) {

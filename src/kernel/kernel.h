@@ -5,22 +5,9 @@
 
 #include <ringspan/tensor.h>
 
+#include "base/array.h"
 #include "base/block.h"
-#include "base/half.h"
 #include "base/pool.h"
-
-/* [tokens, heads, width], with strides in elements. */
-typedef struct rsp_array {
-    void *data;
-    rsp_type type;
-    int64_t tokens, heads, width;
-    int64_t token_stride, head_stride;
-} rsp_array;
-
-static inline void *rsp_array_at(const rsp_array *array, int64_t token, int64_t head) {
-    return (char *)array->data +
-           (token * array->token_stride + head * array->head_stride) * rsp_type_bytes(array->type);
-}
 
 /* Element (i, j) is data[i * row_stride + j * column_stride], and one of the strides is 1. */
 typedef struct rsp_matrix {

@@ -25,14 +25,27 @@ typedef enum rsp_demand {
     RSP_PREDICATE,
 } rsp_demand;
 
-rsp_demand rsp_demand_of(const rsp_block *blocks, int64_t count);
+RSP_SHARED rsp_demand rsp_demand_of(const rsp_block *blocks, int64_t count);
 
-static inline rsp_demand rsp_most_for_tiles(bool ragged) { return ragged ? RSP_WINDOWS : RSP_MANY_BLOCKS; }
+typedef enum rsp_tiling {
+    /* Causal tiles are square, so it does not matter from which corner a kernel counts. */
+    RSP_SQUARE_TILES,
+    /* For a kernel that takes ragged input. Tiles that can share a window get it and follow each other: they
+     * are one call. */
+    RSP_RAGGED_TILES,
+    /* The same for one that is compiled for each window. Wherever a mask's band is cut, its tiles are full,
+     * causal, (its width - 1, 0), or squares with (0, -1), which are causal when read backwards. */
+    RSP_TILES_OF_FEW_WINDOWS,
+    RSP_TILINGS,
+} rsp_tiling;
 
-/* For a kernel that takes ragged input, tiles that can share a window get it and follow each other: they are
- * one call. For another, causal tiles are square, so it does not matter from which corner it counts.
- * `tiles` starts empty. */
-rsp_status rsp_lower_to_tiles(const rsp_block *blocks, int64_t count, bool ragged, rsp_tile_list *tiles);
+static inline rsp_demand rsp_most_for_tiles(rsp_tiling tiling) {
+    return tiling == RSP_SQUARE_TILES ? RSP_MANY_BLOCKS : RSP_WINDOWS;
+}
+
+/* `tiles` starts empty. */
+RSP_SHARED rsp_status rsp_lower_to_tiles(const rsp_block *blocks, int64_t count, rsp_tiling tiling,
+                                         rsp_tile_list *tiles);
 
 enum { RSP_CELL = 128, RSP_CELL_WORDS = RSP_CELL * RSP_CELL / 64, RSP_EMPTY_CELL = 0, RSP_FULL_CELL = 1 };
 
@@ -51,7 +64,8 @@ void rsp_grid_free(rsp_grid *grid);
 
 /* Shows that each lowered form of sorted blocks keeps its rules, and has their pairs and no others. */
 rsp_status rsp_verify_lowering(const rsp_block *blocks, int64_t count, int64_t queries, int64_t keys);
-rsp_status rsp_verify_tiles(const rsp_block *blocks, int64_t count, bool ragged, const rsp_tile_list *tiles);
+rsp_status rsp_verify_tiles(const rsp_block *blocks, int64_t count, rsp_tiling tiling,
+                            const rsp_tile_list *tiles);
 rsp_status rsp_verify_grid(const rsp_block *blocks, int64_t count, const rsp_grid *grid);
 
 /* The block with rows for its indices, and without bits. */

@@ -50,16 +50,19 @@ static rsp_status add_tile(const rsp_block *block, rsp_range queries, rsp_range 
 }
 
 /* From the top: the queries on the right edge, those that see all keys, and those on the left edge. */
-static rsp_status add_cut(const rsp_block *block, bool ragged, rsp_tile_list *tiles) {
+static rsp_status add_cut(const rsp_block *block, rsp_tiling tiling, rsp_tile_list *tiles) {
     const rsp_slice *s = &block->slice;
-    if (ragged && s->q1 - s->q0 <= s->k1 - s->k0) return add_tile(block, RSP_ALL_ROWS, RSP_ALL_ROWS, tiles);
+    if (tiling == RSP_RAGGED_TILES && s->q1 - s->q0 <= s->k1 - s->k0)
+        return add_tile(block, RSP_ALL_ROWS, RSP_ALL_ROWS, tiles);
     int64_t middle = cut_right(s) ? rsp_min(s->k1 - s->hi, s->q1) : s->q0;
     int64_t bottom = cut_left(s) ? rsp_max(s->k0 - s->lo, middle) : s->q1;
-    int64_t corner = ragged ? s->k0 : s->q0 + s->hi;
+    int64_t corner = tiling == RSP_SQUARE_TILES ? s->q0 + s->hi : s->k0;
+    int64_t tip = tiling == RSP_TILES_OF_FEW_WINDOWS ? s->q1 + s->lo : s->k1;
     RSP_TRY(add_tile(block, (rsp_range){s->q0, middle}, (rsp_range){s->k0, corner}, tiles));
     RSP_TRY(add_tile(block, (rsp_range){s->q0, middle}, (rsp_range){corner, s->k1}, tiles));
     RSP_TRY(add_tile(block, (rsp_range){middle, bottom}, RSP_ALL_ROWS, tiles));
-    return add_tile(block, (rsp_range){bottom, s->q1}, RSP_ALL_ROWS, tiles);
+    RSP_TRY(add_tile(block, (rsp_range){bottom, s->q1}, (rsp_range){s->k0, tip}, tiles));
+    return add_tile(block, (rsp_range){bottom, s->q1}, (rsp_range){tip, s->k1}, tiles);
 }
 
 static bool side_fits(int64_t own, int64_t shared, int64_t length) {
@@ -104,13 +107,14 @@ done:
     return status;
 }
 
-rsp_status rsp_lower_to_tiles(const rsp_block *blocks, int64_t count, bool ragged, rsp_tile_list *tiles) {
-    if (rsp_demand_of(blocks, count) > rsp_most_for_tiles(ragged))
+rsp_status rsp_lower_to_tiles(const rsp_block *blocks, int64_t count, rsp_tiling tiling,
+                              rsp_tile_list *tiles) {
+    if (rsp_demand_of(blocks, count) > rsp_most_for_tiles(tiling))
         return RSP_FAIL(RSP_UNSUPPORTED, "these blocks do not form such tiles");
     rsp_block_list joined = {0};
     rsp_status status = add_joined(blocks, count, &joined);
     for (int64_t i = 0; status == RSP_OK && i < joined.count; i++)
-        status = add_cut(&joined.items[i], ragged, tiles);
+        status = add_cut(&joined.items[i], tiling, tiles);
     free(joined.items);
-    return status == RSP_OK && ragged ? share_windows(tiles) : status;
+    return status == RSP_OK && tiling != RSP_SQUARE_TILES ? share_windows(tiles) : status;
 }

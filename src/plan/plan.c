@@ -62,9 +62,8 @@ static rsp_pass_summary summarize_pass(const rsp_pass *pass) {
         *(step->kind == RSP_SEND ? &summary.bytes_sent : &summary.bytes_received) +=
             rsp_length(rsp_view_bytes(pass->views.items[step->views.start]));
     }
-    for (int buffer = RSP_TENSORS; buffer < RSP_SCRATCH; buffer++)
-        summary.key_buffer_bytes += pass->buffer_bytes[buffer];
-    summary.buffer_bytes = summary.key_buffer_bytes + pass->buffer_bytes[RSP_SCRATCH];
+    summary.key_buffer_bytes = rsp_buffer_start(pass, RSP_SCRATCH);
+    summary.buffer_bytes = rsp_workspace_bytes(pass);
     return summary;
 }
 

@@ -166,7 +166,7 @@ static rsp_status add_fetch(stager *s, int64_t index) {
         RSP_TRY(rsp_add_transfer(s->pass, RSP_SEND, to.peer, to.view));
     }
     st->sends.end = s->pass->transfers;
-    return RSP_OK;
+    return rsp_add_launch(s->pass, st->receives.start);
 }
 
 static rsp_status add_attend(stager *s, int64_t index) {
@@ -244,7 +244,8 @@ static rsp_status add_return(stager *s, int64_t index) {
         RSP_TRY(rsp_add_transfer(s->pass, RSP_RECEIVE, to->peer, to->view));
     }
     st->gradient_receives.end = s->pass->transfers;
-    return add_owner_transfers(s, st, RSP_SEND, st->gradients, &st->gradient_sends);
+    RSP_TRY(add_owner_transfers(s, st, RSP_SEND, st->gradients, &st->gradient_sends));
+    return rsp_add_launch(s->pass, st->gradient_receives.start);
 }
 
 static rsp_status add_accumulate(stager *s, int64_t index) {

@@ -42,6 +42,11 @@ rsp_status rsp_add_transfer(rsp_pass *pass, rsp_step_kind kind, int64_t peer, rs
     return RSP_OK;
 }
 
+rsp_status rsp_add_launch(rsp_pass *pass, int64_t first_transfer) {
+    rsp_range transfers = {first_transfer, pass->transfers};
+    return rsp_length(transfers) ? rsp_add_step(pass, RSP_LAUNCH, NULL, 0, transfers) : RSP_OK;
+}
+
 rsp_status rsp_add_wait(rsp_pass *pass, rsp_range transfers) {
     return rsp_length(transfers) ? rsp_add_step(pass, RSP_WAIT, NULL, 0, transfers) : RSP_OK;
 }

@@ -42,7 +42,7 @@ typedef struct rsp_view {
 } rsp_view;
 
 /* All of one of the caller's tensors. */
-rsp_view rsp_tensor_view(const rsp_shape *shape, int64_t tokens, rsp_place tensor);
+RSP_SHARED rsp_view rsp_tensor_view(const rsp_shape *shape, int64_t tokens, rsp_place tensor);
 
 static inline rsp_view rsp_view_tokens(rsp_view view, int64_t first, int64_t count) {
     view.first_token += first, view.tokens = count;
@@ -71,10 +71,12 @@ typedef enum rsp_step_kind {
     RSP_ACCUMULATE, /* to, from; runs of rows of `to`, to which the rows of `from` are added in turn */
     RSP_SEND,       /* a buffer's view; its one transfer */
     RSP_RECEIVE,    /* the same */
+    RSP_LAUNCH,     /* no view; the transfers since the last launch, which are one exchange */
     RSP_WAIT,       /* no view; transfers */
     RSP_ATTEND,     /* q, k, v, out, statistics, and in backward dq, dk, dv, as in rsp_attend; blocks */
     RSP_FINISH,     /* sums, statistics, out, lse: ends the forward pass */
     RSP_PREPARE,    /* out, d_out, lse, d_lse, statistics: starts the backward pass */
+    RSP_STEP_KINDS,
 } rsp_step_kind;
 
 enum { RSP_MOST_VIEWS = 8 };
@@ -85,7 +87,9 @@ typedef struct rsp_step {
     rsp_range views, items;
 } rsp_step;
 
-/* One direction. Transfers are numbered as they start. Between two ranks they match in that order. */
+/* One direction. Transfers are numbered as they start. Between two ranks they match in that order.
+ * All ranks cut them into exchanges at the same points, so a transport may hold them back until their launch,
+ * and may finish one exchange before it begins the next, as NCCL does. */
 typedef struct rsp_pass {
     RSP_LIST(rsp_step) steps;
     RSP_LIST(rsp_view) views;
@@ -94,6 +98,15 @@ typedef struct rsp_pass {
     int64_t transfers;
     int64_t buffer_bytes[RSP_PLACES]; /* multiples of a cache line */
 } rsp_pass;
+
+/* The buffers lie in a row, in the order of their places. */
+static inline int64_t rsp_buffer_start(const rsp_pass *pass, rsp_place buffer) {
+    int64_t start = 0;
+    for (rsp_place before = RSP_TENSORS; before < buffer; before++) start += pass->buffer_bytes[before];
+    return start;
+}
+
+static inline int64_t rsp_workspace_bytes(const rsp_pass *pass) { return rsp_buffer_start(pass, RSP_PLACES); }
 
 struct rsp_plan {
     rsp_mask *mask;
@@ -113,6 +126,7 @@ rsp_status rsp_add_step(rsp_pass *pass, rsp_step_kind kind, const rsp_view *view
 rsp_status rsp_add_clear(rsp_pass *pass, rsp_view to);
 rsp_status rsp_add_copy(rsp_pass *pass, rsp_view to, rsp_view from);
 rsp_status rsp_add_transfer(rsp_pass *pass, rsp_step_kind kind, int64_t peer, rsp_view view);
+rsp_status rsp_add_launch(rsp_pass *pass, int64_t first_transfer);
 rsp_status rsp_add_wait(rsp_pass *pass, rsp_range transfers);
 
 /* A new dense view at byte `*used` of a buffer, which grows to hold it. Advances `*used`. */

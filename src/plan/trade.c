@@ -24,6 +24,7 @@ rsp_view rsp_pooled_result(rsp_planner *p, rsp_view own, rsp_type type) {
 rsp_status rsp_add_trade_in(rsp_planner *p, rsp_view own, rsp_view *pooled) {
     *pooled = rsp_pooled_result(p, own, own.type);
     if (rsp_length(p->members) == 1) return RSP_OK;
+    int64_t first_transfer = p->pass->transfers;
     for (int64_t member = p->members.start; member < p->members.end; member++) {
         rsp_view theirs = member_heads(p, own, member), rows = member_rows(p, *pooled, member);
         rsp_view packed = member == p->rank ? rows : take_like(p, theirs, own.type);
@@ -32,7 +33,7 @@ rsp_status rsp_add_trade_in(rsp_planner *p, rsp_view own, rsp_view *pooled) {
         RSP_TRY(rsp_add_transfer(p->pass, RSP_RECEIVE, member, rows));
         RSP_TRY(rsp_add_transfer(p->pass, RSP_SEND, member, packed));
     }
-    return RSP_OK;
+    return rsp_add_launch(p->pass, first_transfer);
 }
 
 rsp_status rsp_add_trade_out(rsp_planner *p, rsp_view pooled, rsp_view own) {
@@ -57,7 +58,9 @@ rsp_status rsp_add_trade_out(rsp_planner *p, rsp_view pooled, rsp_view own) {
                 RSP_TRY(rsp_add_transfer(p->pass, RSP_SEND, member, rows));
             }
         }
-        if (!unpacking) RSP_TRY(rsp_add_wait(p->pass, (rsp_range){first_transfer, p->pass->transfers}));
+        if (unpacking) break;
+        RSP_TRY(rsp_add_launch(p->pass, first_transfer));
+        RSP_TRY(rsp_add_wait(p->pass, (rsp_range){first_transfer, p->pass->transfers}));
     }
     return RSP_OK;
 }

@@ -5,8 +5,9 @@
 typedef struct transfer {
     const rsp_step *step;
     rsp_view view;
-    const rsp_step *partner; /* in the peer's steps */
-    bool in_flight;
+    struct transfer *partner;
+    int64_t exchange_end; /* the first transfer of the next exchange */
+    bool in_flight, done;
 } transfer;
 
 typedef struct rank_state {
@@ -14,6 +15,7 @@ typedef struct rank_state {
     const rsp_pass *pass;
     transfer *transfers;
     int64_t next_step;
+    int64_t launched, finished; /* so many transfers are in exchanges that are */
 } rank_state;
 
 static bool is_transfer(const rsp_step *step) { return step->kind == RSP_SEND || step->kind == RSP_RECEIVE; }
@@ -54,6 +56,7 @@ static rsp_status check_view(const rank_state *r, int64_t index, int64_t view_in
 static rsp_status check_buffers(rank_state *r) {
     RSP_TRY(RSP_NEW(r->transfers, r->pass->transfers));
     rsp_range flying = {0, 0};
+    int64_t launched = 0;
     for (int64_t index = 0; index < r->pass->steps.count; index++) {
         const rsp_step *step = &r->pass->steps.items[index];
         for (int64_t view = 0; view < rsp_length(step->views); view++)
@@ -63,10 +66,15 @@ static rsp_status check_buffers(rank_state *r) {
                 step->peer >= r->plan->degree)
                 return RSP_FAIL(RSP_INVALID, "step %" PRId64 " has a wrong transfer number or peer", index);
             r->transfers[flying.end++] =
-                (transfer){step, r->pass->views.items[step->views.start], NULL, true};
+                (transfer){step, r->pass->views.items[step->views.start], .in_flight = true};
         }
+        if (step->kind == RSP_LAUNCH && (step->items.start != launched || step->items.end != flying.end))
+            return RSP_FAIL(RSP_INVALID, "step %" PRId64 " launches other transfers than the new ones",
+                            index);
+        while (step->kind == RSP_LAUNCH && launched < flying.end)
+            r->transfers[launched++].exchange_end = flying.end;
         for (int64_t i = step->items.start; step->kind == RSP_WAIT && i < step->items.end; i++) {
-            if (i >= flying.end || !r->transfers[i].in_flight)
+            if (i >= launched || !r->transfers[i].in_flight)
                 return RSP_FAIL(RSP_INVALID,
                                 "step %" PRId64 " waits for transfer %" PRId64 ", which is not in flight",
                                 index, i);
@@ -94,24 +102,37 @@ static rsp_status match_sends(rank_state *ranks, int rank) {
                 return RSP_FAIL(RSP_INVALID,
                                 "transfer %" PRId64 " has another shape than its receive on rank %d", i,
                                 send->step->peer);
-            send->partner = receive->step, receive->partner = send->step;
+            send->partner = receive, receive->partner = send;
         }
     }
     return RSP_OK;
 }
 
-/* Runs a rank as far as it gets if a transfer ends only once both sides have started it. */
-static bool advance(rank_state *ranks, int rank) {
-    rank_state *r = &ranks[rank];
+/* The transfers of a rank's oldest exchange that is launched and not finished. */
+static rsp_range running(const rank_state *r) {
+    return (rsp_range){r->finished,
+                       r->finished < r->launched ? r->transfers[r->finished].exchange_end : r->finished};
+}
+
+/* The strictest transport: a transfer moves only while its exchange is the running one on both sides. */
+static bool move_transfers(rank_state *ranks, rank_state *r) {
+    rsp_range own = running(r);
+    bool moved = false, all_done = rsp_length(own) > 0;
+    for (transfer *t = r->transfers + own.start; t < r->transfers + own.end; all_done &= t++->done) {
+        const rank_state *peer = &ranks[t->step->peer];
+        if (t->done || !t->partner || t->partner - peer->transfers >= running(peer).end) continue;
+        t->done = t->partner->done = moved = true;
+    }
+    if (all_done) r->finished = own.end;
+    return moved || all_done;
+}
+
+static bool take_steps(rank_state *r) {
     int64_t before = r->next_step;
     for (; r->next_step < r->pass->steps.count; r->next_step++) {
         const rsp_step *step = &r->pass->steps.items[r->next_step];
-        for (int64_t i = step->items.start; step->kind == RSP_WAIT && i < step->items.end; i++) {
-            const transfer *t = &r->transfers[i];
-            const rank_state *peer = &ranks[t->step->peer];
-            if (!t->partner || t->partner - peer->pass->steps.items >= peer->next_step)
-                return r->next_step > before;
-        }
+        if (step->kind == RSP_LAUNCH) r->launched = step->items.end;
+        if (step->kind == RSP_WAIT && step->items.end > r->finished) break;
     }
     return r->next_step > before;
 }
@@ -125,7 +146,10 @@ static rsp_status check_transfers(rank_state *ranks, int degree) {
     for (int rank = 0; rank < degree; rank++) RSP_TRY(on_rank(rank, match_sends(ranks, rank)));
     for (bool moved = true; moved;) {
         moved = false;
-        for (int rank = 0; rank < degree; rank++) moved |= advance(ranks, rank);
+        for (int rank = 0; rank < degree; rank++) {
+            moved |= take_steps(&ranks[rank]);
+            moved |= move_transfers(ranks, &ranks[rank]);
+        }
     }
     for (int rank = 0; rank < degree; rank++)
         if (ranks[rank].next_step < ranks[rank].pass->steps.count)

@@ -7,7 +7,7 @@ static int64_t pairs_of(const rsp_block *blocks, int64_t count) {
     return pairs;
 }
 
-static rsp_status read_tile(rsp_tile tile, bool ragged, rsp_block *block) {
+static rsp_status read_tile(rsp_tile tile, rsp_tiling tiling, rsp_block *block) {
     rsp_window window = tile.window;
     int64_t diagonal = tile.keys.end - tile.queries.end;
     int64_t spare_keys = rsp_length(tile.keys) - rsp_length(tile.queries);
@@ -18,9 +18,11 @@ static rsp_status read_tile(rsp_tile tile, bool ragged, rsp_block *block) {
                          .k_row = tile.keys.start};
     bool full = window.left < 0 && window.right < 0;
     bool square_causal = window.left < 0 && window.right == 0 && spare_keys == 0;
+    bool square_mirrored = window.left == 0 && window.right < 0 && spare_keys == 0;
     if (!rsp_block_clip(block, RSP_ALL_ROWS, RSP_ALL_ROWS, block) ||
         rsp_length(rsp_query_rows(block)) != rsp_length(tile.queries) || (!full && spare_keys < 0) ||
-        (!ragged && !full && !square_causal))
+        (tiling == RSP_SQUARE_TILES && !full && !square_causal) ||
+        (tiling == RSP_TILES_OF_FEW_WINDOWS && !full && window.right != 0 && !square_mirrored))
         return RSP_FAIL(RSP_INVALID,
                         "the tile at rows %" PRId64 " and %" PRId64 " has a shape that kernels refuse",
                         tile.queries.start, tile.keys.start);
@@ -43,11 +45,12 @@ static rsp_status compare_tiles(const rsp_block *blocks, int64_t count, const rs
                     pairs_of(tiles, tile_count), shared, pairs);
 }
 
-rsp_status rsp_verify_tiles(const rsp_block *blocks, int64_t count, bool ragged, const rsp_tile_list *tiles) {
+rsp_status rsp_verify_tiles(const rsp_block *blocks, int64_t count, rsp_tiling tiling,
+                            const rsp_tile_list *tiles) {
     rsp_block *read;
     rsp_status status;
     RSP_TRY(RSP_NEW(read, tiles->count));
-    for (int64_t i = 0; i < tiles->count; i++) RSP_TRY_OR_DONE(read_tile(tiles->items[i], ragged, &read[i]));
+    for (int64_t i = 0; i < tiles->count; i++) RSP_TRY_OR_DONE(read_tile(tiles->items[i], tiling, &read[i]));
     rsp_blocks_sort(read, tiles->count);
     status = compare_tiles(blocks, count, read, tiles->count);
 done:
@@ -96,11 +99,11 @@ rsp_status rsp_verify_lowering(const rsp_block *blocks, int64_t count, int64_t q
     rsp_tile_list tiles = {0};
     rsp_grid grid = {0};
     rsp_status status = RSP_OK;
-    for (int ragged = 0; ragged < 2; ragged++) {
-        if (demand > rsp_most_for_tiles(ragged)) continue;
+    for (rsp_tiling tiling = 0; tiling < RSP_TILINGS; tiling++) {
+        if (demand > rsp_most_for_tiles(tiling)) continue;
         tiles.count = 0;
-        RSP_TRY_OR_DONE(rsp_lower_to_tiles(blocks, count, ragged, &tiles));
-        RSP_TRY_OR_DONE(rsp_verify_tiles(blocks, count, ragged, &tiles));
+        RSP_TRY_OR_DONE(rsp_lower_to_tiles(blocks, count, tiling, &tiles));
+        RSP_TRY_OR_DONE(rsp_verify_tiles(blocks, count, tiling, &tiles));
     }
     if (demand != RSP_PREDICATE && queries / RSP_CELL * (keys / RSP_CELL) > MOST_CHECKED_CELLS) goto done;
     RSP_TRY_OR_DONE(rsp_lower_to_grid(blocks, count, queries, keys, &grid));

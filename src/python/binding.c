@@ -2,7 +2,7 @@
  * promise to anyone else. python/ringspan/_library.py mirrors the types. */
 #include <ringspan/ringspan.h>
 
-#include "attention/executor.h"
+#include "attention/attention.h"
 #include "plan/layout.h"
 #include "plan/lower.h"
 
@@ -68,12 +68,14 @@ RSP_API void rsp_py_cpu_destroy(rsp_cpu *cpu) { rsp_cpu_destroy(cpu); }
 RSP_API const char *rsp_py_cpu_isa(const rsp_cpu *cpu) { return rsp_isa_name(cpu->isa); }
 
 RSP_API void rsp_py_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t step) {
-    rsp_compute(cpu, call, workspace, step);
+    rsp_executor executor = {.device = &rsp_cpu_device, .context = cpu, .workspace = workspace};
+    rsp_compute(&executor, call, &call->pass->steps.items[step]);
 }
 
 RSP_API rsp_status rsp_py_tiles(const rsp_pass *pass, int64_t step, bool ragged, rsp_tile_list *tiles) {
     rsp_range blocks = pass->steps.items[step].items;
-    return rsp_lower_to_tiles(pass->blocks.items + blocks.start, rsp_length(blocks), ragged, tiles);
+    return rsp_lower_to_tiles(pass->blocks.items + blocks.start, rsp_length(blocks),
+                              ragged ? RSP_RAGGED_TILES : RSP_SQUARE_TILES, tiles);
 }
 
 RSP_API void rsp_py_tiles_free(rsp_tile_list *tiles) { free(tiles->items); }

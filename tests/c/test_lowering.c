@@ -10,7 +10,7 @@ typedef struct counts {
 } counts;
 
 /* The most that a forward stage of any rank has. */
-static counts most_in_a_stage(const problem *p, bool ragged) {
+static counts most_in_a_stage(const problem *p, rsp_tiling tiling) {
     rsp_plan *plans[8];
     counts most = {0, 0};
     assert_ok(problem_plans(p, plans));
@@ -20,7 +20,7 @@ static counts most_in_a_stage(const problem *p, bool ragged) {
             if (step->kind != RSP_ATTEND) continue;
             rsp_tile_list tiles = {0};
             assert_ok(rsp_lower_to_tiles(pass->blocks.items + step->items.start, rsp_length(step->items),
-                                         ragged, &tiles));
+                                         tiling, &tiles));
             int64_t windows = 1;
             for (int64_t i = 1; i < tiles.count; i++)
                 windows +=
@@ -34,7 +34,7 @@ static counts most_in_a_stage(const problem *p, bool ragged) {
 }
 
 TEST(a_zigzag_ring_has_one_tile_a_stage) {
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < 2 * RSP_TILINGS; i++) {
         problem p = PROBLEM(5, 1003);
         p.layout = RSP_LAYOUT_ZIGZAG, p.plan.strategy = RSP_STRATEGY_RING, p.mask.causal = i % 2;
         assert_int_equal(most_in_a_stage(&p, i / 2).tiles, 1);
@@ -46,10 +46,18 @@ TEST(packed_documents_are_one_ragged_call_a_stage) {
         problem p = PROBLEM(3, 100, 1, 7, 301, 2, 55, 90);
         p.layout = window < 0 ? RSP_LAYOUT_ZIGZAG_DOCUMENTS : RSP_LAYOUT_CONTIGUOUS;
         p.plan.strategy = RSP_STRATEGY_RING, p.mask.window_left = window;
-        counts most = most_in_a_stage(&p, true);
+        counts most = most_in_a_stage(&p, RSP_RAGGED_TILES);
         assert_true(most.tiles > 2);
         assert_int_equal(most.windows, 1);
     }
+}
+
+TEST(a_band_needs_four_windows_wherever_it_is_cut) {
+    problem p = PROBLEM(5, 100, 1, 7, 301, 2, 55, 90, 33, 48);
+    p.mask.causal = false, p.mask.window_left = 21, p.mask.window_right = 9;
+    p.layout = RSP_LAYOUT_ZIGZAG_DOCUMENTS;
+    assert_true(most_in_a_stage(&p, RSP_RAGGED_TILES).windows > 4);
+    assert_true(most_in_a_stage(&p, RSP_TILES_OF_FEW_WINDOWS).windows <= 4);
 }
 
 /* 200 queries by 150 keys, causal from the top left. */
@@ -59,8 +67,8 @@ TEST(the_verifier_finds_wrong_tiles) {
     const char *const phrases[] = {"kernels refuse", "the tiles have", "the tiles have", "overlap"};
     for (int fault = 0; fault < RSP_COUNT(phrases); fault++) {
         rsp_tile_list tiles = {0};
-        assert_ok(rsp_lower_to_tiles(&TALL, 1, true, &tiles));
-        assert_ok(rsp_verify_tiles(&TALL, 1, true, &tiles));
+        assert_ok(rsp_lower_to_tiles(&TALL, 1, RSP_RAGGED_TILES, &tiles));
+        assert_ok(rsp_verify_tiles(&TALL, 1, RSP_RAGGED_TILES, &tiles));
         assert_int_equal(tiles.count, 2);
         rsp_tile *full = &tiles.items[0], *causal = &tiles.items[1];
         switch (fault) {
@@ -69,7 +77,7 @@ TEST(the_verifier_finds_wrong_tiles) {
         case 2: full->keys.start++, full->keys.end++; break;
         default: full->queries.start--;
         }
-        assert_error(rsp_verify_tiles(&TALL, 1, true, &tiles), RSP_INVALID, phrases[fault]);
+        assert_error(rsp_verify_tiles(&TALL, 1, RSP_RAGGED_TILES, &tiles), RSP_INVALID, phrases[fault]);
         free(tiles.items);
     }
 }
@@ -94,6 +102,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_zigzag_ring_has_one_tile_a_stage),
         cmocka_unit_test(packed_documents_are_one_ragged_call_a_stage),
+        cmocka_unit_test(a_band_needs_four_windows_wherever_it_is_cut),
         cmocka_unit_test(the_verifier_finds_wrong_tiles),
         cmocka_unit_test(the_verifier_finds_a_wrong_grid),
     };

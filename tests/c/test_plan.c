@@ -223,6 +223,20 @@ TEST(the_verifier_finds_what_is_planted) {
     }
 }
 
+/* Both ranks receive in one exchange and send in the next. MPI would not mind, but NCCL would hang. */
+TEST(the_verifier_finds_exchanges_that_wait_for_each_other) {
+    problem p = PROBLEM(2, 50);
+    rsp_plan *plans[2];
+    assert_ok(problem_plans(&p, plans));
+    for (int rank = 0; rank < 2; rank++) {
+        rsp_pass *pass = &plans[rank]->forward;
+        nth(pass, RSP_LAUNCH, 0)->items.start = 1;
+        *nth(pass, RSP_PACK, 0) = (rsp_step){.kind = RSP_LAUNCH, .items = {0, 1}};
+    }
+    assert_error(rsp_plan_verify((const rsp_plan *const *)plans, 2), RSP_INVALID, "waits for ever");
+    rsp_plan_destroy(plans[0]), rsp_plan_destroy(plans[1]);
+}
+
 TEST(bad_masks_are_refused) {
     rsp_mask *mask;
     rsp_mask_options options = RSP_MASK_DEFAULTS;
@@ -287,6 +301,7 @@ int main(void) {
         cmocka_unit_test(auto_gathers_uneven_documents_in_rounds_of_bounded_memory),
         cmocka_unit_test(a_predicate_is_asked_once_and_only_partial_tiles_keep_bits),
         cmocka_unit_test(the_verifier_finds_what_is_planted),
+        cmocka_unit_test(the_verifier_finds_exchanges_that_wait_for_each_other),
         cmocka_unit_test(bad_masks_are_refused),
         cmocka_unit_test(bad_layouts_and_plans_are_refused),
     };

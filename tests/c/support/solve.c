@@ -1,6 +1,6 @@
 #include "support/solve.h"
 
-#include "attention/executor.h"
+#include "attention/attention.h"
 #include "support/numbers.h"
 
 /* One of a rank's tensors, in the problem's order of memory, with NaN wherever nothing was put. */
@@ -51,10 +51,9 @@ static rsp_status gather(rsp_group *group, const rsp_layout *layout, const local
 }
 
 /* Fills the working memory with NaN, and starts the count of bytes. */
-static rsp_status start_checking(checker *checking, rsp_attention *attention, const rsp_plan *plan,
-                                 const rsp_pass *pass) {
+static rsp_status start_checking(checker *checking, rsp_attention *attention, const rsp_pass *pass) {
     if (!checking) return RSP_OK;
-    RSP_TRY(rsp_reserve(attention, &(rsp_call){.plan = plan, .pass = pass}));
+    RSP_TRY(rsp_reserve(attention, pass));
     checking->workspace = memset(attention->workspace, 0xff, (size_t)attention->workspace_bytes);
     checking->workspace_bytes = attention->workspace_bytes;
     checking->bytes_sent = 0;
@@ -76,10 +75,10 @@ static rsp_status attend(rsp_attention *attention, checker *checking, const prob
             gradients = {t[RSP_DQ].tensor, t[RSP_DK].tensor, t[RSP_DV].tensor};
     rsp_outputs outputs = {t[RSP_OUT].tensor, t[RSP_D_OUT].tensor, t[RSP_LSE].tensor.data,
                            p->d_lse ? t[RSP_D_LSE].tensor.data : NULL};
-    RSP_TRY(start_checking(checking, attention, plan, &plan->forward));
+    RSP_TRY(start_checking(checking, attention, &plan->forward));
     RSP_TRY(rsp_attention_forward(attention, plan, &p->scores, &in, outputs.out, t[RSP_LSE].tensor.data));
     RSP_TRY(end_checking(checking, p->degree, &rsp_plan_summarize(plan)->forward));
-    RSP_TRY(start_checking(checking, attention, plan, &plan->backward));
+    RSP_TRY(start_checking(checking, attention, &plan->backward));
     RSP_TRY(rsp_attention_backward(attention, plan, &p->scores, &in, &outputs, &gradients,
                                    p->has_sinks ? d_sinks : NULL));
     return end_checking(checking, p->degree, &rsp_plan_summarize(plan)->backward);
