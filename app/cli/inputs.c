@@ -61,16 +61,17 @@ void inputs_describe(const inputs *in) {
     packing_summary packed = in->packed;
     char rows[96] = "rows", replicas[48] = "";
     double fill = (double)packed.tokens / (double)rsp_max(packed.rows, 1) / (double)data->packing.seq_len;
+    double millions = (double)in->model.parameters.count / 1e6;
     if (!inventory_blends(data))
         snprintf(rows, sizeof rows, "%s%" PRId64 " row%s a pass,", packed.is_estimate ? "about " : "",
                  packed.rows, plural(packed.rows));
     if (l->dp > 1) snprintf(replicas, sizeof replicas, "%d replicas of ", l->dp);
-    message_print("%.1fM parameters; %" PRId64 " tokens in %" PRId64
+    message_print("%.*fM parameters%s; %" PRId64 " tokens in %" PRId64
                   " document%s, %s %.1f%% full; %s%d rank%s of %d "
                   "thread%s%s",
-                  (double)in->model.parameters.count / 1e6, data->tokens, data->documents,
-                  plural(data->documents), rows, 100 * fill, replicas, l->cp, plural(l->cp), l->threads,
-                  plural(l->threads), l->group ? " over MPI" : "");
+                  millions < 1 ? 3 : 1, millions, in->model.stored ? "" : " from random weights",
+                  data->tokens, data->documents, plural(data->documents), rows, 100 * fill, replicas, l->cp,
+                  plural(l->cp), l->threads, plural(l->threads), l->group ? " over MPI" : "");
     if (inventory_blends(data))
         describe_blend(data);
     else if (!packed.is_estimate && packed.tokens < data->tokens)

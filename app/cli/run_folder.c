@@ -35,6 +35,24 @@ static bool holds(const char *outer, const char *inner) {
     return strncmp(outer, inner, length) == 0 && (inner[length] == '\0' || inner[length] == '/');
 }
 
+static bool lies_in(const char *path, const char *folder) {
+    char inner[PATH_MAX], outer[PATH_MAX];
+    return realpath(path, inner) && realpath(folder, outer) && holds(outer, inner);
+}
+
+/* At a restart, the run's own files would be read as data. */
+static rsp_status check_outside(const value_list *data, const char *out, const char *resolved) {
+    for (int64_t i = 0; i < data->count; i++) {
+        char folder[PATH_MAX];
+        if (realpath(data->items[i].text, folder) && holds(folder, resolved))
+            return RSP_FAIL(
+                RSP_INVALID,
+                "--out %s lies in the data folder %s, so the run could not resume; choose another --out", out,
+                data->items[i].text);
+    }
+    return RSP_OK;
+}
+
 static bool is_a_run(const char *out) { return has(out, SETTINGS_FILE) || has(out, CHECKPOINTS_FOLDER); }
 
 static rsp_status resolve_output(const options *given, const char *path, bool is_own,
@@ -66,6 +84,10 @@ rsp_status run_folder_check(run_folder *folder, const options *given) {
                 return RSP_FAIL(RSP_INVALID, "%s would be in the way of %s; choose another name", paths[i],
                                 paths[j]);
     }
+    if (given->resume || given->routine.save_every > 0) {
+        RSP_TRY(check_outside(&given->sources, given->out, resolved[0]));
+        RSP_TRY(check_outside(&given->eval_data, given->out, resolved[0]));
+    }
     return path_exists(given->out) && !given->dry_run ? run_folder_claim(folder, given) : RSP_OK;
 }
 
@@ -88,6 +110,11 @@ static rsp_status compare_with_checkpoint(const checkpoint *start, const options
         return RSP_FAIL(RSP_INVALID, "%s; give the same, or start a new run with that folder as --model",
                         rsp_last_error());
     RSP_TRY(compare_model(start, &in->model.config));
+    if (!checkpoint_comes_from(start, in->model.fingerprint) && !lies_in(in->model.folder, given->out))
+        return RSP_FAIL(RSP_INVALID,
+                        "--model has other weights than those that %s started from; give the same, or choose "
+                        "another --out",
+                        given->out);
     return checkpoint_positions(start, &in->data, NULL);
 }
 
@@ -126,7 +153,8 @@ static void tell_start(const run_folder *folder, const options *given) {
     int64_t steps = given->optimizer.steps, steps_before = steps;
     json_as_integer(json_get(folder->start.settings, "steps"), &steps_before);
     if (folder->is_finished)
-        message_print("%s is finished, with all %" PRId64 " steps done", given->out, steps);
+        message_print("%s is finished, with all %" PRId64 " steps done; nothing is saved or evaluated again",
+                      given->out, steps);
     else if (folder->start.step == 0)
         message_print("%s has no checkpoint yet, so the run starts from the beginning", given->out);
     else
@@ -143,7 +171,7 @@ rsp_status run_folder_examine(run_folder *folder, const options *given, json_obj
     RSP_TRY(checkpoint_find(given->out, &folder->start));
     if (folder->start.step > 0)
         RSP_TRY(compare_with_checkpoint(&folder->start, given, in));
-    else if (has(given->out, METRICS_FILE) || has(given->out, MODEL_FOLDER))
+    else if (has(given->out, SETTINGS_FILE) || has(given->out, METRICS_FILE) || has(given->out, MODEL_FOLDER))
         RSP_TRY(compare_with_settings(given, settings));
     RSP_TRY(find_model_step(given->out, &model_step));
     int64_t done = rsp_max(folder->start.step, model_step);

@@ -29,6 +29,7 @@ static rsp_status set_from_json(const option *entry, json_object *value, options
     if (entry->kind == OPTION_SWITCH && is_boolean)
         return json_object_get_boolean(value) ? option_set(entry, NULL, given) : RSP_OK;
     if (entry->kind == OPTION_SWITCH || is_boolean || !value || json_length(value) >= 0 ||
+        json_object_is_type(value, json_type_object) ||
         (text.bytes && (int64_t)strlen(text.bytes) < text.length))
         return RSP_FAIL(RSP_INVALID, "%s takes %s, not %.60s", key_of(entry),
                         entry->kind == OPTION_SWITCH ? "true or false" : "a string or a number",
@@ -43,7 +44,7 @@ static rsp_status read_file(json_object *file, unsigned subcommand, char *const 
         while (entry->name && !(option_is_taken(entry, subcommand) && names(key, entry))) entry++;
         if (!entry->name || entry->field == offsetof(options, config))
             return RSP_FAIL(RSP_INVALID, "unknown option '%.80s'", key);
-        if (!value || option_is_given(entry, words)) continue;
+        if (!value || (entry->is_list && json_length(value) == 0) || option_is_given(entry, words)) continue;
         if (is_set[entry - OPTIONS]) return RSP_FAIL(RSP_INVALID, "%s is given twice", key_of(entry));
         is_set[entry - OPTIONS] = true;
         bool has_many = entry->is_list && json_length(value) > 0;

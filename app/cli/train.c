@@ -67,6 +67,9 @@ static void describe(const job *j, const training *run) {
         message_print("note: recomputing activations in backward, since the run would not fit otherwise");
     if (given->optimizer.warmup_steps >= given->optimizer.steps)
         message_print("warning: the run ends within its warm-up, so the rate never reaches --lr");
+    if (given->routine.keep > 0 && given->routine.save_every == 0)
+        message_print(
+            "warning: --keep is given without --save-every, so no checkpoint is written on the way");
     if (given->packing.rows_per_step < given->dp)
         message_print("warning: --global-batch-size is %" PRId64 ", so %" PRId64 " of the %" PRId64
                       " replicas get no row",

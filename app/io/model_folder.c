@@ -62,7 +62,8 @@ static rsp_status open_folder(weights *all, const char *folder) {
         return RSP_FAIL(RSP_INVALID,
                         "%s has neither " WEIGHTS_FILE " nor " INDEX_FILE
                         "; download the weights, or convert "
-                        "those of another format with transformers' save_pretrained",
+                        "those of another format with transformers' save_pretrained. To train from none, "
+                        "give --init random",
                         folder);
     shard_index index;
     rsp_status status = shard_index_read(path, &index);

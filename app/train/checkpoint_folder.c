@@ -22,9 +22,13 @@ static const struct {
     {"tokens", offsetof(data_position, tokens)},
 };
 
-static const char *fingerprint_of(const source *from, char text[HEX_TEXT]) {
-    snprintf(text, HEX_TEXT, "%016" PRIx64, corpus_fingerprint(from->data));
+static const char *as_hex(uint64_t value, char text[HEX_TEXT]) {
+    snprintf(text, HEX_TEXT, "%016" PRIx64, value);
     return text;
+}
+
+static const char *fingerprint_of(const source *from, char text[HEX_TEXT]) {
+    return as_hex(corpus_fingerprint(from->data), text);
 }
 
 /* Names */
@@ -98,12 +102,13 @@ static rsp_status add_checksum(void *sums, const char *folder, const char *name)
     return json_set(sums, name, json_object_new_string(text));
 }
 
-rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settings, const inventory *data,
-                           const data_position *positions) {
-    char path[PATH_MAX];
+rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settings, uint64_t origin,
+                           const inventory *data, const data_position *positions) {
+    char path[PATH_MAX], text[HEX_TEXT];
     json_object *state = json_object_new_object(), *sums = json_object_new_object();
     rsp_status status;
     RSP_TRY_OR_DONE(fill_state(state, step, settings, data, positions));
+    RSP_TRY_OR_DONE(json_set(state, "origin", json_object_new_string(as_hex(origin, text))));
     RSP_TRY_OR_DONE(path_join(path, folder, STATE_FILE));
     RSP_TRY_OR_DONE(json_write_file(path, state));
     RSP_TRY_OR_DONE(folder_visit(folder, add_checksum, sums));
@@ -184,6 +189,11 @@ rsp_status checkpoint_find(const char *out, checkpoint *found) {
 void checkpoint_free(checkpoint *found) {
     json_object_put(found->state);
     found->state = found->settings = NULL;
+}
+
+bool checkpoint_comes_from(const checkpoint *found, uint64_t origin) {
+    char text[HEX_TEXT];
+    return json_is_text(json_get(found->state, "origin"), as_hex(origin, text));
 }
 
 rsp_status checkpoint_positions(const checkpoint *found, const inventory *data, data_position *positions) {

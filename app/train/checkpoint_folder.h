@@ -21,14 +21,17 @@ typedef struct checkpoint {
 
 rsp_status checkpoint_path(char path[PATH_MAX], const char *out, int64_t step);
 
-/* Adds state.json and the checksums to a folder that has all else. */
-rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settings, const inventory *data,
-                           const data_position *positions);
+/* Adds state.json and the checksums to a folder that has all else. `origin` is the fingerprint of the weights
+ * that the run started from. */
+rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settings, uint64_t origin,
+                           const inventory *data, const data_position *positions);
 
 /* The newest that is whole. Each damaged one gets a warning, and if all are, that is an error. Free `found`,
  * also after a failure. */
 rsp_status checkpoint_find(const char *out, checkpoint *found);
 void checkpoint_free(checkpoint *found);
+
+bool checkpoint_comes_from(const checkpoint *found, uint64_t origin);
 
 /* Fails unless the data is what the checkpoint's run had. `positions` has one for each source, or is NULL. */
 rsp_status checkpoint_positions(const checkpoint *found, const inventory *data, data_position *positions);

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/clock.h"
+#include "io/message.h"
 #include "train/log.h"
 #include "train/outputs.h"
 #include "train/stop.h"
@@ -108,6 +109,10 @@ static rsp_status take_step(rank_state *r) {
     if (evaluated != RSP_OK && !r->stops) return evaluated;
     rsp_status logged = rsp_group_agree(r->group, r->leads ? log_step(&r->log, &report) : RSP_OK);
     if (logged != RSP_OK) return r->stops = false, logged;
+    if (evaluated != RSP_OK && r->leads)
+        message_print("note: step %" PRId64
+                      " has no eval_loss, since its evaluation was stopped; `score` can give it",
+                      report.step);
     RSP_TRY(evaluated);
     return is_due(r, run->routine.save_every) ? save(r) : RSP_OK;
 }

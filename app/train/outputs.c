@@ -41,7 +41,8 @@ static rsp_status seal(const training *run, const training_state *state, const c
     RSP_TRY(path_join(to, folder, METRICS_FILE));
     RSP_TRY(path_join(from, run->out, METRICS_FILE));
     RSP_TRY(file_copy(to, from));
-    return checkpoint_seal(folder, state->step, run->settings, run->data, state->positions);
+    return checkpoint_seal(folder, state->step, run->settings, run->source->fingerprint, run->data,
+                           state->positions);
 }
 
 static rsp_status fill_checkpoint(const training *run, const training_state *state, const char *folder) {

@@ -5,6 +5,7 @@
 #include "io/file.h"
 #include "io/hub.h"
 #include "io/model_files.h"
+#include "io/safetensors.h"
 
 static rsp_status find_config(const model_request *wanted, bool is_file, source_model *model,
                               char path[PATH_MAX]) {
@@ -15,6 +16,33 @@ static rsp_status find_config(const model_request *wanted, bool is_file, source_
     RSP_TRY(path_format(path, "%s", wanted->name));
     RSP_TRY(string_copy(&model->folder, dirname(path)));
     return path_format(path, "%s", wanted->name);
+}
+
+static rsp_status hash_weights(source_model *model) {
+    enum { SAMPLE = 4096 };
+    for (int64_t i = 0; i < model->parameters.tensors.count; i++) {
+        const named_tensor *tensor = &model->parameters.tensors.items[i];
+        float sample[SAMPLE];
+        int64_t count = rsp_min(tensor->count, SAMPLE);
+        RSP_TRY(first_weights_read(&model->weights, tensor, (rsp_range){0, count}, sample));
+        model->fingerprint = rsp_hash_bytes(model->fingerprint, sample, count * (int64_t)sizeof *sample);
+    }
+    return RSP_OK;
+}
+
+/* The flag is easily carried over from the run that wrote them. */
+static rsp_status check_nothing_is_discarded(const char *folder) {
+    char path[PATH_MAX];
+    safetensors_file file;
+    RSP_TRY(path_join(path, folder, WEIGHTS_FILE));
+    if (!path_exists(path)) return RSP_OK;
+    int64_t step = safetensors_open(path, &file) == RSP_OK ? safetensors_step(&file) : 0;
+    safetensors_close(&file);
+    if (step == 0) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID,
+                    "--init random would discard the weights in %s, which are from step %" PRId64
+                    " of a run; give --init pretrained to go on from them, or its " CONFIG_FILE " as --model",
+                    folder, step);
 }
 
 /* The config comes first, so that a model that would be refused is not downloaded. */
@@ -32,24 +60,12 @@ static rsp_status open_here(const model_request *wanted, bool notes, source_mode
         RSP_TRY(hub_resolve(wanted->name, HUB_CONFIG | (wanted->is_random ? 0 : HUB_WEIGHTS) | wanted->files,
                             &model->folder));
     }
+    if (wanted->is_random && !is_file) RSP_TRY(check_nothing_is_discarded(model->folder));
     if (!wanted->is_random) RSP_TRY(weights_open(model->folder, &model->stored));
     model->weights = (first_weights){&model->config, model->stored, wanted->seed};
     RSP_TRY(first_weights_check(&model->weights, &model->parameters));
     if (notes) config_print_unused(model->json, path, &model->config, wanted->trains);
-    return RSP_OK;
-}
-
-/* A sample of each tensor tells one model from another. */
-static rsp_status hash_weights(const source_model *model, uint64_t *hash) {
-    enum { SAMPLE = 4096 };
-    for (int64_t i = 0; i < model->parameters.tensors.count; i++) {
-        const named_tensor *tensor = &model->parameters.tensors.items[i];
-        float sample[SAMPLE];
-        int64_t count = rsp_min(tensor->count, SAMPLE);
-        RSP_TRY(first_weights_read(&model->weights, tensor, (rsp_range){0, count}, sample));
-        *hash = rsp_hash_bytes(*hash, sample, count * (int64_t)sizeof *sample);
-    }
-    return RSP_OK;
+    return model->stored ? hash_weights(model) : RSP_OK;
 }
 
 /* Rank 0 goes first, so that the others find its downloads in a shared cache. */
@@ -57,13 +73,11 @@ rsp_status source_model_open(const launch *l, const model_request *wanted, sourc
     *model = (source_model){0};
     RSP_TRY(rsp_group_agree(l->group, l->leads ? open_here(wanted, true, model) : RSP_OK));
     if (!l->group) return RSP_OK;
-    uint64_t hash = 0;
     rsp_status status = l->leads ? RSP_OK : open_here(wanted, false, model);
-    if (status == RSP_OK && model->stored) status = hash_weights(model, &hash);
     const rsp_fact facts[] = {
         {"the model's number of parameters", RSP_COUNTED, .count = model->parameters.count},
         {"the model's config.json", RSP_HASHED, .hash = status == RSP_OK ? config_hash(&model->config) : 0},
-        {"the model's weights", RSP_HASHED, .hash = hash},
+        {"the model's weights", RSP_HASHED, .hash = model->fingerprint},
     };
     return rsp_agree_on(l->group, status, facts, RSP_COUNT(facts));
 }

@@ -22,6 +22,7 @@ typedef struct source_model {
     parameters parameters;
     weights *stored;
     first_weights weights;
+    uint64_t fingerprint; /* of a sample of each stored tensor, which tells one model from another; else 0 */
 } source_model;
 
 /* Collective over the launch's processes. Close `model`, also after a failure. */

@@ -18,8 +18,10 @@ static void note_request(int number) {
 }
 
 void stop_listen(void) {
-    static const int SIGNALS[] = {SIGTERM, SIGINT, SIGUSR1};
-    for (int64_t i = 0; i < RSP_COUNT(SIGNALS); i++)
+    static const int SIGNALS[] = {SIGHUP, SIGTERM, SIGINT, SIGUSR1};
+    struct sigaction hangup;
+    bool under_nohup = sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler == SIG_IGN;
+    for (int64_t i = under_nohup; i < RSP_COUNT(SIGNALS); i++)
         sigaction(SIGNALS[i], &(struct sigaction){.sa_handler = note_request, .sa_flags = SA_RESTART}, NULL);
 }
 

@@ -133,6 +133,8 @@ def test_a_finished_run_is_left_alone_unless_it_gets_more_steps(go, flags):
     assert files_in(out) == before
     longer, whole = go("run", "--resume", steps=5), go("whole", steps=5)
     assert (longer.untimed, longer.weights) == (whole.untimed, whole.weights)
+    for name in [] if flags else ["model/model.safetensors", "metrics.jsonl"]:
+        assert (out / f"earlier-{name}").read_bytes() == before[out / name]
 
 
 @pytest.mark.sanitized
@@ -147,6 +149,7 @@ def test_a_run_does_not_go_on_as_another(go, tiny, data, tmp_path):
         ({"global_batch_size": 2}, "--global-batch-size is 2"),
         ({"rope_theta": 7}, "it is not given"),
         ({"model": changed}, "--model is not the one"),
+        ({"model": go("tuned", steps=2).out / "model"}, "other weights"),
         ({"data": RECORDS[::-1]}, "the data is not"),
     ]:
         assert_fails(go("run", "--resume", steps=4, **flags).result, phrase)
@@ -154,11 +157,30 @@ def test_a_run_does_not_go_on_as_another(go, tiny, data, tmp_path):
     moved = data.rename(tmp_path / os.fsdecode(b"caf\xe9.jsonl"))
     for steps in (3, 4):
         assert len(go("run", "--resume", steps=steps, data=moved).metrics) == steps
+    assert len(go("run", "--resume", steps=5, data=moved, model=out / "model").metrics) == 5
+
+
+def test_trained_weights_are_not_replaced_by_random_ones(go):
+    first = go("first", init="random", save_every=1)
+    assert "from random weights" in first.result.stderr
+    for folder in ("model", "checkpoints/step-00000001"):
+        assert_fails(go("next", init="random", model=first.out / folder).result, "would discard", "step 1")
+    assert go("next", init="random", model=first.out / "model/config.json").weights == first.weights
+
+
+def test_a_run_that_is_to_resume_may_not_lie_in_its_data(go, tmp_path):
+    (tmp_path / "books").mkdir()
+    oracle.write_records(tmp_path / "books/data.jsonl", RECORDS)
+    assert_fails(go("books/run", "--resume", data=tmp_path / "books").result, "lies in the data folder")
+    assert go("books/run", data=tmp_path / "books").metrics
 
 
 def test_what_no_run_wrote_is_not_resumed_over(go, tiny, tmp_path):
     shutil.copytree(tiny, tmp_path / "foreign/model")
     assert_fails(go("foreign", "--resume").result, "model exists")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/settings.json").write_text('{"mine": 1}')
+    assert_fails(go("mine", "--resume").result, "choose another --out")
     out = go("run", steps=2, save_every=1).out
     shutil.copytree(tiny, out / "model", dirs_exist_ok=True)
     assert_fails(go("run", "--resume", steps=3).result, "not this run's")
@@ -211,7 +233,10 @@ def start(tiny, data, tmp_path):
     def start_run(*switches, launcher=(), **flags):
         flags = {"model": tiny, "data": data, "out": tmp_path / "run"} | RUN | flags
         process = subprocess.Popen(
-            [*launcher, PROGRAM, "train", *as_words(flags), *switches], stderr=subprocess.PIPE, text=True
+            [*launcher, PROGRAM, "train", *as_words(flags), *switches],
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the tests may run under nohup
         )
         started.append(process)
         while (line := process.stderr.readline()) and "tokens/s" not in line:
@@ -225,8 +250,8 @@ def start(tiny, data, tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "launcher"),
-    [(signal.SIGTERM, []), (signal.SIGINT, []), (signal.SIGUSR1, mpirun(4))],
-    ids=["term", "int", "usr1-mpi"],
+    [(signal.SIGTERM, []), (signal.SIGINT, []), (signal.SIGHUP, []), (signal.SIGUSR1, mpirun(4))],
+    ids=["term", "int", "hup", "usr1-mpi"],
 )
 @pytest.mark.sanitized
 def test_a_signal_saves_and_stops(go, start, tmp_path, number, launcher):
