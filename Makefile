@@ -2,19 +2,25 @@
 #
 #   make            build/ringspan, the libraries and the example
 #   make demo       fine-tune SmolLM2-135M-Instruct on this project's own text, split over two ranks
+#   make cuda       build/cuda/libringspan_cuda.so and its example, where the CUDA toolkit is
 #   make test       a seeded sample of every kind of test; make test-full runs the whole sweeps
-#   make test-gpu   check and time the Python package on one card; it installs nothing. PYTHON= picks the interpreter
+#   make test-gpu   check and time the CUDA library and the Python package on a card. PYTHON= picks the interpreter
 #   make bench      measure beside the peers and rewrite docs/performance.md; ONLY="attention ..." picks parts
 #   make curves     train from random weights at several degrees, and draw docs/images/degrees.png
 #   make format     apply the formatters
 
 MAKEFLAGS += --no-print-directory
 JOBS ?= $(shell nproc)
-VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ringspan/venv
+CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ringspan
+VENV ?= $(CACHE)/venv
+FRONTEND_VERSION = 1.18.0
+CUDNN_FRONTEND ?= $(CACHE)/cudnn-frontend-$(FRONTEND_VERSION)
 PYTHON ?= $(if $(wildcard $(VENV)/bin/python),$(VENV)/bin/python,python3)
 DEMO_OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
 
-C_FILES = $(shell find include src app tests bench examples -name '*.[ch]')
+C_FILES = $(shell find include src app tests bench examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu')
+CUDA_FILES = $(filter src/cuda/% tests/cuda/% bench/cuda/% examples/cuda_%,$(C_FILES))
+HAS_CUDA = $(shell nvcc -E -x c -include cudnn.h -include nccl.h /dev/null >/dev/null 2>&1 && echo yes)
 PYTEST = $(VENV)/bin/python -m pytest -q
 CTEST = ctest --output-on-failure --no-tests=error
 CHECKED = -DRINGSPAN_TESTS=ON -DRINGSPAN_WERROR=ON
@@ -24,13 +30,26 @@ cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_T
 	MAKEFLAGS=-s cmake --build $1 -j $(JOBS) $(if $3,--target $3)
 
 .PHONY: all demo test test-full checked-build lint test-c test-python test-package test-address test-thread \
-	test-emulated test-qemu test-gpu bench curves format clean
+	test-emulated test-qemu test-clang cuda cuda-tools cuda-build test-cuda test-gpu test-gpu-cases test-gpu-memory test-gpu-speed \
+	test-gpu-package bench curves format clean
 
 all:
 	@scripts/install-packages build
 	@echo "ringspan: building" >&2
 	@$(call cmake,build)
 	@echo "ringspan: built build/ringspan" >&2
+
+WITH_CUDA = -DRINGSPAN_CUDA=ON -DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF -DCUDNN_FRONTEND_INCLUDE_DIR=$(CUDNN_FRONTEND)/include
+NO_CUDA = nvcc is not on the PATH, or finds no cudnn.h or nccl.h
+
+cuda-tools:
+	@[ -n "$(HAS_CUDA)" ] || { echo "ringspan: $(NO_CUDA)" >&2; exit 1; }
+	@scripts/install-packages cuda
+	@scripts/install-cudnn-frontend $(CUDNN_FRONTEND) $(FRONTEND_VERSION)
+
+cuda: cuda-tools
+	@$(call cmake,build/cuda,$(WITH_CUDA),cuda_attention)
+	@echo "ringspan: built build/cuda/libringspan_cuda.so" >&2
 
 demo: all
 	@mkdir -p build && cat README.md docs/*.md include/ringspan/*.h src/plan/*.c > build/demo.txt
@@ -41,7 +60,7 @@ test:
 	@scripts/install-packages test
 	@scripts/install-python $(VENV)
 	@$(MAKE) checked-build
-	@$(MAKE) -j 2 --output-sync=target test-python test-package lint test-address test-c test-thread test-emulated test-qemu
+	@$(MAKE) -j 2 --output-sync=target test-python test-package test-cuda lint test-address test-c test-thread test-emulated test-qemu test-clang
 	@echo "ringspan: all tests passed" >&2
 
 test-full:
@@ -50,11 +69,12 @@ test-full:
 checked-build:
 	$(call cmake,build,$(CHECKED) -DRINGSPAN_MPI=ON)
 
-# clang-tidy 14 misreads va_list in every file after its first, so each file gets a run of its own.
+# $(call tidy,FOLDER,FILES,OPTIONS). clang-tidy 14 misreads va_list in every file after its first, so each gets a run of its own.
+tidy = printf '%s\n' $2 | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $1 --extra-arg=-fno-caret-diagnostics $3
+
 lint:
 	@clang-format --dry-run --Werror $(C_FILES)
-	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build \
-		--extra-arg=-fno-caret-diagnostics
+	@$(call tidy,build,$(filter-out $(CUDA_FILES),$(filter %.c,$(C_FILES))))
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
@@ -71,8 +91,11 @@ test-package:
 # Open MPI leaks by design, so the sanitized builds leave it out.
 SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF
 
+# The whole sweeps also put the CUDA library's C code under the sanitizers, on the checking device.
+CHECKING_CUDA = -DRINGSPAN_CUDA=$(if $(and $(RINGSPAN_TEST_FULL),$(HAS_CUDA)),CHECKING,OFF)
+
 test-address:
-	$(call cmake,build/address,$(SANITIZED) -DRINGSPAN_SWEEP=150 -DRINGSPAN_SANITIZE='address$(comma)undefined')
+	$(call cmake,build/address,$(SANITIZED) $(CHECKING_CUDA) -DRINGSPAN_SWEEP=150 -DRINGSPAN_SANITIZE='address$(comma)undefined')
 	$(CTEST) --test-dir build/address -E peer_shapes
 	RINGSPAN_BUILD=build/address $(PYTEST) tests/python -m sanitized -k 'not mpi'
 
@@ -88,6 +111,10 @@ test-emulated:
 	build/emulated/sweep 80
 	RINGSPAN_BUILD=build/emulated RINGSPAN_TEST_ISAS='avx512 avx2 neon' $(PYTEST) tests/python -k every_instruction_set
 
+test-clang:
+	$(call cmake,build/clang,$(CHECKED) -DCMAKE_C_COMPILER=clang -DRINGSPAN_MPI=OFF,sweep ringspan_program)
+	build/clang/sweep 40
+
 # Real NEON code, and the choice at run time on a processor without AVX.
 test-qemu:
 ifeq ($(shell uname -m),x86_64)
@@ -100,8 +127,37 @@ endif
 # $(call with_package,FOLDER): lets Python import the package from the checkout, on that build.
 with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 
-# Ranks are threads, which share the card.
+cuda-build: cuda-tools
+	$(call cmake,build/cuda,$(WITH_CUDA) $(CHECKED),cuda_tests)
+
+# All that needs no card. The static analyser takes minutes on cuDNN's frontend, and clang-tidy 14 cannot read CUDA 13.
+test-cuda:
+	@[ -n "$(HAS_CUDA)" ] || echo "ringspan: skipping test-cuda: $(NO_CUDA)" >&2
+	$(if $(HAS_CUDA),@$(MAKE) cuda-build)
+	$(if $(HAS_CUDA),$(CTEST) --test-dir build/cuda -R cuda_)
+	$(if $(HAS_CUDA),@$(call tidy,build/cuda,$(filter %.c,$(CUDA_FILES))))
+	$(if $(HAS_CUDA),@$(call tidy,build/cuda,src/cuda/fused.cpp,$(if $(RINGSPAN_TEST_FULL),,'--checks=-clang-analyzer-*')))
+
+# A card is rare, so one part's failure does not keep the others from running.
 test-gpu:
+	@$(MAKE) -j 1 --keep-going test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package
+
+test-gpu-cases: cuda-build
+	build/cuda/cuda_attention 3
+	build/cuda/test_on_gpu cases
+	build/cuda/test_on_gpu 12
+
+# NCCL's start provokes errors of the API on purpose, and the library checks its own.
+test-gpu-memory: cuda-build
+	@command -v compute-sanitizer >/dev/null || { echo "ringspan: compute-sanitizer is not on the PATH; NVIDIA's full toolkit has it" >&2; exit 1; }
+	compute-sanitizer --tool memcheck --track-stream-ordered-races all --report-api-errors no --error-exitcode 1 \
+		build/cuda/test_on_gpu 3
+
+test-gpu-speed: cuda-build
+	build/cuda/bench_cuda
+
+# Ranks are threads, which share the card.
+test-gpu-package:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("ringspan: PyTorch finds no GPU")'
 	$(call cmake,build/gpu,-DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF,ringspan_python)
 	RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda $(PYTHON) -m pytest -q \

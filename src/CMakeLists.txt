@@ -16,11 +16,12 @@ target_link_libraries(ringspan_objects PRIVATE ringspan_headers)
 ringspan_compile_for_each_isa(ringspan_kernels kernel/simd/table.c kernels)
 
 add_library(ringspan_static STATIC $<TARGET_OBJECTS:ringspan_objects> ${kernels})
-target_link_libraries(ringspan_static PUBLIC ringspan_headers Threads::Threads m)
+target_link_libraries(ringspan_static PUBLIC $<BUILD_INTERFACE:ringspan_headers> Threads::Threads m)
 
 add_library(ringspan SHARED $<TARGET_OBJECTS:ringspan_objects> ${kernels})
-target_include_directories(ringspan PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(ringspan PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(ringspan PRIVATE Threads::Threads m)
+set_target_properties(ringspan PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 set_target_properties(ringspan_static PROPERTIES OUTPUT_NAME ringspan)
 
 # What the Python package loads. It uses nothing of Python's, so one wheel serves every version.
@@ -33,4 +34,8 @@ endif()
 if(MPI_C_FOUND)
   add_library(ringspan_mpi STATIC mpi/transport.c)
   target_link_libraries(ringspan_mpi PUBLIC ringspan_static MPI::MPI_C)
+endif()
+
+if(RINGSPAN_CUDA)
+  add_subdirectory(cuda)
 endif()

@@ -26,7 +26,7 @@ typedef enum rsp_status {
     RSP_UNSUPPORTED, /* it is well formed, but this build or processor cannot do it */
     RSP_MISMATCH,    /* ranks were given different inputs */
     RSP_NO_MEMORY,
-    RSP_SYSTEM,    /* the operating system refused something */
+    RSP_SYSTEM,    /* the operating system or a driver refused something */
     RSP_TRANSPORT, /* a transfer failed or the group was aborted; the group is unusable from here on */
 } rsp_status;
 

@@ -8,6 +8,8 @@
 /* Exported for libringspan_cuda, which is built from the same tree. It is no promise to anyone else. */
 #define RSP_SHARED RSP_API
 
+RSP_BEGIN_DECLARATIONS
+
 enum { RSP_ERROR_BYTES = 1024 };
 
 /* Sets the calling thread's error text. rsp_last_error() may be among the arguments, to add context. */
@@ -30,4 +32,5 @@ RSP_SHARED void rsp_set_error(const char *format, ...) __attribute__((format(pri
         if (status != RSP_OK) goto done; \
     } while (0)
 
+RSP_END_DECLARATIONS
 #endif

@@ -5,6 +5,8 @@
 
 #include "plan/team.h"
 
+RSP_SHARED rsp_status rsp_check_shape(const rsp_shape *shape);
+
 /* A later candidate wins only below this share of the best time so far: the simpler choice takes a tie. */
 #define RSP_CLEARLY_LESS 0.995
 

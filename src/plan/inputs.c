@@ -7,7 +7,7 @@
 
 enum { MAX_HEADS = 1 << 16 };
 
-static rsp_status check_shape(const rsp_shape *shape) {
+rsp_status rsp_check_shape(const rsp_shape *shape) {
     if (!shape) return RSP_FAIL(RSP_INVALID, "the shape is NULL");
     if (shape->heads < 1 || shape->heads > MAX_HEADS || shape->kv_heads < 1 ||
         shape->heads % shape->kv_heads != 0)
@@ -27,7 +27,7 @@ static bool is_rate(double value) { return value >= 1 && isfinite(value); }
 
 rsp_status rsp_take_plan_inputs(const rsp_shape *shape, const rsp_plan_options *given, int degree,
                                 rsp_plan_options *options) {
-    RSP_TRY(check_shape(shape));
+    RSP_TRY(rsp_check_shape(shape));
     *options = (rsp_plan_options)RSP_PLAN_DEFAULTS;
     RSP_TRY(rsp_take_options(options, given, "RSP_PLAN_DEFAULTS"));
     rsp_strategy strategy = options->strategy;

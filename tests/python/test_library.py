@@ -18,8 +18,10 @@ def test_the_core_links_only_libc_libm_and_pthreads():
 
 
 def test_the_core_exports_just_what_its_headers_declare():
-    headers = [path for path in (REPOSITORY / "include/ringspan").iterdir() if path.name != "mpi.h"]
-    declared = {name for path in headers for name in re.findall(r"\nRSP_API [^(]*?(\w+)\(", path.read_text())}
+    """The private ones mark what the CUDA library takes from it."""
+    headers = [*REPOSITORY.glob("include/ringspan/*.h"), *REPOSITORY.glob("src/*/*.h")]
+    texts = [path.read_text() for path in headers if path.name not in ("mpi.h", "cuda.h")]
+    declared = set(re.findall(r"\nRSP_(?:API|SHARED) [^(]*?(\w+)\(", "".join(texts)))
     assert set(output_of("nm", "-Dj", "--defined-only", BUILD / "libringspan.so").split()) == declared
 
 

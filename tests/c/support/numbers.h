@@ -45,8 +45,9 @@ static inline double decode_half(uint16_t bits, rsp_type type) {
     return bits >> 15 ? -size : size;
 }
 
-/* For finite values. */
 static inline uint16_t encode_half(double value, rsp_type type) {
+    if (isnan(value)) return 0x7fff;
+    if (isinf(value)) value = copysign(1e300, value);
     int places = fraction_bits(type), bias = exponent_bias(type);
     int exponent = value == 0 || ilogb(value) < 1 - bias ? 1 - bias : ilogb(value);
     double steps = ldexp(exponent + bias - 1, places) + nearbyint(ldexp(fabs(value), places - exponent));

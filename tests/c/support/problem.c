@@ -113,7 +113,8 @@ bool answers_agree(const problem *p, const answer *got, const answer *want, tole
     tolerance for_sinks = usual_tolerance(s.type);
     for_sinks.absolute *= sqrt((double)p->tokens + 1);
     bool agree = arrays_agree("out", got->out, want->out, p->tokens * s.heads * s.value_dim, allowed) &&
-                 arrays_agree("lse", got->lse, want->lse, p->tokens * s.heads, (tolerance){5e-6, 2e-6, 0}) &&
+                 arrays_agree("lse", got->lse, want->lse, p->tokens * s.heads,
+                              (tolerance){5e-6 + p->lse_slack, 2e-6, 0}) &&
                  arrays_agree("dq", got->dq, want->dq, p->tokens * s.heads * s.dim, allowed) &&
                  arrays_agree("dk", got->dk, want->dk, p->tokens * s.kv_heads * s.dim, allowed) &&
                  arrays_agree("dv", got->dv, want->dv, p->tokens * s.kv_heads * s.value_dim, allowed) &&

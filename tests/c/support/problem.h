@@ -27,6 +27,7 @@ typedef struct problem {
     rsp_plan_options plan;
     memory_order order;
     uint64_t seed;
+    double lse_slack; /* for kernels with an approximate exponential */
 
     /* From problem_fill. Arrays are [tokens, heads, width], and hold values that the type can. */
     int64_t tokens;

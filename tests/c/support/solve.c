@@ -3,20 +3,13 @@
 #include "attention/attention.h"
 #include "support/numbers.h"
 
-/* One of a rank's tensors, in the problem's order of memory, with NaN wherever nothing was put. */
-typedef struct local {
-    rsp_tensor tensor;
-    rsp_type type;
-    int64_t tokens, heads, width;
-} local;
-
 static local local_for(memory_order order, rsp_type type, int64_t tokens, int64_t heads, int64_t width) {
     int64_t bytes = tokens * (heads + 1) * (width + 3) * 4;
     void *data = memset(zeros(bytes, 1), 0xff, (size_t)bytes);
     rsp_tensor forms[] = {rsp_token_major(data, heads, width),
                           rsp_head_major(data, tokens, width),
                           {data, (heads + 1) * (width + 3), width + 3}};
-    return (local){forms[order], type, tokens, heads, width};
+    return (local){forms[order], type, tokens, heads, width, bytes};
 }
 
 static int64_t index_of(const local *l, int64_t i) {
@@ -69,8 +62,8 @@ static rsp_status end_checking(checker *checking, int degree, const rsp_pass_sum
                     checking->bytes_sent, planned->bytes_sent);
 }
 
-static rsp_status attend(rsp_attention *attention, checker *checking, const problem *p, const rsp_plan *plan,
-                         const local *t, float *d_sinks) {
+static rsp_status attend_with(rsp_attention *attention, checker *checking, const problem *p,
+                              const rsp_plan *plan, const local *t, float *d_sinks) {
     rsp_qkv in = {t[RSP_Q].tensor, t[RSP_K].tensor, t[RSP_V].tensor},
             gradients = {t[RSP_DQ].tensor, t[RSP_DK].tensor, t[RSP_DV].tensor};
     rsp_outputs outputs = {t[RSP_OUT].tensor, t[RSP_D_OUT].tensor, t[RSP_LSE].tensor.data,
@@ -84,7 +77,17 @@ static rsp_status attend(rsp_attention *attention, checker *checking, const prob
     return end_checking(checking, p->degree, &rsp_plan_summarize(plan)->backward);
 }
 
-static rsp_status solve_planned(rsp_group *group, checker *checking, const problem *p,
+static rsp_status attend_on_cpu(void *checking, rsp_group *group, const problem *p, const rsp_plan *plan,
+                                const local *t, float *d_sinks) {
+    rsp_attention *attention;
+    RSP_TRY(rsp_attention_create(
+        group, &(rsp_attention_options){sizeof(rsp_attention_options), p->threads, p->isa}, &attention));
+    rsp_status status = attend_with(attention, checking, p, plan, t, d_sinks);
+    rsp_attention_destroy(attention);
+    return status;
+}
+
+static rsp_status solve_planned(rsp_group *group, attend_function *attend, void *context, const problem *p,
                                 const rsp_layout *layout, const rsp_plan *plan, answer *got) {
     const double *inputs[RSP_TENSORS] = {p->q, p->k, p->v, [RSP_D_OUT] = p->d_out, p->d_lse};
     double *results[RSP_TENSORS] = {[RSP_OUT] = got->out, got->lse, [RSP_DQ] = got->dq, got->dk, got->dv};
@@ -101,13 +104,10 @@ static rsp_status solve_planned(rsp_group *group, checker *checking, const probl
                          rsp_layout_tokens(layout, rank), heads[i], widths[i]);
     }
     float d_sinks[MOST_HEADS] = {0};
-    rsp_attention *attention;
     rsp_status status;
-    RSP_TRY_OR_DONE(rsp_attention_create(
-        group, &(rsp_attention_options){sizeof(rsp_attention_options), p->threads, p->isa}, &attention));
     for (int i = 0; i < RSP_TENSORS; i++)
         if (inputs[i]) RSP_TRY_OR_DONE(scatter(layout, rank, inputs[i], &t[i]));
-    RSP_TRY_OR_DONE(attend(attention, checking, p, plan, t, d_sinks));
+    RSP_TRY_OR_DONE(attend(context, group, p, plan, t, d_sinks));
     for (int i = 0; i < RSP_TENSORS; i++)
         if (results[i]) RSP_TRY_OR_DONE(gather(group, layout, &t[i], results[i]));
     for (int64_t head = 0; head < s.heads && p->has_sinks; head++) {
@@ -116,11 +116,10 @@ static rsp_status solve_planned(rsp_group *group, checker *checking, const probl
     }
 done:
     for (int i = 0; i < RSP_TENSORS; i++) free(t[i].tensor.data);
-    rsp_attention_destroy(attention);
     return status;
 }
 
-rsp_status solve_on(rsp_group *group, checker *checking, const problem *p, answer *got) {
+rsp_status solve_by(rsp_group *group, attend_function *attend, void *context, const problem *p, answer *got) {
     rsp_mask *mask = NULL;
     rsp_layout *layout = NULL;
     rsp_plan *plan = NULL;
@@ -130,10 +129,14 @@ rsp_status solve_on(rsp_group *group, checker *checking, const problem *p, answe
         status = rsp_plan_create(mask, layout, rsp_group_rank(group), &p->shape, &p->plan, &plan);
     rsp_mask_destroy(mask); /* a plan outlives it */
     status = rsp_group_agree(group, status);
-    if (status == RSP_OK && plan) status = solve_planned(group, checking, p, layout, plan, got);
+    if (status == RSP_OK && plan) status = solve_planned(group, attend, context, p, layout, plan, got);
     rsp_plan_destroy(plan);
     rsp_layout_destroy(layout);
     return status;
+}
+
+rsp_status solve_on(rsp_group *group, checker *checking, const problem *p, answer *got) {
+    return solve_by(group, attend_on_cpu, checking, p, got);
 }
 
 typedef struct shared {

@@ -1,0 +1,28 @@
+# Finds the CUDA toolkit, cuDNN, its frontend and NCCL. CUDAToolkit_ROOT and CMAKE_PREFIX_PATH say where.
+find_package(CUDAToolkit 12.8 REQUIRED)
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)
+add_library(ringspan_cuda_headers INTERFACE)
+target_include_directories(ringspan_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+if(RINGSPAN_CUDA STREQUAL "CHECKING")
+  return()
+endif()
+
+# NVIDIA's wheels have only the versioned names.
+find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR} REQUIRED)
+find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 HINTS ${CUDAToolkit_LIBRARY_DIR} REQUIRED)
+find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)
+find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)
+target_include_directories(ringspan_cuda_headers SYSTEM INTERFACE ${CUDNN_INCLUDE_DIR})
+
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 17)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+  enable_language(${language})
+endforeach()

@@ -1,0 +1,75 @@
+/* Attention on NVIDIA GPUs, in the optional library ringspan_cuda: cuDNN's fused kernels, with NCCL between
+ * the ranks. Masks, layouts and plans are the usual ones. Tensors lie on the card, in bf16 or fp16.
+ *
+ * One thread at a time may use an rsp_cuda and its plans. All ranks make the same calls in the same order. */
+#ifndef RINGSPAN_CUDA_H
+#define RINGSPAN_CUDA_H
+
+#include <cuda_runtime_api.h>
+#include <nccl.h>
+#include <ringspan/attention.h>
+
+RSP_BEGIN_DECLARATIONS
+
+/* RSP_OK if a card can do all of this, and otherwise RSP_UNSUPPORTED with a text that names what it cannot.
+ * `capability` is 90 for sm_90 and needs no card, or is 0 for the current card's. A NULL is not looked at. */
+RSP_API rsp_status rsp_cuda_supports(int capability, const rsp_mask *mask, const rsp_shape *shape,
+                                     const rsp_plan_options *options, const rsp_scores *scores);
+
+/* A rank's second stream, cuDNN plans and working memory. */
+typedef struct rsp_cuda rsp_cuda;
+
+/* Start from RSP_CUDA_DEFAULTS. */
+typedef struct rsp_cuda_options {
+    size_t size;
+    /* The most seconds that creating, preparing or synchronizing waits for the card or for NCCL; 0 for no
+     * limit. */
+    double timeout;
+} rsp_cuda_options;
+
+#define RSP_CUDA_DEFAULTS \
+    { sizeof(rsp_cuda_options), 600 }
+
+/* Collective. Kernels will run on `stream`, and transfers on a second stream over `communicator`, which is
+ * NULL for a rank that is alone on the current card. Both must outlive the result. `options` may be NULL. */
+RSP_API rsp_status rsp_cuda_create(cudaStream_t stream, ncclComm_t communicator,
+                                   const rsp_cuda_options *options, rsp_cuda **cuda);
+
+/* The same for the ranks of rsp_run_threads, which share the current card: NCCL refuses that. Transfers are
+ * copies on the card. The threads meet at each exchange, but none waits for the card. */
+RSP_API rsp_status rsp_cuda_create_on_one_card(cudaStream_t stream, rsp_group *threads,
+                                               const rsp_cuda_options *options, rsp_cuda **cuda);
+
+/* Waits for the rank's work. Destroy its plans first, and after RSP_TRANSPORT also call ncclCommAbort first.
+ */
+RSP_API rsp_status rsp_cuda_destroy(rsp_cuda *cuda);
+
+/* A plan with its tables on the card and its kernels built. It serves every layer with that mask and shape.
+ */
+typedef struct rsp_cuda_plan rsp_cuda_plan;
+
+/* Collective, and waits for the other ranks: it does all that would stall a layer. It compares the ranks'
+ * inputs, allocates, has cuDNN build what it has not built before, and checks each new kind of kernel against
+ * the CPU's. If it fails, it does so on every rank. `plan` must outlive the result, and `scores` may be NULL.
+ */
+RSP_API rsp_status rsp_cuda_prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores *scores,
+                                    rsp_cuda_plan **prepared);
+RSP_API rsp_status rsp_cuda_plan_destroy(rsp_cuda_plan *prepared);
+
+/* As rsp_attention_forward and rsp_attention_backward, but they only queue work: they neither wait nor
+ * allocate on the card. `d_lse` must be NULL.
+ *
+ * So ranks cannot compare their arguments here. A rank whose tensors are wrong, or whose kernel fails,
+ * returns the error and sends NaN in place of its data. It must go on making the same calls as the others,
+ * and those do the same, until all ranks get that error from rsp_cuda_synchronize or rsp_cuda_prepare. */
+RSP_API rsp_status rsp_cuda_forward(const rsp_cuda_plan *prepared, const rsp_qkv *in, rsp_tensor out,
+                                    float *lse);
+RSP_API rsp_status rsp_cuda_backward(const rsp_cuda_plan *prepared, const rsp_qkv *in,
+                                     const rsp_outputs *outputs, const rsp_qkv *gradients);
+
+/* Collective. Waits for the stream while it watches for NCCL's asynchronous errors. Then it fails on every
+ * rank if a call has failed on any, or if the ranks have made different calls. */
+RSP_API rsp_status rsp_cuda_synchronize(rsp_cuda *cuda);
+
+RSP_END_DECLARATIONS
+#endif
