@@ -177,14 +177,20 @@ def test_a_cut_download_resumes(tokenize, storage):
     assert ranges == [None, *(f"bytes={start}-" for start in range(1000, len(FILES["tokenizer.json"]), 1000))]
 
 
-def test_an_update_that_fails_leaves_no_piece_and_the_old_snapshot_in_use(tokenize, hub, storage, cache):
+def test_an_update_that_fails_leaves_the_old_snapshot_in_use_and_the_next_run_goes_on(
+    tokenize, hub, storage, cache
+):
     assert_works(tokenize())
-    blobs = files_in(cache / IN_CACHE / "blobs")
     hub.commit, hub.files["tokenizer.json"] = "2" * 40, FILES["tokenizer.json"] + b" "
     storage.cut_after, storage.honours_ranges = 1000, False
     assert_fails(tokenize(), "tokenizer.json", code=1)
-    assert files_in(cache / IN_CACHE / "blobs") == blobs
     assert_works(tokenize(HF_HUB_OFFLINE=1))
+    storage.cut_after, storage.honours_ranges, storage.requests = None, True, []
+    assert_works(tokenize())
+    assert [headers["Range"] for _, _, headers in storage.requests] == ["bytes=1000-"]
+    snapshot = cache / IN_CACHE / "snapshots" / hub.commit
+    assert (snapshot / "tokenizer.json").read_bytes() == hub.files["tokenizer.json"]
+    assert not list(cache.rglob("*.partial"))
 
 
 @pytest.mark.parametrize(

@@ -202,9 +202,10 @@ static rsp_status attempt(download *job) {
     return reply_code(client) == HTTP_OK || reply_code(client) == HTTP_PARTIAL ? RSP_OK : refusal(client);
 }
 
-rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream) {
-    download job = {.client = client, .file = file, .stream = stream};
-    rsp_status status = RSP_SYSTEM;
+rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream, bool *is_sound) {
+    download job = {.client = client, .file = file, .stream = stream, .written = ftello(stream)};
+    rsp_status status = job.written == file->size ? RSP_OK : RSP_SYSTEM;
+    *is_sound = false;
     report(&job);
     for (int fruitless = 0; status == RSP_SYSTEM && fruitless < FRUITLESS_ATTEMPTS;) {
         int64_t before = job.written;
@@ -215,5 +216,6 @@ rsp_status hub_download(hub_client *client, const remote_file *file, FILE *strea
                             file->size, job.written > file->size ? "more" : "fewer");
         fruitless = job.written > before ? 0 : fruitless + 1;
     }
+    *is_sound = true;
     return status;
 }

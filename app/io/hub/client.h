@@ -22,7 +22,8 @@ void hub_client_free(hub_client *client);
 
 rsp_status hub_describe(hub_client *client, remote_file *file);
 
-/* Writes a described file into an empty stream, whole or with an error. A transfer that is cut resumes. */
-rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream);
+/* Writes the rest of a described file, from the stream's position. A transfer that is cut resumes. After a
+ * failure, `*is_sound` tells whether what was written can be trusted. */
+rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream, bool *is_sound);
 
 #endif
