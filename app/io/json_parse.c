@@ -1,11 +1,13 @@
-/* From text to JSON values. A file of records reaches json-c in pieces that end between two tokens. */
+/* From text to JSON values. A file of records is read in pieces that end between two tokens. */
 #include <json-c/json_visit.h>
 
 #include "base/integer.h"
 #include "io/json.h"
 #include "io/json_prepare.h"
 
-enum { MAX_DEPTH = 256, QUOTED_BYTES = 20 };
+/* json-c takes about 60 bytes for a number, 150 for a list and 800 for an object. */
+enum { MAX_DEPTH = 256, MOST_ITEMS = 1 << 26, MOST_CONTAINERS = 1 << 22 };
+enum { QUOTED_BYTES = 20, TRIAL_BYTES = 1 << 20 };
 
 typedef struct parser {
     text_stream *stream; /* NULL once all is prepared */
@@ -36,8 +38,10 @@ static const char *rest(const parser *in) { return in->cursor.text.bytes + in->c
 static int64_t left(const parser *in) { return in->cursor.text.length - in->cursor.at; }
 
 static rsp_status too_large(const parser *in, int64_t line) {
-    return RSP_FAIL(RSP_UNSUPPORTED, "%s:%" PRId64 ": a value of over 2 GiB; split it", in->cursor.path,
-                    line);
+    return RSP_FAIL(RSP_UNSUPPORTED,
+                    "%s:%" PRId64 ": a value is over the limit of %d MiB, %d items or %d lists and objects; "
+                    "split it, or give long documents as text files or in Megatron's format",
+                    in->cursor.path, line, TEXT_MOST_MIB, MOST_ITEMS, MOST_CONTAINERS);
 }
 
 /* Puts `text`, which has a NUL after it, behind what is left to parse. */
@@ -53,8 +57,8 @@ static rsp_status add_text(parser *in, byte_span text) {
 static rsp_status add_piece(parser *in) {
     int64_t length = 0;
     while (length == 0 && in->stream) {
-        if (in->raw.count > INT32_MAX) return too_large(in, in->raw_line);
-        RSP_TRY(text_read(in->stream, 2 * in->raw.count + 1, &in->raw));
+        if (in->raw.count > TEXT_MOST_BYTES) return too_large(in, in->raw_line);
+        RSP_TRY(text_read(in->stream, rsp_min(2 * in->raw.count, TEXT_MOST_BYTES) + 1, &in->raw));
         if (text_has_ended(in->stream)) in->stream = NULL;
         length = in->stream ? json_whole_tokens(span_of(&in->raw)) : in->raw.count;
     }
@@ -104,6 +108,9 @@ static int drop_huge_mark(json_object *value, int flags, json_object *parent, co
 
 /* A record that lacks its end is only found out on a later line, so both lines are named. */
 static rsp_status explain(parser *in, int64_t first_line, enum json_tokener_error error) {
+    if (error == json_tokener_error_depth)
+        return RSP_FAIL(RSP_UNSUPPORTED, "%s:%" PRId64 ": a value is nested too deep; the limit is %d levels",
+                        in->cursor.path, first_line, MAX_DEPTH);
     while (left(in) < QUOTED_BYTES && in->stream) RSP_TRY(add_piece(in));
     if (left(in) == 0)
         return RSP_FAIL(RSP_INVALID,
@@ -114,25 +121,32 @@ static rsp_status explain(parser *in, int64_t first_line, enum json_tokener_erro
                     (int)rsp_min(QUOTED_BYTES, (int64_t)strcspn(rest(in), "\n")), rest(in));
 }
 
+static bool is_within_limits(const json_extent *extent) {
+    return extent->bytes <= TEXT_MOST_BYTES && extent->commas < MOST_ITEMS &&
+           extent->containers <= MOST_CONTAINERS;
+}
+
+/* A value is measured before it is built. One that seems too large may only lack its closing bracket, so its
+ * start is parsed all the same. */
 static rsp_status parse_value(parser *in, json_object **value) {
     int64_t first_line = in->cursor.line;
-    json_tokener_reset(in->tokener);
-    for (int64_t room = INT32_MAX;;) {
-        int64_t offered = rsp_min(left(in) + !in->stream, room); /* the NUL tells json-c that the file ends */
-        *value = json_tokener_parse_ex(in->tokener, rest(in), (int)offered);
-        cursor_advance(&in->cursor, rsp_min(left(in), (int64_t)json_tokener_get_parse_end(in->tokener)));
-        if (json_tokener_get_error(in->tokener) != json_tokener_continue) break;
-        room -= offered;
-        if (room == 0 || !in->stream) return too_large(in, first_line);
+    json_extent extent = {0};
+    while (!json_measure((byte_span){rest(in), left(in)}, &extent) && in->stream && is_within_limits(&extent))
         RSP_TRY(add_piece(in));
-    }
+    /* The NUL tells json-c that the file ends. */
+    int64_t offered = rsp_min(left(in) + !in->stream, is_within_limits(&extent) ? INT32_MAX : TRIAL_BYTES);
+    json_tokener_reset(in->tokener);
+    *value = json_tokener_parse_ex(in->tokener, rest(in), (int)offered);
+    cursor_advance(&in->cursor, rsp_min(left(in), (int64_t)json_tokener_get_parse_end(in->tokener)));
     if (in->prepared.has_huge) json_c_visit(*value, 0, drop_huge_mark, NULL);
     enum json_tokener_error error = json_tokener_get_error(in->tokener);
+    if (error == json_tokener_continue && !is_within_limits(&extent)) return too_large(in, first_line);
     return error == json_tokener_success ? RSP_OK : explain(in, first_line, error);
 }
 
 static rsp_status parse_object(parser *in, byte_span text, json_object **root) {
     RSP_TRY(add_text(in, text));
+    RSP_TRY(skip_space(in));
     RSP_TRY(parse_value(in, root));
     RSP_TRY(skip_space_and_marks(in));
     if (left(in) > 0) return cursor_invalid(&in->cursor, "more follows the first value");

@@ -79,3 +79,24 @@ int64_t json_whole_tokens(byte_span text) {
     }
     return length;
 }
+
+static int64_t after_string(byte_span text, int64_t at) {
+    for (; at < text.length; at += 2) {
+        at += (int64_t)strcspn(text.bytes + at, "\"\\");
+        if (text.bytes[at] == '"') return at + 1;
+    }
+    return text.length;
+}
+
+bool json_measure(byte_span text, json_extent *extent) {
+    json_extent e = *extent;
+    while (e.bytes < text.length && (e.depth > 0 || e.bytes == 0)) {
+        char byte = text.bytes[e.bytes++];
+        if (byte == '"') e.bytes = after_string(text, e.bytes);
+        if (byte == '[' || byte == '{') e.depth++, e.containers++;
+        if (byte == ']' || byte == '}') e.depth--;
+        e.commas += byte == ',';
+    }
+    *extent = e;
+    return e.bytes > 0 && e.depth <= 0;
+}

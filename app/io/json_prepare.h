@@ -1,4 +1,5 @@
-/* The pass that JSON text takes before json-c sees it, and where the text may be cut for that. */
+/* The pass that JSON text takes before json-c sees it, where the text may be cut for that, and how large a
+ * value is. */
 #ifndef APP_IO_JSON_PREPARE_H
 #define APP_IO_JSON_PREPARE_H
 
@@ -32,5 +33,13 @@ rsp_status json_prepare(json_cursor *in, prepared_json *out);
 
 /* The length of a long start of `text` that ends between two tokens, or 0. The text starts between two. */
 int64_t json_whole_tokens(byte_span text);
+
+typedef struct json_extent {
+    int64_t bytes, depth, commas, containers;
+} json_extent;
+
+/* Goes on measuring the value that `text`, which has a NUL after it, starts with. Returns whether it has seen
+ * its end. */
+bool json_measure(byte_span text, json_extent *extent);
 
 #endif

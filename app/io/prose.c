@@ -35,8 +35,13 @@ static rsp_status read_parts(reader *in, text_stream *stream, byte_list *text) {
         if (holds & TEXT_END) return RSP_OK;
         if (used > 0) holds = 0;
         bytes_drop(text, used);
+        if (text->count >= TEXT_MOST_BYTES)
+            return RSP_FAIL(
+                RSP_UNSUPPORTED,
+                "%s goes on for over the limit of %d MiB with no place where its tokens can be cut; split it",
+                in->file, TEXT_MOST_MIB);
         /* Where no cut is found the text doubles, so that the search for one takes linear time. */
-        RSP_TRY(text_read(stream, rsp_max(PART_BYTES, 2 * text->count), text));
+        RSP_TRY(text_read(stream, rsp_clamp(2 * text->count, PART_BYTES, TEXT_MOST_BYTES), text));
     }
 }
 

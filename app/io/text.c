@@ -197,6 +197,10 @@ rsp_status text_close(text_stream *in, rsp_status status) {
 rsp_status text_read_file(const char *path, byte_list *text) {
     text_stream *in;
     rsp_status status = text_open(path, &in);
-    if (status == RSP_OK) status = text_read(in, INT64_MAX, text);
+    if (status == RSP_OK) status = text_read(in, TEXT_MOST_BYTES + 1, text);
+    if (status == RSP_OK && text->count > TEXT_MOST_BYTES)
+        status =
+            RSP_FAIL(RSP_UNSUPPORTED, "%s holds over %d MiB, the limit for such a file; is it the right one?",
+                     path, TEXT_MOST_MIB);
     return text_close(in, status);
 }

@@ -18,6 +18,9 @@ bool text_has_ended(const text_stream *in);
 /* Takes the status of the reading, and returns it or a failure that explains it better. */
 rsp_status text_close(text_stream *in, rsp_status status);
 
+/* The most text that is held in memory as one piece. */
+enum { TEXT_MOST_MIB = 256, TEXT_MOST_BYTES = TEXT_MOST_MIB << 20 };
+
 /* All of a file, into an empty list. Free `text->items`, also after a failure. */
 rsp_status text_read_file(const char *path, byte_list *text);
 

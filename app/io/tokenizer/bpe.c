@@ -4,7 +4,7 @@
 #include "io/text.h"
 #include "io/tokenizer/step.h"
 
-enum { NONE = -1 };
+enum { NONE = -1, LONGEST_WORD = 1 << 24 };
 
 typedef struct rule {
     int32_t left, right, merged;
@@ -102,6 +102,9 @@ static rsp_status spell(bpe_step *self, byte_span word) {
         bool unknown = self->character_ids[character] == NONE;
         int32_t id = unknown ? self->unknown_id : self->character_ids[character];
         int64_t place = self->symbols.count;
+        if (place == LONGEST_WORD)
+            return RSP_FAIL(RSP_UNSUPPORTED, "a single word is over the limit of %d MiB; is this text?",
+                            LONGEST_WORD >> 20);
         if (id != NONE && !(unknown && after_unknown && self->fuse_unknown))
             RSP_TRY(RSP_PUSH(self->symbols, (symbol){id, place - 1, place + 1}));
         after_unknown = unknown;

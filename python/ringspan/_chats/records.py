@@ -19,6 +19,7 @@ _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined have byte order marks inside
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CHUNK = 1 << 16
+_LONGEST = 1 << 26  # characters of a record
 
 
 def find_files(path: Path) -> list[Path]:
@@ -156,6 +157,8 @@ class _JsonStream:
 
     def read_more(self) -> bool:
         """Doubles what is held, so that a long record is parsed only a few times."""
+        if len(self.text) - self.position >= _LONGEST:
+            raise self.bad(f"the record is over the limit of {_LONGEST} characters; split or remove it")
         more = self.file.read(max(_CHUNK, len(self.text) - self.position))
         if more:
             self.text, self.position = self.text[self.position :] + more, 0

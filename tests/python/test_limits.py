@@ -1,0 +1,64 @@
+"""Past a limit, a file is refused under a cap on memory and time."""
+
+import gzip
+import json
+
+import byte_model
+import oracle
+import pytest
+from program import FULL, assert_fails, run_limited
+
+MIB = 1 << 20
+CAPS = "-v 1500000 && ulimit -t 60"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return byte_model.write_model(tmp_path / "model")
+
+
+def write_bomb(path, start, repeated, mebibytes=20_000):
+    """A small file that unpacks to a huge one."""
+    member = gzip.compress(repeated * (16 * MIB // len(repeated)))
+    path.write_bytes(gzip.compress(start) + member * (mebibytes // 16))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "repeated", "phrase"),
+    [
+        ("a.jsonl", b'{"text": "', b"word ", "over the limit of 256 MiB"),
+        ("a.jsonl", b'{"input_ids": [', b"1,", "67108864 items"),
+        ("a.jsonl", b'{"x": [', b"{},", "4194304 lists and objects"),
+        ("a.jsonl", b'{"x": ', b"[", "the limit is 256 levels"),
+        ("a.jsonl", b'{"text": "a"\n', b'{"text": "b"}\n', "a.jsonl:1: not valid JSON"),
+        ("a.txt", b"", b"a", "no place where its tokens can be cut"),
+    ][:: 1 if FULL else 2],
+)
+def test_data_without_end(model, tmp_path, name, start, repeated, phrase):
+    data = write_bomb(tmp_path / name, start, repeated)
+    assert_fails(run_limited(CAPS, "tokenize", "--model", model, "--data", data), name, phrase)
+
+
+def test_a_word_without_end(model, tmp_path):
+    data = write_bomb(tmp_path / "a.txt", b"", b"a", 32)
+    assert_fails(run_limited(CAPS, "tokenize", "--model", model, "--data", data), "a single word", "16 MiB")
+
+
+@pytest.mark.parametrize("flag", ["--docs", "--config", "--model"][: 3 if FULL else 1])
+def test_a_small_file_without_end(model, flag):
+    path = write_bomb(model / "config.json", b"", b"1\n")
+    words = [flag, model if flag == "--model" else path, *["--tokens", 8] * (flag != "--docs")]
+    assert_fails(run_limited(CAPS, "plan", "--cp", 2, *words), "holds over 256 MiB")
+
+
+@pytest.mark.parametrize(
+    "name", ["num_hidden_layers", "hidden_size", "vocab_size", "intermediate_size", "num_attention_heads"]
+)
+@pytest.mark.parametrize("size", [2**31 - 2, 2**62])
+def test_a_model_of_absurd_size(tiny, tmp_path, name, size):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads((tiny / "config.json").read_text()) | {name: size}))
+    data = oracle.write_records(tmp_path / "data.jsonl", oracle.random_records(9))
+    words = ["--model", config, "--init", "random", "--data", data, "--out", tmp_path / "out"]
+    assert_fails(run_limited(CAPS, "train", *words, "--seq-len", 9, "--steps", 1))
