@@ -68,6 +68,7 @@ test-full:
 
 checked-build:
 	$(call cmake,build,$(CHECKED) -DRINGSPAN_MPI=ON)
+	$(call cmake,build/mpich,$(CHECKED) -DRINGSPAN_MPI=ON -DMPI_EXECUTABLE_SUFFIX=.mpich,ringspan_program)
 
 # $(call tidy,FOLDER,FILES,OPTIONS). clang-tidy 14 misreads va_list in every file after its first, so each gets a run of its own.
 tidy = printf '%s\n' $2 | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $1 --extra-arg=-fno-caret-diagnostics $3
@@ -112,8 +113,9 @@ test-emulated:
 	RINGSPAN_BUILD=build/emulated RINGSPAN_TEST_ISAS='avx512 avx2 neon' $(PYTEST) tests/python -k every_instruction_set
 
 test-clang:
-	$(call cmake,build/clang,$(CHECKED) -DCMAKE_C_COMPILER=clang -DRINGSPAN_MPI=OFF,sweep ringspan_program)
+	$(call cmake,build/clang,$(CHECKED) -DCMAKE_C_COMPILER=clang -DRINGSPAN_MPI=OFF,sweep ringspan_program fuzz)
 	build/clang/sweep 40
+	$(PYTEST) tests/fuzz
 
 # Real NEON code, and the choice at run time on a processor without AVX.
 test-qemu:

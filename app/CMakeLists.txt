@@ -26,11 +26,13 @@ add_library(ringspan_trainer STATIC ${layers}
   train/attention_memory.c train/checkpoint_folder.c train/evaluation.c train/inventory.c train/launch.c
   train/learner.c train/log.c train/loop.c train/memory.c train/optimizer.c train/outputs.c train/rounds.c
   train/row_content.c train/row_loss.c train/row_runner.c train/rows.c train/saving.c train/sharding.c
-  train/source_model.c train/stop.c score/perplexity.c score/printing.c score/scoring.c)
+  train/source_model.c train/stop.c train/watchdog.c score/perplexity.c score/printing.c score/scoring.c)
 target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
 if(MPI_C_FOUND)
-  target_compile_definitions(ringspan_trainer PRIVATE RINGSPAN_HAS_MPI)
+  target_sources(ringspan_trainer PRIVATE train/processes.c)
   target_link_libraries(ringspan_trainer PRIVATE ringspan_mpi)
+else()
+  target_sources(ringspan_trainer PRIVATE train/processes_absent.c)
 endif()
 
 add_executable(ringspan_program cli/inputs.c cli/main.c cli/options.c cli/plan.c cli/plan_picture.c

@@ -5,7 +5,7 @@
 #include "io/message.h"
 
 rsp_status inputs_launch(const options *given, unsigned subcommand, inputs *in) {
-    RSP_TRY(launch_start(given->dp, given->cp, given->threads, &in->launch));
+    RSP_TRY(launch_start(given->dp, given->cp, given->threads, given->timeout, &in->launch));
     return settings_agree(in->launch.group, given, subcommand);
 }
 

@@ -4,6 +4,7 @@
 #include "cli/settings.h"
 #include "io/file.h"
 #include "io/message.h"
+#include "train/processes.h"
 
 enum { EXIT_BAD_INPUT = 2 };
 
@@ -124,7 +125,7 @@ int main(int count, char **words) {
     if (status == RSP_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = FILE_FAIL("write to", "standard output");
     if (status != RSP_OK) message_print("%s", rsp_last_error());
-    launch_end();
+    processes_leave(status);
     if (status == RSP_OK) return EXIT_SUCCESS;
     return status == RSP_INVALID || status == RSP_UNSUPPORTED || status == RSP_MISMATCH ? EXIT_BAD_INPUT
                                                                                         : EXIT_FAILURE;

@@ -165,6 +165,8 @@ const option OPTIONS[] = {
      .help = "ranks that the row is split over"},
     {"--threads", "N", OPTION_INTEGER, FIELD(threads), NULL, 1, RSP_MAX_THREADS, .taken_by = RUNS,
      .scope = OF_RANK, .help = "of each rank (default: its share of the cores)"},
+    {"--timeout", "SECONDS", OPTION_REAL, FIELD(timeout), "300", 0, 1e9, .taken_by = RUNS, .scope = OF_RANK,
+     .help = "end the job if a rank is silent or blocked so long; a slow step is neither; 0 for never"},
     {"--isa", "NAME", OPTION_TEXT, FIELD(isa), .taken_by = RUNS, .scope = OF_RANK,
      .help = "avx512, avx2, neon or portable (default: the best here)"},
     {"--layout", NULL, OPTION_CHOICE, FIELD(layout), "auto", .choices = LAYOUT_NAMES, .taken_by = SPLITS,

@@ -33,6 +33,7 @@ typedef struct options {
     bool dry_run;
 
     int64_t dp, cp, threads;
+    double timeout;
     const char *isa;
     rsp_layout_kind layout;
     rsp_plan_options plan;

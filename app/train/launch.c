@@ -1,15 +1,14 @@
 #include "train/launch.h"
 
+#include <stdio.h>
 #include <unistd.h>
 
 #include "base/integer.h"
 #include "base/memory.h"
 #include "base/pool.h"
 #include "io/message.h"
-
-#ifdef RINGSPAN_HAS_MPI
-#include <ringspan/mpi.h>
-#endif
+#include "train/processes.h"
+#include "train/watchdog.h"
 
 enum { MOST_RANKS = 1 << 20 };
 
@@ -33,35 +32,6 @@ static const launcher *find_launcher(long *ranks) {
     return NULL;
 }
 
-#ifdef RINGSPAN_HAS_MPI
-static rsp_status join(launch *l) {
-    int provided;
-    MPI_Comm machine;
-    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
-    MPI_Comm_size(machine, &l->ranks_here);
-    MPI_Comm_free(&machine);
-    MPI_Allreduce(&l->ranks_here, &l->ranks_per_node, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
-    return rsp_group_from_mpi(MPI_COMM_WORLD, &l->group);
-}
-
-void launch_end(void) {
-    int started;
-    MPI_Initialized(&started);
-    if (!started) return;
-    MPI_Barrier(MPI_COMM_WORLD);
-    MPI_Finalize();
-}
-#else
-static rsp_status join(launch *l) {
-    (void)l;
-    return RSP_FAIL(RSP_UNSUPPORTED, "a launcher started this program, but it was built without MPI; install "
-                                     "MPI and build it again, or start it alone with --cp");
-}
-
-void launch_end(void) {}
-#endif
-
 static rsp_status check_degrees(const launch *l, int64_t cp, int ranks) {
     if (cp == 0 ? ranks % l->dp == 0 : cp * l->dp == ranks) return RSP_OK;
     if (cp == 0)
@@ -80,7 +50,7 @@ static rsp_status check_degrees(const launch *l, int64_t cp, int ranks) {
 }
 
 static rsp_status join_launcher(launch *l, const launcher *row, long started, int64_t cp) {
-    RSP_TRY(join(l));
+    RSP_TRY(processes_join(l));
     int ranks = l->group->degree;
     l->cp = ranks / l->dp;
     l->leads = l->group->rank == 0;
@@ -94,8 +64,10 @@ static rsp_status join_launcher(launch *l, const launcher *row, long started, in
                        started, row->variable, ranks));
 }
 
-rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, launch *l) {
-    *l = (launch){.dp = (int)rsp_max(dp, 1), .cp = (int)rsp_max(cp, 1), .leads = true};
+rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, double timeout, launch *l) {
+    *l = (launch){.dp = (int)rsp_max(dp, 1), .cp = (int)rsp_max(cp, 1), .timeout = timeout, .leads = true};
+    if (timeout > 0 && timeout < 1)
+        return RSP_FAIL(RSP_INVALID, "--timeout is %g; give 1 or more, or 0", timeout);
     long ranks = 0;
     const launcher *row = find_launcher(&ranks);
     if (row)
@@ -116,8 +88,56 @@ rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, launch *l) {
     return RSP_OK;
 }
 
+/* Ranks as threads */
+
+typedef struct crew {
+    const launch *launch;
+    rsp_rank_body *body;
+    void *context;
+    rsp_group *_Atomic *groups; /* of the ranks that are running */
+} crew;
+
+/* Rank 0 is the main thread, whose name is the process's. */
+static rsp_status run_rank(rsp_group *group, void *context) {
+    const crew *c = context;
+    char name[32];
+    snprintf(name, sizeof name, "rank %d", group->rank);
+    if (group->rank > 0) pthread_setname_np(pthread_self(), name);
+    c->groups[group->rank] = group;
+    rsp_status status = c->body(group, c->context);
+    c->groups[group->rank] = NULL;
+    return status;
+}
+
+/* The others sleep once they wait for a blocked rank. A thread cannot be ended alone. */
+static void look_at_crew(void *context, bool is_blocked) {
+    const crew *c = context;
+    for (int rank = 0; is_blocked && rank < launch_ranks(c->launch); rank++) {
+        const rsp_group *group = c->groups[rank];
+        if (!group || group->is_waiting) continue;
+        watchdog_bark(rank, WATCHDOG_BLOCKED, c->launch->timeout);
+        _exit(EXIT_FAILURE);
+    }
+}
+
+static rsp_status run_as_threads(const launch *l, rsp_rank_body *body, void *context) {
+    crew c = {l, body, context, NULL};
+    watchdog dog;
+    RSP_TRY(RSP_NEW(c.groups, launch_ranks(l)));
+    rsp_status status = watchdog_start(&dog, launch_ranks(l) > 1 ? l->timeout : 0, look_at_crew, &c);
+    if (status == RSP_OK) status = rsp_run_threads(launch_ranks(l), run_rank, &c);
+    watchdog_stop(&dog);
+    free((void *)c.groups);
+    return status;
+}
+
 rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context) {
-    return l->group ? body(l->group, context) : rsp_run_threads(launch_ranks(l), body, context);
+    if (!l->group) return run_as_threads(l, body, context);
+    /* Some launchers, and the kernel when it is out of memory, name only the process that they lost. */
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    message_print("rank %d is process %d on %s", l->group->rank, (int)getpid(), host);
+    return body(l->group, context);
 }
 
 void launch_free(launch *l) { rsp_group_destroy(l->group); }

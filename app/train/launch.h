@@ -10,6 +10,7 @@ typedef struct launch {
     int threads;        /* of each rank */
     int ranks_here;     /* on this machine */
     int ranks_per_node; /* the most on any machine: the same on all ranks */
+    double timeout;     /* for a rank that gives no sign of life, in seconds; 0 for none */
     bool leads;         /* this process has rank 0 */
     rsp_group *group;   /* under a launcher; else NULL, which rsp_group_agree takes too */
 } launch;
@@ -17,12 +18,8 @@ typedef struct launch {
 static inline int launch_ranks(const launch *l) { return l->dp * l->cp; }
 
 /* `cp` or a thread count of 0 is left open, and `dp` of 0 is 1. MPI is started only under a launcher. */
-rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, launch *l);
+rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, double timeout, launch *l);
 rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context);
 void launch_free(launch *l);
-
-/* The last thing that the process does. Until all ranks are here none exits, so each gets its error printed.
- */
-void launch_end(void);
 
 #endif

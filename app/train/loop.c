@@ -94,8 +94,9 @@ static bool is_last(const rank_state *r) { return r->state.step == r->run->optim
 
 static rsp_status save(rank_state *r) {
     if (r->saved_step == r->state.step) return RSP_OK;
+    RSP_TRY(write_checkpoint(r->run, &r->state));
     r->saved_step = r->state.step;
-    return write_checkpoint(r->run, &r->state);
+    return prune_checkpoints(r->run, r->group);
 }
 
 /* A step that is done gets its line, whatever becomes of its evaluation. */
@@ -161,6 +162,9 @@ static rsp_status train(rank_state *r) {
 rsp_status train_rank(rsp_group *group, void *context) {
     rank_state r = {.run = context, .group = group, .leads = group->rank == 0};
     rsp_status status = train(&r);
+    if (status != RSP_OK && r.saved_step > 0 && !(r.stops && r.saved_step == r.state.step))
+        rsp_set_error("%s; the checkpoint of step %" PRId64 " is whole, and --resume goes on from it",
+                      rsp_last_error(), r.saved_step);
     timeline_close(&r.phases);
     log_close(&r.log);
     evaluation_free(&r.evaluation);

@@ -62,8 +62,12 @@ rsp_status write_checkpoint(const training *run, const training_state *state) {
     RSP_TRY(start_draft(&d, checkpoint_path(d.final, run->out, state->step)));
     RSP_TRY(finish_draft(&d, fill_checkpoint(run, state, d.folder)));
     if (leads) message_print("wrote %s", d.final);
-    return rsp_group_agree(
-        d.group, leads && run->routine.keep > 0 ? checkpoints_prune(run->out, run->routine.keep) : RSP_OK);
+    return RSP_OK;
+}
+
+rsp_status prune_checkpoints(const training *run, rsp_group *group) {
+    bool prunes = group->rank == 0 && run->routine.keep > 0;
+    return rsp_group_agree(group, prunes ? checkpoints_prune(run->out, run->routine.keep) : RSP_OK);
 }
 
 rsp_status read_checkpoint(const training *run, training_state *state) {

@@ -8,6 +8,7 @@
 rsp_status write_checkpoint(const training *run, const training_state *state);
 
 /* From the run's `start`. */
+rsp_status prune_checkpoints(const training *run, rsp_group *group);
 rsp_status read_checkpoint(const training *run, training_state *state);
 
 rsp_status write_model(const training *run, const training_state *state);

@@ -2,7 +2,7 @@
 
 #include "io/message.h"
 #include "native.h"
-#include "train/launch.h"
+#include "train/processes.h"
 
 #define COUNT(flag, field, default_value) \
     { flag, "N", OPTION_INTEGER, offsetof(request, field), default_value, 0, INFINITY, .taken_by = 1 }
@@ -59,6 +59,6 @@ static rsp_status run(char **words) {
 int main(int count, char **words) {
     rsp_status status = run(count > 0 ? words + 1 : words);
     if (status != RSP_OK) message_print("%s", rsp_last_error());
-    launch_end();
+    processes_leave(status);
     return status != RSP_OK;
 }

@@ -14,13 +14,14 @@ typedef struct report {
     uint64_t values[RSP_MOST_FACTS];
 } report;
 
-static rsp_status explain_failure(const report *reports, int degree, int failed) {
+/* A part of a group numbers its ranks as the whole does, from `first`. */
+static rsp_status explain_failure(const report *reports, int degree, int first, int failed) {
     bool everywhere = true;
     for (int rank = 0; rank < degree; rank++)
         everywhere &= strcmp(reports[rank].error, reports[failed].error) == 0;
     rsp_status status = (rsp_status)reports[failed].status;
     return everywhere ? RSP_FAIL(status, "%s", reports[failed].error)
-                      : RSP_FAIL(status, "rank %d: %s", failed, reports[failed].error);
+                      : RSP_FAIL(status, "rank %d: %s", first + failed, reports[failed].error);
 }
 
 static rsp_status explain_difference(rsp_fact fact, uint64_t first, uint64_t other, int rank) {
@@ -34,9 +35,11 @@ static rsp_status explain_difference(rsp_fact fact, uint64_t first, uint64_t oth
     return RSP_FAIL(RSP_MISMATCH, "ranks 0 and %d differ in %s", rank, fact.name);
 }
 
-static rsp_status explain(const report *reports, int degree, const rsp_fact *facts, int64_t count) {
+static rsp_status explain(const rsp_group *group, const report *reports, const rsp_fact *facts,
+                          int64_t count) {
+    int degree = group->degree;
     for (int rank = 0; rank < degree; rank++)
-        if (reports[rank].status != RSP_OK) return explain_failure(reports, degree, rank);
+        if (reports[rank].status != RSP_OK) return explain_failure(reports, degree, group->first, rank);
     for (int rank = 1; rank < degree; rank++)
         if (strcmp(reports[rank].first_name, reports[0].first_name) != 0)
             return RSP_FAIL(RSP_MISMATCH, "ranks 0 and %d are in different collective calls", rank);
@@ -53,10 +56,11 @@ static rsp_status exchange_reports(rsp_group *group, rsp_status status, const rs
     if (status != RSP_OK) snprintf(own.error, sizeof own.error, "%s", rsp_last_error());
     if (status == RSP_OK && count > 0) snprintf(own.first_name, sizeof own.first_name, "%s", facts[0].name);
     for (int64_t i = 0; status == RSP_OK && i < count; i++) own.values[i] = facts[i].hash;
-    if (RSP_NEW(reports, group->degree) != RSP_OK) return rsp_abort(group, RSP_NO_MEMORY);
+    if (RSP_NEW(reports, group->degree) != RSP_OK)
+        return rsp_abort(group, RSP_FAIL(RSP_NO_MEMORY, "rank %d: %s", group->whole->rank, rsp_last_error()));
     reports[group->rank] = own;
     status = rsp_all_gather(group, reports, group->degree, sizeof own);
-    if (status == RSP_OK) status = explain(reports, group->degree, facts, count);
+    if (status == RSP_OK) status = explain(group, reports, facts, count);
     free(reports);
     return status;
 }

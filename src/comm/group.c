@@ -84,8 +84,12 @@ rsp_status rsp_start_receive(rsp_group *group, rsp_transfer *transfer, int peer,
 rsp_status rsp_wait(rsp_group *group, rsp_transfer *transfers, int64_t count) {
     group = group->whole;
     double start = rsp_seconds();
-    for (int64_t i = 0; i < count; i++)
-        if (transfers[i].bytes > 0) RSP_TRY(call(group, group->transport.wait, &transfers[i]));
+    rsp_status status = RSP_OK;
+    group->is_waiting = true;
+    for (int64_t i = 0; i < count && status == RSP_OK; i++)
+        if (transfers[i].bytes > 0) status = call(group, group->transport.wait, &transfers[i]);
+    group->is_waiting = false;
+    RSP_TRY(status);
     double end = rsp_seconds();
     group->seconds_waited += end - start;
     if (group->on_wait) group->on_wait(group->on_wait_context, start, end);

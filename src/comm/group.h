@@ -14,9 +14,10 @@ struct rsp_group {
     rsp_transport transport;
     void *context;
     bool words_its_errors; /* the transport sets the error text itself */
-    rsp_group *whole;      /* itself, or the group that it is a part of, which keeps the next three */
+    rsp_group *whole;      /* itself, or the group that it is a part of, which keeps the next four */
     int first;             /* its rank 0's rank there */
     bool aborted;
+    _Atomic bool is_waiting; /* for another thread to read */
     double seconds_waited;
     void (*on_wait)(void *context, double start, double end); /* if set, told of each wait */
     void *on_wait_context;

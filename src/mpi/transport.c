@@ -53,9 +53,18 @@ static rsp_status start(const connection *c, rsp_transfer *t, bool sending) {
     return check(code);
 }
 
-static int start_send(void *context, rsp_transfer *transfer) { return (int)start(context, transfer, true); }
+static int blame(const rsp_transfer *transfer, rsp_status status) {
+    if (status != RSP_OK)
+        rsp_set_error("a transfer with rank %d failed: %s", transfer->peer, rsp_last_error());
+    return (int)status;
+}
+
+static int start_send(void *context, rsp_transfer *transfer) {
+    return blame(transfer, start(context, transfer, true));
+}
+
 static int start_receive(void *context, rsp_transfer *transfer) {
-    return (int)start(context, transfer, false);
+    return blame(transfer, start(context, transfer, false));
 }
 
 /* MPI moves a large message only inside its own calls. A probe that finds nothing is the cheapest of them. */
@@ -69,13 +78,15 @@ static int wait_for(void *context, rsp_transfer *transfer) {
     (void)context;
     for (int done;; sched_yield()) {
         rsp_status status = check(MPI_Test(request_of(transfer), &done, MPI_STATUS_IGNORE));
-        if (status != RSP_OK || done) return (int)status;
+        if (status != RSP_OK || done) return blame(transfer, status);
     }
 }
 
 /* MPI_Abort does not return, so nobody else could tell the reason. */
 static void abort_job(void *context, const char *reason) {
-    fprintf(stderr, "ringspan: %s\n", reason);
+    int rank = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    fprintf(stderr, "ringspan: rank %d ends the job: %s\n", rank, reason);
     MPI_Abort(((connection *)context)->communicator, 1);
 }
 

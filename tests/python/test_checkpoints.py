@@ -13,7 +13,7 @@ import zlib
 import oracle
 import pytest
 import torch
-from program import FULL, PROGRAM, as_words, assert_fails, mpirun
+from program import PROGRAM, as_words, assert_fails, mpirun
 from safetensors.torch import load_file
 
 RECORDS = oracle.random_records(*range(3, 40, 3), 95) + oracle.random_rollouts([6], [(0, 20)] * 5)
@@ -265,17 +265,46 @@ def test_a_signal_saves_and_stops(go, start, tmp_path, number, launcher):
     assert (resumed.untimed, resumed.weights) == (whole.untimed, whole.weights)
 
 
-def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(go, start, tmp_path):
-    draw, flags = random.Random(0), {"cp": 2, "save_every": 1, "keep": 1}
-    for _ in range(60 if FULL else 8):
-        process = start("--resume", steps=10**6, **flags)
-        time.sleep(draw.uniform(0, 0.02))
-        process.kill()
-        assert "damaged" not in process.communicate()[1] and process.returncode == -signal.SIGKILL
-    steps = len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) + 2
-    resumed, whole = go("run", "--resume", steps=steps, **flags), go("whole", steps=steps, cp=2)
-    assert (resumed.untimed, resumed.weights) == (whole.untimed, whole.weights)
-    assert not list(resumed.out.rglob("*.incomplete"))
+def test_a_run_that_is_killed_at_100_moments_resumes_each_time_to_the_same_bits(go, tiny, data, tmp_path):
+    """Moments from the start on: also while the run reads a checkpoint, and while it writes the model."""
+    draw, flags = random.Random(0), {"cp": 2, "steps": 6, "save_every": 1, "keep": 1}
+    begun = time.monotonic()
+    whole = go("whole", "--resume", **flags)
+    seconds, kills, within_a_save = time.monotonic() - begun, 0, 0
+    while kills < 100:
+        out = tmp_path / "run"
+        words = as_words({"model": tiny, "data": data, "out": out} | RUN | flags)
+        for _ in range(draw.choice([1, 2])):
+            process = subprocess.Popen([PROGRAM, "train", *words, "--resume"], stderr=subprocess.PIPE)
+            time.sleep(draw.uniform(0, seconds))
+            process.kill()
+            assert b"damaged" not in process.communicate()[1] and process.returncode in (0, -signal.SIGKILL)
+            kills += process.returncode != 0
+            within_a_save += any(out.glob("checkpoints/*.incomplete"))
+            seconds *= 1.02 if process.returncode else 0.8
+        resumed = go("run", "--resume", **flags)
+        assert (resumed.untimed, resumed.weights) == (whole.untimed, whole.weights)
+        assert not list(out.rglob("*.incomplete"))
+        shutil.rmtree(out)
+    assert within_a_save > 0
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_and_says_so(go, tmp_path):
+    whole = go("whole", steps=4, save_every=1)
+    each = sum(path.stat().st_size for path in (whole.out / "checkpoints/step-00000001").iterdir())
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={each * 8 // 3}", "small", disk]).returncode:
+        pytest.skip("a small file system cannot be mounted here")
+    try:
+        result = go("disk/run", steps=4, save_every=1, cp=3).result
+        assert result.returncode == 1 and "No space left on device" in result.stderr
+        assert "the checkpoint of step 2 is whole" in result.stderr
+        assert steps_in(disk / "run") == ["step-00000001", "step-00000002"]
+        shutil.copytree(disk / "run", tmp_path / "moved")
+    finally:
+        subprocess.run(["umount", disk], check=True)
+    assert go("moved", "--resume", steps=4).column("loss") == pytest.approx(whole.column("loss"), rel=1e-5)
 
 
 def test_a_save_that_fails_leaves_the_last_one(go, tiny, data):
@@ -290,6 +319,7 @@ def test_a_save_that_fails_leaves_the_last_one(go, tiny, data):
         [PROGRAM, "train", *words, "--resume"], preexec_fn=limit_files, capture_output=True, text=True
     )
     assert result.returncode == 1 and "cannot write" in result.stderr
+    assert "the checkpoint of step 2 is whole" in result.stderr
     assert steps_in(out) == ["step-00000002"]
     assert go("run", "--resume", steps=4).weights == go("whole", steps=4).weights
 

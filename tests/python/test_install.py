@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 
+import manual
 import oracle
 import pytest
 from program import BUILD, REPOSITORY, run
@@ -24,14 +25,14 @@ int main(void) {
 }
 """
 
-PROJECT = """
+PROJECT = f"""
 cmake_minimum_required(VERSION 3.20)
 project(user C)
+add_executable(app user.c)
+{manual.in_language("cmake")["library-1"]}
 find_package(ringspan 0.1 REQUIRED COMPONENTS mpi)
-foreach(kind ringspan static)
-  add_executable(with_${kind} user.c)
-  target_link_libraries(with_${kind} ringspan::${kind})
-endforeach()
+add_executable(with_static user.c)
+target_link_libraries(with_static ringspan::static)
 add_executable(with_mpi mpi_attention.c)
 target_link_libraries(with_mpi ringspan::mpi)
 """
@@ -61,8 +62,8 @@ def test_a_cmake_project_links_each_library(prefix, source, tmp_path):
     (tmp_path / "mpi_attention.c").write_text((REPOSITORY / "examples/mpi_attention.c").read_text())
     output_of("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     output_of("cmake", "--build", tmp_path / "build")
-    for kind, needed in [("ringspan", ["libringspan.so.0"]), ("static", [])]:
-        program = tmp_path / f"build/with_{kind}"
+    for name, needed in [("app", ["libringspan.so.0"]), ("with_static", [])]:
+        program = tmp_path / "build" / name
         assert output_of(program).endswith(" 21\n")
         assert re.findall(r"NEEDED\s+(libringspan\S+)", output_of("objdump", "-p", program)) == needed
     assert run(mpi=3, program=tmp_path / "build/with_mpi").stdout == "1000 tokens on 3 ranks: 0 wrong\n"

@@ -55,7 +55,7 @@ def test_the_first_loss_of_other_families(train, name):
 
 @pytest.mark.skipif(not FULL, reason="a minute; test_score.py has the same on a tiny model")
 def test_the_worked_example_as_written(tmp_path):
-    commands = (REPOSITORY / "docs/objectives.md").read_text().split("```")[1]
+    commands = (REPOSITORY / "docs/objectives.md").read_text().split("```")[1].removeprefix("sh")
     commands = commands.replace("python examples", f"{sys.executable} {REPOSITORY}/examples")
     commands = commands.replace("build/ringspan", str(PROGRAM))
     printed = subprocess.check_output(["bash", "-ec", commands], cwd=tmp_path, text=True)

@@ -23,6 +23,12 @@ def mpirun(ranks: int) -> list[str]:
     return ["mpirun", *flags, "--mca", "pml", "ob1", "--mca", "oob_tcp_if_include", "lo", "-n", str(ranks)]
 
 
+def mpich(ranks: int) -> list[object]:
+    """With the program that was built for it."""
+    launcher = ["mpiexec.mpich", "-launcher", "fork", "-iface", "lo", "-genv", "UCX_TLS", "self,sm"]
+    return [*launcher, "-n", str(ranks), BUILD / "mpich/ringspan"]
+
+
 def run(
     *arguments: object, env: Mapping[str, object] | None = None, mpi: int = 0, program: Path = PROGRAM
 ) -> Result:

@@ -1,0 +1,14 @@
+/* The ranks that a launcher started, over MPI. A process joins them once, so the state is the module's. */
+#ifndef APP_TRAIN_PROCESSES_H
+#define APP_TRAIN_PROCESSES_H
+
+#include "train/launch.h"
+
+/* Sets the launch's group and its ranks by machine. From here on, its timeout holds. */
+rsp_status processes_join(launch *l);
+
+/* The last thing that any process does. Until all ranks are here none exits, so each gets its error printed.
+ * A rank that has failed, and finds the others going on, ends the job. */
+void processes_leave(rsp_status status);
+
+#endif
