@@ -31,6 +31,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 world = int(os.environ["WORLD_SIZE"])
 mesh = init_device_mesh(device, (args.dp, world // args.dp), mesh_dim_names=("dp", "cp"))
 everyone = init_device_mesh(device, (world,))
+ringspan.watch()
 
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
 model.gradient_checkpointing_enable()

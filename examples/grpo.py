@@ -22,6 +22,7 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 args = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
+ringspan.watch()
 
 
 def load() -> Any:

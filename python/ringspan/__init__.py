@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ringspan.rollouts import Rollouts, group_advantages, pack_rollouts
     from ringspan.style import ContextParallel
     from ringspan.terms import Response, Terms
+    from ringspan.watchdog import watch
 
 __version__ = "0.1.0"
 
@@ -37,10 +38,12 @@ __all__ = [
     "parallelize",
     "policy_loss",
     "scaled_dot_product_attention",
+    "watch",
 ]
 
 _MODULES = (
-    "drop_in", "functional", "head", "mask", "objective", "parallel", "plan", "rollouts", "style", "terms"
+    "drop_in", "functional", "head", "mask", "objective", "parallel", "plan", "rollouts", "style", "terms",
+    "watchdog",
 )  # fmt: skip
 
 if not TYPE_CHECKING:  # or a misspelt name would pass the type check

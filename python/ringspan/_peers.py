@@ -1,12 +1,16 @@
 """The other ranks: all that the package asks of `torch.distributed`."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+
+_TAG = 0x5253  # keeps our messages apart from the caller's own on the same group
 
 
 class Transfer(NamedTuple):
@@ -48,6 +52,27 @@ class Peers:
         return [list(words)]
 
 
+@contextmanager
+def _blaming(peer: int) -> Iterator[None]:
+    """gloo names an address at most."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise type(error)(
+            f"rank {dist.get_rank()} has lost rank {peer}, which has ended or stopped answering: {error}"
+        ) from error
+
+
+class _Message(NamedTuple):
+    work: Any
+    peer: int  # in the world
+    timeout: timedelta
+
+    def wait(self) -> None:
+        with _blaming(self.peer):
+            self.work.wait(self.timeout)
+
+
 class Group(Peers):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.rank, self.degree = group, group.rank(), group.size()
@@ -66,7 +91,21 @@ class Group(Peers):
         if device.type == "cuda" and "cpu" in self.backends:
             self.gather(torch.empty(1, device=device))
 
+    def _timeout(self) -> timedelta:
+        """Trainers lower it after their first step, which gloo's messages would not heed. 0 is the default."""
+        if self.backends["cpu"] != "gloo":
+            return timedelta()
+        backend: Any = self.group._get_backend(torch.device("cpu"))
+        return cast(timedelta, backend.options._timeout)
+
+    def _start_alone(self, sending: bool, peer: int, data: Tensor) -> _Message:
+        begin = self.group.send if sending else self.group.recv
+        with _blaming(self.members[peer]):
+            return _Message(begin([data], peer, _TAG), self.members[peer], self._timeout())
+
     def start(self, transfers: Sequence[Transfer]) -> list[list[Work]]:
+        if all(transfer.data.is_cpu for transfer in transfers):
+            return [[self._start_alone(*transfer)] for transfer in transfers]
         operations = [
             dist.P2POp(dist.isend if sending else dist.irecv, data, group=self.group, group_peer=peer)
             for sending, peer, data in transfers
@@ -85,7 +124,13 @@ class Group(Peers):
 
     def gather_words(self, words: Sequence[int]) -> list[list[int]]:
         if "cpu" in self.backends:
-            return self.gather(torch.tensor(words, dtype=torch.int64, device="cpu")).tolist()
+            # Each rank hears from each other itself, so that all can name one that does not come.
+            rows = torch.tensor([words] * self.degree, dtype=torch.int64, device="cpu")
+            others = [peer for peer in range(self.degree) if peer != self.rank]
+            messages = [self._start_alone(False, peer, rows[peer]) for peer in others]
+            for message in messages + [self._start_alone(True, peer, rows[self.rank]) for peer in others]:
+                message.wait()
+            return rows.tolist()
         # On a stream of its own, the host waits for earlier transfers, but not for the kernels queued since.
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
             return self.gather(torch.tensor(words, dtype=torch.int64, device="cuda")).tolist()

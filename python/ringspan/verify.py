@@ -39,6 +39,7 @@ def parse(on_gpus: bool) -> argparse.Namespace:
         ("--kv-heads", 8 if on_gpus else 2),
         ("--dim", 128 if on_gpus else 64),
         ("--repeats", 5),
+        ("--timeout", 300),
     ):
         parser.add_argument(flag, type=positive, default=default, help=f"default: {default}")
     parser.add_argument("--dtype", choices=TOLERANCES, default="bfloat16" if on_gpus else "float32")
@@ -185,6 +186,7 @@ def main() -> int:
     if on_gpus:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpus else "gloo")
+    ringspan.watch(options.timeout)
 
     def say(name: str, text: str) -> None:
         if dist.get_rank() == 0:

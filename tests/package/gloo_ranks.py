@@ -3,11 +3,8 @@
 import datetime
 import multiprocessing
 import multiprocessing.connection
-import os
 import tempfile
 import traceback
-
-FULL = os.environ.get("RINGSPAN_TEST_FULL") == "1"
 
 # Most are no prefix of the world, so that a rank in a group differs from its rank in the world.
 MEMBERS = {1: [[2]], 2: [[1, 3]], 3: [[0, 2, 3]], 4: [[0, 1, 2, 3]], "two pairs": [[0, 2], [1, 3]]}
@@ -36,6 +33,15 @@ def _serve(rank, store, pipe):
             pipe.send(None)
         except BaseException:
             pipe.send(f"world rank {rank}: {traceback.format_exc()}")
+
+
+def torchrun_variables():
+    """For code on these ranks that goes by its environment."""
+    import torch.distributed as dist
+
+    ranks = dict.fromkeys(["RANK", "LOCAL_RANK"], str(dist.get_rank()))
+    sizes = dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "4")
+    return ranks | sizes | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
 
 
 def _start():

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import unsplit
-from gloo_ranks import FULL
 from problems import STRATEGIES, Problem, check, check_sinks, draw_problem
+from program import FULL
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import ringspan
 from ringspan import Mask, Plan
 from ringspan._backends import native
+from ringspan._steps import Kind
 
 
 @pytest.mark.parametrize("group", [1, 2, 3, 4])
@@ -193,7 +194,7 @@ def test_every_transfer_of_a_ring_is_in_flight_while_a_kernel_runs(group):
             self.work.wait()
 
     def watched_compute(cpu, call, workspace, step):
-        events.append("attend" if call._obj.steps.contents.steps.items[step].kind == 6 else "other")
+        events.append("attend" if call._obj.steps.contents.steps.items[step].kind == Kind.ATTEND else "other")
         compute(cpu, call, workspace, step)
 
     plan._peers.start = lambda transfers: [[Watched(work) for work in works] for works in start(transfers)]

@@ -3,10 +3,10 @@
 import os
 from unittest import mock
 
+import gloo_ranks
 import models
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState
 
@@ -63,15 +63,8 @@ def unsplit_run(tmp_path_factory):
 @pytest.mark.parametrize("group", [4])
 @pytest.mark.parametrize("degree", [2, 4])
 def test_it_logs_and_learns_what_an_unsplit_run_does(group, degree, unsplit_run, tmp_path):
-    rank, model = str(dist.get_rank()), models.make()
-    launch = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": "4",
-        "LOCAL_WORLD_SIZE": "4",
-        "OMP_NUM_THREADS": "1",
-    }
-    with mock.patch.dict(os.environ, launch | {"MASTER_ADDR": "127.0.0.1"}):
+    model = models.make()
+    with mock.patch.dict(os.environ, gloo_ranks.torchrun_variables()):
         logs = logs_of(trainer_of(Trainer, model, tmp_path, degree // 2, cp_degree=degree))
     assert len(logs) == 4
     for got, want in zip(logs, unsplit_run[0], strict=True):

@@ -1,8 +1,6 @@
 """The wheel, installed outside the checkout, with the examples and the cluster check on it."""
 
-import os
 import re
-import socket
 import subprocess
 import sys
 import zipfile
@@ -10,50 +8,30 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
-from gloo_ranks import FULL
+from launcher import started
+from program import FULL
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 
 
+def pip(command, *words):
+    quiet = ["--quiet", "--disable-pip-version-check"]
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
+    subprocess.run([sys.executable, "-m", "pip", *quiet, command, *offline, *words], check=True)
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*pip, "wheel", *offline, "--wheel-dir", folder, REPOSITORY], check=True)
-    subprocess.run(
-        [*pip, "install", *offline, "--target", folder / "site", *folder.glob("*.whl")], check=True
-    )
+    pip("wheel", "--wheel-dir", folder, REPOSITORY)
+    pip("install", "--target", folder / "site", *folder.glob("*.whl"))
     return folder / "site"
 
 
 def launch(site, ranks, *arguments):
-    """As torchrun does, whose own store would listen on every interface."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False
-    )
-    env = {name: value for name, value in os.environ.items() if name != "RINGSPAN_LIBRARY"}
-    env |= {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(ranks)}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, *arguments],
-            env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""},
-            cwd=site.parent,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(ranks)
-    ]
-    try:
+    with started(ranks, *arguments, site=site) as processes:
         printed = [process.communicate(timeout=600)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
     return [process.returncode for process in processes], printed[0]
 
 
@@ -75,6 +53,15 @@ def test_an_example_gives_the_unsplit_losses(site, example, kinds):
     lines = re.findall(r"(\w+) step \d: loss (\S+), unsplit (\S+)", printed)
     assert [kind for kind, _, _ in lines] == [kind for kind in kinds for _ in range(3)]
     assert all(float(loss) == pytest.approx(float(unsplit), abs=1e-5) for _, loss, unsplit in lines)
+
+
+@pytest.mark.skipif(
+    not FULL or not (REPOSITORY / ".git").exists(), reason="a second build, from the last commit"
+)
+def test_the_package_installs_from_a_git_url(tmp_path):
+    pip("install", "--target", tmp_path / "site", f"git+{REPOSITORY.as_uri()}")
+    statuses, printed = launch(tmp_path / "site", 2, REPOSITORY / "examples/llama3.py")
+    assert statuses == [0] * 2 and "flex step 3" in printed
 
 
 @pytest.mark.skipif(not FULL, reason="a pretrained model, for minutes")
