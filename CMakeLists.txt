@@ -26,6 +26,8 @@ add_compile_definitions(_GNU_SOURCE)
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Wvla>"
                     "$<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes;-Wmissing-prototypes>"
                     "$<$<COMPILE_LANGUAGE:C>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+# Fields that an initializer leaves out are meant to be zero. gcc lets that pass where it sees a designator.
+add_compile_options($<$<COMPILE_LANG_AND_ID:C,Clang>:-Wno-missing-field-initializers>)
 if(RINGSPAN_WERROR)
   add_compile_options($<IF:$<COMPILE_LANGUAGE:CUDA>,--Werror=all-warnings,-Werror>)
 endif()
@@ -70,5 +72,8 @@ if(RINGSPAN_TESTS)
   endif()
   if(RINGSPAN_PROGRAM)
     add_subdirectory(bench)
+  endif()
+  if(RINGSPAN_PROGRAM AND CMAKE_C_COMPILER_ID STREQUAL "Clang")
+    add_subdirectory(tests/fuzz)
   endif()
 endif()

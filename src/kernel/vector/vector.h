@@ -20,6 +20,9 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed" /* a hint to unroll is only a hint */
+#endif
 
 #include RSP_ISA_HEADER
 
