@@ -15,6 +15,7 @@ import objectives
 import package
 import planning
 import products
+import reading
 import scaling
 import torch
 import training
@@ -33,6 +34,7 @@ PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "memory": memory.run,
     "transformers": model_memory.run,
     "planning": planning.run,
+    "reading": reading.run,
 }
 
 

@@ -39,8 +39,10 @@ def measured(
         return Run([s["loss"] for s in steps], [s["seconds"] for s in steps], [int(line) for line in peaks])
 
 
-def train_command(model: object, data: Path, out: str, steps: int, *flags: object) -> list[object]:
-    inputs = ["--model", model, "--data", data, "--seq-len", 1 << 30]
+def train_command(
+    model: object, data: Path, out: str, steps: int, *flags: object, seq_len: int = 1 << 30
+) -> list[object]:
+    inputs = ["--model", model, "--data", data, "--seq-len", seq_len]
     return [BUILD / "ringspan", "train", *inputs, "--out", out, "--steps", steps, *flags]
 
 

@@ -8,7 +8,6 @@ import gpu
 import pytest
 import stand_ins
 import torch
-from gloo_ranks import FULL
 from problems import (
     HALVES,
     MASKS,
@@ -21,6 +20,7 @@ from problems import (
     check_sinks,
     draw_problem,
 )
+from program import FULL
 from thread_ranks import on_threads
 
 import ringspan

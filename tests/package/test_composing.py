@@ -7,8 +7,8 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from gloo_ranks import FULL
 from models import assert_gradients, documents, gradients_of, packed, summed
+from program import FULL
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed import pipelining
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper

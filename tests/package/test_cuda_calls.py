@@ -3,8 +3,8 @@
 import pytest
 import torch
 import unsplit
-from gloo_ranks import FULL
 from problems import Problem, check
+from program import FULL
 from thread_ranks import on_threads
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.nn.attention.flex_attention import flex_attention

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.nn.attention.flex_attention as pytorch
 import torch.nn.functional as F
-from gloo_ranks import FULL
 from problems import Problem, check
+from program import FULL
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper

@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 import unsplit
-from gloo_ranks import FULL
 from models import DEVICE, documents, packed
+from program import FULL
 from thread_ranks import on_threads
 
 import ringspan
