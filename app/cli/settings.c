@@ -29,7 +29,7 @@ static rsp_status set_from_json(const option *entry, json_object *value, options
     if (entry->kind == OPTION_SWITCH && is_boolean)
         return json_object_get_boolean(value) ? option_set(entry, NULL, given) : RSP_OK;
     if (entry->kind == OPTION_SWITCH || is_boolean || !value || json_length(value) >= 0 ||
-        json_object_is_type(value, json_type_object) ||
+        (json_object_is_type(value, json_type_object) && entry->field != offsetof(options, rope.scaling)) ||
         (text.bytes && (int64_t)strlen(text.bytes) < text.length))
         return RSP_FAIL(RSP_INVALID, "%s takes %s, not %.60s", key_of(entry),
                         entry->kind == OPTION_SWITCH ? "true or false" : "a string or a number",

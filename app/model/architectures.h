@@ -50,13 +50,13 @@ typedef struct architecture {
     model_config defaults;
     const setting_row *settings[3]; /* they go before COMMON_SETTINGS */
     const rope_spelling *rope;      /* NULL if positions have an embedding */
-    bool has_windows, has_pad_token;
 
     const char *body, *layers, *head; /* "model." + "layers." + "0." + a module, and "lm_head" */
     const module_row *modules[2];
     bool stores_transposed; /* a layer's matrices are [inputs, outputs] */
     bool interleaves_qkv;   /* each head's query, key and value lie together */
     bool shrinks_outputs;   /* random weights that write to the stream start smaller in a deeper model */
+    bool has_windows, has_pad_token;
 } architecture;
 
 extern const architecture ARCHITECTURES[];

@@ -242,7 +242,7 @@ rsp_status checkpoints_set_aside(const char *out, int64_t step) {
 rsp_status checkpoints_prune(const char *out, int64_t kept) {
     step_list steps = {0};
     rsp_status status = list_steps(out, &steps);
-    for (int64_t i = kept; status == RSP_OK && i < steps.count; i++) {
+    for (int64_t i = kept; status == RSP_OK && steps.items && i < steps.count; i++) {
         char folder[PATH_MAX];
         status = checkpoint_path(folder, out, steps.items[i]);
         if (status == RSP_OK) status = path_withdraw(folder);

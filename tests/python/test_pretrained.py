@@ -49,7 +49,8 @@ def test_the_first_loss_of_other_families(train, name):
         want, saved = (
             oracle.loss_of(oracle.load(model), [record]).item() for model in (name, training.out / "model")
         )
-    assert training.column("loss") == pytest.approx([want], rel=2e-5)
+    # Pythia's scores are huge: transformers' own fp32 loss is up to 1.3e-5 from its float64 one.
+    assert training.column("loss") == pytest.approx([want], rel=2e-5, abs=5e-5)
     assert saved == want
 
 

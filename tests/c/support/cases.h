@@ -16,6 +16,6 @@ typedef struct case_device {
 } case_device;
 
 /* Returns how many failed. */
-int run_cases(const case_device *device);
+int run_cases(const case_device *chosen);
 
 #endif
