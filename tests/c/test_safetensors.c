@@ -20,7 +20,7 @@ typedef struct whole_tensor {
 
 /* Each tensor's second half goes first. */
 static rsp_status write_tensors(const char *path, const whole_tensor *tensors, int64_t count) {
-    tensor_to_write listed[4];
+    tensor_to_write listed[4] = {0};
     safetensors_writer writer;
     for (int64_t i = 0; i < count; i++)
         listed[i] = (tensor_to_write){tensors[i].name, tensors[i].shape, tensors[i].type};
