@@ -77,7 +77,7 @@ def cache(tmp_path_factory):
 PRELUDE = f"""
 make() {{ :; }}
 pip() {{ :; }}
-ringspan() {{ build/ringspan "$@"; }}
+PATH={BUILD}:$PATH
 python() {{ {sys.executable} "$@"; }}
 torchrun() {{ python {Path(__file__).with_name("launcher.py")} "$@"; }}
 mpirun() {{ command {shlex.join(word for word in mpirun(1)[:-2] if word not in ("--bind-to", "none"))} "$@"; }}
