@@ -6,7 +6,8 @@ pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>
 add_library(ringspan_io STATIC
   io/catalog.c io/corpus.c io/durable.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/megatron.c
   io/megatron_write.c io/message.c io/model_files.c io/model_folder.c io/prose.c io/reader.c io/records.c
-  io/rollouts.c io/safetensors.c io/spool.c io/stream.c io/system_memory.c io/text.c io/timeline.c io/walk.c
+  io/rollouts.c io/safetensors.c io/safetensors_write.c io/spool.c io/stream.c io/system_memory.c io/text.c
+  io/timeline.c io/walk.c
   io/hub/client.c io/hub/hub.c io/hub/settings.c
   io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/cut.c io/tokenizer/nfc.c io/tokenizer/pattern.c
   io/tokenizer/rewrite.c io/tokenizer/split.c io/tokenizer/step.c io/tokenizer/template.c
@@ -23,16 +24,18 @@ add_library(ringspan_trainer STATIC ${layers}
   model/activations.c model/architectures.c model/config.c model/decoder.c model/first_weights.c model/layer.c
   model/layers.c model/parameters.c model/rope.c model/rope_change.c model/settings.c model/sharded_model.c
   model/slices.c cli/arguments.c
-  train/attention_memory.c train/checkpoint_folder.c train/evaluation.c train/inventory.c train/launch.c
-  train/learner.c train/log.c train/loop.c train/memory.c train/optimizer.c train/outputs.c train/rounds.c
-  train/row_content.c train/row_loss.c train/row_runner.c train/rows.c train/saving.c train/sharding.c
-  train/source_model.c train/stop.c train/watchdog.c score/perplexity.c score/printing.c score/scoring.c)
+  launch/launch.c launch/stop.c launch/watchdog.c
+  rows/inventory.c rows/row_content.c rows/rows.c
+  train/attention_memory.c train/checkpoint_folder.c train/evaluation.c train/learner.c train/log.c train/loop.c
+  train/memory.c train/optimizer.c train/outputs.c train/rounds.c train/row_loss.c train/row_runner.c
+  train/saving.c train/sharding.c train/source_model.c
+  score/perplexity.c score/printing.c score/scoring.c)
 target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
 if(MPI_C_FOUND)
-  target_sources(ringspan_trainer PRIVATE train/processes.c)
+  target_sources(ringspan_trainer PRIVATE launch/processes.c)
   target_link_libraries(ringspan_trainer PRIVATE ringspan_mpi)
 else()
-  target_sources(ringspan_trainer PRIVATE train/processes_absent.c)
+  target_sources(ringspan_trainer PRIVATE launch/processes_absent.c)
 endif()
 
 add_executable(ringspan_program cli/inputs.c cli/main.c cli/options.c cli/plan.c cli/plan_picture.c

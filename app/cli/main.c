@@ -4,7 +4,7 @@
 #include "cli/settings.h"
 #include "io/file.h"
 #include "io/message.h"
-#include "train/processes.h"
+#include "launch/processes.h"
 
 enum { EXIT_BAD_INPUT = 2 };
 

@@ -24,6 +24,15 @@ rsp_status corpus_document(const corpus *data, int64_t index, document *record) 
     return spool_read(&data->documents, index * (int64_t)sizeof *record, record, sizeof *record);
 }
 
+rsp_status corpus_visit(const corpus *data, document_visitor *visit, void *context) {
+    for (int64_t i = 0; i < corpus_documents(data); i++) {
+        document record;
+        RSP_TRY(corpus_document(data, i, &record));
+        RSP_TRY(visit(context, &record));
+    }
+    return RSP_OK;
+}
+
 rsp_status document_blame(const document *record) {
     if (record->line == 0) return RSP_FAIL(RSP_INVALID, "%s: %s", record->file, rsp_last_error());
     return RSP_FAIL(RSP_INVALID, "%s:%" PRId64 ": %s", record->file, record->line, rsp_last_error());

@@ -53,6 +53,10 @@ uint64_t corpus_fingerprint(const corpus *data);
 
 rsp_status corpus_document(const corpus *data, int64_t index, document *record);
 
+/* Visits every document. */
+typedef rsp_status document_visitor(void *context, const document *record);
+rsp_status corpus_visit(const corpus *data, document_visitor *visit, void *context);
+
 /* `tokens` count from the document's start. Labels are unshifted, and the ids themselves where a record has
  * none. Of log-probs, which the record must have, only those of unmasked tokens mean anything. */
 rsp_status corpus_ids(const corpus *data, const document *record, rsp_range tokens, int32_t *ids);

@@ -6,7 +6,7 @@
 #include <limits.h>
 
 #include "io/json.h"
-#include "train/rows.h"
+#include "rows/rows.h"
 
 #define CHECKPOINTS_FOLDER "checkpoints"
 #define FIRST_MOMENTS_FILE "first_moments.safetensors"

@@ -4,9 +4,9 @@
 
 #include "base/clock.h"
 #include "io/message.h"
+#include "launch/stop.h"
 #include "train/log.h"
 #include "train/outputs.h"
-#include "train/stop.h"
 
 typedef struct rank_state {
     const training *run;

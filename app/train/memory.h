@@ -2,7 +2,7 @@
 #ifndef APP_TRAIN_MEMORY_H
 #define APP_TRAIN_MEMORY_H
 
-#include "train/launch.h"
+#include "launch/launch.h"
 #include "train/learner.h"
 
 typedef enum recomputation { RECOMPUTE_AUTO, RECOMPUTE_ON, RECOMPUTE_OFF } recomputation;

@@ -5,7 +5,7 @@
 #define APP_TRAIN_ROUNDS_H
 
 #include "model/config.h"
-#include "train/rows.h"
+#include "rows/rows.h"
 
 typedef struct dealt_row {
     const row *whole;

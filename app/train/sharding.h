@@ -5,7 +5,7 @@
 #include <ringspan/terms.h>
 
 #include "model/decoder.h"
-#include "train/row_content.h"
+#include "rows/row_content.h"
 
 typedef struct splitting {
     rsp_layout_kind layout;

@@ -2,9 +2,9 @@
 #ifndef APP_TRAIN_SOURCE_MODEL_H
 #define APP_TRAIN_SOURCE_MODEL_H
 
+#include "launch/launch.h"
 #include "model/first_weights.h"
 #include "model/rope_change.h"
-#include "train/launch.h"
 
 typedef struct model_request {
     const char *name; /* a folder or a hub name; for random weights, also a config's file */

@@ -2,8 +2,8 @@
  * Planning is not timed. A run ends when its slowest rank does. */
 #include <ringspan/ringspan.h>
 
+#include "launch/launch.h"
 #include "native.h"
-#include "train/launch.h"
 
 enum { Q, K, V, D_OUT, OUT, DQ, DK, DV, ARRAYS };
 static const char *const NAMES[ARRAYS] = {"q", "k", "v", "d_out", "out", "dq", "dk", "dv"};

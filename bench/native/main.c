@@ -1,8 +1,8 @@
 #include <math.h>
 
 #include "io/message.h"
+#include "launch/processes.h"
 #include "native.h"
-#include "train/processes.h"
 
 #define COUNT(flag, field, default_value) \
     { flag, "N", OPTION_INTEGER, offsetof(request, field), default_value, 0, INFINITY, .taken_by = 1 }

@@ -109,10 +109,5 @@ RSP_API const rsp_plan_summary *rsp_plan_summarize(const rsp_plan *plan);
 RSP_API rsp_status rsp_predict(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
                                rsp_plan_options *options, double *seconds);
 
-/* Shows of all ranks' plans that each pair of the mask is computed once for each head, each send has its
- * receive, no rank waits for ever, no buffer is touched while a transfer uses it, and the forms for GPU
- * kernels have the same pairs. */
-RSP_API rsp_status rsp_plan_verify(const rsp_plan *const *plans, int degree);
-
 RSP_END_DECLARATIONS
 #endif

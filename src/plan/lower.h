@@ -62,12 +62,6 @@ rsp_status rsp_lower_to_grid(const rsp_block *blocks, int64_t count, int64_t que
                              rsp_grid *grid);
 void rsp_grid_free(rsp_grid *grid);
 
-/* Shows that each lowered form of sorted blocks keeps its rules, and has their pairs and no others. */
-rsp_status rsp_verify_lowering(const rsp_block *blocks, int64_t count, int64_t queries, int64_t keys);
-rsp_status rsp_verify_tiles(const rsp_block *blocks, int64_t count, rsp_tiling tiling,
-                            const rsp_tile_list *tiles);
-rsp_status rsp_verify_grid(const rsp_block *blocks, int64_t count, const rsp_grid *grid);
-
 /* The block with rows for its indices, and without bits. */
 static inline rsp_block rsp_block_in_rows(const rsp_block *block) {
     rsp_range queries = rsp_query_rows(block), keys = rsp_key_rows(block);

@@ -1,5 +1,5 @@
 add_library(test_support STATIC support/checking_transport.c support/draw.c support/plans.c support/problem.c
-            support/products.c support/reference.c support/solve.c)
+            support/products.c support/reference.c support/solve.c support/verify.c support/verify_lowering.c)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(test_support PRIVATE -fopenmp-simd)
 target_link_libraries(test_support PUBLIC ringspan_static)

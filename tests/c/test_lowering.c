@@ -4,6 +4,7 @@
 #include "plan/steps.h"
 #include "support/solve.h"
 #include "support/unit.h"
+#include "support/verify.h"
 
 typedef struct counts {
     int64_t tiles, windows;

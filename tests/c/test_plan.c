@@ -2,6 +2,7 @@
 #include "plan/steps.h"
 #include "support/solve.h"
 #include "support/unit.h"
+#include "support/verify.h"
 
 static const rsp_shape LLAMA = {32, 8, 128, 128, RSP_BF16};
 

@@ -55,7 +55,7 @@ def test_a_value_may_follow_an_equals_sign(tokenize):
 
 
 def test_control_characters_in_a_message_are_escaped():
-    assert_fails(run("é\n\x1b[2J\x9b\udcff"), r"é\x0a\x1b[2J\xc2\x9b\xff")
+    assert_fails(run("é\n\x1b[2J\x9b\udcff\u202e"), r"é\x0a\x1b[2J\xc2\x9b\xff\xe2\x80\xae")
 
 
 def test_out_is_written_once_and_never_overwritten(tokenize, tmp_path):

@@ -2,6 +2,7 @@
 #include "base/status.h"
 #include "support/numbers.h"
 #include "support/solve.h"
+#include "support/verify.h"
 
 enum { MOST_RANKS = 16 };
 

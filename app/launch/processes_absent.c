@@ -1,5 +1,5 @@
 /* In place of processes.c, in a build without MPI. */
-#include "train/processes.h"
+#include "launch/processes.h"
 
 rsp_status processes_join(launch *l) {
     (void)l;

@@ -1,6 +1,6 @@
 /* The pieces that the data's documents make at one row length, listed once for all ranks of a process. */
-#ifndef APP_TRAIN_INVENTORY_H
-#define APP_TRAIN_INVENTORY_H
+#ifndef APP_ROWS_INVENTORY_H
+#define APP_ROWS_INVENTORY_H
 
 #include "io/corpus.h"
 #include "io/spool.h"
@@ -59,9 +59,5 @@ static inline int64_t inventory_most_row_tokens(const inventory *c) {
 /* `*members` gets the family's size. Fails if there is no such member. */
 rsp_status inventory_piece(const inventory *c, const source *from, int64_t family, int64_t member,
                            piece *found, int64_t *members);
-
-/* Visits every document. */
-typedef rsp_status document_visitor(void *context, const document *record);
-rsp_status corpus_visit(const corpus *data, document_visitor *visit, void *context);
 
 #endif

@@ -1,8 +1,8 @@
 /* From pieces to rows and steps. Nothing here depends on the degrees, so all train on the same. */
-#ifndef APP_TRAIN_ROWS_H
-#define APP_TRAIN_ROWS_H
+#ifndef APP_ROWS_ROWS_H
+#define APP_ROWS_ROWS_H
 
-#include "train/inventory.h"
+#include "rows/inventory.h"
 
 typedef struct row {
     const piece *pieces;

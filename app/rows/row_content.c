@@ -1,4 +1,4 @@
-#include "train/row_content.h"
+#include "rows/row_content.h"
 
 static rsp_status fetch_piece(row_content *c, const piece *p, bool ignores_labels) {
     rsp_range held = {p->tokens.start + (p->behind_holder ? p->prompt : 0), p->tokens.end};

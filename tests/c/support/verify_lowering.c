@@ -1,5 +1,5 @@
 /* Reads lowered forms as their kernels would, and compares them with the blocks. */
-#include "plan/lower.h"
+#include "support/verify.h"
 
 static int64_t pairs_of(const rsp_block *blocks, int64_t count) {
     int64_t pairs = 0;

@@ -1,7 +1,7 @@
 /* A thread that looks after a job ten times a second. A rank that computes, however slowly, uses the
  * processor, and one that is blocked in the system does not: that tells a slow step from a fault. */
-#ifndef APP_TRAIN_WATCHDOG_H
-#define APP_TRAIN_WATCHDOG_H
+#ifndef APP_LAUNCH_WATCHDOG_H
+#define APP_LAUNCH_WATCHDOG_H
 
 #include <pthread.h>
 

@@ -1,8 +1,8 @@
 /* A row's tokens, fetched from the data when its turn comes. */
-#ifndef APP_TRAIN_ROW_CONTENT_H
-#define APP_TRAIN_ROW_CONTENT_H
+#ifndef APP_ROWS_ROW_CONTENT_H
+#define APP_ROWS_ROW_CONTENT_H
 
-#include "train/rows.h"
+#include "rows/rows.h"
 
 /* Starts zeroed. An entry is a target of a piece, masked or not; they count through the row. */
 typedef struct row_content {

@@ -1,6 +1,6 @@
 /* SIGTERM, SIGINT and SIGUSR1 ask a run to save and stop. */
-#ifndef APP_TRAIN_STOP_H
-#define APP_TRAIN_STOP_H
+#ifndef APP_LAUNCH_STOP_H
+#define APP_LAUNCH_STOP_H
 
 #include "comm/group.h"
 

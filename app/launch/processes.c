@@ -1,6 +1,6 @@
 /* The ranks' watchdogs form a ring. Each sends the next an empty message at every look, whatever its rank is
  * doing, and ends the job when the one before falls silent or its own rank is blocked. */
-#include "train/processes.h"
+#include "launch/processes.h"
 
 #include <math.h>
 #include <ringspan/mpi.h>
@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "io/message.h"
-#include "train/watchdog.h"
+#include "launch/watchdog.h"
 
 enum { BEAT, BEATS_SENT }; /* tags */
 enum { LEAST_SECONDS_FOR_MPI = 60, SECONDS_TO_FAIL_TOGETHER = 10, NAPS_A_SECOND = 1000 };

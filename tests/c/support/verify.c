@@ -1,6 +1,5 @@
 /* The verifier reads finished steps and the mask, and nothing of how the planner came to them. */
-#include "plan/lower.h"
-#include "plan/steps.h"
+#include "support/verify.h"
 
 typedef struct transfer {
     const rsp_step *step;

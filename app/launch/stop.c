@@ -1,4 +1,4 @@
-#include "train/stop.h"
+#include "launch/stop.h"
 
 #include <signal.h>
 #include <stdatomic.h>

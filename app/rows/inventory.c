@@ -1,4 +1,4 @@
-#include "train/inventory.h"
+#include "rows/inventory.h"
 
 typedef struct piece_start {
     int64_t document, token;
@@ -105,14 +105,5 @@ rsp_status inventory_piece(const inventory *c, const source *from, int64_t famil
     rsp_range targets = {rsp_min(tokens.start + rsp_max(record.prompt, 1), tokens.end), tokens.end + goes_on};
     bool shares = !c->packing.copy_prompts && record.prompt <= rsp_length(tokens);
     *found = (piece){from->data, start.document, record, tokens, targets, shares ? record.prompt : 0, 0};
-    return RSP_OK;
-}
-
-rsp_status corpus_visit(const corpus *data, document_visitor *visit, void *context) {
-    for (int64_t i = 0; i < corpus_documents(data); i++) {
-        document record;
-        RSP_TRY(corpus_document(data, i, &record));
-        RSP_TRY(visit(context, &record));
-    }
     return RSP_OK;
 }

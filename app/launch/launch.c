@@ -1,4 +1,4 @@
-#include "train/launch.h"
+#include "launch/launch.h"
 
 #include <stdio.h>
 #include <unistd.h>
@@ -7,8 +7,8 @@
 #include "base/memory.h"
 #include "base/pool.h"
 #include "io/message.h"
-#include "train/processes.h"
-#include "train/watchdog.h"
+#include "launch/processes.h"
+#include "launch/watchdog.h"
 
 enum { MOST_RANKS = 1 << 20 };
 

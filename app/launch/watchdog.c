@@ -1,4 +1,4 @@
-#include "train/watchdog.h"
+#include "launch/watchdog.h"
 
 #include <math.h>
 #include <signal.h>

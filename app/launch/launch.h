@@ -1,7 +1,7 @@
 /* Where the ranks come from: threads of this process, or the processes of a launcher such as mpirun or srun.
  */
-#ifndef APP_TRAIN_LAUNCH_H
-#define APP_TRAIN_LAUNCH_H
+#ifndef APP_LAUNCH_LAUNCH_H
+#define APP_LAUNCH_LAUNCH_H
 
 #include "comm/group.h"
 

@@ -1,4 +1,4 @@
-#include "train/rows.h"
+#include "rows/rows.h"
 
 enum { MOST_SUMMARIZED_PIECES = 1 << 17 };
 
