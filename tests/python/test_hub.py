@@ -1,5 +1,7 @@
 """Models by hub name, from a loopback server, through the cache that huggingface_hub uses."""
 
+import fcntl
+import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -193,6 +195,25 @@ def test_an_update_that_fails_leaves_the_old_snapshot_in_use_and_the_next_run_go
     assert not list(cache.rglob("*.partial"))
 
 
+@pytest.mark.parametrize("left", [b"<html>", FILES["tokenizer.json"], FILES["tokenizer.json"] * 2], ids=len)
+def test_what_an_earlier_run_left_is_not_trusted(tokenize, cache, left):
+    blob = cache / IN_CACHE / "blobs" / hashlib.sha256(FILES["tokenizer.json"]).hexdigest()
+    blob.parent.mkdir(parents=True)
+    blob.with_suffix(".partial").write_bytes(left)
+    assert_works(tokenize())
+    assert blob.read_bytes() == FILES["tokenizer.json"] and not list(cache.rglob("*.partial"))
+
+
+def test_another_processs_partial_file_is_left_alone(tokenize, cache):
+    blob = cache / IN_CACHE / "blobs" / hashlib.sha256(FILES["tokenizer.json"]).hexdigest()
+    blob.parent.mkdir(parents=True)
+    with blob.with_suffix(".partial").open("wb") as theirs:
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        assert_works(tokenize())
+        theirs.write(b"a page of error")
+    assert blob.read_bytes() == FILES["tokenizer.json"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "phrase"),
     [
@@ -221,4 +242,4 @@ def test_several_processes_download_at_once(tokenize, hub, cache):
         for result in pool.map(tokenize, [MODEL] * 4):
             assert_works(result)
     assert len(files_in(cache / IN_CACHE / "blobs")) == len(FILES)
-    assert not list(cache.rglob("*.incomplete"))
+    assert not [*cache.rglob("*.incomplete"), *cache.rglob("*.partial")]

@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <time.h>
 
+#include "base/integer.h"
 #include "io/message.h"
 
 enum { MAX_REDIRECTS = 10, FRUITLESS_ATTEMPTS = 3, PROGRESS_SECONDS = 5, ANNOUNCED_BYTES = 1000000 };
@@ -162,6 +163,7 @@ typedef struct download {
     FILE *stream;
     int64_t written;
     int64_t arriving; /* the place in the file of the reply's next byte; -1 before its first */
+    int64_t reach;    /* where the reply says that it ends; -1 if it does not say */
     time_t reported;
 } download;
 
@@ -173,12 +175,21 @@ static void report(download *job) {
                   (double)file->size / 1e6);
 }
 
+static bool is_of_other_size(const download *job) {
+    return job->file->size >= 0 && job->reach >= 0 && job->reach != job->file->size;
+}
+
 static size_t receive(const char *bytes, size_t one, size_t count, void *context) {
     download *job = context;
     long code = reply_code(job->client);
     if (code != HTTP_OK && code != HTTP_PARTIAL) return count;
     /* A server may ignore the range, and send again what we have. */
-    if (job->arriving < 0) job->arriving = code == HTTP_PARTIAL ? job->written : 0;
+    if (job->arriving < 0) {
+        job->arriving = code == HTTP_PARTIAL ? job->written : 0;
+        learn_size(job->client, "Content-Length", &job->reach);
+        if (job->reach >= 0) job->reach = job->arriving + rsp_min(job->reach, INT64_MAX / 2);
+    }
+    if (is_of_other_size(job)) return 0; /* such as a proxy's page of error */
     int64_t known = job->written - job->arriving;
     job->arriving += (int64_t)count;
     if (known < (int64_t)count)
@@ -192,30 +203,29 @@ static rsp_status attempt(download *job) {
     hub_client *client = job->client;
     char range[32];
     snprintf(range, sizeof range, "%" PRId64 "-", job->written);
+    job->arriving = job->reach = -1;
     RSP_TRY(aim(client, job->file, true));
     if (job->written > 0) curl_easy_setopt(client->curl, CURLOPT_RANGE, range);
     curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, receive);
     curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, job);
-    job->arriving = -1;
     bool redirected = true;
     for (int hop = 0; redirected; hop++) RSP_TRY(request(client, hop, &redirected));
     return reply_code(client) == HTTP_OK || reply_code(client) == HTTP_PARTIAL ? RSP_OK : refusal(client);
 }
 
-rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream, bool *is_sound) {
+rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream) {
     download job = {.client = client, .file = file, .stream = stream, .written = ftello(stream)};
-    rsp_status status = job.written == file->size ? RSP_OK : RSP_SYSTEM;
-    *is_sound = false;
+    rsp_status status = RSP_SYSTEM;
     report(&job);
     for (int fruitless = 0; status == RSP_SYSTEM && fruitless < FRUITLESS_ATTEMPTS;) {
         int64_t before = job.written;
         status = attempt(&job);
         if (ferror(stream)) return FILE_FAIL("write into", client->settings->cache);
-        if (file->size >= 0 && (job.written > file->size || (status == RSP_OK && job.written < file->size)))
+        if (job.written > file->size || status == RSP_OK) job.reach = job.written;
+        if (is_of_other_size(&job))
             return RSP_FAIL(RSP_SYSTEM, "the hub announced %" PRId64 " bytes and sent %s; try again",
-                            file->size, job.written > file->size ? "more" : "fewer");
+                            file->size, job.reach > file->size ? "more" : "fewer");
         fruitless = job.written > before ? 0 : fruitless + 1;
     }
-    *is_sound = true;
     return status;
 }

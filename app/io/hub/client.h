@@ -22,8 +22,7 @@ void hub_client_free(hub_client *client);
 
 rsp_status hub_describe(hub_client *client, remote_file *file);
 
-/* Writes the rest of a described file, from the stream's position. A transfer that is cut resumes. After a
- * failure, `*is_sound` tells whether what was written can be trusted. */
-rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream, bool *is_sound);
+/* Writes the rest of a described file from the stream's position. A transfer that is cut resumes. */
+rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream);
 
 #endif

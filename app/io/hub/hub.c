@@ -6,15 +6,13 @@
  *                       refs/main                the latest commit
  *
  * Everything is written under another name and then renamed. That lets any number of processes download at
- * once without locks, which do nothing on some cluster file systems. */
+ * once without waiting for locks, which do nothing on some cluster file systems. */
 #include "io/hub.h"
 
 #include <ctype.h>
-#include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include "io/hub/client.h"
+#include "io/hub/blob.h"
 #include "io/message.h"
 #include "io/model_files.h"
 #include "io/text.h"
@@ -68,37 +66,10 @@ static rsp_status store_text(const char *path, const char *text) {
     return file_rename(path, draft);
 }
 
-static bool is_whole(const char *path, const remote_file *file) {
-    struct stat about;
-    return stat(path, &about) == 0 && (file->size < 0 || about.st_size == file->size);
-}
-
-/* Not for appending: processes that share the file then write the same bytes to the same places. */
-static rsp_status open_at_end(const char *path, FILE **stream) {
-    int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-    *stream = descriptor >= 0 && lseek(descriptor, 0, SEEK_END) >= 0 ? fdopen(descriptor, "wb") : NULL;
-    if (*stream) return RSP_OK;
-    rsp_status status = FILE_FAIL("create", path);
-    if (descriptor >= 0) close(descriptor);
-    return status;
-}
-
-/* What has arrived of a file whose size is known outlasts a failure, for the next run to go on from. */
 static rsp_status store_blob(repository *hub, const remote_file *file) {
-    char path[PATH_MAX], draft[PATH_MAX];
-    FILE *stream;
-    bool is_sound;
+    char path[PATH_MAX];
     RSP_TRY(path_format(path, "%s/blobs/%s", hub->root, file->etag));
-    if (is_whole(path, file)) return RSP_OK;
-    RSP_TRY(start_draft(draft, path));
-    if (file->size >= 0) RSP_TRY(path_format(draft, "%s.partial", path));
-    RSP_TRY(open_at_end(draft, &stream));
-    rsp_status status = hub_download(hub->client, file, stream, &is_sound);
-    if (status != RSP_OK && is_sound && file->size >= 0 && ftello(stream) > 0) return fclose(stream), status;
-    RSP_TRY(file_finish(stream, draft, status));
-    if (is_whole(draft, file) && rename(draft, path) == 0) return RSP_OK;
-    return is_whole(path, file) ? RSP_OK
-                                : FILE_FAIL("create", path); /* another process may have been first */
+    return blob_store(hub->client, file, path);
 }
 
 static rsp_status store_link(const repository *hub, const remote_file *file) {
