@@ -9,6 +9,8 @@
 #include "io/hub.h"
 #include "io/text.h"
 
+enum { MOST_DOCUMENTS = 1 << 24 };
+
 typedef RSP_LIST(int64_t) length_list;
 
 /* A line holds one whole number, as 512, 512.0 or 5.12e2, or nothing. */
@@ -29,6 +31,9 @@ static rsp_status add_length(const char *path, int64_t line, const char *start, 
                         "%s:%" PRId64
                         ": '%.40s' is not a length; each line must hold one whole number, without separators",
                         path, line, text);
+    if (lengths->count == MOST_DOCUMENTS)
+        return RSP_FAIL(RSP_UNSUPPORTED, "%s lists over the limit of %d documents; give one row's", path,
+                        MOST_DOCUMENTS);
     return RSP_PUSH(*lengths, (int64_t)length);
 }
 

@@ -1,6 +1,7 @@
 /* Looking into JSON values, and making them. Parsing is in json_parse.c. */
 #include "io/json.h"
 
+#include <errno.h>
 #include <math.h>
 
 #include "io/file.h"
@@ -57,8 +58,9 @@ rsp_status json_append(json_object *array, json_object *value) {
 }
 
 rsp_status json_print(json_object *value, int style, const char **text) {
+    errno = 0; /* the only trace of a part that json-c had no memory for, and left out */
     *text = json_object_to_json_string_ext(value, style | JSON_C_TO_STRING_NOSLASHESCAPE);
-    return *text ? RSP_OK : out_of_memory(NULL);
+    return *text && errno != ENOMEM ? RSP_OK : out_of_memory(NULL);
 }
 
 const char *json_show(json_object *value) {

@@ -5,7 +5,6 @@
 #include "io/json.h"
 #include "io/json_prepare.h"
 
-/* json-c takes about 60 bytes for a number, 150 for a list and 800 for an object. */
 enum { MAX_DEPTH = 256, MOST_ITEMS = 1 << 26, MOST_CONTAINERS = 1 << 22 };
 enum { QUOTED_BYTES = 20, TRIAL_BYTES = 1 << 20 };
 
@@ -22,7 +21,7 @@ typedef struct parser {
 
 static rsp_status parser_init(parser *in, const char *path) {
     *in = (parser){
-        .raw_line = 1, .cursor = {path, {"", 0}, .line = 1}, .tokener = json_tokener_new_ex(MAX_DEPTH)};
+        .raw_line = 1, .cursor = {path, {"", 0}, .line = 1}, .tokener = json_tokener_new_ex(MAX_DEPTH + 1)};
     if (!in->tokener) return RSP_FAIL(RSP_NO_MEMORY, "out of memory while reading %s", path);
     json_tokener_set_flags(in->tokener, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
     return RSP_OK;
@@ -126,6 +125,16 @@ static bool is_within_limits(const json_extent *extent) {
            extent->containers <= MOST_CONTAINERS;
 }
 
+/* Where an allocation fails, json-c goes on without a word, and drops text or values. So the most that it can
+ * need is first allocated once, though never touched. */
+static rsp_status check_room(const parser *in, int64_t line, const json_extent *e) {
+    int64_t bytes = (1 << 14) + 4 * e->bytes + 128 * e->commas + 224 * e->colons + 1024 * e->containers;
+    void *volatile room = malloc((size_t)bytes);
+    if (room) return free(room), RSP_OK;
+    return RSP_FAIL(RSP_NO_MEMORY, "%s:%" PRId64 ": out of memory: this value may need %" PRId64 " bytes",
+                    in->cursor.path, line, bytes);
+}
+
 /* A value is measured before it is built. One that seems too large may only lack its closing bracket, so its
  * start is parsed all the same. */
 static rsp_status parse_value(parser *in, json_object **value) {
@@ -133,6 +142,10 @@ static rsp_status parse_value(parser *in, json_object **value) {
     json_extent extent = {0};
     while (!json_measure((byte_span){rest(in), left(in)}, &extent) && in->stream && is_within_limits(&extent))
         RSP_TRY(add_piece(in));
+    *value = NULL;
+    RSP_TRY(
+        check_room(in, first_line,
+                   is_within_limits(&extent) ? &extent : &(json_extent){.bytes = (int64_t)64 * TRIAL_BYTES}));
     /* The NUL tells json-c that the file ends. */
     int64_t offered = rsp_min(left(in) + !in->stream, is_within_limits(&extent) ? INT32_MAX : TRIAL_BYTES);
     json_tokener_reset(in->tokener);

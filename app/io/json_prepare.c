@@ -95,7 +95,7 @@ bool json_measure(byte_span text, json_extent *extent) {
         if (byte == '"') e.bytes = after_string(text, e.bytes);
         if (byte == '[' || byte == '{') e.depth++, e.containers++;
         if (byte == ']' || byte == '}') e.depth--;
-        e.commas += byte == ',';
+        e.commas += byte == ',', e.colons += byte == ':';
     }
     *extent = e;
     return e.bytes > 0 && e.depth <= 0;

@@ -35,7 +35,7 @@ rsp_status json_prepare(json_cursor *in, prepared_json *out);
 int64_t json_whole_tokens(byte_span text);
 
 typedef struct json_extent {
-    int64_t bytes, depth, commas, containers;
+    int64_t bytes, depth, commas, colons, containers;
 } json_extent;
 
 /* Goes on measuring the value that `text`, which has a NUL after it, starts with. Returns whether it has seen

@@ -345,6 +345,7 @@ DAMAGED = {
     "chats.jsonl:2: byte 0xe9 is not UTF-8": ("\n" + lines(answered(content="é"))).encode("latin-1"),
     "half of a surrogate pair": json.dumps(answered(content="\ud83d")).encode(),
     "nested too deeply": b"[" * 100_000,
+    "over the limit of 67108864": gzip.compress(b'{"a": "') + gzip.compress(b"a" * (1 << 24)) * 1000,
     "ended before": FILES["gzip"][:-9],
     "cut or damaged": FILES["zstd"][:-9],
     "chats.jsonl: cannot be read": b"PAR1 and no more",

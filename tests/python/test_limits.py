@@ -6,7 +6,7 @@ import json
 import byte_model
 import oracle
 import pytest
-from program import FULL, assert_fails, run_limited
+from program import FULL, assert_fails, run, run_limited
 
 MIB = 1 << 20
 CAPS = "-v 1500000 && ulimit -t 60"
@@ -62,3 +62,35 @@ def test_a_model_of_absurd_size(tiny, tmp_path, name, size):
     data = oracle.write_records(tmp_path / "data.jsonl", oracle.random_records(9))
     words = ["--model", config, "--init", "random", "--data", data, "--out", tmp_path / "out"]
     assert_fails(run_limited(CAPS, "train", *words, "--seq-len", 9, "--steps", 1))
+
+
+def test_too_many_lengths(tmp_path):
+    lengths = write_bomb(tmp_path / "lengths", b"", b"1\n", 48)
+    assert_fails(run_limited(CAPS, "plan", "--cp", 2, "--docs", lengths), "limit of 16777216 documents")
+
+
+def test_the_deepest_value_is_taken(model, tmp_path):
+    for depth, code in [(255, 0), (256, 2)]:
+        (tmp_path / "a.jsonl").write_text(f'{{"text": "a", "x": {"[" * depth}1{"]" * depth}}}')
+        assert run("tokenize", "--model", model, "--data", tmp_path / "a.jsonl").returncode == code
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        {"text": "ab " * 3_000_000},
+        {"input_ids": [7, 8.0] * 400_000},
+        {"text": "a", "x": [{"y": []}] * 60_000},
+    ],
+    ids=["text", "ids", "objects"],
+)
+def test_a_record_is_read_whole_or_not_at_all_whatever_the_memory(model, tmp_path, large):
+    data = oracle.write_records(tmp_path / "a.jsonl", [{"text": "a"}, large])
+    words, refusals = ["tokenize", "--model", model, "--data", data], 0
+    least = next(kib for kib in range(10_000, 10**6, 5000) if run_limited(f"-v {kib}", "-h").returncode == 0)
+    for kib in range(least + 5000, 10**6, 3000):
+        if (result := run_limited(f"-v {kib}", *words)).returncode == 0:
+            break
+        assert_fails(result, "out of memory", code=1)
+        refusals += 1
+    assert refusals > 3 and result.stdout == run(*words).stdout
