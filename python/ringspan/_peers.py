@@ -1,7 +1,6 @@
 """The other ranks: all that the package asks of `torch.distributed`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -52,15 +51,10 @@ class Peers:
         return [list(words)]
 
 
-@contextmanager
-def _blaming(peer: int) -> Iterator[None]:
-    """gloo names an address at most."""
-    try:
-        yield
-    except RuntimeError as error:
-        raise type(error)(
-            f"rank {dist.get_rank()} has lost rank {peer}, which has ended or stopped answering: {error}"
-        ) from error
+def _lost(peers: Sequence[int], error: RuntimeError) -> RuntimeError:
+    """gloo names an address at most. Of several, some may have ended only because they lost another."""
+    names = " and ".join(f"rank {peer}" for peer in peers)
+    return type(error)(f"rank {dist.get_rank()} has lost {names} (ended, or not answering): {error}")
 
 
 class _Message(NamedTuple):
@@ -69,8 +63,10 @@ class _Message(NamedTuple):
     timeout: timedelta
 
     def wait(self) -> None:
-        with _blaming(self.peer):
+        try:
             self.work.wait(self.timeout)
+        except RuntimeError as error:
+            raise _lost([self.peer], error) from error
 
 
 class Group(Peers):
@@ -92,20 +88,27 @@ class Group(Peers):
             self.gather(torch.empty(1, device=device))
 
     def _timeout(self) -> timedelta:
-        """Trainers lower it after their first step, which gloo's messages would not heed. 0 is the default."""
+        """Trainers lower it after their first step, which gloo's messages would not heed."""
         if self.backends["cpu"] != "gloo":
-            return timedelta()
+            return timedelta()  # the backend's own
         backend: Any = self.group._get_backend(torch.device("cpu"))
         return cast(timedelta, backend.options._timeout)
 
-    def _start_alone(self, sending: bool, peer: int, data: Tensor) -> _Message:
-        begin = self.group.send if sending else self.group.recv
-        with _blaming(self.members[peer]):
-            return _Message(begin([data], peer, _TAG), self.members[peer], self._timeout())
+    def _start_each(self, transfers: Sequence[Transfer]) -> list[_Message]:
+        messages, errors, timeout = [], {}, self._timeout()
+        for sending, peer, data in transfers:
+            try:
+                work = (self.group.send if sending else self.group.recv)([data], peer, _TAG)
+                messages.append(_Message(work, self.members[peer], timeout))
+            except RuntimeError as error:
+                errors[self.members[peer]] = error
+        if errors:
+            raise _lost(sorted(errors), errors[min(errors)])
+        return messages
 
     def start(self, transfers: Sequence[Transfer]) -> list[list[Work]]:
         if all(transfer.data.is_cpu for transfer in transfers):
-            return [[self._start_alone(*transfer)] for transfer in transfers]
+            return [[message] for message in self._start_each(transfers)]
         operations = [
             dist.P2POp(dist.isend if sending else dist.irecv, data, group=self.group, group_peer=peer)
             for sending, peer, data in transfers
@@ -127,8 +130,10 @@ class Group(Peers):
             # Each rank hears from each other itself, so that all can name one that does not come.
             rows = torch.tensor([words] * self.degree, dtype=torch.int64, device="cpu")
             others = [peer for peer in range(self.degree) if peer != self.rank]
-            messages = [self._start_alone(False, peer, rows[peer]) for peer in others]
-            for message in messages + [self._start_alone(True, peer, rows[self.rank]) for peer in others]:
+            receives = [Transfer(False, peer, rows[peer]) for peer in others]
+            for message in self._start_each(
+                receives + [Transfer(True, peer, rows[self.rank]) for peer in others]
+            ):
                 message.wait()
             return rows.tolist()
         # On a stream of its own, the host waits for earlier transfers, but not for the kernels queued since.

@@ -4,11 +4,13 @@ Each rank counts up a key in the process group's store, and watches the count of
 thread talks to the store and another judges, since the store itself may be what has stopped.
 """
 
-import atexit
+import contextlib
 import itertools
+import multiprocessing.util
 import os
 import threading
 import time
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -17,9 +19,9 @@ _calls = itertools.count()
 
 
 def watch(timeout: float = 300) -> None:
-    """Every rank calls this once, after `init_process_group`. Until the process exits, it then does so at
-    once, with status 1 and the other's rank on standard error, if a process is silent for `timeout` seconds.
-    The launcher ends the rest. A process that computes, waits or sleeps is not silent."""
+    """Collective, on the default group. From here until the first rank exits, a process that is silent for
+    `timeout` seconds is named on standard error by another, which exits at once with status 1. The launcher
+    ends the rest. A process that computes, waits or sleeps is not silent."""
     if not 1 <= timeout < float("inf"):
         raise ValueError(f"the timeout is {timeout}, but must be a number of seconds from 1 up")
     if not dist.is_initialized():
@@ -30,46 +32,58 @@ def watch(timeout: float = 300) -> None:
 
 class _Watchdog:
     def __init__(self, timeout: float) -> None:
-        self.timeout, self.interval = timeout, min(timeout / _BEATS_IN_A_TIMEOUT, 5)
-        self.rank = dist.get_rank()
-        self.previous = (self.rank - 1) % dist.get_world_size()
-        # A connection of its own, or it would queue behind the caller's waits.
-        self.store = dist.distributed_c10d._get_default_store().clone()
+        self.timeout, self.interval = timeout, min(timeout / _BEATS_IN_A_TIMEOUT, 2)
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.previous = (self.rank - 1) % self.ranks
+        self.original = dist.distributed_c10d._get_default_store()  # held, since it may be the server
+        self.store = cast(Any, self.original).clone()  # or it would queue behind the caller's waits
         self.prefix = f"ringspan/watch/{next(_calls)}"
         self.silent_beats = 0  # counted, not timed, so that a job may be suspended as a whole
         self.asks_store = False
-        self.leaving, self.released = threading.Event(), threading.Event()
+        self.ending = threading.Event()
         self.talker = threading.Thread(target=self.talk, name="ringspan-beats", daemon=True)
 
     def start(self) -> None:
+        if self.rank == 0:  # torchrun's store outlasts a restart
+            self.store.set(f"{self.prefix}/ended", "0")
+        dist.barrier()
         self.talker.start()
         threading.Thread(target=self.judge, name="ringspan-watchdog", daemon=True).start()
-        atexit.register(self.leave)
+        # Unlike atexit's, this also runs in a forked child of multiprocessing.
+        multiprocessing.util.Finalize(None, self.end, exitpriority=0)
 
-    def count(self, rank: int, more: int) -> int:
-        return int(self.store.add(f"{self.prefix}/{rank}", more))
+    def count(self, key: object, more: int = 0) -> int:
+        return int(self.store.add(f"{self.prefix}/{key}", more))
 
     def talk(self) -> None:
-        """A count below 0 is a rank that has left."""
-        seen = 0
-        try:
-            while not self.leaving.is_set():
-                self.asks_store = True
-                self.count(self.rank, 1)
-                theirs = self.count(self.previous, 0)
-                self.asks_store = False
-                if theirs != seen or theirs < 0:
-                    seen, self.silent_beats = theirs, 0
-                self.leaving.wait(self.interval)
-            self.count(self.rank, -(1 << 60))
-        except RuntimeError:
-            self.released.set()  # the store's process has ended, which its peers and launcher see themselves
+        # An error means that the store's process has died, which its peers and launcher see themselves.
+        with contextlib.suppress(RuntimeError):
+            self.beat()
+            self.ending.set()
+            self.count("ended", 1)
+            # Rank 0 may take the store with it, so it gives the others time to stop using that.
+            deadline = time.monotonic() + 2 * self.interval
+            while self.rank == 0 and self.count("ended") < self.ranks and time.monotonic() < deadline:
+                time.sleep(0.02)
+        self.ending.set()
+
+    def beat(self) -> None:
+        seen = None
+        while not self.ending.is_set():
+            self.asks_store = True
+            self.count(self.rank, 1)
+            theirs, ended = self.count(self.previous), self.count("ended")
+            self.asks_store = False
+            if ended:
+                return
+            if theirs != seen:
+                seen, self.silent_beats = theirs, 0
+            self.ending.wait(self.interval)
 
     def judge(self) -> None:
         stuck_beats = 0
         while self.silent_beats * self.interval <= self.timeout:
-            time.sleep(self.interval)
-            if self.released.is_set() or self.leaving.is_set():
+            if self.ending.wait(self.interval):
                 return
             self.silent_beats += 1
             stuck_beats = stuck_beats + 1 if self.asks_store else 0
@@ -79,6 +93,6 @@ class _Watchdog:
         os.write(2, f"ringspan: {said}\n".encode())
         os._exit(1)
 
-    def leave(self) -> None:
-        self.leaving.set()
+    def end(self) -> None:
+        self.ending.set()
         self.talker.join(self.timeout)

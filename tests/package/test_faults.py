@@ -1,5 +1,6 @@
 """Rank 1 of three goes wrong between two calls: the others end, and name it."""
 
+import re
 import subprocess
 
 import pytest
@@ -21,6 +22,9 @@ if dist.get_rank() == 1:
 ringspan.attention(x, x, x, plan)
 {finish}
 """
+AFTER_A_RESTART = (
+    'dist.distributed_c10d._get_default_store().add("ringspan/watch/0/ended", 1); dist.barrier(); '
+)
 
 
 def ends(ranks, fault, prepare="", finish=""):
@@ -33,9 +37,9 @@ def ends(ranks, fault, prepare="", finish=""):
 
 @pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)"] + ["torch.empty(1 << 60)"] * FULL)
 def test_a_rank_that_dies_is_named(fault):
-    results = ends([0, 2], fault)
-    assert all(status == 1 for status, _ in results)
-    assert any("has lost rank 1" in said for _, said in results), results
+    """Rank 2 comes so late that rank 0 is gone too."""
+    for status, said in ends([0, 2], fault, "time.sleep(3 * (dist.get_rank() == 2))"):
+        assert status == 1 and re.search(r"has lost (rank 0 and )?rank 1", said), said
 
 
 def test_a_rank_that_never_calls_is_named_at_the_groups_timeout():
@@ -45,7 +49,9 @@ def test_a_rank_that_never_calls_is_named_at_the_groups_timeout():
 
 
 def test_the_watchdog_names_a_rank_that_is_stopped():
-    ((status, said),) = ends([2], "os.kill(os.getpid(), signal.SIGSTOP)", "ringspan.watch(2)")
+    ((status, said),) = ends(
+        [2], "os.kill(os.getpid(), signal.SIGSTOP)", AFTER_A_RESTART + "ringspan.watch(2)"
+    )
     assert status == 1 and "ringspan: rank 1 has given no sign of life for 2 seconds" in said
 
 

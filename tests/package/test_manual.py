@@ -73,6 +73,7 @@ def cache(tmp_path_factory):
     return folder
 
 
+MPIRUN = [word for word in mpirun(1)[:-2] if word not in ("--bind-to", "none")]
 # Building and installing have tests of their own, and the launchers are kept to the loopback interface.
 PRELUDE = f"""
 make() {{ :; }}
@@ -80,7 +81,7 @@ pip() {{ :; }}
 PATH={BUILD}:$PATH
 python() {{ {sys.executable} "$@"; }}
 torchrun() {{ python {Path(__file__).with_name("launcher.py")} "$@"; }}
-mpirun() {{ command {shlex.join(word for word in mpirun(1)[:-2] if word not in ("--bind-to", "none"))} "$@"; }}
+mpirun() {{ command {shlex.join(MPIRUN)} "$@"; }}
 """
 
 
@@ -208,7 +209,8 @@ AROUND_A_LOSS = """
 int main(void) {
     enum { tokens = 5, hidden = 1, vocabulary = 3, samples = 1, rank = 0 };
     float states[tokens] = {1, 2, 3, 4, 5}, weight[vocabulary] = {0}, advantages[samples] = {2};
-    float logprobs[2], entropy[2], d_logprobs[2], d_entropy[2], d_states[tokens] = {0}, d_weight[vocabulary] = {0};
+    float logprobs[2], entropy[2], d_logprobs[2], d_entropy[2];
+    float d_states[tokens] = {0}, d_weight[vocabulary] = {0};
     int64_t response_ids[2] = {1, 1}, targets[2];
     rsp_response responses[samples] = {{3, 2, 2}};
     const bool *loss_mask = NULL;
@@ -217,7 +219,8 @@ int main(void) {
     rsp_terms *terms;
     rsp_head *head;
     rsp_metrics metrics;
-    if (rsp_layout_from_runs(tokens, 1, &(rsp_run){0, tokens, 0}, 1, &layout) || rsp_head_create(NULL, &head)) return 1;
+    if (rsp_layout_from_runs(tokens, 1, &(rsp_run){0, tokens, 0}, 1, &layout)) return 1;
+    if (rsp_head_create(NULL, &head)) return 1;
     EXCERPT
     /* Both terms have a gradient of -1, a probability of 1/3, and states of 3 and 4. */
     return metrics.loss != -2 || fabs(d_weight[1] + 7 * 2 / 3.0) > 1e-5;
