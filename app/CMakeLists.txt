@@ -1,14 +1,14 @@
 find_package(PkgConfig REQUIRED)
 # PCRE2 knows the White_Space property from 10.40, and libcurl takes protocols by name from 7.85.
 pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>=10.40 libutf8proc libcurl>=7.85
-                  zlib libzstd>=1.4)
+                  libcrypto zlib libzstd>=1.4)
 
 add_library(ringspan_io STATIC
   io/catalog.c io/corpus.c io/durable.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/megatron.c
   io/megatron_write.c io/message.c io/model_files.c io/model_folder.c io/prose.c io/reader.c io/records.c
   io/rollouts.c io/safetensors.c io/safetensors_write.c io/spool.c io/stream.c io/system_memory.c io/text.c
   io/timeline.c io/walk.c
-  io/hub/client.c io/hub/hub.c io/hub/settings.c
+  io/hub/blob.c io/hub/client.c io/hub/hub.c io/hub/settings.c
   io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/cut.c io/tokenizer/nfc.c io/tokenizer/pattern.c
   io/tokenizer/rewrite.c io/tokenizer/split.c io/tokenizer/step.c io/tokenizer/template.c
   io/tokenizer/tokenizer.c)
@@ -24,11 +24,11 @@ add_library(ringspan_trainer STATIC ${layers}
   model/activations.c model/architectures.c model/config.c model/decoder.c model/first_weights.c model/layer.c
   model/layers.c model/parameters.c model/rope.c model/rope_change.c model/settings.c model/sharded_model.c
   model/slices.c cli/arguments.c
-  launch/launch.c launch/stop.c launch/watchdog.c
+  launch/launch.c launch/stop.c launch/threads.c launch/watchdog.c
   rows/inventory.c rows/row_content.c rows/rows.c
   train/attention_memory.c train/checkpoint_folder.c train/evaluation.c train/learner.c train/log.c train/loop.c
   train/memory.c train/optimizer.c train/outputs.c train/rounds.c train/row_loss.c train/row_runner.c
-  train/saving.c train/sharding.c train/source_model.c
+  train/rewind.c train/saving.c train/sharding.c train/source_model.c
   score/perplexity.c score/printing.c score/scoring.c)
 target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
 if(MPI_C_FOUND)

@@ -51,7 +51,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         book = Path(folder, "book.txt")
         book.write_bytes(subprocess.check_output(["bible", "-l0", "gen1:1-rev22:21"]))
-        for half, (model, degrees, flags) in zip(figure.subfigures(1, 2), EXPERIMENTS, strict=True):
+        for half, (model, degrees, flags) in zip(
+            figure.subfigures(1, 2, squeeze=False)[0], EXPERIMENTS, strict=True
+        ):
             runs = [train(model, n, flags, book, Path(folder, f"{model}-{n}")) for n in degrees]
             report.draw(half, runs)
             print(*(report.describe(run, runs[0]) for run in runs), sep="\n", flush=True)

@@ -6,6 +6,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/core.cmake)
 foreach(ringspan_part IN LISTS ringspan_FIND_COMPONENTS)
   if(EXISTS ${CMAKE_CURRENT_LIST_DIR}/${ringspan_part}.cmake)
     if(ringspan_part STREQUAL "mpi")
+      enable_language(C) # also in a project of C++ alone
       find_dependency(MPI COMPONENTS C)
     elseif(ringspan_part STREQUAL "cuda")
       find_dependency(CUDAToolkit)

@@ -4,7 +4,7 @@
 #include "cli/settings.h"
 #include "io/file.h"
 #include "io/message.h"
-#include "launch/processes.h"
+#include "launch/launch.h"
 
 enum { EXIT_BAD_INPUT = 2 };
 
@@ -99,10 +99,12 @@ static rsp_status run_subcommand(const subcommand *chosen, char *const *words) {
     rsp_status status = arguments_take(OPTIONS, chosen->bit, words, &given);
     if (status == RSP_OK && given.config) status = json_read_file(given.config, &file);
     if (status == RSP_OK) status = settings_read(file, given.config, chosen->bit, words, &given);
-    if (status == RSP_OK)
+    if (status == RSP_OK) {
         status = chosen->run(&given);
-    else
+    } else {
         rsp_set_error("%s; see ringspan %s --help", rsp_last_error(), chosen->name);
+        if (chosen->bit & LAUNCHES) status = launch_refuse(status);
+    }
     json_object_put(file);
     return status;
 }
@@ -125,7 +127,7 @@ int main(int count, char **words) {
     if (status == RSP_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = FILE_FAIL("write to", "standard output");
     if (status != RSP_OK) message_print("%s", rsp_last_error());
-    processes_leave(status);
+    launch_end(status);
     if (status == RSP_OK) return EXIT_SUCCESS;
     return status == RSP_INVALID || status == RSP_UNSUPPORTED || status == RSP_MISMATCH ? EXIT_BAD_INPUT
                                                                                         : EXIT_FAILURE;

@@ -4,15 +4,17 @@
 
 #define FIELD(name) offsetof(options, name)
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define QUOTED(number) #number
+#define AS_TEXT(macro) QUOTED(macro)
 #define MOST_TOKENS 2147483648.0
 
-enum { RUNS = TRAIN | SCORE | VERIFY, SPLITS = RUNS | PLAN };
+enum { SPLITS = LAUNCHES | PLAN };
 
 const char *const LAYOUT_NAMES[] = {"auto", "contiguous", "zigzag", "zigzag-documents", "balanced", NULL};
 const char *const STRATEGY_NAMES[] = {"auto", "ring", "allgather", "alltoall", "hybrid", NULL};
 
 const option OPTIONS[] = {
-    {"--model", "MODEL", OPTION_TEXT, FIELD(model), .required_by = RUNS | TOKENIZE, .taken_by = PLAN,
+    {"--model", "MODEL", OPTION_TEXT, FIELD(model), .required_by = LAUNCHES | TOKENIZE, .taken_by = PLAN,
      .scope = OF_JOB, .help = "a model's folder, or its name on the Hugging Face hub"},
     {"--data", "PATH", OPTION_TEXT, FIELD(data), .required_by = SCORE | TOKENIZE, .scope = OF_JOB,
      .help = "text, JSON Lines or Megatron's .bin, or a folder of them; gzip and zstd will do"},
@@ -32,9 +34,9 @@ const option OPTIONS[] = {
     {"--init", NULL, OPTION_CHOICE, FIELD(random_init), "pretrained",
      .choices = NAMES("pretrained", "random"), .taken_by = TRAIN | VERIFY,
      .help = "random needs only the model's config.json"},
-    {"--rope-theta", "X", OPTION_REAL, FIELD(rope.theta), NULL, 2, 1e30, .taken_by = RUNS,
+    {"--rope-theta", "X", OPTION_REAL, FIELD(rope.theta), NULL, 2, 1e30, .taken_by = LAUNCHES,
      .help = "RoPE's base, in place of the model's"},
-    {"--rope-scaling", "KIND:FACTOR", OPTION_TEXT, FIELD(rope.scaling), .taken_by = RUNS,
+    {"--rope-scaling", "KIND:FACTOR", OPTION_TEXT, FIELD(rope.scaling), .taken_by = LAUNCHES,
      .help = "linear:4, yarn:4, llama3:8, none, or a JSON object, in place of the model's"},
 
     {"--seq-len", "N", OPTION_INTEGER, FIELD(packing.seq_len), NULL, 1, MOST_TOKENS, .required_by = TRAIN,
@@ -159,15 +161,16 @@ const option OPTIONS[] = {
 
     {"--dp", "N", OPTION_INTEGER, FIELD(dp), "1", 1, 1 << 20, .taken_by = TRAIN, .scope = OF_JOB,
      .help = "replicas of --cp ranks each, which share a step's rows"},
-    {"--cp", "N", OPTION_INTEGER, FIELD(cp), NULL, 1, 1 << 20, .taken_by = RUNS, .scope = OF_RANK,
+    {"--cp", "N", OPTION_INTEGER, FIELD(cp), NULL, 1, 1 << 20, .taken_by = LAUNCHES, .scope = OF_RANK,
      .help = "ranks that a row is split over (default: the launcher's over --dp, or 1)"},
     {"--cp", "N", OPTION_INTEGER, FIELD(cp), NULL, 1, 1 << 20, .required_by = PLAN, .scope = OF_RANK,
      .help = "ranks that the row is split over"},
-    {"--threads", "N", OPTION_INTEGER, FIELD(threads), NULL, 1, RSP_MAX_THREADS, .taken_by = RUNS,
+    {"--threads", "N", OPTION_INTEGER, FIELD(threads), NULL, 1, RSP_MAX_THREADS, .taken_by = LAUNCHES,
      .scope = OF_RANK, .help = "of each rank (default: its share of the cores)"},
-    {"--timeout", "SECONDS", OPTION_REAL, FIELD(timeout), "300", 0, 1e9, .taken_by = RUNS, .scope = OF_RANK,
+    {"--timeout", "SECONDS", OPTION_INTEGER, FIELD(timeout), AS_TEXT(LAUNCH_USUAL_TIMEOUT), 0, 1e9,
+     .taken_by = LAUNCHES, .scope = OF_RANK,
      .help = "end the job if a rank is silent or blocked so long; a slow step is neither; 0 for never"},
-    {"--isa", "NAME", OPTION_TEXT, FIELD(isa), .taken_by = RUNS, .scope = OF_RANK,
+    {"--isa", "NAME", OPTION_TEXT, FIELD(isa), .taken_by = LAUNCHES, .scope = OF_RANK,
      .help = "avx512, avx2, neon or portable (default: the best here)"},
     {"--layout", NULL, OPTION_CHOICE, FIELD(layout), "auto", .choices = LAYOUT_NAMES, .taken_by = SPLITS,
      .scope = OF_JOB, .help = "which rank holds which tokens"},

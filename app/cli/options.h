@@ -8,6 +8,7 @@
 
 /* The subcommands, a bit each. */
 enum { TRAIN = 1 << 0, TOKENIZE = 1 << 1, PLAN = 1 << 2, VERIFY = 1 << 3, SCORE = 1 << 4 };
+enum { LAUNCHES = TRAIN | SCORE | VERIFY }; /* those that have ranks */
 
 /* A field whose option has no default and was not given is zero. */
 typedef struct options {
@@ -32,8 +33,7 @@ typedef struct options {
     int64_t max_memory;
     bool dry_run;
 
-    int64_t dp, cp, threads;
-    double timeout;
+    int64_t dp, cp, threads, timeout;
     const char *isa;
     rsp_layout_kind layout;
     rsp_plan_options plan;

@@ -40,11 +40,12 @@ static bool lies_in(const char *path, const char *folder) {
     return realpath(path, inner) && realpath(folder, outer) && holds(outer, inner);
 }
 
-/* At a restart, the run's own files would be read as data. */
+/* At a restart, the run's own files would be read as data, unless a dot hides them. */
 static rsp_status check_outside(const value_list *data, const char *out, const char *resolved) {
     for (int64_t i = 0; i < data->count; i++) {
         char folder[PATH_MAX];
-        if (realpath(data->items[i].text, folder) && holds(folder, resolved))
+        if (realpath(data->items[i].text, folder) && holds(folder, resolved) &&
+            !strstr(resolved + strlen(folder), "/."))
             return RSP_FAIL(
                 RSP_INVALID,
                 "--out %s lies in the data folder %s, so the run could not resume; choose another --out", out,

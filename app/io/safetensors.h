@@ -52,7 +52,7 @@ typedef struct safetensors_writer {
     const char *path;
     FILE *stream;
     struct placed_tensor *tensors;
-    int64_t data_start;
+    int64_t data_start, unsynced;
 } safetensors_writer;
 
 /* Starts a new file; one that exists is an error. A step above 0 is noted in it. Every tensor is then put, in

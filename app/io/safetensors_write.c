@@ -1,8 +1,12 @@
+#include <unistd.h>
+
 #include "base/half.h"
 #include "base/integer.h"
 #include "io/file.h"
 #include "io/json.h"
 #include "io/safetensors_format.h"
+
+enum { MOST_UNSYNCED_BYTES = 256 << 20 };
 
 typedef struct placed_tensor {
     rsp_type type;
@@ -84,7 +88,11 @@ rsp_status safetensors_put(safetensors_writer *writer, int64_t tensor, int64_t f
         if (fwrite(chunk, (size_t)width, elements, writer->stream) != elements)
             return FILE_FAIL("write", writer->path);
     }
-    return RSP_OK;
+    /* One wait for a whole model to reach a slow disk could pass for a blocked rank. */
+    writer->unsynced += count * width;
+    if (writer->unsynced < MOST_UNSYNCED_BYTES) return RSP_OK;
+    writer->unsynced = 0;
+    return fdatasync(fileno(writer->stream)) == 0 ? RSP_OK : FILE_FAIL("write", writer->path);
 }
 
 rsp_status safetensors_finish(safetensors_writer *writer, rsp_status status) {

@@ -8,9 +8,7 @@
 #include "base/pool.h"
 #include "io/message.h"
 #include "launch/processes.h"
-#include "launch/watchdog.h"
-
-enum { MOST_RANKS = 1 << 20 };
+#include "launch/threads.h"
 
 typedef struct launcher {
     const char *variable; /* that holds the number of ranks */
@@ -64,16 +62,16 @@ static rsp_status join_launcher(launch *l, const launcher *row, long started, in
                        started, row->variable, ranks));
 }
 
-rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, double timeout, launch *l) {
-    *l = (launch){.dp = (int)rsp_max(dp, 1), .cp = (int)rsp_max(cp, 1), .timeout = timeout, .leads = true};
-    if (timeout > 0 && timeout < 1)
-        return RSP_FAIL(RSP_INVALID, "--timeout is %g; give 1 or more, or 0", timeout);
+rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, int64_t timeout, launch *l) {
+    *l = (launch){
+        .dp = (int)rsp_max(dp, 1), .cp = (int)rsp_max(cp, 1), .timeout = (double)timeout, .leads = true};
     long ranks = 0;
     const launcher *row = find_launcher(&ranks);
     if (row)
         RSP_TRY(join_launcher(l, row, ranks, cp));
-    else if ((int64_t)l->dp * l->cp > MOST_RANKS)
-        return RSP_FAIL(RSP_INVALID, "--dp times --cp is over %d", MOST_RANKS);
+    else if ((int64_t)l->dp * l->cp > RSP_MOST_THREAD_RANKS)
+        return RSP_FAIL(RSP_INVALID, "--dp times --cp is over %d, the most as threads; use mpirun",
+                        RSP_MOST_THREAD_RANKS);
     else
         l->ranks_here = l->ranks_per_node = launch_ranks(l);
 
@@ -88,51 +86,8 @@ rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, double timeout,
     return RSP_OK;
 }
 
-/* Ranks as threads */
-
-typedef struct crew {
-    const launch *launch;
-    rsp_rank_body *body;
-    void *context;
-    rsp_group *_Atomic *groups; /* of the ranks that are running */
-} crew;
-
-/* Rank 0 is the main thread, whose name is the process's. */
-static rsp_status run_rank(rsp_group *group, void *context) {
-    const crew *c = context;
-    char name[32];
-    snprintf(name, sizeof name, "rank %d", group->rank);
-    if (group->rank > 0) pthread_setname_np(pthread_self(), name);
-    c->groups[group->rank] = group;
-    rsp_status status = c->body(group, c->context);
-    c->groups[group->rank] = NULL;
-    return status;
-}
-
-/* The others sleep once they wait for a blocked rank. A thread cannot be ended alone. */
-static void look_at_crew(void *context, bool is_blocked) {
-    const crew *c = context;
-    for (int rank = 0; is_blocked && rank < launch_ranks(c->launch); rank++) {
-        const rsp_group *group = c->groups[rank];
-        if (!group || group->is_waiting) continue;
-        watchdog_bark(rank, WATCHDOG_BLOCKED, c->launch->timeout);
-        _exit(EXIT_FAILURE);
-    }
-}
-
-static rsp_status run_as_threads(const launch *l, rsp_rank_body *body, void *context) {
-    crew c = {l, body, context, NULL};
-    watchdog dog;
-    RSP_TRY(RSP_NEW(c.groups, launch_ranks(l)));
-    rsp_status status = watchdog_start(&dog, launch_ranks(l) > 1 ? l->timeout : 0, look_at_crew, &c);
-    if (status == RSP_OK) status = rsp_run_threads(launch_ranks(l), run_rank, &c);
-    watchdog_stop(&dog);
-    free((void *)c.groups);
-    return status;
-}
-
 rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context) {
-    if (!l->group) return run_as_threads(l, body, context);
+    if (!l->group) return threads_run(l, body, context);
     /* Some launchers, and the kernel when it is out of memory, name only the process that they lost. */
     char host[256] = "";
     gethostname(host, sizeof host - 1);
@@ -141,3 +96,15 @@ rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context) {
 }
 
 void launch_free(launch *l) { rsp_group_destroy(l->group); }
+
+rsp_status launch_refuse(rsp_status status) {
+    launch l = {.timeout = LAUNCH_USUAL_TIMEOUT};
+    char reason[RSP_ERROR_BYTES];
+    snprintf(reason, sizeof reason, "%s", rsp_last_error());
+    if (find_launcher(&(long){0})) processes_join(&l);
+    status = rsp_group_agree(l.group, RSP_FAIL(status, "%s", reason));
+    launch_free(&l);
+    return status;
+}
+
+void launch_end(rsp_status status) { processes_leave(status); }

@@ -7,8 +7,7 @@
 /* Sets the launch's group and its ranks by machine. From here on, its timeout holds. */
 rsp_status processes_join(launch *l);
 
-/* The last thing that any process does. Until all ranks are here none exits, so each gets its error printed.
- * A rank that has failed, and finds the others going on, ends the job. */
+/* Does nothing in a process that has not joined. */
 void processes_leave(rsp_status status);
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -27,11 +28,11 @@ static bool sleep_unless_stopped(watchdog *dog) {
 static void *watch(void *argument) {
     watchdog *dog = argument;
     double noise = fmax(1e-3, 1e-4 * dog->timeout); /* libraries' threads wake now and then */
-    double seen = 0, idle = 0;
+    double seen = 0, seen_of_owner = 0, idle = 0;
     while (sleep_unless_stopped(dog)) {
-        double work = work_of_other_threads();
+        double work = work_of_other_threads(), of_owner = rsp_read_clock(dog->owner_clock);
         idle += WATCHDOG_INTERVAL;
-        if (work > seen + noise) seen = work, idle = 0;
+        if (work > seen + noise || of_owner != seen_of_owner) seen = work, seen_of_owner = of_owner, idle = 0;
         dog->look(dog->context, idle >= dog->timeout);
     }
     return NULL;
@@ -40,6 +41,7 @@ static void *watch(void *argument) {
 rsp_status watchdog_start(watchdog *dog, double timeout, watchdog_look *look, void *context) {
     *dog = (watchdog){timeout, look, context, .lock = PTHREAD_MUTEX_INITIALIZER, .runs = timeout > 0};
     if (!dog->runs) return RSP_OK;
+    pthread_getcpuclockid(pthread_self(), &dog->owner_clock);
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
@@ -61,8 +63,13 @@ void watchdog_stop(watchdog *dog) {
     pthread_cond_destroy(&dog->stopped);
 }
 
+static void exit_now(int number) {
+    (void)number;
+    _exit(EXIT_FAILURE);
+}
+
 void watchdog_bark(int rank, const char *fault, double timeout) {
-    signal(SIGALRM, SIG_DFL);
+    signal(SIGALRM, exit_now);
     alarm(SECONDS_TO_EXIT);
     message_print("rank %d %s for %g seconds, so the job ends; --timeout sets that limit", rank, fault,
                   timeout);

@@ -10,13 +10,15 @@
 /* Time is counted in looks, so that a job which is suspended as a whole goes on unharmed. */
 #define WATCHDOG_INTERVAL 0.1
 
-/* `is_blocked`: for the whole timeout, the process has done next to nothing. */
+/* `is_blocked`: for the whole timeout, the process has done next to nothing, and the thread that
+ * started the watchdog has not even woken, as it does for each piece from a slow disk or pipe. */
 typedef void watchdog_look(void *context, bool is_blocked);
 
 typedef struct watchdog {
     double timeout;
     watchdog_look *look;
     void *context;
+    clockid_t owner_clock;
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t stopped;

@@ -3,58 +3,12 @@
 #include <math.h>
 
 #include "base/clock.h"
-#include "io/durable.h"
+#include "io/file.h"
 #include "io/message.h"
-
-/* The files */
-
-static rsp_status write_settings(const training *run) {
-    char path[PATH_MAX], draft[PATH_MAX];
-    RSP_TRY(path_join(path, run->out, SETTINGS_FILE));
-    RSP_TRY(path_private(draft, path));
-    RSP_TRY(json_write_file(draft, run->settings));
-    return path_replace(path, draft);
-}
-
-static rsp_status set_aside(const char *out, const char *name, const char *new_name) {
-    char path[PATH_MAX], wanted[PATH_MAX], aside[PATH_MAX];
-    RSP_TRY(path_join(path, out, name));
-    if (!path_exists(path)) return RSP_OK;
-    RSP_TRY(path_join(wanted, out, new_name));
-    RSP_TRY(path_choose_unused(aside, wanted));
-    if (rename(path, aside) != 0) return FILE_FAIL("rename", path);
-    message_print("note: %s of the shorter run is now %s", name, aside);
-    return RSP_OK;
-}
-
-/* A run that finished without a checkpoint can only be trained again. What it gave is kept. */
-static rsp_status keep_shorter_run(const training *run) {
-    char model[PATH_MAX];
-    RSP_TRY(path_join(model, run->out, MODEL_FOLDER));
-    if (run->start->step > 0 || !path_exists(model)) return RSP_OK;
-    RSP_TRY(set_aside(run->out, MODEL_FOLDER, "earlier-" MODEL_FOLDER));
-    return set_aside(run->out, METRICS_FILE, "earlier-" METRICS_FILE);
-}
-
-static rsp_status rewind_folder(const run_log *log) {
-    const training *run = log->run;
-    char path[PATH_MAX], draft[PATH_MAX];
-    RSP_TRY(path_join(path, run->out, CHECKPOINTS_FOLDER));
-    RSP_TRY(folder_remove_drafts(run->out));
-    RSP_TRY(folder_remove_drafts(path));
-    RSP_TRY(checkpoints_set_aside(run->out, run->start->step));
-    RSP_TRY(keep_shorter_run(run));
-    RSP_TRY(path_private(draft, log->path));
-    RSP_TRY(path_join(path, run->start->folder, METRICS_FILE));
-    RSP_TRY(run->start->step > 0 ? file_copy(draft, path) : file_write(draft, (byte_span){"", 0}));
-    return path_replace(log->path, draft);
-}
 
 rsp_status log_open(run_log *log, const training *run) {
     *log = (run_log){.run = run, .opened_at = rsp_seconds(), .printed_at = rsp_seconds()};
     RSP_TRY(path_join(log->path, run->out, METRICS_FILE));
-    if (run->resumes) RSP_TRY(rewind_folder(log));
-    RSP_TRY(write_settings(run));
     log->stream = fopen(log->path, run->resumes ? "ab" : "wbx");
     return log->stream ? RSP_OK : FILE_FAIL("create", log->path);
 }

@@ -7,6 +7,7 @@
 #include "launch/stop.h"
 #include "train/log.h"
 #include "train/outputs.h"
+#include "train/rewind.h"
 
 typedef struct rank_state {
     const training *run;
@@ -149,6 +150,7 @@ static rsp_status train(rank_state *r) {
     memcpy(r->rows.positions, r->state.positions, position_bytes(r));
     r->saved_step = r->state.step;
     stop_listen();
+    RSP_TRY(rsp_group_agree(r->group, r->leads ? rewind_to_start(run) : RSP_OK));
     RSP_TRY(rsp_group_agree(r->group, r->leads ? log_open(&r->log, run) : RSP_OK));
     RSP_TRY(timeline_open(&r->phases, r->group, run->trace_path));
     while (!is_last(r)) {

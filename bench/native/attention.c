@@ -91,7 +91,7 @@ static rsp_status run_rank(rsp_group *group, void *context) {
 
 rsp_status time_attention(const request *r) {
     launch l;
-    rsp_status status = launch_start(1, r->degree, r->threads, 300, &l);
+    rsp_status status = launch_start(1, r->degree, r->threads, LAUNCH_USUAL_TIMEOUT, &l);
     if (status == RSP_OK) status = launch_run(&l, run_rank, (void *)r);
     launch_free(&l);
     return status;

@@ -1,7 +1,7 @@
 #include <math.h>
 
 #include "io/message.h"
-#include "launch/processes.h"
+#include "launch/launch.h"
 #include "native.h"
 
 #define COUNT(flag, field, default_value) \
@@ -59,6 +59,6 @@ static rsp_status run(char **words) {
 int main(int count, char **words) {
     rsp_status status = run(count > 0 ? words + 1 : words);
     if (status != RSP_OK) message_print("%s", rsp_last_error());
-    processes_leave(status);
+    launch_end(status);
     return status != RSP_OK;
 }

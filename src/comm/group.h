@@ -7,7 +7,7 @@
 
 #include "base/status.h"
 
-enum { RSP_MOST_SUMS = 6 };
+enum { RSP_MOST_SUMS = 6, RSP_MOST_THREAD_RANKS = 1024 };
 
 struct rsp_group {
     int rank, degree;

@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "comm/group.h"
 
-enum { MOST_RANKS = 1024, YIELDS_BEFORE_SLEEP = 2000 };
+enum { YIELDS_BEFORE_SLEEP = 2000 };
 enum { NEXT, PHASE };             /* in a transfer's state */
 enum { QUEUED, COPYING, DONE };   /* its phases */
 enum { SENDS, RECEIVES, QUEUES }; /* a rank's queues */
@@ -164,9 +164,9 @@ static void run_world(world *w) {
 }
 
 rsp_status rsp_run_threads(int degree, rsp_rank_body *body, void *context) {
-    if (degree < 1 || degree > MOST_RANKS || !body)
+    if (degree < 1 || degree > RSP_MOST_THREAD_RANKS || !body)
         return RSP_FAIL(RSP_INVALID, "ranks as threads need a function and a degree of 1 to %d, not %d",
-                        MOST_RANKS, degree);
+                        RSP_MOST_THREAD_RANKS, degree);
     world w = {.degree = degree, .body = body, .context = context, .lock = PTHREAD_MUTEX_INITIALIZER};
     RSP_TRY(RSP_NEW(w.members, degree));
     rsp_status status = RSP_OK;

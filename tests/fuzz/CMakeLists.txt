@@ -1,3 +1,10 @@
+# Without libFuzzer the entry is only compiled, for the linter.
+if(NOT CMAKE_C_COMPILER_ID STREQUAL "Clang")
+  add_library(fuzz OBJECT fuzz.c)
+  target_link_libraries(fuzz PRIVATE ringspan_io)
+  return()
+endif()
+
 # The parsers alone are built again, with libFuzzer's coverage and the sanitizers.
 get_target_property(io_sources ringspan_io SOURCES)
 list(APPEND io_sources model/architectures.c model/config.c model/rope.c model/settings.c train/checkpoint_folder.c)

@@ -61,7 +61,7 @@ static bool read_tokenizer(const char *path) {
 static bool read_data(const char *path) {
     corpus *data;
     int32_t ids[MOST_VALUES];
-    if (!succeeds(corpus_open(&path, 1, (reading){".", VOCABULARY}, &data))) return false;
+    if (!succeeds(corpus_open(&path, 1, (reading){".", .vocabulary = VOCABULARY}, &data))) return false;
     for (int64_t i = 0; i < corpus_documents(data); i++) {
         document record;
         insist(corpus_document(data, i, &record) == RSP_OK);
@@ -85,8 +85,8 @@ static bool read_checkpoint(const char *path) {
     (void)path;
     static source from = {.family_count = 2};
     if (!from.data)
-        insist(corpus_open(&(const char *){"sound.jsonl"}, 1, (reading){".", VOCABULARY}, &from.data) ==
-               RSP_OK);
+        insist(corpus_open(&(const char *){"sound.jsonl"}, 1, (reading){".", .vocabulary = VOCABULARY},
+                           &from.data) == RSP_OK);
     checkpoint found;
     data_position at;
     bool taken = succeeds(checkpoint_find("run", &found)) &&

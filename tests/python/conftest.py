@@ -11,6 +11,11 @@ from program import Result, as_words, run
 torch.set_num_threads(1)  # on tiny models, its threads only spin while other tests need the cores
 
 
+def pytest_make_parametrize_id(val, argname):
+    """So that `-k "not mpi"` leaves out what the sanitized builds cannot run."""
+    return (f"mpi{val}" if val else "threads") if argname == "mpi" else None
+
+
 @dataclass
 class Training:
     result: Result

@@ -50,6 +50,11 @@ def end_of(job):
     return said
 
 
+def much_data(folder):
+    """Its scores are several times what a pipe holds."""
+    return oracle.write_records(folder / "much.jsonl", oracle.random_records(*[500] * 20))
+
+
 def is_alive(process):
     try:
         return "zombie" not in Path(f"/proc/{process}/status").read_text()
@@ -95,6 +100,24 @@ def test_a_slow_step_is_no_fault(start, launcher):
     assert job.returncode == 0 and "the fault strikes" in said, said
 
 
+def test_a_slow_pipe_is_no_fault(start, tmp_path):
+    job = start("threads", subcommand="score", stdout=subprocess.PIPE, timeout=2, data=much_data(tmp_path))
+    for _ in range(20):
+        time.sleep(0.2)
+        os.read(job.stdout.fileno(), 4096)
+    assert "--timeout" not in end_of(job) and job.returncode == 0
+
+
+@pytest.mark.parametrize("launcher", ["openmpi", "mpich"])
+def test_one_ranks_wrong_flag_is_every_ranks_error(tiny, launcher):
+    *before, _, program = LAUNCHERS[launcher]
+    words = [program, "verify", "--model", tiny]
+    job = subprocess.Popen(
+        [*before, "2", *words, ":", "-n", "1", *words, "--wrong"], stderr=subprocess.PIPE, text=True
+    )
+    assert end_of(job).count("ringspan: rank 2: unknown option") == 3 and job.returncode == 2
+
+
 def test_a_job_that_is_suspended_as_a_whole_goes_on(start):
     job = start("openmpi", timeout=2, steps=10**6)
     said = ""
@@ -110,8 +133,7 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(start):
 
 
 def test_output_that_nobody_reads_blocks_rank_0(start, tmp_path):
-    data = oracle.write_records(tmp_path / "much.jsonl", oracle.random_records(*[500] * 20))
-    job = start("threads", subcommand="score", stdout=subprocess.PIPE, data=data, timeout=1)
+    job = start("threads", subcommand="score", stdout=subprocess.PIPE, data=much_data(tmp_path), timeout=1)
     assert job.wait(timeout=120) == 1 and "rank 0 has been blocked" in job.stderr.read()
 
 

@@ -27,7 +27,8 @@ int main(void) {
 
 PROJECT = f"""
 cmake_minimum_required(VERSION 3.20)
-project(user C)
+project(user CXX)
+set_source_files_properties(user.c PROPERTIES LANGUAGE CXX)
 add_executable(app user.c)
 {manual.in_language("cmake")["library-1"]}
 find_package(ringspan 0.1 REQUIRED COMPONENTS mpi)

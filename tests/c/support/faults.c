@@ -1,6 +1,6 @@
 /* Preloaded into the program, this makes one rank go wrong at one of its allocations.
  * FAULT="KIND RANK N" picks the Nth. The rank then gets no memory (`fail`), blocks for ever (`block`), is
- * stopped or killed (`stop`, `kill`), or computes for three seconds (`slow`). With `thread`, its
+ * stopped or killed (`stop`, `kill`), or computes for over three seconds (`slow`). With `thread`, its
  * Nth thread does not start. */
 #include <dlfcn.h>
 #include <errno.h>
@@ -48,6 +48,7 @@ static bool strike(void *caller, bool of_thread) {
     return of_thread || strstr(fault, "fail");
 }
 
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc has reserved ones
 int posix_memalign(void **memory, size_t alignment, size_t bytes) {
     *memory = strike(__builtin_return_address(0), false) ? NULL : __libc_memalign(alignment, bytes);
     return *memory ? 0 : ENOMEM;
@@ -62,3 +63,4 @@ int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*
     __typeof__(pthread_create) *real = dlsym(RTLD_NEXT, "pthread_create");
     return strike(__builtin_return_address(0), true) ? EAGAIN : real(thread, attributes, body, argument);
 }
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
