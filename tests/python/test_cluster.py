@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 
 import oracle
 import pytest
@@ -87,3 +88,33 @@ def test_two_hosts_over_tcp_stop_on_sigterm_and_resume_to_the_bits_of_threads(tr
     assert (far.untimed, far.weights) == (near.untimed, near.weights)
     (cable,) = json.loads(ip("-n", NAMESPACES[1], "-json", "-statistics", "link", "show", "cable"))
     assert cable["stats64"]["tx"]["bytes"] > 4 * len(near.weights)
+
+
+def processes_on_hosts():
+    return [process for namespace in NAMESPACES for process in ip("netns", "pids", namespace).split()]
+
+
+def ranks_left():
+    listing = subprocess.run(["ps", "-o", "comm=", *processes_on_hosts()], capture_output=True, text=True)
+    return listing.stdout.split().count("ringspan")
+
+
+def test_a_cut_cable_ends_the_ranks_on_both_sides(tiny, hosts, tmp_path):
+    """mpirun itself waits for the other host until TCP gives up."""
+    data = oracle.write_records(tmp_path / "data.jsonl", oracle.random_records(90, 7))
+    flags = {"model": tiny, "data": data, "out": tmp_path / "run", "seq_len": 100, "steps": 10**6}
+    job = start_job(hosts, flags | {"timeout": 5})
+    while (line := job.stderr.readline()) and "tokens/s" not in line:
+        pass
+    try:
+        assert ranks_left() == 4
+        ip("-n", NAMESPACES[1], "link", "set", "cable", "down")
+        while (line := job.stderr.readline()) and "no sign of life" not in line:
+            pass
+        assert "rank 3 has given no sign of life" in line
+        deadline = time.monotonic() + 60
+        while ranks_left():
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+    finally:
+        subprocess.run(["kill", "-KILL", *processes_on_hosts()], check=False)
