@@ -71,7 +71,11 @@ checked-build:
 	$(call cmake,build/mpich,$(CHECKED) -DRINGSPAN_MPI=ON -DMPI_EXECUTABLE_SUFFIX=.mpich,ringspan_program)
 
 # $(call tidy,FOLDER,FILES,OPTIONS). clang-tidy 14 misreads va_list in every file after its first, so each gets a run of its own.
-tidy = printf '%s\n' $2 | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $1 --extra-arg=-fno-caret-diagnostics $3
+tidy = printf '%s\n' $2 | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $1 --extra-arg=-fno-caret-diagnostics $3 \
+	$(if $(RINGSPAN_TEST_FULL),,$(addprefix --extra-arg=,$(SHORT_ANALYSIS)))
+
+# The static analyser follows fewer paths through each function than its default of 225,000 steps allows.
+SHORT_ANALYSIS = -Xclang -analyzer-config -Xclang max-nodes=40000
 
 lint:
 	@clang-format --dry-run --Werror $(C_FILES)
@@ -132,13 +136,16 @@ with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 cuda-build: cuda-tools
 	$(call cmake,build/cuda,$(WITH_CUDA) $(CHECKED),cuda_tests)
 
-# All that needs no card. The static analyser takes minutes on cuDNN's frontend, and clang-tidy 14 cannot read CUDA 13.
+# These take minutes inside cuDNN's frontend, so only the whole sweeps run them on the file that includes it.
+NO_SLOW_CHECKS = '--checks=-clang-analyzer-*,-performance-unnecessary-value-param'
+
+# All that needs no card. clang-tidy 14 cannot read CUDA 13.
 test-cuda:
 	@[ -n "$(HAS_CUDA)" ] || echo "ringspan: skipping test-cuda: $(NO_CUDA)" >&2
 	$(if $(HAS_CUDA),@$(MAKE) cuda-build)
 	$(if $(HAS_CUDA),$(CTEST) --test-dir build/cuda -R cuda_)
 	$(if $(HAS_CUDA),@$(call tidy,build/cuda,$(filter %.c,$(CUDA_FILES))))
-	$(if $(HAS_CUDA),@$(call tidy,build/cuda,src/cuda/fused.cpp,$(if $(RINGSPAN_TEST_FULL),,'--checks=-clang-analyzer-*')))
+	$(if $(HAS_CUDA),@$(call tidy,build/cuda,src/cuda/fused.cpp,$(if $(RINGSPAN_TEST_FULL),,$(NO_SLOW_CHECKS))))
 
 # A card is rare, so one part's failure does not keep the others from running.
 test-gpu:
