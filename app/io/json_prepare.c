@@ -75,7 +75,7 @@ int64_t json_whole_tokens(byte_span text) {
         char byte = text.bytes[at];
         if (quoted && byte == '\\') at++;
         if (byte == '"') quoted = !quoted;
-        if (!quoted && (byte == ',' || byte == '}')) length = at + 1;
+        if (!quoted && (byte == ',' || byte == '[' || byte == '}')) length = at + 1;
     }
     return length;
 }
