@@ -4,6 +4,7 @@
 #include "cli/train_data.h"
 #include "io/message.h"
 #include "train/loop.h"
+#include "train/rewind.h"
 
 typedef struct job {
     const options *given;
@@ -81,7 +82,9 @@ static rsp_status train(job *j) {
     const options *given = j->given;
     const launch *l = &j->in.launch;
     RSP_TRY(read_inputs(j));
-    if (j->folder.is_finished) return RSP_OK;
+    if (j->folder.is_finished)
+        return rsp_group_agree(l->group,
+                               l->leads && !given->dry_run ? remove_run_drafts(given->out) : RSP_OK);
     training run = make_training(j);
     RSP_TRY(rsp_group_agree(l->group, learner_check(&run.learner, l->cp)));
 

@@ -22,30 +22,38 @@ static rsp_status set_aside(const char *out, const char *name, const char *new_n
     return RSP_OK;
 }
 
-/* A run that finished without a checkpoint can only be trained again. What it gave is kept. */
+/* A run that finished without a checkpoint can only be trained again. What it gave is kept. The model
+ * moves last, since it tells a restart that there is something to keep. */
 static rsp_status keep_shorter_run(const training *run) {
     char model[PATH_MAX];
     RSP_TRY(path_join(model, run->out, MODEL_FOLDER));
     if (run->start->step > 0 || !path_exists(model)) return RSP_OK;
-    RSP_TRY(set_aside(run->out, MODEL_FOLDER, "earlier-" MODEL_FOLDER));
-    return set_aside(run->out, METRICS_FILE, "earlier-" METRICS_FILE);
+    RSP_TRY(set_aside(run->out, METRICS_FILE, "earlier-" METRICS_FILE));
+    return set_aside(run->out, MODEL_FOLDER, "earlier-" MODEL_FOLDER);
 }
 
-static rsp_status rewind_folder(const training *run) {
+static rsp_status rewind_metrics(const training *run) {
     char metrics[PATH_MAX], path[PATH_MAX], draft[PATH_MAX];
     RSP_TRY(path_join(metrics, run->out, METRICS_FILE));
-    RSP_TRY(path_join(path, run->out, CHECKPOINTS_FOLDER));
-    RSP_TRY(folder_remove_drafts(run->out));
-    RSP_TRY(folder_remove_drafts(path));
-    RSP_TRY(checkpoints_set_aside(run->out, run->start->step));
-    RSP_TRY(keep_shorter_run(run));
     RSP_TRY(path_private(draft, metrics));
     RSP_TRY(path_join(path, run->start->folder, METRICS_FILE));
     RSP_TRY(run->start->step > 0 ? file_copy(draft, path) : file_write(draft, (byte_span){"", 0}));
     return path_replace(metrics, draft);
 }
 
+rsp_status remove_run_drafts(const char *out) {
+    char checkpoints[PATH_MAX];
+    RSP_TRY(path_join(checkpoints, out, CHECKPOINTS_FOLDER));
+    RSP_TRY(folder_remove_drafts(out));
+    return folder_remove_drafts(checkpoints);
+}
+
+/* The settings come before any other file, since they tell a restart that the folder is a run's. */
 rsp_status rewind_to_start(const training *run) {
-    if (run->resumes) RSP_TRY(rewind_folder(run));
-    return write_settings(run);
+    if (!run->resumes) return write_settings(run);
+    RSP_TRY(remove_run_drafts(run->out));
+    RSP_TRY(write_settings(run));
+    RSP_TRY(checkpoints_set_aside(run->out, run->start->step));
+    RSP_TRY(keep_shorter_run(run));
+    return rewind_metrics(run);
 }

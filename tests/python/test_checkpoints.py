@@ -1,5 +1,6 @@
 """Saving, stopping and resuming."""
 
+import itertools
 import json
 import os
 import random
@@ -13,7 +14,7 @@ import zlib
 import oracle
 import pytest
 import torch
-from program import PROGRAM, as_words, assert_fails, mpirun
+from program import BUILD, PROGRAM, as_words, assert_fails, mpirun
 from safetensors.torch import load_file
 
 RECORDS = oracle.random_records(*range(3, 40, 3), 95) + oracle.random_rollouts([6], [(0, 20)] * 5)
@@ -287,6 +288,33 @@ def test_a_run_that_is_killed_at_100_moments_resumes_each_time_to_the_same_bits(
         assert not list(out.rglob("*.incomplete"))
         shutil.rmtree(out)
     assert within_a_save > 0
+
+
+@pytest.mark.parametrize(
+    ("shorter", "switches"),
+    [(None, []), (None, ["--resume"]), ({}, ["--resume"]), ({"save_every": 1}, ["--resume"])],
+    ids=["new", "new-with-resume", "longer-without-checkpoint", "longer"],
+)
+def test_a_run_that_is_killed_before_any_change_to_its_folder_resumes(go, tmp_path, shorter, switches):
+    """Some of these moments are too short for a random kill to meet."""
+    flags, out = {"steps": 2, "save_every": 1, "keep": 1}, tmp_path / "run"
+    whole = go("whole", **flags)
+    if shorter is not None:
+        first = go("shorter", steps=1, **shorter).out
+    for number in itertools.count(1):
+        if shorter is not None:
+            shutil.copytree(first, out)
+        fault = {"LD_PRELOAD": str(BUILD / "libfaults.so"), "FAULT": f"file 0 {number}"}
+        killed = go("run", *switches, env=fault, **flags).result
+        if killed.returncode != -signal.SIGKILL:
+            break
+        resumed = go("run", "--resume", **flags)
+        assert (resumed.untimed, resumed.weights) == (whole.untimed, whole.weights), number
+        assert not list(out.rglob("*.incomplete")), number
+        for name in ["model/model.safetensors", "metrics.jsonl"] if shorter == {} else []:
+            assert (out / f"earlier-{name}").read_bytes() == (first / name).read_bytes(), number
+        shutil.rmtree(out)
+    assert killed.returncode == 0 and number > 20, killed.stderr
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_and_says_so(go, tmp_path):

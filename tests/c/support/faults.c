@@ -1,7 +1,7 @@
 /* Preloaded into the program, this makes one rank go wrong at one of its allocations.
  * FAULT="KIND RANK N" picks the Nth. The rank then gets no memory (`fail`), blocks for ever (`block`), is
  * stopped or killed (`stop`, `kill`), or computes for over three seconds (`slow`). With `thread`, its
- * Nth thread does not start. */
+ * Nth thread does not start. With `file`, it is killed before its Nth mkdir, rename, remove or fsync. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -32,35 +33,50 @@ static bool is_in_program(void *address) {
     return dladdr(address, &caller) && dladdr(entry, &program) && caller.dli_fbase == program.dli_fbase;
 }
 
+typedef enum call { ALLOCATION, THREAD, FILE_CHANGE } call;
+
+static call counted_by(const char *fault) {
+    return strstr(fault, "thread") ? THREAD : strstr(fault, "file") ? FILE_CHANGE : ALLOCATION;
+}
+
 /* Returns whether this call is to fail. */
-static bool strike(void *caller, bool of_thread) {
+static bool strike(void *caller, call kind) {
     static atomic_long count;
     const char *fault = getenv("FAULT");
-    if (!fault || of_thread != (fault[0] == 't') || !is_in_program(caller)) return false;
+    if (!fault || kind != counted_by(fault) || !is_in_program(caller)) return false;
     char *rest;
     long rank = strtol(strchr(fault, ' '), &rest, 10), number = strtol(rest, NULL, 10);
     if (rank != own_rank() || ++count != number) return false;
     fputs("the fault strikes\n", stderr);
     while (strstr(fault, "block")) pause();
     if (strstr(fault, "stop")) raise(SIGSTOP);
-    if (strstr(fault, "kill")) raise(SIGKILL);
+    if (strstr(fault, "kill") || kind == FILE_CHANGE) raise(SIGKILL);
     for (time_t end = time(NULL) + 4; strstr(fault, "slow") && time(NULL) < end;) continue;
-    return of_thread || strstr(fault, "fail");
+    return kind == THREAD || strstr(fault, "fail");
 }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc has reserved ones
 int posix_memalign(void **memory, size_t alignment, size_t bytes) {
-    *memory = strike(__builtin_return_address(0), false) ? NULL : __libc_memalign(alignment, bytes);
+    *memory = strike(__builtin_return_address(0), ALLOCATION) ? NULL : __libc_memalign(alignment, bytes);
     return *memory ? 0 : ENOMEM;
 }
 
 void *realloc(void *memory, size_t bytes) {
-    return strike(__builtin_return_address(0), false) ? NULL : __libc_realloc(memory, bytes);
+    return strike(__builtin_return_address(0), ALLOCATION) ? NULL : __libc_realloc(memory, bytes);
 }
 
 int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*body)(void *),
                    void *argument) {
     __typeof__(pthread_create) *real = dlsym(RTLD_NEXT, "pthread_create");
-    return strike(__builtin_return_address(0), true) ? EAGAIN : real(thread, attributes, body, argument);
+    return strike(__builtin_return_address(0), THREAD) ? EAGAIN : real(thread, attributes, body, argument);
 }
+
+#define CHANGE_FILE(name, ...)                         \
+    (strike(__builtin_return_address(0), FILE_CHANGE), \
+     ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))(__VA_ARGS__))
+
+int mkdir(const char *path, mode_t mode) { return CHANGE_FILE(mkdir, path, mode); }
+int rename(const char *from, const char *to) { return CHANGE_FILE(rename, from, to); }
+int remove(const char *path) { return CHANGE_FILE(remove, path); }
+int fsync(int descriptor) { return CHANGE_FILE(fsync, descriptor); }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
