@@ -107,6 +107,7 @@ def test_no_input_crashes_leaks_or_hangs(tmp_path, monkeypatch, parser):
     Path("words").write_bytes(b"".join(b'"%s"\n' % word for word in sorted(words)))
 
     flags = [f"-runs={RUNS}", "-seed=1", "-dict=words", "-timeout=60", "-close_fd_mask=2", "-max_len=4096"]
+    flags.append("-malloc_limit_mb=2049")  # a zstd file may ask for a window of 2 GiB, and its buffers
     # AddressSanitizer of clang 14 cannot map its shadow memory under some kernels' address randomisation.
     command = ["setarch", "-R", BUILD / "clang/fuzz", *flags, "inputs"]
     result = subprocess.run(
