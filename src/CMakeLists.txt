@@ -7,7 +7,7 @@ add_library(ringspan_objects OBJECT
   base/block.c base/memory.c base/pool.c base/status.c
   plan/balance.c plan/choice.c plan/cost.c plan/inputs.c plan/layout.c plan/layout_kinds.c plan/mask.c
   plan/lower_grid.c plan/lower_tiles.c plan/mask_documents.c plan/mask_filter.c plan/needs.c plan/order.c
-  plan/plan.c plan/stages.c plan/steps.c plan/team.c plan/trade.c
+  plan/plan.c plan/stages.c plan/steps.c plan/team.c plan/trade.c plan/work_list.c plan/work_strips.c
   kernel/cpu.c
   comm/agree.c comm/collectives.c comm/group.c comm/threads.c
   attention/attention.c attention/call.c attention/cpu_device.c attention/executor.c attention/unshard.c

@@ -30,8 +30,8 @@ typedef struct rsp_block {
     const uint64_t *bits;
     int64_t reach; /* in a sorted list: the last query row of this and all earlier blocks, plus one */
     /* In exact mode, a block's keys lie in one tile of up to RSP_KEY_TILE, which a query folds in at once.
-     * This is the row at which that tile ends. Otherwise 0. */
-    int64_t tile_end;
+     * These are that tile's rows, from its first key on. Otherwise empty. */
+    rsp_range tile;
 } rsp_block;
 
 static inline rsp_range rsp_query_rows(const rsp_block *block) {

@@ -6,12 +6,7 @@
 #include <ringspan/base.h>
 #include <string.h>
 
-/* A function that both the C compiler and nvcc build. */
-#ifdef __CUDACC__
-#define RSP_INLINE static inline __host__ __device__
-#else
-#define RSP_INLINE static inline
-#endif
+#include "base/integer.h"
 
 RSP_INLINE int64_t rsp_type_bytes(rsp_type type) { return type == RSP_F32 ? 4 : 2; }
 

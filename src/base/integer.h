@@ -5,6 +5,13 @@
 #include <stdint.h>
 #include <string.h>
 
+/* A function that both the C compiler and nvcc build. */
+#ifdef __CUDACC__
+#define RSP_INLINE static inline __host__ __device__
+#else
+#define RSP_INLINE static inline
+#endif
+
 static inline int64_t rsp_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t rsp_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t rsp_clamp(int64_t x, int64_t low, int64_t high) {
@@ -19,7 +26,7 @@ static inline int64_t rsp_cut(int64_t total, int64_t parts, int64_t part) {
 }
 
 /* Folds a value into a hash with SplitMix64's finalizer. */
-static inline uint64_t rsp_hash(uint64_t hash, uint64_t value) {
+RSP_INLINE uint64_t rsp_hash(uint64_t hash, uint64_t value) {
     uint64_t x = (hash ^ value) + 0x9e3779b97f4a7c15U;
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9U;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebU;

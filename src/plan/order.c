@@ -134,26 +134,36 @@ typedef struct ranked_piece {
     rsp_piece piece;
 } ranked_piece;
 
+/* The keys of a tile that no query sees have not come. Copies of the piece behind them fill their rows. */
+static rsp_status add_runs(rsp_pass *pass, rsp_piece piece, int64_t missing) {
+    int64_t length = rsp_length(piece.keys);
+    for (; missing > 0; missing -= length)
+        RSP_TRY(RSP_PUSH(pass->runs, (rsp_range){piece.row, piece.row + rsp_min(missing, length)}));
+    return RSP_PUSH(pass->runs, (rsp_range){piece.row, piece.row + length});
+}
+
 /* Parts of a tile that came from several owners become one piece again. */
 static rsp_status place_pieces(rsp_pass *pass, const ranked_piece *sorted, rsp_piece_list *pieces,
-                               rsp_range_list *tiles) {
+                               rsp_range_list *tiles, int64_t *rows) {
     int64_t count = pieces->count;
-    pieces->count = tiles->count = 0;
-    for (int64_t i = 0, row = 0; i < count; row += rsp_length(sorted[i++].piece.keys)) {
+    pieces->count = tiles->count = *rows = 0;
+    for (int64_t i = 0; i < count; i++) {
         rsp_piece piece = sorted[i].piece;
         bool same_tile = i > 0 && sorted[i].key / RSP_KEY_TILE == sorted[i - 1].key / RSP_KEY_TILE;
-        RSP_TRY(RSP_PUSH(pass->runs, (rsp_range){piece.row, piece.row + rsp_length(piece.keys)}));
-        if (!same_tile) RSP_TRY(RSP_PUSH(*tiles, (rsp_range){row, row}));
-        tiles->items[tiles->count - 1].end += rsp_length(piece.keys);
-        if (same_tile && sorted[i - 1].piece.keys.end == piece.keys.start)
+        if (!same_tile) RSP_TRY(RSP_PUSH(*tiles, (rsp_range){*rows, *rows}));
+        rsp_range *tile = &tiles->items[tiles->count - 1];
+        int64_t row = tile->start + sorted[i].key % RSP_KEY_TILE;
+        RSP_TRY(add_runs(pass, piece, row - tile->end));
+        if (same_tile && row == tile->end)
             pieces->items[pieces->count - 1].keys.end = piece.keys.end;
         else
             pieces->items[pieces->count++] = (rsp_piece){piece.keys, row};
+        *rows = tile->end = row + rsp_length(piece.keys);
     }
     return RSP_OK;
 }
 
-rsp_status rsp_add_ordering(rsp_pass *pass, const rsp_order *order, rsp_view ordered, rsp_view arrived,
+rsp_status rsp_add_ordering(rsp_pass *pass, const rsp_order *order, rsp_view arrived, rsp_view *ordered,
                             rsp_piece_list *pieces, rsp_range_list *tiles) {
     ranked_piece *sorted;
     RSP_TRY(RSP_NEW(sorted, pieces->count));
@@ -163,8 +173,12 @@ rsp_status rsp_add_ordering(rsp_pass *pass, const rsp_order *order, rsp_view ord
         sorted[i] = (ranked_piece){tile->fold * RSP_KEY_TILE + piece.keys.start - tile->keys.start, piece};
     }
     rsp_sort_by_start(sorted, pieces->count, sizeof *sorted);
-    rsp_range runs = {pass->runs.count, pass->runs.count + pieces->count};
-    rsp_status status = place_pieces(pass, sorted, pieces, tiles);
+    int64_t first_run = pass->runs.count, rows, used = 0;
+    rsp_status status = place_pieces(pass, sorted, pieces, tiles, &rows);
     free(sorted);
-    return status == RSP_OK ? rsp_add_step(pass, RSP_PACK, (rsp_view[]){ordered, arrived}, 2, runs) : status;
+    RSP_TRY(status);
+    *ordered =
+        rsp_take_view(pass, RSP_KEYS_IN_ORDER, &used, arrived.type, rows, arrived.heads, arrived.width);
+    return rsp_add_step(pass, RSP_PACK, (rsp_view[]){*ordered, arrived}, 2,
+                        (rsp_range){first_run, pass->runs.count});
 }

@@ -29,9 +29,9 @@ rsp_status rsp_order_find(const rsp_mask *mask, const rsp_layout *layout, const 
 rsp_status rsp_order_part(const rsp_order *order, const rsp_needs *needs, rsp_parcel parcel, int64_t round,
                           rsp_piece_list *pieces);
 
-/* Adds the step that copies a round's pieces from `arrived` to `ordered`, and moves the pieces with them.
- * Replaces `tiles` by each tile's rows there. */
-rsp_status rsp_add_ordering(rsp_pass *pass, const rsp_order *order, rsp_view ordered, rsp_view arrived,
+/* Adds the step that copies a round's pieces from `arrived` to a new view, `ordered`, and moves the pieces
+ * with them. Each key gets its own place in its tile. Replaces `tiles` by each tile's rows there. */
+rsp_status rsp_add_ordering(rsp_pass *pass, const rsp_order *order, rsp_view arrived, rsp_view *ordered,
                             rsp_piece_list *pieces, rsp_range_list *tiles);
 
 #endif

@@ -196,14 +196,13 @@ static rsp_status add_attend(stager *s, int64_t index) {
 static rsp_status add_assembly(stager *s, stage *st, int64_t round, rsp_view *ordered) {
     const rsp_planner *p = s->planner;
     rsp_range runs;
-    int64_t own, tokens = st->keys.tokens, used_in = 0, used = 0;
+    int64_t own, tokens = st->keys.tokens, used_in = 0;
     RSP_TRY(list_own(s, p->needs.reads[p->rank], round, &runs, &own));
     for (int64_t i = 0; i < s->own.count; tokens += rsp_length(s->own.items[i++].keys))
         RSP_TRY(RSP_PUSH(st->pieces, (rsp_piece){s->own.items[i].keys, tokens}));
     rsp_view all = take_both(s, st->keys.place, &used_in, st->keys.type, tokens, st->keys.heads);
-    *ordered = take_both(s, RSP_KEYS_IN_ORDER, &used, all.type, tokens, all.heads);
     RSP_TRY(add_pack(s, rsp_view_tokens(all, tokens - own, own), p->kv_heads, runs));
-    return rsp_add_ordering(s->pass, p->order, *ordered, all, &st->pieces, &s->tiles);
+    return rsp_add_ordering(s->pass, p->order, all, ordered, &st->pieces, &s->tiles);
 }
 
 /* The kernel searches all of a step's blocks for each tile, so a step gets only so many. */
@@ -225,10 +224,9 @@ static rsp_status add_attend_in_order(stager *s, int64_t index) {
         blocks.end = s->pass->blocks.count;
         for (int64_t i = blocks.start; i < blocks.end; i++) {
             rsp_block *block = &s->pass->blocks.items[i];
-            block->tile_end =
-                s->tiles.items[RSP_FIRST_ABOVE(s->tiles.items, s->tiles.count, end, block->k_row)].end;
+            block->tile = s->tiles.items[RSP_FIRST_ABOVE(s->tiles.items, s->tiles.count, end, block->k_row)];
         }
-        RSP_TRY(rsp_add_step(s->pass, RSP_ATTEND, views, RSP_COUNT(views), blocks));
+        if (rsp_length(blocks)) RSP_TRY(rsp_add_step(s->pass, RSP_ATTEND, views, RSP_COUNT(views), blocks));
     }
     return RSP_OK;
 }

@@ -1,5 +1,6 @@
 add_library(test_support STATIC support/checking_transport.c support/draw.c support/plans.c support/problem.c
-            support/products.c support/reference.c support/solve.c support/verify.c support/verify_lowering.c)
+            support/products.c support/reference.c support/solve.c support/verify.c support/verify_lowering.c
+            support/verify_work_lists.c)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(test_support PRIVATE -fopenmp-simd)
 target_link_libraries(test_support PUBLIC ringspan_static)
@@ -28,12 +29,13 @@ function(ringspan_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 1800)
 endfunction()
 
-add_library(test_cases STATIC support/cases.c)
+add_library(test_cases STATIC support/cases.c support/exact.c)
 target_link_libraries(test_cases PUBLIC test_support PkgConfig::CMOCKA)
 ringspan_test(attention test_cases)
+ringspan_test(exact test_cases)
 ringspan_test(allocations)
 target_link_options(test_allocations PRIVATE LINKER:--wrap=posix_memalign,--wrap=realloc,--wrap=pthread_create)
-foreach(name exact group head loss lowering numerics peer_shapes plan)
+foreach(name group head loss lowering numerics peer_shapes plan work_lists)
   ringspan_test(${name})
 endforeach()
 if(RINGSPAN_PROGRAM)

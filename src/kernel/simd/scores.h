@@ -3,6 +3,7 @@
 #ifndef RSP_KERNEL_SIMD_SCORES_H
 #define RSP_KERNEL_SIMD_SCORES_H
 
+#include "base/dropout.h"
 #include "kernel/simd/walk.h"
 
 /* `slopes`, if given, gets the derivative. */
@@ -61,26 +62,17 @@ static void compute_scores(float *scores, float *slopes, const tile *t, const rs
     mask_scores(scores, t);
 }
 
-/* MurmurHash3's finalizer. */
-INLINE uint32_t scramble(uint32_t x) {
-    x = (x ^ x >> 16) * 0x85ebca6bU;
-    x = (x ^ x >> 13) * 0xc2b2ae35U;
-    return x ^ x >> 16;
-}
-
-/* 0 for a dropped pair and 1 / (1 - p) for a kept one. Each query has a 64-bit key made from the seed, its
- * head and its index, and the key's index is the counter: nothing depends on where a pair is computed. */
+/* 0 for a dropped pair and 1 / (1 - p) for a kept one. */
 static void draw_dropout(float *factors, const tile *t, const rsp_scores *options) {
-    uint32_t low[PANEL], high[PANEL], threshold = (uint32_t)((double)options->dropout * 0x1p32);
-    uint64_t head_key = rsp_hash(rsp_hash(0, options->dropout_seed), (uint64_t)t->head);
+    uint32_t low[PANEL], high[PANEL], threshold = rsp_dropout_threshold(options->dropout);
     float kept = 1 / (1 - options->dropout);
     for (int64_t lane = 0; lane < t->lanes; lane++) {
-        uint64_t query_key = rsp_hash(head_key, (uint64_t)(t->query + lane));
-        low[lane] = (uint32_t)query_key, high[lane] = (uint32_t)(query_key >> 32);
+        uint64_t stream = rsp_dropout_stream(options->dropout_seed, t->head, t->query + lane);
+        low[lane] = (uint32_t)stream, high[lane] = (uint32_t)(stream >> 32);
     }
     for (int64_t key = t->block.slice.k0; key < t->block.slice.k1; key++, factors += PANEL_STRIDE)
         for (int64_t lane = 0; lane < t->lanes; lane++)
-            factors[lane] = scramble(scramble(low[lane] + (uint32_t)key) ^ high[lane]) < threshold ? 0 : kept;
+            factors[lane] = rsp_dropout_draw(low[lane], high[lane], (uint32_t)key) < threshold ? 0 : kept;
 }
 
 static void scale_tile(float *values, const float *factors, const tile *t) {

@@ -111,7 +111,7 @@ static bool next_batch(walk *w) {
         const rsp_block *block = &w->job->attend->blocks[i];
         rsp_block part;
         if (!rsp_block_clip(block, w->rows, later, &part)) continue;
-        end = rsp_min(end, block->tile_end ? block->tile_end : part.k_row + BATCH_KEYS);
+        end = rsp_min(end, block->tile.end ? block->tile.end : part.k_row + BATCH_KEYS);
         seen = (rsp_range){rsp_min(seen.start, part.k_row), rsp_max(seen.end, rsp_key_rows(&part).end)};
     }
     w->keys = (rsp_range){seen.start, rsp_min(end, seen.end)};

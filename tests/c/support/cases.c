@@ -26,6 +26,7 @@ static void expect(problem *p, size_t result, int64_t heads, int64_t first, cons
     double unit = result == offsetof(answer, lse) ? 2e-6 + device->lse_slack : device->unit;
     EACH_STRATEGY (*p)
         EACH_LAYOUT (*p) {
+            if (device->is_sampled && (int)p->layout != (int)p->plan.strategy) continue;
             answer got;
             assert_ok(device->solve(p, &got));
             const double *values = *(double **)((char *)&got + result);
@@ -137,7 +138,7 @@ TEST(very_low_scores_give_finite_gradients) {
 
 TEST(there_may_be_fewer_kv_heads_than_ranks) {
     const int cases[][3] = {{6, 2, 4}, {8, 1, 4}, {9, 3, 2}, {14, 2, 4}};
-    for (int i = 0; i < RSP_COUNT(cases); i++) {
+    for (int i = 0; i < (device->is_sampled ? 1 : RSP_COUNT(cases)); i++) {
         problem p = PROBLEM(cases[i][2], 4);
         p.shape.heads = cases[i][0], p.shape.kv_heads = cases[i][1];
         fill_mean_probe(&p);
@@ -173,8 +174,9 @@ TEST(the_error_in_bf16_does_not_grow_with_the_degree) {
     problem_fill(&p);
     answer want = reference_answer(&p), got;
     double alone[4] = {0};
-    for (p.degree = 1; p.degree <= 16; p.degree *= 2) {
+    for (p.degree = 1; p.degree <= 16; p.degree *= device->is_sampled ? 16 : 2) {
         EACH_STRATEGY (p) {
+            if (device->is_sampled && p.plan.strategy != RSP_STRATEGY_RING) continue;
             assert_ok(device->solve(&p, &got));
             int64_t count = p.tokens * 64;
             double errors[] = {distance(got.out, want.out, 2 * count), distance(got.dq, want.dq, 2 * count),

@@ -13,6 +13,7 @@ typedef struct case_device {
     double unit, lse_slack; /* a result is within unit (1 + |want|) */
     double bf16_growth;     /* of the error, from one rank to any number */
     bool takes_d_lse;
+    bool is_sampled; /* for a slow device: fewer layouts, degrees and head counts */
 } case_device;
 
 /* Returns how many failed. */

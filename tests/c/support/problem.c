@@ -34,6 +34,7 @@ static void fill_bias(problem *p, uint64_t *random) {
     } forms[] = {
         {heads * n * n, 0, {n * n, n, 1}}, {n * n, 0, {0, 1, n}}, {heads * 2 * n, n, {2 * n, -1, 1}}};
     uint64_t form = p->seed % 3;
+    p->bias_count = forms[form].count;
     p->bias = zeros(forms[form].count, sizeof *p->bias);
     for (int64_t i = 0; i < forms[form].count; i++)
         p->bias[i] = one_in(random, 50) ? -INFINITY : (float)(2 * uniform(random) - 1);

@@ -33,6 +33,7 @@ typedef struct problem {
     int64_t tokens;
     double *q, *k, *v, *d_out, *d_lse;
     float slopes[MOST_HEADS], sinks[MOST_HEADS], *bias;
+    int64_t bias_count;
 } problem;
 
 typedef struct answer {

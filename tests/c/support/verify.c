@@ -215,7 +215,19 @@ static rsp_status check_pairs(const rank_state *ranks, int degree, rsp_block_lis
     return RSP_OK;
 }
 
-static rsp_status check_lowering(const rsp_pass *pass) {
+/* In the shapes that the kernels have, in turn. */
+static rsp_status check_work_lists(const rsp_pass *pass, bool backward) {
+    static const rsp_tile_shape shapes[2][2][RSP_SIDES] = {{{{128, 96}}, {{64, 48}}},
+                                                           {{{0}, {128, 128}}, {{64, 32}, {64, 64}}}};
+    rsp_work_lists lists = {0};
+    rsp_status status = rsp_work_lists_create(pass, shapes[backward][pass->blocks.count % 2], &lists);
+    if (status == RSP_OK) status = rsp_verify_work_lists(pass, &lists);
+    rsp_work_lists_free(&lists);
+    return status;
+}
+
+static rsp_status check_lowering(const rsp_pass *pass, bool backward) {
+    RSP_TRY(check_work_lists(pass, backward));
     for (int64_t index = 0; index < pass->steps.count; index++) {
         const rsp_step *step = &pass->steps.items[index];
         if (step->kind != RSP_ATTEND) continue;
@@ -236,7 +248,7 @@ static rsp_status verify_pass(const rsp_plan *const *plans, int degree, bool bac
     rsp_status status = check_transfers(ranks, degree);
     if (status == RSP_OK) status = check_pairs(ranks, degree, &blocks);
     for (int rank = 0; rank < degree && status == RSP_OK; rank++)
-        status = on_rank(rank, check_lowering(ranks[rank].pass));
+        status = on_rank(rank, check_lowering(ranks[rank].pass, backward));
     for (int rank = 0; rank < degree; rank++) free(ranks[rank].transfers);
     free(ranks);
     free(blocks.items);
