@@ -1,5 +1,5 @@
-"""The adapters of PyTorch's kernels, with ranks as threads. `make test-gpu` runs this on a card; without one,
-stand-ins take the place of the CUDA kernels."""
+"""The adapters of PyTorch's kernels, with ranks as threads. `make test-gpu-stock` runs this on a GPU; without
+one, stand-ins take the place of the CUDA kernels."""
 
 import contextlib
 import os
@@ -25,6 +25,8 @@ from thread_ranks import on_threads
 
 import ringspan
 from ringspan import Mask, Plan, _self_check
+from ringspan._backends import fused
+from ringspan._steps import Kind, Shape
 
 DEVICE = os.environ.get("RINGSPAN_TEST_DEVICE", "cpu")
 without_a_card = pytest.mark.skipif(DEVICE != "cpu", reason="it looks into the stand-ins")
@@ -66,6 +68,31 @@ def test_one_long_document(backend, causal, strategy):
     plan = {"strategy": strategy, "layout": "zigzag"}
     problem = Problem.of([512], settings={"causal": causal}, dims=(64, 64), dtype=torch.bfloat16, plan=plan)
     check_on_threads(problem, 4, backend=backend)
+
+
+@pytest.mark.parametrize("tokens", [33, 127])
+def test_flex_takes_short_shards_with_grouped_heads(tokens):
+    plan = {"strategy": "ring", "layout": "contiguous"}
+    check_on_threads(Problem.of([2 * tokens], heads=(8, 2), dims=(64, 64), plan=plan), 2, backend="flex")
+
+
+@without_a_card
+def test_a_flash_call_has_a_bounded_number_of_tiles(monkeypatch):
+    """Its grid takes 65,535, and its backward pads each to 128 rows."""
+    sizes = []
+    monkeypatch.setattr(fused, "Flash", lambda tiles, device: sizes.append(len(tiles)))
+    for length, count, most in (2, 70_000, 4375), (40, 70_000, 65_535):
+        layer = Plan(Mask([length] * count))._layer
+        (steps,) = layer.passes_for(1, Shape(1, 1, 8, 8, torch.bfloat16), backward=True)
+        sizes.clear()
+        fused.flash_calls(
+            steps, next(step for step in steps.steps if step.kind == Kind.ATTEND), torch.device("cpu")
+        )
+        assert sum(sizes) == count and max(sizes) == most
+
+
+def test_many_short_documents_in_several_flash_calls():
+    check_on_threads(Problem.of([2] * 600, heads=(1, 1), dtype=torch.float16), 2, backend="flash")
 
 
 def test_a_score_mod_sees_global_indices():

@@ -19,6 +19,9 @@ from ringspan._plain import plain_attention
 from ringspan._steps import CELL, EMPTY_CELL, FULL_CELL, Grid, Pass, Step
 
 _PIECE = 16  # cells of one row
+# Below 128 queries PyTorch would pick its kernel for decoding. That puts a KV head's query heads into one
+# tile, and does not compile where they are more rows than a cell.
+_KERNEL: Any = {"BACKEND": "TRITON"}
 
 
 class Stage:
@@ -90,6 +93,7 @@ class Flex(Call):
                 self.block_mask,
                 job.scores.scale,
                 enable_gqa=True,
+                kernel_options=_KERNEL,
                 return_aux=AuxRequest(lse=True),
             )
         return out[0].transpose(0, 1)[..., : v.size(-1)], aux.lse[0].T

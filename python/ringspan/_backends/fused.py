@@ -15,6 +15,8 @@ from ringspan._steps import Pass, Step, Tile
 
 aten = torch.ops.aten
 _CAUSAL = (-1, 0)
+# Flash's tiles are a dimension of its grid, and its backward pads each one's dQ by so many rows.
+_MOST_TILES, _TILE_PADDING, _TILES_ALWAYS_TAKEN = 65535, 128, 256
 
 
 def _has(operator: str, device: torch.device) -> bool:
@@ -145,12 +147,14 @@ def _batched(x: Tensor) -> Tensor:
 
 
 def _within(tiles: Iterator[Tile], most_rows: int) -> Iterator[list[Tile]]:
-    """A call copies the rows of its tiles. Where many tiles share rows, this bounds that memory."""
+    """A call copies the rows of its tiles. Where many tiles share rows, this bounds that memory, and
+    where they are short, that of their padding."""
+    most_tiles = min(max(most_rows // _TILE_PADDING, _TILES_ALWAYS_TAKEN), _MOST_TILES)
     group: list[Tile] = []
     rows = 0
     for tile in tiles:
         own = sum(end - start for start, end in tile[:2])
-        if rows + own > most_rows:
+        if rows + own > most_rows or len(group) == most_tiles:
             yield group
             group, rows = [], 0
         group.append(tile)
