@@ -1,6 +1,6 @@
-/* Forward plus backward with 1 to 8 ranks on one card, beside one unsplit cuDNN call on the same tensors. All
- * ranks share the card, so the ratio is what splitting costs: smaller kernels, copies and merges. It says
- * nothing of a network.
+/* Forward plus backward under cuDNN with 1 to 8 ranks on one card, beside one unsplit cuDNN call on the same
+ * tensors. All ranks share the card, so the ratio is what splitting costs: smaller kernels, copies and
+ * merges. It says nothing of a network.
  *
  *     bench_cuda [--small]      --small only shows that it runs */
 #include <math.h>
@@ -9,9 +9,10 @@
 
 #include "base/clock.h"
 #include "base/half.h"
+#include "cuda/cudnn/fused.h"
+#include "cuda/cudnn/support.h"
 #include "cuda/failure.h"
-#include "cuda/fused.h"
-#include "cuda/support.h"
+#include "cuda/gpu.h"
 
 enum { ROUNDS = 7, MOST_DOCUMENTS = 4096, NOISE_VALUES = 1000003, CHECKED_ROWS = 16 };
 static const double TARGET = 0.9;
@@ -165,7 +166,9 @@ static rsp_status run_rank(rsp_group *threads, void *context) {
     rsp_cuda_plan *prepared;
     check(RSP_CUDA(cudaStreamCreate, &stream));
     check(rsp_plan_create(w->mask, w->layout, rank, &w->shape, &w->options, &plan));
-    check(rsp_cuda_create_on_one_card(stream, threads, NULL, &cuda));
+    rsp_cuda_options options = RSP_CUDA_DEFAULTS;
+    options.backend = "cudnn";
+    check(rsp_cuda_create_on_one_card(stream, threads, &options, &cuda));
     check(rsp_cuda_prepare(cuda, plan, NULL, &prepared));
     rsp_tensor t[RSP_FUSED_TENSORS];
     for (int i = 0; i < RSP_FUSED_TENSORS; i++) t[i] = shard_of(w, rank, i, stream);
@@ -239,9 +242,10 @@ static void time_workload(workload w, bool documents, int most_ranks, int capabi
 int main(int argc, char **argv) {
     bool small = argc == 2 && strcmp(argv[1], "--small") == 0;
     if (argc > 1 && !small) return fprintf(stderr, "usage: bench_cuda [--small]\n"), 2;
-    int capability;
+    rsp_gpu gpu;
     check(rsp_cuda_supports(0, NULL, NULL, NULL, NULL));
-    check(rsp_capability_of(0, &capability));
+    check(rsp_gpu_describe(0, &gpu));
+    int capability = gpu.capability;
     printf("One card of sm_%d. The target is %g.\n\n| Work | Ranks | Strategy | ringspan | Unsplit cuDNN | "
            "Share of its speed |\n|---|---|---|---|---|---|\n",
            capability, TARGET);

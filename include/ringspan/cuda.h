@@ -1,5 +1,6 @@
-/* Attention on NVIDIA GPUs, in the optional library ringspan_cuda: cuDNN's fused kernels, with NCCL between
- * the ranks. Masks, layouts and plans are the usual ones. Tensors lie on the card, in bf16 or fp16.
+/* Attention on NVIDIA GPUs, in the optional library ringspan_cuda: ringspan's kernels or cuDNN's, with NCCL
+ * between the ranks. Masks, layouts and plans are the usual ones. Tensors lie on the GPU, in bf16 or fp16,
+ * and so do the arrays that rsp_scores points to.
  *
  * One thread at a time may use an rsp_cuda and its plans. All ranks make the same calls in the same order. */
 #ifndef RINGSPAN_CUDA_H
@@ -16,7 +17,7 @@ RSP_BEGIN_DECLARATIONS
 RSP_API rsp_status rsp_cuda_supports(int capability, const rsp_mask *mask, const rsp_shape *shape,
                                      const rsp_plan_options *options, const rsp_scores *scores);
 
-/* A rank's second stream, cuDNN plans and working memory. */
+/* A rank's second stream, kernels and working memory. */
 typedef struct rsp_cuda rsp_cuda;
 
 /* Start from RSP_CUDA_DEFAULTS. */
@@ -25,10 +26,15 @@ typedef struct rsp_cuda_options {
     /* The most seconds that creating, preparing or synchronizing waits for the card or for NCCL; 0 for no
      * limit. */
     double timeout;
+    /* "cuda" for ringspan's kernels, or "cudnn". With "auto" or NULL, cuDNN serves what it can. */
+    const char *backend;
+    /* The multiprocessors that Hopper's kernels leave to NCCL while transfers are under way. */
+    int reserved_sms;
+    bool deterministic; /* backward gives the same bits each time, which cuDNN's does not */
 } rsp_cuda_options;
 
 #define RSP_CUDA_DEFAULTS \
-    { sizeof(rsp_cuda_options), 600 }
+    { sizeof(rsp_cuda_options), 600, NULL, 8, false }
 
 /* Collective. Kernels will run on `stream`, and transfers on a second stream over `communicator`, which is
  * NULL for a rank that is alone on the current card. Both must outlive the result. `options` may be NULL. */
@@ -49,7 +55,7 @@ RSP_API rsp_status rsp_cuda_destroy(rsp_cuda *cuda);
 typedef struct rsp_cuda_plan rsp_cuda_plan;
 
 /* Collective, and waits for the other ranks: it does all that would stall a layer. It compares the ranks'
- * inputs, allocates, has cuDNN build what it has not built before, and checks each new kind of kernel against
+ * inputs, allocates, builds work lists or cuDNN's kernels, and checks each new kind of kernel against
  * the CPU's. If it fails, it does so on every rank. `plan` must outlive the result, and `scores` may be NULL.
  */
 RSP_API rsp_status rsp_cuda_prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores *scores,
@@ -57,7 +63,7 @@ RSP_API rsp_status rsp_cuda_prepare(rsp_cuda *cuda, const rsp_plan *plan, const 
 RSP_API rsp_status rsp_cuda_plan_destroy(rsp_cuda_plan *prepared);
 
 /* As rsp_attention_forward and rsp_attention_backward, but they only queue work: they neither wait nor
- * allocate on the card. `d_lse` must be NULL.
+ * allocate on the GPU, unless a call needs kernels or aligned copies that `prepare` could not know of.
  *
  * So ranks cannot compare their arguments here. A rank whose tensors are wrong, or whose kernel fails,
  * returns the error and sends NaN in place of its data. It must go on making the same calls as the others,
@@ -66,6 +72,14 @@ RSP_API rsp_status rsp_cuda_forward(const rsp_cuda_plan *prepared, const rsp_qkv
                                     float *lse);
 RSP_API rsp_status rsp_cuda_backward(const rsp_cuda_plan *prepared, const rsp_qkv *in,
                                      const rsp_outputs *outputs, const rsp_qkv *gradients);
+
+/* The same with a layer's own scores, such as its sinks and its dropout seed; NULL takes those of `prepare`.
+ * `d_sinks` is as in rsp_attention_backward, and lies on the GPU. */
+RSP_API rsp_status rsp_cuda_forward_with(const rsp_cuda_plan *prepared, const rsp_scores *scores,
+                                         const rsp_qkv *in, rsp_tensor out, float *lse);
+RSP_API rsp_status rsp_cuda_backward_with(const rsp_cuda_plan *prepared, const rsp_scores *scores,
+                                          const rsp_qkv *in, const rsp_outputs *outputs,
+                                          const rsp_qkv *gradients, float *d_sinks);
 
 /* Collective. Waits for the stream while it watches for NCCL's asynchronous errors. Then it fails on every
  * rank if a call has failed on any, or if the ranks have made different calls. */

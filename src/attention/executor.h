@@ -14,7 +14,11 @@ typedef struct rsp_work {
 } rsp_work;
 
 /* What a device does for each kind of step that is no transfer. It returns no status: other ranks need this
- * one's transfers in any case, so a device that can fail keeps its failure for the end of the pass. */
+ * one's transfers in any case, so a device that can fail keeps its failure for the end of the pass. NULL does
+ * nothing.
+ *
+ * On every device, the statistics of a query and head are [maximum in units of log 2, sum] in forward, and
+ * [natural log-sum-exp, delta] in backward. */
 typedef struct rsp_device {
     void (*compute[RSP_STEP_KINDS])(void *context, const rsp_work *work);
 } rsp_device;
@@ -28,6 +32,8 @@ typedef struct rsp_executor {
 } rsp_executor;
 
 RSP_SHARED rsp_status rsp_execute(const rsp_executor *executor, const rsp_call *call);
+
+RSP_SHARED rsp_array rsp_resolve(const rsp_call *call, char *workspace, rsp_view view);
 
 /* Carries out one step that is the device's. */
 void rsp_compute(const rsp_executor *executor, const rsp_call *call, const rsp_step *step);

@@ -1,20 +1,73 @@
-# All of the library that is plain C. The tests also link it against a checking device.
-set(sources attention.c calls.c card.c device.c link.c lowered.c nccl.c one_card.c self_check.c support.c)
-add_library(ringspan_cuda_host OBJECT ${sources})
-target_link_libraries(ringspan_cuda_host PRIVATE ringspan_headers ringspan_cuda_headers)
-if(RINGSPAN_CUDA STREQUAL "CHECKING")
+# The device and our kernels, which need the CUDA runtime alone.
+add_library(ringspan_gpu STATIC device.c gpu.c pass.c tables.c kernels/tensor_map.c)
+target_link_libraries(ringspan_gpu PUBLIC ringspan_headers ringspan_cuda_headers)
+
+# add_kernel(NAME SOURCE GENCODE [DEFINITIONS...])
+function(add_kernel name source gencode)
+  add_library(${name} OBJECT ${source})
+  target_link_libraries(${name} PRIVATE ringspan_headers ringspan_cuda_headers)
+  target_compile_definitions(${name} PRIVATE ${ARGN})
+  target_sources(ringspan_gpu PRIVATE $<TARGET_OBJECTS:${name}>)
+  if(RINGSPAN_CUDA STREQUAL "EMULATED")
+    set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
+    target_compile_options(${name} PRIVATE -O1 -ffp-contract=off -fno-strict-aliasing)
+  else()
+    # Without exceptions or guarded statics, nothing needs the C++ library.
+    target_compile_options(${name} PRIVATE -gencode=${gencode} -Xfatbin=-compress-all
+                           -Xcompiler=-fno-exceptions,-fno-threadsafe-statics)
+    if(RINGSPAN_TESTS)
+      file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/ptxas)
+      set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/tests/cuda/keep-ptxas-report
+                   ${PROJECT_BINARY_DIR}/ptxas/${name}.txt)
+    endif()
+  endif()
+endfunction()
+
+# Code for sm_80 also runs on sm_86 to sm_89, and the driver compiles the PTX for what came after sm_100.
+set(portable "arch=compute_80,code=[sm_80,sm_90,sm_100,compute_80]")
+set(hopper "arch=compute_90a,code=sm_90a")
+add_kernel(ringspan_rows rows.cu ${portable})
+target_compile_options(ringspan_rows PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O3>)
+foreach(type bf16 f16)
+  foreach(size 64 128 256)
+    foreach(family hopper portable)
+      foreach(direction forward backward)
+        add_kernel(ringspan_${family}_${direction}_${type}_${size} kernels/${family}_${direction}.cu ${${family}}
+                   RSP_KERNEL_TYPE=${type} RSP_KERNEL_DIM=${size})
+      endforeach()
+    endforeach()
+  endforeach()
+endforeach()
+
+target_sources(ringspan_python PRIVATE ${PROJECT_SOURCE_DIR}/src/python/gpu_binding.c)
+target_link_libraries(ringspan_python PRIVATE ringspan_gpu)
+target_link_options(ringspan_python PRIVATE LINKER:--no-undefined LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+if(NOT RINGSPAN_CUDA STREQUAL "EMULATED")
+  target_link_libraries(ringspan_python PRIVATE CUDA::cudart_static)
+  target_link_options(ringspan_python PRIVATE LINKER:--as-needed)
+endif()
+if(RINGSPAN_CUDA STREQUAL "KERNELS")
   return()
 endif()
 
-add_library(ringspan_cuda_kernels OBJECT fused.cpp rows.cu)
-target_link_libraries(ringspan_cuda_kernels PRIVATE ringspan_headers ringspan_cuda_headers)
-target_include_directories(ringspan_cuda_kernels SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
-target_compile_definitions(ringspan_cuda_kernels PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
-# The frontend only describes graphs, and optimising it takes minutes.
-set_source_files_properties(fused.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# The C library around them, with NCCL and cuDNN. The tests also link this part against the emulator.
+add_library(ringspan_cuda_host OBJECT api.c card.c self_check.c cudnn/calls.c cudnn/cudnn.c cudnn/device.c cudnn/lowered.c
+            transport/link.c transport/nccl.c transport/one_card.c)
+target_link_libraries(ringspan_cuda_host PRIVATE ringspan_headers ringspan_cuda_headers)
+if(RINGSPAN_CUDA STREQUAL "EMULATED")
+  return()
+endif()
 
-add_library(ringspan_cuda SHARED $<TARGET_OBJECTS:ringspan_cuda_host> $<TARGET_OBJECTS:ringspan_cuda_kernels>)
-target_link_libraries(ringspan_cuda PUBLIC ringspan CUDA::cudart ${NCCL_LIBRARY} PRIVATE ${CUDNN_LIBRARY} m)
+add_library(ringspan_cudnn OBJECT cudnn/fused.cpp)
+target_link_libraries(ringspan_cudnn PRIVATE ringspan_headers ringspan_cuda_headers)
+target_include_directories(ringspan_cudnn SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
+target_compile_definitions(ringspan_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
+# The frontend only describes graphs, and optimising it takes minutes.
+target_compile_options(ringspan_cudnn PRIVATE -O0)
+
+add_library(ringspan_cuda SHARED $<TARGET_OBJECTS:ringspan_cuda_host> $<TARGET_OBJECTS:ringspan_cudnn>)
+target_link_libraries(ringspan_cuda PRIVATE $<BUILD_INTERFACE:ringspan_gpu> ${CUDNN_LIBRARY} m
+                      PUBLIC ringspan CUDA::cudart ${NCCL_LIBRARY})
 target_include_directories(ringspan_cuda SYSTEM INTERFACE ${NCCL_INCLUDE_DIR})
 set_target_properties(ringspan_cuda PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_link_options(ringspan_cuda PRIVATE LINKER:--no-undefined LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

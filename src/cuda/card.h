@@ -1,57 +1,51 @@
-/* A rank's share of a card: its stream, cuDNN's plans, and working memory. Memory is allocated and freed in
- * the stream's order, so neither waits for the card. */
+/* What a rank of the C library keeps on its GPU: its plans' tables, cuDNN's kernels, and working memory.
+ * Memory is allocated and freed in the stream's order, so neither waits for the GPU. */
 #ifndef RSP_CUDA_CARD_H
 #define RSP_CUDA_CARD_H
 
-#include "attention/call.h"
-#include "cuda/failure.h"
-#include "cuda/lowered.h"
-
-enum { RSP_CARD_ALIGNMENT = 256 };
-
-typedef struct rsp_built {
-    rsp_fused_shape shape;
-    const rsp_fused_plan *plan;
-    int64_t workspace_bytes;
-} rsp_built;
+#include "cuda/cudnn/cudnn.h"
 
 typedef struct rsp_card {
+    rsp_gpu_settings settings;
     cudaStream_t stream;
-    int capability;
-    rsp_fused *fused;
-    RSP_LIST(rsp_built) built;
+    rsp_cudnn cudnn;
     RSP_LIST(uint64_t) checked; /* the kinds of kernel that have passed the self-check */
-    /* A pass's buffers, then its stand-in outputs, then one call's staged tensors, then cuDNN's workspace. It
-     * grows to the largest pass so far. */
-    char *memory;
+    char *memory;               /* the workspace, which grows to the largest pass so far */
     int64_t memory_bytes;
 } rsp_card;
 
-/* A plan that is ready to run there. */
-typedef struct rsp_loaded {
-    const rsp_plan *plan;
-    rsp_scores scores;
+typedef enum rsp_backend { RSP_BACKEND_CUDA, RSP_BACKEND_CUDNN, RSP_BACKEND_AUTO } rsp_backend;
+
+typedef struct rsp_loaded_pass {
+    bool is_loaded;
+    rsp_gpu_pass pass;
+    char *tables; /* on the GPU */
+    /* Under cuDNN. */
     rsp_lowered lowered;
-    char *tables; /* on the card */
-    int64_t stand_in_bytes;
+    int64_t workspace_bytes;
+} rsp_loaded_pass;
+
+/* A plan, with what its calls have needed so far. */
+typedef struct rsp_loaded {
+    rsp_loaded_pass
+        passes[2][RSP_VARIANTS + 1]; /* by direction; for our kernels by variant, and then for cuDNN */
     rsp_transfer *transfers;
 } rsp_loaded;
 
-/* Both start zeroed, and are to be closed or unloaded also after a failure. Those add theirs to `failure`. */
+/* It starts zeroed but for its settings, and is to be closed also after a failure, which closing adds to
+ * `failure`. */
 rsp_status rsp_card_open(rsp_card *card, int number, cudaStream_t stream);
 void rsp_card_close(rsp_card *card, rsp_failure *failure);
-rsp_status rsp_card_load(rsp_card *card, const rsp_plan *plan, const rsp_scores *scores, rsp_loaded *loaded);
+
+/* Makes, builds and allocates whatever the call needs and does not have yet. `loaded` starts zeroed, and is
+ * to be unloaded also after a failure. */
+rsp_status rsp_card_load(rsp_card *card, rsp_loaded *loaded, const rsp_call *call, rsp_backend backend,
+                         const rsp_loaded_pass **pass);
 void rsp_card_unload(const rsp_card *card, rsp_loaded *loaded, rsp_failure *failure);
 
-/* Queues a pass. If `failure` holds one, or gets one on the way, only the transfers go on, with NaN. */
-void rsp_card_run(const rsp_card *card, const rsp_loaded *loaded, rsp_group *group, const rsp_call *call,
-                  rsp_failure *failure);
-
-/* Where a call's staged tensor starts among them. RSP_FUSED_TENSORS gives their end. */
-int64_t rsp_staged_start(const rsp_fused_shape *shape, int tensor);
-
-static inline int64_t rsp_stand_in_start(const rsp_pass *pass) {
-    return rsp_round_up(rsp_workspace_bytes(pass), RSP_CARD_ALIGNMENT);
-}
+/* Queues a pass. If `failure` holds one, or gets one on the way, only the transfers go on, with NaN. They
+ * need no `pass`. */
+void rsp_card_run(const rsp_card *card, const rsp_loaded *loaded, const rsp_loaded_pass *pass,
+                  rsp_group *group, const rsp_call *call, rsp_failure *failure);
 
 #endif

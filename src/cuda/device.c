@@ -1,199 +1,217 @@
-/* The executor's table for a card. Attention stages a call's rows as cuDNN wants them, runs it, and folds its
- * 16-bit results into the plan's fp32 sums. Every other step is one job on rows. */
-#include "attention/executor.h"
-#include "cuda/card.h"
+/* A stage is one launch of an attention kernel, and every other step one job on rows. Forward neither clears
+ * nor divides in a pass of its own: a query's first launch starts its state, and its last one writes its
+ * output. */
+#include "cuda/device.h"
 
-typedef struct run {
-    const rsp_card *card;
-    const rsp_loaded *loaded;
-    const rsp_call *call;
-    rsp_failure *failure;
-    bool has_stand_in;
-} run;
+/* A launch's operands: the step's views, and in forward the output and the log-sum-exp. */
+enum { Q, K, V, SUMS, D_OUT = SUMS, STATISTICS, OUT, DQ = OUT, LSE, DK = LSE, DV };
 
 /* With every bit set, all three types are NaN. No later step writes over it. */
-static void spoil_buffers(const run *r) {
-    size_t bytes = (size_t)rsp_workspace_bytes(r->call->pass);
-    rsp_keep(r->failure, RSP_CUDA(cudaMemsetAsync, r->card->memory, 0xff, bytes, r->card->stream));
+void rsp_gpu_spoil(const rsp_gpu_run *run) {
+    size_t bytes = (size_t)rsp_workspace_bytes(run->call->pass);
+    rsp_keep(run->failure, RSP_CUDA(cudaMemsetAsync, run->workspace, 0xff, bytes, run->stream));
 }
 
-static void note(const run *r, rsp_status status) {
-    if (rsp_keep(r->failure, status) != RSP_OK) spoil_buffers(r);
+void rsp_gpu_note(const rsp_gpu_run *run, rsp_status status) {
+    if (rsp_keep(run->failure, status) != RSP_OK) rsp_gpu_spoil(run);
 }
 
-/* Over so many tokens, and the heads and columns of `grid`. */
-static void launch(const run *r, rsp_row_job job, int64_t tokens, const rsp_array *grid) {
+void rsp_gpu_rows(const rsp_gpu_run *run, rsp_row_job job, int64_t tokens, const rsp_array *grid) {
     job.tokens = tokens, job.heads = (int)grid->heads;
     job.pieces = job.op >= RSP_ROWS_MERGE_STATISTICS ? 1 : (int)rsp_divide_up(grid->width, RSP_PIECE);
-    if (r->failure->status == RSP_OK && tokens > 0) note(r, RSP_CUDA(rsp_launch_rows, r->card->stream, &job));
+    if (run->failure->status == RSP_OK && tokens > 0)
+        rsp_gpu_note(run, RSP_CUDA(rsp_launch_rows, run->stream, &job));
 }
 
-static const rsp_lowered_step *lowered_step(const run *r, const rsp_work *work) {
-    return &r->loaded->lowered.steps[rsp_is_backward(r->call)][work->step - r->call->pass->steps.items];
+static const rsp_gpu_step *gpu_step(const rsp_gpu_run *run, const rsp_work *work) {
+    return &run->pass->steps[work->step - run->call->pass->steps.items];
 }
 
-static rsp_row_map map_of(const run *r, const rsp_lowered_rows *rows) {
-    const void *links = rows->links == RSP_NO_TABLE ? NULL : r->loaded->tables + rows->links;
-    return (rsp_row_map){links, rows->first, rows->used};
+/* ---- The workspace: the pass's buffers, a counter for each launch, the sinks' shares, and aligned copies
+ * ---- */
+
+static int64_t counters_start(const rsp_call *call) {
+    return rsp_round_up(rsp_workspace_bytes(call->pass), RSP_GPU_ALIGNMENT);
 }
 
-static void clear(void *context, const rsp_work *work) {
-    const rsp_array *to = work->arrays;
-    launch(context, (rsp_row_job){RSP_ROWS_CLEAR, .to = *to}, to->tokens, to);
+static int64_t shares_start(const rsp_gpu_pass *pass, const rsp_call *call) {
+    return counters_start(call) + rsp_round_up(pass->launch_count * (int64_t)sizeof(int), RSP_GPU_ALIGNMENT);
 }
 
-static void move_runs(void *context, const rsp_work *work) {
-    const rsp_array *a = work->arrays;
-    rsp_row_map map = map_of(context, &lowered_step(context, work)->runs);
-    rsp_row_op op = work->step->kind == RSP_PACK ? RSP_ROWS_GATHER : RSP_ROWS_ADD;
-    launch(context, (rsp_row_job){op, .to = a[0], .from = a[1], .map = map}, map.used, &a[0]);
+static int64_t share_count(const rsp_call *call) {
+    return rsp_divide_up(call->plan->summary.tokens, RSP_TOKENS_A_SHARE);
 }
 
-static void finish(void *context, const rsp_work *work) {
-    const rsp_array *a = work->arrays;
-    rsp_row_job job = {RSP_ROWS_FINISH, .from = a[0], .statistics = a[1], .to = a[2], .lse = a[3]};
-    launch(context, job, a->tokens, a);
+static int64_t copies_start(const rsp_gpu_pass *pass, const rsp_call *call) {
+    int64_t bytes = share_count(call) * call->plan->shape.heads * (int64_t)sizeof(float);
+    return shares_start(pass, call) + rsp_round_up(bytes, RSP_GPU_ALIGNMENT);
 }
 
-static void prepare(void *context, const rsp_work *work) {
-    const rsp_array *a = work->arrays;
-    rsp_row_job job = {RSP_ROWS_PREPARE, .to = a[0], .from = a[1], .lse = a[2], .statistics = a[4]};
-    launch(context, job, a->tokens, a);
+static int list_operands(const rsp_gpu_pass *pass, const rsp_call *call, const rsp_launch *launch,
+                         rsp_view *views) {
+    rsp_range own = call->pass->steps.items[launch->steps.start].views;
+    memcpy(views, call->pass->views.items + own.start, (size_t)rsp_length(own) * sizeof *views);
+    if (!pass->finish) return DV + 1;
+    memcpy(views + OUT, call->pass->views.items + pass->finish->views.start + 2, 2 * sizeof *views);
+    return LSE + 1;
 }
 
-/* One cuDNN call on its way. */
-typedef struct staging {
-    const run *run;
-    const rsp_fused_call *call;
-    void *operands[RSP_OPERANDS], *workspace;
-} staging;
-
-static staging staging_for(const run *r, const rsp_fused_call *call) {
-    const rsp_fused_shape *shape = &call->shape;
-    char *room = r->card->memory + rsp_stand_in_start(r->call->pass) +
-                 (shape->backward ? r->loaded->stand_in_bytes : 0);
-    staging s = {r, call, .workspace = room + rsp_staged_start(shape, RSP_FUSED_TENSORS)};
-    for (int operand = 0; operand < RSP_OPERANDS; operand++)
-        if (rsp_uses(shape, operand))
-            s.operands[operand] = operand < RSP_FUSED_TENSORS ? room + rsp_staged_start(shape, operand)
-                                                              : r->loaded->tables + call->tables[operand];
-    return s;
+/* Kernels move rows in 16-byte words. An operand that does not allow that goes through a dense copy, padded
+ * with zeros. This gives that copy's size, or 0 if there is none. */
+static int64_t copy_bytes(const rsp_call *call, int operand, const rsp_view *view) {
+    if (operand == STATISTICS || (operand == LSE && !rsp_is_backward(call))) return 0;
+    bool is_tensor = view->place < RSP_TENSORS;
+    rsp_tensor form =
+        is_tensor ? call->tensors[view->place] : (rsp_tensor){NULL, view->token_stride, view->head_stride};
+    int64_t size = rsp_type_bytes(view->type),
+            start = is_tensor ? (int64_t)(uintptr_t)form.data : view->offset;
+    if (view->width % RSP_PIECE == 0 && form.token_stride > 0 && form.head_stride > 0 &&
+        (start | form.token_stride * size | form.head_stride * size) % 16 == 0)
+        return 0;
+    return rsp_round_up(view->tokens * view->heads * rsp_round_up(view->width, RSP_PIECE) * size,
+                        RSP_GPU_ALIGNMENT);
 }
 
-static rsp_array staged(const staging *s, int tensor) {
-    const rsp_fused_shape *shape = &s->call->shape;
-    rsp_extent extent = rsp_extent_of(shape, tensor);
-    return (rsp_array){.data = s->operands[tensor],
-                       .type = tensor == RSP_FUSED_LSE ? RSP_F32 : shape->type,
-                       .tokens = rsp_rows_of(shape, rsp_has_keys(tensor)),
-                       .heads = extent.sizes[1],
-                       .width = extent.sizes[3],
-                       .token_stride = extent.strides[2],
-                       .head_stride = extent.strides[1]};
+int64_t rsp_gpu_workspace_bytes(const rsp_gpu_pass *pass, const rsp_call *call) {
+    int64_t most = 0;
+    for (int64_t i = 0; i < pass->launch_count; i++) {
+        rsp_view views[RSP_MOST_VIEWS];
+        int64_t bytes = 0;
+        for (int operand = list_operands(pass, call, &pass->launches[i], views) - 1; operand >= 0; operand--)
+            bytes += copy_bytes(call, operand, &views[operand]);
+        most = rsp_max(most, bytes);
+    }
+    return copies_start(pass, call) + most;
 }
 
-/* A job between a staged tensor and its rows, without the arrays of either. */
-static rsp_row_job job_on(const staging *s, rsp_row_op op, int tensor) {
-    const rsp_fused_call *call = s->call;
-    bool keys = rsp_has_keys(tensor);
-    return (rsp_row_job){op,
-                         .lse = staged(s, RSP_FUSED_LSE),
-                         .map = map_of(s->run, keys ? &call->keys : &call->queries),
-                         .head_group = keys ? call->head_group : 0,
-                         .head_shift = keys ? call->head_shift : 0,
-                         .lse_period = call->shape.packing == RSP_RAGGED ? 0 : call->shape.queries};
+/* ---- Attention ---- */
+
+/* Whole groups of heads add to dK once, not once for each head, but make fewer and longer tasks. They are
+ * taken where the longest is still no more than an eighth of a multiprocessor's work. */
+static bool keeps_groups_whole(const rsp_gpu_run *run, const rsp_launch *launch, int64_t kv_heads) {
+    return run->settings->deterministic ||
+           8 * launch->most_tiles * run->settings->gpu.sms <= launch->tiles * kv_heads;
 }
 
-/* Rows that already lie as cuDNN wants them stay where they are. */
-static void stage(staging *s, int tensor, const rsp_array *from) {
-    rsp_row_job job = job_on(s, RSP_ROWS_GATHER, tensor);
-    job.to = staged(s, tensor), job.from = *from;
-    void *first = rsp_array_at(from, job.map.first, 0);
-    if (!job.map.links && job.map.used == job.to.tokens && from->heads == job.to.heads &&
-        from->width == job.to.width && from->token_stride == job.to.token_stride &&
-        from->head_stride == job.to.head_stride && (uintptr_t)first % 16 == 0)
-        s->operands[tensor] = first;
+static const void *table_at(const rsp_gpu_run *run, int64_t start) { return run->tables + start; }
+
+static rsp_status launch_kernel(const rsp_gpu_run *run, const rsp_launch *launch, const rsp_array *operands) {
+    const rsp_gpu_pass *pass = run->pass;
+    const rsp_plan *plan = run->call->plan;
+    int number = (int)(launch - pass->launches),
+        *counters = (int *)(run->workspace + counters_start(run->call));
+    rsp_kernel_arguments a = {.strips = table_at(run, pass->strips),
+                              .bitmaps = table_at(run, pass->bitmaps),
+                              .visits = table_at(run, pass->visits),
+                              .launch = number,
+                              .next_task = counters + number,
+                              .first_head = (int)plan->first_head,
+                              .heads_per_kv = (int)(plan->shape.heads / plan->shape.kv_heads),
+                              .keeps_groups_whole = keeps_groups_whole(run, launch, operands[K].heads),
+                              .scores = rsp_kernel_scores_of(run->call),
+                              .q = operands[Q],
+                              .k = operands[K],
+                              .v = operands[V],
+                              .statistics = operands[STATISTICS]};
+    for (int side = 0; side < RSP_SIDES; side++) {
+        a.items[side] = (const rsp_item *)table_at(run, pass->items) + launch->items[side].start;
+        a.item_counts[side] = (int)rsp_length(launch->items[side]);
+        a.indices[side] = (const int32_t *)table_at(run, pass->indices) + launch->first_index[side];
+    }
+    if (rsp_is_backward(run->call))
+        a.d_out = operands[D_OUT], a.dq = operands[DQ], a.dk = operands[DK], a.dv = operands[DV];
     else
-        launch(s->run, job, (rsp_has_keys(tensor) ? s->call->keys : s->call->queries).filled, &job.to);
+        a.sums = operands[SUMS], a.out = operands[OUT], a.lse = operands[LSE];
+    if (number == 0)
+        RSP_TRY(RSP_CUDA(cudaMemsetAsync, counters, 0, (size_t)pass->launch_count * sizeof *counters,
+                         run->stream));
+    int sms = run->settings->gpu.sms - (launch->overlaps_transfers ? run->settings->reserved_sms : 0);
+    return rsp_from_cuda(pass->kernel->launch(&a, (int)rsp_max(sms, 1), run->stream), "launching attention");
 }
 
-static void run_fused(const staging *s) {
-    const run *r = s->run;
-    if (r->failure->status == RSP_OK)
-        note(r, rsp_fused_run(r->card->fused, s->call->plan, s->operands, s->workspace));
-}
-
-static void attend_forward(staging *s, const rsp_array *sums, const rsp_array *statistics) {
-    run_fused(s);
-    rsp_row_job job = job_on(s, RSP_ROWS_MERGE_SUMS, RSP_FUSED_OUT);
-    job.to = *sums, job.from = staged(s, RSP_FUSED_OUT), job.statistics = *statistics;
-    launch(s->run, job, job.map.used, sums);
-    job.op = RSP_ROWS_MERGE_STATISTICS;
-    launch(s->run, job, job.map.used, sums);
-}
-
-static void attend_backward(staging *s, const rsp_array *out, const rsp_array *d_out,
-                            const rsp_array *statistics, const rsp_array gradients[3]) {
-    stage(s, RSP_FUSED_OUT, out);
-    stage(s, RSP_FUSED_D_OUT, d_out);
-    rsp_row_job job = job_on(s, RSP_ROWS_GATHER_LSE, RSP_FUSED_LSE);
-    job.statistics = *statistics;
-    launch(s->run, job, s->call->queries.filled, statistics);
-    run_fused(s);
-    for (int i = 0; i < 3; i++) {
-        job = job_on(s, RSP_ROWS_ADD, RSP_FUSED_DQ + i);
-        job.to = gradients[i], job.from = staged(s, RSP_FUSED_DQ + i);
-        launch(s->run, job, job.map.used, &job.to);
-    }
-}
-
-/* The caller's outputs where d_out is the caller's too. Otherwise stand-ins, made at the first step. */
-static rsp_array outputs_for(run *r, const rsp_array *d_out, const rsp_array *statistics) {
-    rsp_array out = *d_out;
-    if (r->loaded->stand_in_bytes == 0) {
-        rsp_tensor own = r->call->tensors[RSP_OUT];
-        out.data = own.data, out.token_stride = own.token_stride, out.head_stride = own.head_stride;
-        return out;
-    }
-    out.data = r->card->memory + rsp_stand_in_start(r->call->pass);
-    if (!r->has_stand_in)
-        launch(r, (rsp_row_job){RSP_ROWS_STAND_IN, .to = out, .from = *d_out, .statistics = *statistics},
-               out.tokens, &out);
-    r->has_stand_in = true;
-    return out;
+static void copy(const rsp_gpu_run *run, const rsp_array *to, const rsp_array *from) {
+    rsp_gpu_rows(run, (rsp_row_job){RSP_ROWS_GATHER, .to = *to, .from = *from, .map.used = to->tokens},
+                 to->tokens, to);
 }
 
 static void attend(void *context, const rsp_work *work) {
-    run *r = context;
-    const rsp_array *a = work->arrays;
-    rsp_range calls = lowered_step(r, work)->calls;
-    for (int64_t i = calls.start; i < calls.end && r->failure->status == RSP_OK; i++) {
-        staging s = staging_for(r, &r->loaded->lowered.calls.items[i]);
-        for (int tensor = RSP_FUSED_Q; tensor <= RSP_FUSED_V; tensor++) stage(&s, tensor, &a[tensor]);
-        if (rsp_is_backward(r->call)) {
-            rsp_array out = outputs_for(r, &a[3], &a[4]);
-            attend_backward(&s, &out, &a[3], &a[4], &a[5]);
-        } else {
-            attend_forward(&s, &a[3], &a[4]);
-        }
+    const rsp_gpu_run *run = context;
+    const rsp_launch *launch = gpu_step(run, work)->launch;
+    if (!launch) return;
+    rsp_view views[RSP_MOST_VIEWS];
+    rsp_array given[RSP_MOST_VIEWS] = {{0}}, aligned[RSP_MOST_VIEWS] = {{0}};
+    int count = list_operands(run->pass, run->call, launch, views);
+    char *room = run->workspace + copies_start(run->pass, run->call);
+    for (int i = 0; i < count; i++) {
+        rsp_array *array = &aligned[i];
+        *array = given[i] = rsp_resolve(run->call, run->workspace, views[i]);
+        int64_t bytes = copy_bytes(run->call, i, &views[i]);
+        if (bytes == 0) continue;
+        array->data = room, array->head_stride = array->width = rsp_round_up(array->width, RSP_PIECE);
+        array->token_stride = array->heads * array->width;
+        copy(run, array, &given[i]);
+        room += bytes;
     }
+    if (run->failure->status == RSP_OK) rsp_gpu_note(run, launch_kernel(run, launch, aligned));
+    for (int i = rsp_is_backward(run->call) ? DQ : SUMS; i < count; i++)
+        if (aligned[i].data != given[i].data) copy(run, &given[i], &aligned[i]);
 }
 
-static const rsp_device device = {{
-    [RSP_CLEAR] = clear,
-    [RSP_PACK] = move_runs,
-    [RSP_ACCUMULATE] = move_runs,
+static void finish_unvisited(void *context, const rsp_work *work) {
+    const rsp_gpu_run *run = context;
+    if (!run->pass->has_unvisited_queries) return;
+    const rsp_array *out = &work->arrays[2];
+    rsp_row_job job = {RSP_ROWS_FINISH_UNVISITED, .to = *out, .lse = work->arrays[3],
+                       .visits = table_at(run, run->pass->visits),
+                       .sinks = rsp_kernel_scores_of(run->call).sinks};
+    rsp_gpu_rows(run, job, out->tokens, out);
+}
+
+/* ---- The other steps ---- */
+
+void rsp_gpu_clear(void *context, const rsp_work *work) {
+    const rsp_array *to = work->arrays;
+    rsp_gpu_rows(context, (rsp_row_job){RSP_ROWS_CLEAR, .to = *to}, to->tokens, to);
+}
+
+static void clear_gradients(void *context, const rsp_work *work) {
+    if (rsp_is_backward(work->call)) rsp_gpu_clear(context, work);
+}
+
+void rsp_gpu_move_runs(void *context, const rsp_work *work) {
+    const rsp_gpu_run *run = context;
+    const rsp_array *a = work->arrays;
+    rsp_row_map map = rsp_map_of(run->tables, &gpu_step(run, work)->runs);
+    rsp_row_op op = work->step->kind == RSP_PACK ? RSP_ROWS_GATHER : RSP_ROWS_ADD;
+    rsp_gpu_rows(run, (rsp_row_job){op, .to = a[0], .from = a[1], .map = map}, map.used, &a[0]);
+}
+
+/* In two levels, so that it is parallel and has one order. */
+static void sum_sink_gradients(const rsp_gpu_run *run, const rsp_array *statistics) {
+    const rsp_call *call = run->call;
+    int64_t heads = statistics->heads;
+    rsp_array shares = {
+        run->workspace + shares_start(run->pass, call), RSP_F32, share_count(call), heads, 1, heads, 1};
+    rsp_array total = {call->d_sinks, RSP_F32, 1, heads, 1, heads, 1};
+    rsp_row_job job = {RSP_ROWS_SINK_SHARES, .to = shares, .statistics = *statistics,
+                       .sinks = call->scores.sinks};
+    rsp_gpu_rows(run, job, shares.tokens, &shares);
+    rsp_gpu_rows(run, (rsp_row_job){RSP_ROWS_SUM_TOKENS, .to = total, .from = shares}, 1, &total);
+}
+
+void rsp_gpu_prepare(void *context, const rsp_work *work) {
+    const rsp_array *a = work->arrays;
+    rsp_row_job job = {RSP_ROWS_PREPARE, .to = a[0],    .from = a[1],
+                       .lse = a[2],      .d_lse = a[3], .statistics = a[4]};
+    rsp_gpu_rows(context, job, a->tokens, a);
+    if (work->call->d_sinks) sum_sink_gradients(context, &a[4]);
+}
+
+const rsp_device rsp_gpu_device = {{
+    [RSP_CLEAR] = clear_gradients,
+    [RSP_PACK] = rsp_gpu_move_runs,
+    [RSP_ACCUMULATE] = rsp_gpu_move_runs,
     [RSP_ATTEND] = attend,
-    [RSP_FINISH] = finish,
-    [RSP_PREPARE] = prepare,
+    [RSP_FINISH] = finish_unvisited,
+    [RSP_PREPARE] = rsp_gpu_prepare,
 }};
-
-void rsp_card_run(const rsp_card *card, const rsp_loaded *loaded, rsp_group *group, const rsp_call *call,
-                  rsp_failure *failure) {
-    run r = {card, loaded, call, failure, false};
-    if (failure->status != RSP_OK) spoil_buffers(&r);
-    rsp_status status =
-        rsp_execute(&(rsp_executor){&device, &r, card->memory, group, loaded->transfers}, call);
-    if (status != RSP_OK) failure->status = RSP_OK; /* a broken link matters more */
-    rsp_keep(failure, status);
-}

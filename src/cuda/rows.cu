@@ -1,5 +1,5 @@
-/* The one kernel of our own: a thread for each item of a job. */
-#include <algorithm>
+/* A thread for each item of a job on rows. */
+#include <cuda_runtime.h>
 
 #include "cuda/rows.h"
 
@@ -18,20 +18,20 @@ __global__ void __launch_bounds__(THREADS) do_items(const __grid_constant__ rsp_
             rsp_do_item(OP, &job, token, item);
 }
 
-template <int OP = 0> const void *kernel_for(rsp_row_op op) {
+template <int OP = 0> auto kernel_for(rsp_row_op op) -> void (*)(rsp_row_job) {
     if constexpr (OP + 1 < RSP_ROW_OPS) {
         if (op != OP) return kernel_for<OP + 1>(op);
     }
-    return reinterpret_cast<const void *>(do_items<static_cast<rsp_row_op>(OP)>);
+    return do_items<static_cast<rsp_row_op>(OP)>;
 }
 
 } // namespace
 
 cudaError_t rsp_launch_rows(cudaStream_t stream, const rsp_row_job *job) {
     const int items = job->heads * job->pieces;
-    const int across = items < WARP ? items : std::min(THREADS, (items + WARP - 1) / WARP * WARP);
+    const int across = items < WARP ? items : static_cast<int>(rsp_min(THREADS, rsp_round_up(items, WARP)));
     const int down = THREADS / across;
-    const auto blocks = static_cast<unsigned>(std::min((job->tokens + down - 1) / down, MOST_BLOCKS));
+    const auto blocks = static_cast<unsigned>(rsp_min(rsp_divide_up(job->tokens, down), MOST_BLOCKS));
     void *arguments[] = {const_cast<rsp_row_job *>(job)};
     return cudaLaunchKernel(kernel_for(job->op), dim3(blocks), dim3(across, down), arguments, 0, stream);
 }

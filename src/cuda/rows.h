@@ -1,5 +1,5 @@
-/* All arithmetic on the card that is not cuDNN's. A job is a grid of independent items, each a few columns of
- * one token and head. Both nvcc and the C compiler build this file, so the tests run what the card runs. */
+/* All arithmetic on a GPU but attention itself. A job is a grid of independent items, each a few columns of
+ * one token and head. */
 #ifndef RSP_CUDA_ROWS_H
 #define RSP_CUDA_ROWS_H
 
@@ -7,8 +7,10 @@
 #include <math.h>
 
 #include "base/array.h"
+#include "plan/work_item.h"
 
 enum { RSP_PIECE = 8 }; /* columns in an item: 16 bytes of halves */
+enum { RSP_TOKENS_A_SHARE = 256 };
 
 /* Where a staged row comes from. Those from one row form a chain, which its leader adds up: no atomics, and
  * one order. */
@@ -24,19 +26,21 @@ typedef struct rsp_row_map {
     int64_t first, used;
 } rsp_row_map;
 
-/* Each with the arrays that it uses. `statistics` is [largest log-sum-exp so far, sum] in forward, where
- * zeros mean no key yet, and [log-sum-exp, delta] in backward. */
+/* Each with the arrays that it uses. In forward, `statistics` of zeros mean no key yet. */
 typedef enum rsp_row_op {
-    RSP_ROWS_CLEAR,      /* to = 0 */
-    RSP_ROWS_GATHER,     /* staged to = from, with zeros for padding */
-    RSP_ROWS_ADD,        /* to += staged from */
-    RSP_ROWS_MERGE_SUMS, /* folds staged from and lse into the sums `to`, by the old statistics */
-    RSP_ROWS_FINISH,     /* to = the sums `from` divided by statistics, which also give lse */
+    RSP_ROWS_CLEAR,            /* to = 0 */
+    RSP_ROWS_GATHER,           /* staged to = from, with zeros for padding */
+    RSP_ROWS_ADD,              /* to += staged from */
+    RSP_ROWS_MERGE_SUMS,       /* folds staged from and lse into the sums `to`, by the old statistics */
+    RSP_ROWS_FINISH,           /* to = the sums `from` divided by statistics, which also give lse */
+    RSP_ROWS_FINISH_UNVISITED, /* to = 0 and lse = sinks, for the queries that have no visits */
     /* These have one item for a token and head. */
     RSP_ROWS_MERGE_STATISTICS, /* folds staged lse into statistics */
     RSP_ROWS_GATHER_LSE,       /* staged lse = that of statistics */
-    RSP_ROWS_PREPARE,          /* statistics = [lse, out . d_out], with out in `to` and d_out in `from` */
-    RSP_ROWS_STAND_IN,         /* to = the multiple of d_out, in `from`, whose product with it is delta */
+    RSP_ROWS_PREPARE,     /* statistics = [lse, out . d_out - d_lse], with out in `to` and d_out in `from` */
+    RSP_ROWS_SINK_SHARES, /* to = the gradient of sinks from so many tokens' statistics */
+    RSP_ROWS_SUM_TOKENS,  /* to = the sum of all tokens of `from` */
+    RSP_ROWS_STAND_IN,    /* to = the multiple of d_out, in `from`, whose product with it is delta */
     RSP_ROW_OPS,
 } rsp_row_op;
 
@@ -44,8 +48,10 @@ typedef struct rsp_row_job {
     rsp_row_op op;
     int64_t tokens;
     int heads, pieces; /* a token has heads * pieces items */
-    rsp_array to, from, statistics, lse;
+    rsp_array to, from, statistics, lse, d_lse;
     rsp_row_map map;
+    const rsp_visits *visits;
+    const float *sinks;
     /* If not 0, staged head h stands for head (h + head_shift) / head_group. */
     int head_group, head_shift;
     /* If not 0, staged lse is [batch, heads, so many tokens]. */
@@ -163,12 +169,12 @@ RSP_INLINE void rsp_merge_item(const rsp_row_job *job, int64_t token, int head, 
     bool is_first = statistics[1] == 0;
     float top = is_first ? -INFINITY : statistics[0];
     for (int64_t staged = token; staged >= 0; staged = rsp_link_of(&job->map, staged).next)
-        top = fmaxf(top, *rsp_lse_at(job, staged, head));
-    float fade = is_first ? 0 : expf(statistics[0] - top), total = statistics[1] * fade;
+        top = fmaxf(top, *rsp_lse_at(job, staged, head) * (float)M_LOG2E);
+    float fade = is_first ? 0 : exp2f(statistics[0] - top), total = statistics[1] * fade;
     rsp_piece_of_row sum = {{0}};
     if (sums && !is_first) sum = rsp_scaled(rsp_load(&job->to, link.row, head, column), fade);
     for (int64_t staged = token; staged >= 0; staged = rsp_link_of(&job->map, staged).next) {
-        float weight = expf(*rsp_lse_at(job, staged, head) - top);
+        float weight = exp2f(*rsp_lse_at(job, staged, head) * (float)M_LOG2E - top);
         total += weight;
         if (sums) sum = rsp_plus(sum, rsp_load(&job->from, staged, head, column), weight);
     }
@@ -183,7 +189,14 @@ RSP_INLINE void rsp_finish_item(const rsp_row_job *job, int64_t token, int head,
     float total = statistics[1];
     rsp_store(&job->to, token, head, column,
               rsp_scaled(rsp_load(&job->from, token, head, column), total == 0 ? 0 : 1 / total));
-    if (column == 0) *rsp_lse_at(job, token, head) = statistics[0] + logf(total);
+    if (column == 0) *rsp_lse_at(job, token, head) = statistics[0] * (float)M_LN2 + logf(total);
+}
+
+RSP_INLINE void rsp_finish_unvisited_item(const rsp_row_job *job, int64_t token, int head, int column) {
+    const rsp_piece_of_row zeros = {{0}};
+    if (job->visits[token].first != RSP_NEVER_VISITED) return;
+    rsp_store(&job->to, token, head, column, zeros);
+    if (column == 0) *rsp_lse_at(job, token, head) = job->sinks ? job->sinks[head] : -INFINITY;
 }
 
 RSP_INLINE void rsp_gather_lse_item(const rsp_row_job *job, int64_t token, int head) {
@@ -195,7 +208,26 @@ RSP_INLINE void rsp_prepare_item(const rsp_row_job *job, int64_t token, int head
     float delta = 0, *statistics = rsp_statistics_at(job, token, head);
     for (int column = 0; column < job->from.width; column += RSP_PIECE)
         delta += rsp_dot(rsp_load(&job->to, token, head, column), rsp_load(&job->from, token, head, column));
+    if (job->d_lse.data) delta -= *(const float *)rsp_array_at(&job->d_lse, token, head);
     statistics[0] = *rsp_lse_at(job, token, head), statistics[1] = delta;
+}
+
+/* A sink is a key whose value is 0, so its score's gradient is its weight times -delta. */
+RSP_INLINE void rsp_sink_share_item(const rsp_row_job *job, int64_t share, int head) {
+    int64_t token = share * RSP_TOKENS_A_SHARE, end = token + RSP_TOKENS_A_SHARE;
+    float sum = 0, sink = job->sinks[head];
+    for (; token < end && token < job->statistics.tokens && sink != -INFINITY; token++) {
+        const float *statistics = rsp_statistics_at(job, token, head);
+        sum -= expf(sink - statistics[0]) * statistics[1];
+    }
+    *(float *)rsp_array_at(&job->to, share, head) = sum;
+}
+
+RSP_INLINE void rsp_sum_tokens_item(const rsp_row_job *job, int head) {
+    float sum = 0;
+    for (int64_t token = 0; token < job->from.tokens; token++)
+        sum += *(const float *)rsp_array_at(&job->from, token, head);
+    *(float *)rsp_array_at(&job->to, 0, head) = sum;
 }
 
 /* cuDNN wants the output only to work delta out again. Ranks trade delta, which is smaller, and this leads
@@ -224,6 +256,9 @@ RSP_INLINE void rsp_do_item(rsp_row_op op, const rsp_row_job *job, int64_t token
     case RSP_ROWS_ADD: rsp_add_item(job, token, head, column); break;
     case RSP_ROWS_MERGE_SUMS: rsp_merge_item(job, token, head, column, true); break;
     case RSP_ROWS_FINISH: rsp_finish_item(job, token, head, column); break;
+    case RSP_ROWS_FINISH_UNVISITED: rsp_finish_unvisited_item(job, token, head, column); break;
+    case RSP_ROWS_SINK_SHARES: rsp_sink_share_item(job, token, head); break;
+    case RSP_ROWS_SUM_TOKENS: rsp_sum_tokens_item(job, head); break;
     case RSP_ROWS_MERGE_STATISTICS: rsp_merge_item(job, token, head, 0, false); break;
     case RSP_ROWS_GATHER_LSE: rsp_gather_lse_item(job, token, head); break;
     case RSP_ROWS_PREPARE: rsp_prepare_item(job, token, head); break;

@@ -1,9 +1,13 @@
 #include "cuda/self_check.h"
 
 enum { TOKENS = 256, HEADS = 4, SECOND_TILE = 100 };
+/* In the place of d_lse, which it does not use: the slopes, the sinks, and a bias for each distance. */
+enum { SLOPES = 0, SINKS = HEADS, BIAS = 2 * HEADS + TOKENS, OPTION_VALUES = BIAS + TOKENS };
 
 /* One rank's attention, with all tensors in one block of memory. */
 typedef struct trial {
+    const rsp_fused_shape *cudnn; /* the kind of its kernel, or NULL for ours */
+    bool is_general;
     rsp_shape shape;
     rsp_mask *mask;
     rsp_layout *layout;
@@ -52,11 +56,16 @@ static rsp_array array_in(const trial *t, char *block, rsp_place place) {
                        view.heads * view.width,  view.width};
 }
 
-static rsp_status set_up(trial *t, const rsp_fused_shape *s) {
-    t->shape = (rsp_shape){HEADS, s->heads == s->kv_heads ? HEADS : HEADS / 2, s->dim, s->value_dim, s->type};
-    RSP_TRY(mask_like(s, &t->mask));
+/* For our kernels it has full tiles and partial ones. In exact mode, the least key budget makes a launch of
+ * each tile. */
+static rsp_status set_up(trial *t) {
+    const rsp_slice slices[] = {{0, TOKENS, 0, TOKENS, INT64_MIN, 0, 0},
+                                {3, 40, 200, 251, INT64_MIN, INT64_MAX, 0}};
+    rsp_plan_options options = RSP_PLAN_DEFAULTS;
+    options.exact = t->is_general, options.key_budget = t->is_general;
+    RSP_TRY(t->cudnn ? mask_like(t->cudnn, &t->mask) : rsp_mask_from_slices(TOKENS, slices, 2, &t->mask));
     RSP_TRY(rsp_layout_from_runs(TOKENS, 1, &(rsp_run){0, TOKENS, 0}, 1, &t->layout));
-    RSP_TRY(rsp_plan_create(t->mask, t->layout, 0, &t->shape, NULL, &t->plan));
+    RSP_TRY(rsp_plan_create(t->mask, t->layout, 0, &t->shape, &options, &t->plan));
     RSP_TRY(rsp_group_alone(&t->group));
     RSP_TRY(rsp_attention_create(NULL, NULL, &t->cpu));
     for (rsp_place place = RSP_Q; place < RSP_TENSORS; place++) {
@@ -70,9 +79,11 @@ static rsp_status set_up(trial *t, const rsp_fused_shape *s) {
     for (int input = 0; input < RSP_COUNT(inputs); input++) {
         for (int64_t at = t->starts[inputs[input]]; at < t->starts[inputs[input] + 1]; at += 2) {
             float value = (float)(rsp_hash(0, (uint64_t)at) >> 52) / 1024 - 2;
-            rsp_narrow(t->want + at, s->type, &value, 1);
+            rsp_narrow(t->want + at, t->shape.type, &value, 1);
         }
     }
+    for (int i = 0; i < OPTION_VALUES; i++)
+        ((float *)(t->want + t->starts[RSP_D_LSE]))[i] = (float)(i % 7 + 1) / (i < SINKS ? 200.0F : 4.0F);
     return RSP_OK;
 }
 
@@ -80,6 +91,7 @@ typedef struct arguments {
     rsp_qkv in, gradients;
     rsp_outputs outputs;
     float *lse;
+    rsp_scores scores;
 } arguments;
 
 static arguments arguments_in(const trial *t, char *block) {
@@ -88,32 +100,52 @@ static arguments arguments_in(const trial *t, char *block) {
         rsp_array array = array_in(t, block, place);
         x[place] = rsp_token_major(array.data, array.heads, array.width);
     }
+    const float *values = x[RSP_D_LSE].data;
+    const rsp_scores plain = RSP_SCORES_DEFAULTS,
+                     general = {sizeof general, NAN,   3, values + SLOPES, values + SINKS, values + BIAS,
+                                {0, -1, 1},     0.25F, 1};
     return (arguments){{x[RSP_Q], x[RSP_K], x[RSP_V]},
                        {x[RSP_DQ], x[RSP_DK], x[RSP_DV]},
                        {x[RSP_OUT], x[RSP_D_OUT], x[RSP_LSE].data, NULL},
-                       x[RSP_LSE].data};
+                       x[RSP_LSE].data,
+                       t->is_general ? general : plain};
+}
+
+/* Without this, a change to the lowering could leave a kind unchecked. */
+static rsp_status check_kind(const trial *t, const rsp_lowered *lowered) {
+    for (int64_t i = 0; i < lowered->calls.count; i++)
+        if (kind_of(&lowered->calls.items[i].shape) == kind_of(t->cudnn)) return RSP_OK;
+    return RSP_FAIL(RSP_SYSTEM, "the self-check ran another kind of kernel than the plan's");
+}
+
+static rsp_status run_call(trial *t, rsp_card *card, rsp_call call, const rsp_scores *scores) {
+    const rsp_loaded_pass *pass;
+    RSP_TRY(rsp_take_scores(&call.scores, scores, &t->shape));
+    RSP_TRY(rsp_card_load(card, &t->loaded, &call, t->cudnn ? RSP_BACKEND_CUDNN : RSP_BACKEND_CUDA, &pass));
+    if (t->cudnn && !rsp_is_backward(&call)) RSP_TRY(check_kind(t, &pass->lowered));
+    rsp_card narrow = *card;
+    narrow.settings.gpu.sms = 2; /* so that a persistent kernel goes from task to task */
+    rsp_failure failure = {0};
+    rsp_card_run(&narrow, &t->loaded, pass, t->group, &call, &failure);
+    return rsp_recall(&failure);
 }
 
 static rsp_status run_on_card(trial *t, rsp_card *card, rsp_link *link) {
     size_t bytes = (size_t)t->starts[RSP_TENSORS];
     RSP_TRY(rsp_link_drain(link, card->stream));
-    RSP_TRY(rsp_card_load(card, t->plan, NULL, &t->loaded));
     RSP_TRY(RSP_CUDA(cudaMallocAsync, (void **)&t->on_card, bytes, card->stream));
     RSP_TRY(RSP_CUDA(cudaMemcpyAsync, t->on_card, t->want, bytes, cudaMemcpyHostToDevice, card->stream));
     arguments a = arguments_in(t, t->on_card);
-    const rsp_call calls[] = {rsp_forward_call(t->plan, &a.in, a.outputs.out, a.lse),
-                              rsp_backward_call(t->plan, &a.in, &a.outputs, &a.gradients)};
-    rsp_failure failure = {0};
-    for (int i = 0; i < 2; i++) rsp_card_run(card, &t->loaded, t->group, &calls[i], &failure);
-    RSP_TRY(rsp_recall(&failure));
+    RSP_TRY(run_call(t, card, rsp_forward_call(t->plan, &a.in, a.outputs.out, a.lse), &a.scores));
+    RSP_TRY(run_call(t, card, rsp_backward_call(t->plan, &a.in, &a.outputs, &a.gradients), &a.scores));
     RSP_TRY(RSP_CUDA(cudaMemcpyAsync, t->got, t->on_card, bytes, cudaMemcpyDeviceToHost, card->stream));
     return rsp_link_drain(link, card->stream);
 }
 
 static rsp_status run_on_cpu(const trial *t) {
     arguments a = arguments_in(t, t->want);
-    RSP_TRY(rsp_attention_forward(t->cpu, t->plan, NULL, &a.in, a.outputs.out, a.lse));
-    return rsp_attention_backward(t->cpu, t->plan, NULL, &a.in, &a.outputs, &a.gradients, NULL);
+    RSP_TRY(rsp_attention_forward(t->cpu, t->plan, &a.scores, &a.in, a.outputs.out, a.lse));
+    return rsp_attention_backward(t->cpu, t->plan, &a.scores, &a.in, &a.outputs, &a.gradients, NULL);
 }
 
 /* The relative error over the whole tensor. Rounding gives up to 0.01; a key too many or too few gives 0.1.
@@ -133,42 +165,45 @@ static double error_of(const trial *t, rsp_place place) {
     return sqrt(error / size);
 }
 
-static rsp_status compare(const trial *t, const rsp_fused_shape *s, int capability) {
+static void name_kind(const trial *t, char *name, size_t size) {
     static const char *const packings[] = {"whole", "padded", "ragged"};
+    const rsp_fused_shape *s = t->cudnn;
+    if (s)
+        snprintf(name, size, "cuDNN's %s %s", packings[s->packing],
+                 s->left >= 0 ? "windowed"
+                 : s->causal  ? "causal"
+                              : "full");
+    else
+        snprintf(name, size, "ringspan's %s", t->is_general ? "general" : "plain");
+}
+
+static rsp_status compare(const trial *t, int capability) {
     static const rsp_place results[] = {RSP_OUT, RSP_LSE, RSP_DQ, RSP_DK, RSP_DV};
     for (int i = 0; i < RSP_COUNT(results); i++) {
         rsp_place place = results[i];
         double error = error_of(t, place);
         if (error <= (place == RSP_LSE ? 1e-3 : 0.03)) continue;
+        char kind[64];
+        name_kind(t, kind, sizeof kind);
         return RSP_FAIL(RSP_SYSTEM,
-                        "the self-check failed: on sm_%d, cuDNN's %s %s attention in %s at head size %" PRId64
+                        "the self-check failed: on sm_%d, %s attention in %s at head size %" PRId64
                         " gives %s with a relative error of %.2g beside the CPU's",
-                        capability, packings[s->packing],
-                        s->left >= 0 ? "windowed"
-                        : s->causal  ? "causal"
-                                     : "full",
-                        s->type == RSP_BF16 ? "bf16" : "fp16", s->dim, rsp_tensor_name(place), error);
+                        capability, kind, t->shape.type == RSP_BF16 ? "bf16" : "fp16", t->shape.dim,
+                        rsp_tensor_name(place), error);
     }
     return RSP_OK;
 }
 
-/* Without this, a change to the lowering could leave a kind unchecked. */
-static rsp_status check_kind(const trial *t, const rsp_fused_shape *s) {
-    const rsp_lowered *lowered = &t->loaded.lowered;
-    for (int64_t i = 0; i < lowered->calls.count; i++)
-        if (kind_of(&lowered->calls.items[i].shape) == kind_of(s)) return RSP_OK;
-    return RSP_FAIL(RSP_SYSTEM, "the self-check ran another kind of kernel than the plan's");
-}
-
-static rsp_status try_kind(rsp_card *card, rsp_link *link, const rsp_fused_shape *s) {
-    trial t = {0};
+static rsp_status try_kind(rsp_card *card, rsp_link *link, uint64_t kind, trial t) {
+    for (int64_t i = 0; i < card->checked.count; i++)
+        if (card->checked.items[i] == kind) return RSP_OK;
     rsp_failure failure = {0};
     rsp_status status;
-    RSP_TRY_OR_DONE(set_up(&t, s));
+    RSP_TRY_OR_DONE(set_up(&t));
     RSP_TRY_OR_DONE(run_on_card(&t, card, link));
-    RSP_TRY_OR_DONE(check_kind(&t, s));
     RSP_TRY_OR_DONE(run_on_cpu(&t));
-    status = compare(&t, s, card->capability);
+    RSP_TRY_OR_DONE(compare(&t, card->settings.gpu.capability));
+    status = RSP_PUSH(card->checked, kind);
 done:
     rsp_keep(&failure, status);
     if (t.on_card) rsp_keep(&failure, RSP_CUDA(cudaFreeAsync, t.on_card, card->stream));
@@ -183,15 +218,19 @@ done:
     return rsp_recall(&failure);
 }
 
-rsp_status rsp_self_check(rsp_card *card, rsp_link *link, const rsp_loaded *loaded) {
-    for (int64_t i = 0; i < loaded->lowered.calls.count; i++) {
-        const rsp_fused_shape *shape = &loaded->lowered.calls.items[i].shape;
-        uint64_t kind = kind_of(shape);
-        int64_t known = 0;
-        while (known < card->checked.count && card->checked.items[known] != kind) known++;
-        if (known < card->checked.count) continue;
-        RSP_TRY(try_kind(card, link, shape));
-        RSP_TRY(RSP_PUSH(card->checked, kind));
+rsp_status rsp_self_check(rsp_card *card, rsp_link *link, const rsp_call *call, const rsp_loaded_pass *pass) {
+    if (pass->pass.kernel) {
+        const rsp_shape *own = &call->plan->shape;
+        const int64_t traits[] = {own->type, own->dim, own->value_dim, rsp_variant_for(call)};
+        trial t = {.is_general = traits[3] == RSP_GENERAL,
+                   .shape = {HEADS, HEADS / 2, own->dim, own->value_dim, own->type}};
+        return try_kind(card, link, rsp_hash_bytes(0, traits, sizeof traits), t);
+    }
+    for (int64_t i = 0; i < pass->lowered.calls.count; i++) {
+        const rsp_fused_shape *s = &pass->lowered.calls.items[i].shape;
+        trial t = {
+            s, .shape = {HEADS, s->heads == s->kv_heads ? HEADS : HEADS / 2, s->dim, s->value_dim, s->type}};
+        RSP_TRY(try_kind(card, link, kind_of(s), t));
     }
     return RSP_OK;
 }

@@ -1,12 +1,13 @@
-/* A plan that builds can still be wrong on a given card, driver and cuDNN. */
+/* A wrong number from a kernel would train a model wrongly in silence. So each kind is tried before its first
+ * use. */
 #ifndef RSP_CUDA_SELF_CHECK_H
 #define RSP_CUDA_SELF_CHECK_H
 
 #include "cuda/card.h"
-#include "cuda/link.h"
+#include "cuda/transport/link.h"
 
-/* Runs each kind of kernel that `loaded` uses and that has not passed yet on a tiny case, forward and
- * backward, and compares it with the CPU's. It talks to no peer. */
-rsp_status rsp_self_check(rsp_card *card, rsp_link *link, const rsp_loaded *loaded);
+/* For each kind of kernel in `pass` that is new to the card, runs a tiny case forward and backward beside the
+ * CPU's. */
+rsp_status rsp_self_check(rsp_card *card, rsp_link *link, const rsp_call *call, const rsp_loaded_pass *pass);
 
 #endif

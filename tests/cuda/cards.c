@@ -2,10 +2,21 @@
 
 #include <math.h>
 
-#include "cuda/failure.h"
-#include "plan/steps.h"
+#include "cuda/self_check.h"
 
 enum { MOST_RANKS = 16 };
+
+bool checks_itself = true;
+
+/* The linker sends the library here. */
+__typeof__(rsp_self_check) __real_rsp_self_check, __wrap_rsp_self_check;
+
+rsp_status __wrap_rsp_self_check(rsp_card *card, rsp_link *link, const rsp_call *call,
+                                 const rsp_loaded_pass *pass) {
+    return checks_itself ? __real_rsp_self_check(card, link, call, pass) : RSP_OK;
+}
+
+rsp_cuda_options stand_options = RSP_CUDA_DEFAULTS;
 
 rsp_status stand_create(stand *s, const rsp_cuda_options *options) {
     return s->communicator ? rsp_cuda_create(s->stream, s->communicator, options, &s->cuda)
@@ -13,13 +24,13 @@ rsp_status stand_create(stand *s, const rsp_cuda_options *options) {
 }
 
 rsp_status stand_open(stand *s) {
-    RSP_TRY(stand_create(s, NULL));
-    return rsp_cuda_prepare(s->cuda, s->plan, &s->problem->scores, &s->prepared);
+    RSP_TRY(stand_create(s, &stand_options));
+    return rsp_cuda_prepare(s->cuda, s->plan, &s->scores, &s->prepared);
 }
 
 rsp_status stand_attend(const stand *s) {
     RSP_TRY(rsp_cuda_forward(s->prepared, &s->in, s->outputs.out, s->lse));
-    return rsp_cuda_backward(s->prepared, &s->in, &s->outputs, &s->gradients);
+    return rsp_cuda_backward_with(s->prepared, NULL, &s->in, &s->outputs, &s->gradients, s->d_sinks);
 }
 
 rsp_status stand_close(stand *s, rsp_status status) {
@@ -31,11 +42,14 @@ rsp_status stand_close(stand *s, rsp_status status) {
     return rsp_recall(&failure);
 }
 
-rsp_status attend_twice(stand *s) {
+static rsp_status attend_in_layers(stand *s, int layers) {
     rsp_status status = stand_open(s);
-    for (int layer = 0; layer < 2 && status == RSP_OK; layer++) status = stand_attend(s);
+    for (int layer = 0; layer < layers && status == RSP_OK; layer++) status = stand_attend(s);
     return stand_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
 }
+
+rsp_status attend_once(stand *s) { return attend_in_layers(s, 1); }
+rsp_status attend_twice(stand *s) { return attend_in_layers(s, 2); }
 
 typedef struct world {
     const problem *problem;
@@ -44,27 +58,46 @@ typedef struct world {
     answer *got;
 } world;
 
+/* Beside the tensors. */
+enum { SLOPES = RSP_TENSORS, SINKS, BIAS, D_SINKS, ARRAYS };
+
+static void point_at(stand *s, const rsp_tensor *t) {
+    const problem *p = s->problem;
+    s->in = (rsp_qkv){t[RSP_Q], t[RSP_K], t[RSP_V]},
+    s->gradients = (rsp_qkv){t[RSP_DQ], t[RSP_DK], t[RSP_DV]};
+    s->lse = t[RSP_LSE].data, s->d_sinks = p->has_sinks ? t[D_SINKS].data : NULL;
+    s->outputs = (rsp_outputs){t[RSP_OUT], t[RSP_D_OUT], s->lse, p->has_d_lse ? t[RSP_D_LSE].data : NULL};
+    s->scores = p->scores;
+    if (p->has_alibi) s->scores.alibi_slopes = t[SLOPES].data;
+    if (p->has_sinks) s->scores.sinks = t[SINKS].data;
+    if (p->has_bias) s->scores.bias = (float *)t[BIAS].data + (p->scores.bias - p->bias);
+}
+
 static rsp_status attend_on_card(void *context, rsp_group *threads, const problem *p, const rsp_plan *plan,
-                                 const local *host, float *d_sinks) {
+                                 const local *tensors, float *d_sinks) {
     const world *w = context;
     int rank = rsp_group_rank(threads);
     stand s = {rank, p, plan, threads, .communicator = w->communicators[rank]};
-    rsp_tensor t[RSP_TENSORS];
-    (void)d_sinks;
+    local host[ARRAYS] = {[SLOPES] = {.tensor.data = (void *)p->slopes, .bytes = sizeof p->slopes},
+                          {.tensor.data = (void *)p->sinks, .bytes = sizeof p->sinks},
+                          {.tensor.data = p->bias, .bytes = p->bias_count * (int64_t)sizeof *p->bias},
+                          {.tensor.data = d_sinks, .bytes = sizeof p->sinks}};
+    memcpy(host, tensors, RSP_TENSORS * sizeof *host);
+    rsp_tensor t[ARRAYS];
     RSP_TRY(RSP_CUDA(cudaSetDevice, s.communicator ? rank : 0));
     RSP_TRY(RSP_CUDA(cudaStreamCreate, &s.stream));
-    for (int i = 0; i < RSP_TENSORS; i++) {
+    for (int i = 0; i < ARRAYS; i++) {
         t[i] = host[i].tensor;
         RSP_TRY(RSP_CUDA(cudaMallocAsync, &t[i].data, (size_t)host[i].bytes + 1, s.stream));
         RSP_TRY(RSP_CUDA(cudaMemcpyAsync, t[i].data, host[i].tensor.data, (size_t)host[i].bytes,
                          cudaMemcpyHostToDevice, s.stream));
     }
-    s.in = (rsp_qkv){t[RSP_Q], t[RSP_K], t[RSP_V]}, s.gradients = (rsp_qkv){t[RSP_DQ], t[RSP_DK], t[RSP_DV]};
-    s.lse = t[RSP_LSE].data, s.outputs = (rsp_outputs){t[RSP_OUT], t[RSP_D_OUT], s.lse, NULL};
+    point_at(&s, t);
     RSP_TRY(w->play(&s));
-    for (int i = 0; i < RSP_TENSORS; i++) {
-        RSP_TRY(RSP_CUDA(cudaMemcpyAsync, host[i].tensor.data, t[i].data, (size_t)host[i].bytes,
-                         cudaMemcpyDeviceToHost, s.stream));
+    for (int i = 0; i < ARRAYS; i++) {
+        size_t bytes = i < RSP_TENSORS || i == D_SINKS ? (size_t)host[i].bytes : 0;
+        RSP_TRY(RSP_CUDA(cudaMemcpyAsync, host[i].tensor.data, t[i].data, bytes, cudaMemcpyDeviceToHost,
+                         s.stream));
         RSP_TRY(RSP_CUDA(cudaFreeAsync, t[i].data, s.stream));
     }
     RSP_TRY(RSP_CUDA(cudaStreamSynchronize, s.stream));
@@ -90,22 +123,33 @@ rsp_status solve_on_cards(const problem *p, carrier how, scenario *play, answer 
     return rsp_run_threads(p->degree, solve_as_thread, &w);
 }
 
-problem problem_for_cards(uint64_t seed, int capability) {
+/* Two of three have heads that the kernels read where they lie. A GPU's tanh has 11 good bits. */
+problem problem_for_our_kernels(uint64_t seed) {
+    problem p = problem_draw(seed);
+    if (p.shape.type == RSP_F32) p.shape.type = seed % 2 ? RSP_BF16 : RSP_F16;
+    if (seed % 3)
+        p.shape.dim = rsp_round_up(p.shape.dim, 8), p.shape.value_dim = rsp_round_up(p.shape.value_dim, 8);
+    if (p.plan.key_budget) p.plan.key_budget *= 8;
+    p.lse_slack = p.scores.softcap > 0 ? 5e-3 : 1e-4;
+    return p;
+}
+
+problem problem_for_cudnn(uint64_t seed, int capability) {
     problem p = problem_draw(seed);
     float scale = fabsf(p.scores.scale);
     p.scores = (rsp_scores)RSP_SCORES_DEFAULTS, p.scores.scale = scale;
     p.has_alibi = p.has_bias = p.has_sinks = p.has_d_lse = false, p.predicate = NULL;
     if (p.shape.type == RSP_F32) p.shape.type = seed % 2 ? RSP_BF16 : RSP_F16;
-    while (rsp_cuda_supports(capability, NULL, &p.shape, NULL, NULL) != RSP_OK)
+    if (capability != 90 && rsp_max(p.shape.dim, p.shape.value_dim) > 128)
         p.shape.dim = (p.shape.dim + 1) / 2, p.shape.value_dim = (p.shape.value_dim + 1) / 2;
     p.lse_slack = 1e-4;
     return p;
 }
 
-bool is_right_on_cards(problem p, carrier how) {
+bool is_right_on_cards(problem p, carrier how, scenario *play) {
     problem_fill(&p);
     answer want = reference_answer(&p), got;
-    rsp_status status = solve_on_cards(&p, how, attend_twice, &got);
+    rsp_status status = solve_on_cards(&p, how, play, &got);
     if (status != RSP_OK) fprintf(stderr, "%s\n", rsp_last_error()), problem_print(&p);
     bool right = status == RSP_OK && answers_agree(&p, &got, &want, usual_tolerance(p.shape.type));
     answer_free(&got), answer_free(&want), problem_free(&p);

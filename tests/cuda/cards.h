@@ -19,15 +19,24 @@ typedef struct stand {
     ncclComm_t communicator; /* NULL on one card */
     rsp_qkv in, gradients;
     rsp_outputs outputs;
-    float *lse;
+    float *lse, *d_sinks;
+    rsp_scores scores; /* the problem's */
     /* The scenario's to set. */
     rsp_cuda *cuda;
     rsp_cuda_plan *prepared;
 } stand;
 
+/* Each problem gets new ranks, whose self-checks would take most of the time. Unless this is set, they have
+ * none. */
+extern bool checks_itself;
+
+/* What stand_open creates ranks with. */
+extern rsp_cuda_options stand_options;
+
 typedef rsp_status scenario(stand *s);
 
-/* The usual scenario: it opens, attends twice in a row, synchronizes and closes. */
+/* The usual scenarios: they open, attend once or twice in a row, synchronize and close. */
+rsp_status attend_once(stand *s);
 rsp_status attend_twice(stand *s);
 
 /* Its parts. Closing also aborts NCCL after a failure, and returns the first. */
@@ -39,10 +48,11 @@ rsp_status stand_close(stand *s, rsp_status status);
 /* Free `got` either way. */
 rsp_status solve_on_cards(const problem *p, carrier how, scenario *play, answer *got);
 
-/* A drawn problem, less what the back end refuses on that card. */
-problem problem_for_cards(uint64_t seed, int capability);
+/* A drawn problem in 16 bits, and the same less what cuDNN refuses on that GPU. */
+problem problem_for_our_kernels(uint64_t seed);
+problem problem_for_cudnn(uint64_t seed, int capability);
 
 /* Whether it matches float64. If not, it prints why. */
-bool is_right_on_cards(problem p, carrier how);
+bool is_right_on_cards(problem p, carrier how, scenario *play);
 
 #endif

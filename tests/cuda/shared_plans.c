@@ -3,8 +3,7 @@
 #include <pthread.h>
 
 #include "base/memory.h"
-#include "cuda/card.h"
-#include "cuda/support.h"
+#include "cuda/cudnn/cudnn.h"
 
 enum { MOST_CARDS = 16 };
 
@@ -24,13 +23,13 @@ __typeof__(rsp_fused_build) __real_rsp_fused_build, __wrap_rsp_fused_build;
 __typeof__(rsp_fused_run) __real_rsp_fused_run, __wrap_rsp_fused_run;
 
 static rsp_status find_or_build(int card, const rsp_fused_shape *shape, rsp_built *built) {
-    int capability;
-    RSP_TRY(rsp_capability_of(card, &capability));
+    rsp_gpu gpu;
+    RSP_TRY(rsp_gpu_describe(card, &gpu));
     struct shelf *shelf = &shelves[card];
     for (int64_t i = 0; i < shelf->built.count; i++)
         if (rsp_same_shape(&shelf->built.items[i].shape, shape))
             return *built = shelf->built.items[i], RSP_OK;
-    if (!shelf->builder) RSP_TRY(rsp_fused_create(NULL, capability, &shelf->builder));
+    if (!shelf->builder) RSP_TRY(rsp_fused_create(NULL, gpu.capability, &shelf->builder));
     RSP_TRY(__real_rsp_fused_build(shelf->builder, shape, &built->plan, &built->workspace_bytes));
     return RSP_PUSH(shelf->built, *built);
 }
@@ -40,7 +39,7 @@ rsp_status __wrap_rsp_fused_build(rsp_fused *fused, const rsp_fused_shape *shape
     rsp_built built = {.shape = *shape};
     (void)fused;
     int card;
-    RSP_TRY(rsp_current_card(&card));
+    RSP_TRY(rsp_current_gpu(&card));
     pthread_mutex_lock(&shelves[card].lock);
     rsp_status status = find_or_build(card, shape, &built);
     pthread_mutex_unlock(&shelves[card].lock);
@@ -52,7 +51,7 @@ rsp_status __wrap_rsp_fused_build(rsp_fused *fused, const rsp_fused_shape *shape
 rsp_status __wrap_rsp_fused_run(rsp_fused *fused, const rsp_fused_plan *plan,
                                 void *const operands[RSP_OPERANDS], void *workspace) {
     int card;
-    RSP_TRY(rsp_current_card(&card));
+    RSP_TRY(rsp_current_gpu(&card));
     pthread_mutex_lock(&shelves[card].lock);
     rsp_status status = __real_rsp_fused_run(fused, plan, operands, workspace);
     pthread_mutex_unlock(&shelves[card].lock);

@@ -1,8 +1,8 @@
-/* What the back end promises of streams, refusals and failures, on the checking device. */
+/* What the back end promises of streams, refusals and failures, on the emulator. */
 #include <stdio.h>
 
 #include "cards.h"
-#include "checking/checking.h"
+#include "emulator/checking.h"
 #include "support/cases.h"
 #include "support/unit.h"
 
@@ -58,7 +58,7 @@ static bool is_right_without(wait_role dropped, carrier how) {
     for (int eager = 0; eager < 2 && right; eager++) {
         for (int degree = 5; degree <= 8 && right; degree++) {
             checking_reset((checking_settings){90, .eager_transfers = eager, .dropped = dropped});
-            right = is_right_on_cards(small_problem(degree), how);
+            right = is_right_on_cards(small_problem(degree), how, attend_twice);
         }
     }
     return right;
@@ -132,14 +132,18 @@ static rsp_status prepare_wrongly(stand *s) {
     rsp_cuda_options options = RSP_CUDA_DEFAULTS;
     options.timeout = s->rank == 2 ? -1 : 0;
     EXPECT(stand_create(s, &options), RSP_INVALID, "rank 2: the timeout is -1");
-    RSP_TRY(stand_create(s, NULL));
+    options.timeout = 0, options.backend = s->rank == 1 ? "flash" : NULL;
+    EXPECT(stand_create(s, &options), RSP_INVALID, "rank 1: the backend is \"flash\"");
+    RSP_TRY(stand_create(s, &stand_options));
     problem p = *s->problem;
     p.lengths[0] += s->rank == 1, p.lengths[1] -= s->rank == 1;
     EXPECT(try_plan(s, p), RSP_MISMATCH, "differ in the documents' lengths");
     p = *s->problem, p.scores.softcap = s->rank == 2 ? 30 : 0;
-    EXPECT(try_plan(s, p), RSP_UNSUPPORTED, "rank 2: the CUDA back end does not take a soft cap");
-    p = *s->problem, p.plan.exact = true;
-    EXPECT(try_plan(s, p), RSP_UNSUPPORTED, "exact mode");
+    EXPECT(try_plan(s, p), RSP_MISMATCH, "differ in the soft cap");
+    p = *s->problem, p.scores.sinks = s->rank == 2 ? p.sinks : NULL;
+    EXPECT(try_plan(s, p), RSP_INVALID, "rank 2: sinks is not in the memory of GPU");
+    p = *s->problem, p.shape.type = RSP_F32;
+    EXPECT(try_plan(s, p), RSP_UNSUPPORTED, "not fp32");
     EXPECT(rsp_cuda_prepare(s->cuda, s->rank ? s->plan : NULL, NULL, &s->prepared), RSP_INVALID,
            "rank 0: the plan is NULL");
     return attend_and_close(s);
@@ -161,7 +165,7 @@ static rsp_status call_wrongly(stand *s) {
     rsp_qkv in = s->in;
     if (s->rank == 0) in.k.data = on_host;
     rsp_status status = rsp_cuda_forward(s->prepared, &in, s->outputs.out, s->lse);
-    if (s->rank == 0) EXPECT(status, RSP_INVALID, "k is not in the memory of card 0");
+    if (s->rank == 0) EXPECT(status, RSP_INVALID, "k is not in the memory of GPU 0");
     EXPECT(rsp_cuda_synchronize(s->cuda), RSP_INVALID, "rank 0: k is not in the memory");
     float lse;
     int64_t last = rsp_plan_summarize(s->plan)->tokens * s->problem->shape.heads - 1;
@@ -169,10 +173,9 @@ static rsp_status call_wrongly(stand *s) {
     if (s->rank > 0 && !isnan(lse))
         return stand_close(s, RSP_FAIL(RSP_INVALID, "rank %d got a number", s->rank));
 
-    rsp_outputs outputs = s->outputs;
-    outputs.d_lse = s->lse;
-    EXPECT(rsp_cuda_backward(s->prepared, &s->in, &outputs, &s->gradients), RSP_UNSUPPORTED, "d_lse");
-    EXPECT(try_plan(s, *s->problem), RSP_UNSUPPORTED, "d_lse");
+    EXPECT(rsp_cuda_backward_with(s->prepared, NULL, &s->in, &s->outputs, &s->gradients, s->lse), RSP_INVALID,
+           "no sinks");
+    EXPECT(try_plan(s, *s->problem), RSP_INVALID, "no sinks");
     return attend_and_close(s);
 }
 
@@ -209,10 +212,14 @@ static rsp_status call_other_plans(stand *s) {
     RSP_TRY(rsp_cuda_forward(s->rank == 1 ? twin : s->prepared, &s->in, s->outputs.out, s->lse));
     RSP_TRY(rsp_cuda_plan_destroy(twin));
     EXPECT(rsp_cuda_synchronize(s->cuda), RSP_MISMATCH, "ranks 0 and 1 differ in the plans");
+    rsp_scores scores = RSP_SCORES_DEFAULTS;
+    scores.dropout = 0.5F, scores.dropout_seed = s->rank == 2;
+    RSP_TRY(rsp_cuda_forward_with(s->prepared, &scores, &s->in, s->outputs.out, s->lse));
+    EXPECT(rsp_cuda_synchronize(s->cuda), RSP_MISMATCH, "ranks 0 and 2 differ in the plans, the scores");
     return attend_and_close(s);
 }
 
-TEST(ranks_that_call_different_plans_are_told) { play(small_problem(3), call_other_plans); }
+TEST(ranks_that_call_different_plans_or_scores_are_told) { play(small_problem(3), call_other_plans); }
 
 static rsp_status call_from_another_card(stand *s) {
     int own, after = -1;
@@ -237,6 +244,7 @@ static rsp_status expect_failure(problem p, carrier how, scenario *script, check
 }
 
 TEST(the_self_check_finds_a_window_that_is_off_by_one) {
+    checks_itself = true;
     for (int capability = 80; capability <= 90; capability += 10) {
         problem p = small_problem(3);
         p.mask.window_left = 5;
@@ -244,6 +252,7 @@ TEST(the_self_check_finds_a_window_that_is_off_by_one) {
         assert_error(expect_failure(p, BY_NCCL, attend_twice, wrong), RSP_SYSTEM, "the self-check failed");
         assert_non_null(strstr(rsp_last_error(), "windowed attention in fp16"));
     }
+    checks_itself = false;
 }
 
 /* Rank 1 leaves after it has prepared: without a word, or by aborting its communicator. */
@@ -274,7 +283,7 @@ static bool is_reported;
 
 static rsp_status arm_rank_one(stand *s) {
     checking_armed = s->rank == 1;
-    rsp_status status = attend_twice(s);
+    rsp_status status = attend_once(s);
     checking_armed = false;
     if (s->rank == 1) is_reported = status != RSP_OK && strstr(rsp_last_error(), "a planted error");
     return status;
@@ -282,6 +291,7 @@ static rsp_status arm_rank_one(stand *s) {
 
 TEST(every_status_is_checked) {
     EACH_CARRIER (how) {
+        checks_itself = how == ONE_CARD && (!stand_options.backend || full_sweep());
         int site = 1;
         for (;; site++) {
             rsp_status status = expect_failure(small_problem(3), how, arm_rank_one,
@@ -289,7 +299,7 @@ TEST(every_status_is_checked) {
             if (!checking_has_failed_a_call()) break;
             REQUIRE(status != RSP_OK && is_reported, "call %d: %s", site, rsp_last_error());
         }
-        assert_true(site > 30);
+        assert_true(site > 25);
     }
 }
 
@@ -297,54 +307,63 @@ static bool every_other(void *context, int64_t query, int64_t key) {
     return (void)context, (query + key) % 2;
 }
 
-TEST(what_is_not_supported_is_named) {
-    const float one = 1;
-    const struct {
-        rsp_scores scores;
-        const char *name;
-    } refused[] = {{{.scale = -1}, "scale"},
-                   {{.scale = 1, .softcap = 5}, "soft cap"},
-                   {{.scale = 1, .alibi_slopes = &one}, "ALiBi"},
-                   {{.scale = 1, .sinks = &one}, "sinks"},
-                   {{.scale = 1, .bias = &one}, "bias"},
-                   {{.scale = 1, .dropout = 0.1F}, "dropout"}};
-    for (int i = 0; i < RSP_COUNT(refused); i++) {
-        rsp_scores scores = refused[i].scores;
-        scores.size = sizeof scores;
-        assert_error(rsp_cuda_supports(90, NULL, NULL, NULL, &scores), RSP_UNSUPPORTED, refused[i].name);
+static rsp_status expect_refusal(problem p, int capability) {
+    stand_options.backend = "cudnn";
+    rsp_status status =
+        expect_failure(p, ONE_CARD, attend_once, (checking_settings){.capability = capability});
+    stand_options.backend = NULL;
+    return status;
+}
+
+/* Under `auto` these go to our kernels. */
+TEST(what_cudnn_does_not_take_is_named) {
+    const char *const names[] = {"scale",   "soft cap", "ALiBi",     "sinks",      "bias",
+                                 "dropout", "d_lse",    "predicate", "exact mode", "this size"};
+    for (int i = 0; i < RSP_COUNT(names); i++) {
+        problem p = small_problem(1);
+        p.scores.scale = i == 0 ? -1 : 1, p.scores.softcap = i == 1 ? 5 : 0, p.has_alibi = i == 2,
+        p.has_sinks = i == 3;
+        p.has_bias = i == 4, p.scores.dropout = i == 5 ? 0.1F : 0, p.has_d_lse = i == 6;
+        p.predicate = i == 7 ? every_other : NULL, p.plan.exact = i == 8, p.shape.dim = i == 9 ? 192 : 8;
+        p.lse_slack = 1e-4;
+        assert_error(expect_refusal(p, 80), RSP_UNSUPPORTED, names[i]);
+        checking_reset((checking_settings){.capability = 80});
+        assert_true(is_right_on_cards(p, ONE_CARD, attend_once));
     }
+}
+
+TEST(what_no_kernel_takes_is_named) {
     assert_error(rsp_cuda_supports(75, NULL, NULL, NULL, NULL), RSP_UNSUPPORTED, "sm_75");
     assert_error(rsp_cuda_supports(90, NULL, &(rsp_shape){1, 1, 8, 8, RSP_F32}, NULL, NULL), RSP_UNSUPPORTED,
                  "fp32");
     assert_error(rsp_cuda_supports(90, NULL, &(rsp_shape){32, 7, 8, 8, RSP_BF16}, NULL, NULL), RSP_INVALID,
                  "32 heads over 7");
-    const rsp_shape wide = {1, 1, 256, 256, RSP_BF16}, latent = {1, 1, 192, 128, RSP_BF16};
-    assert_ok(rsp_cuda_supports(90, NULL, &wide, NULL, NULL));
-    assert_ok(rsp_cuda_supports(100, NULL, &latent, NULL, NULL));
-    assert_error(rsp_cuda_supports(100, NULL, &wide, NULL, NULL), RSP_UNSUPPORTED, "sm_100 takes up to 128");
-    assert_error(rsp_cuda_supports(86, NULL, &latent, NULL, NULL), RSP_UNSUPPORTED, "192 and 128");
-    problem p = small_problem(1);
-    rsp_mask *mask;
-    p.predicate = every_other;
-    assert_ok(problem_mask(&p, &mask));
-    assert_error(rsp_cuda_supports(90, mask, NULL, NULL, NULL), RSP_UNSUPPORTED, "predicate");
-    rsp_mask_destroy(mask);
+    rsp_scores scores = RSP_SCORES_DEFAULTS;
+    scores.softcap = 30, scores.dropout = 0.1F;
+    assert_ok(rsp_cuda_supports(86, NULL, &(rsp_shape){1, 1, 256, 256, RSP_BF16}, NULL, &scores));
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {
+    const struct CMUnitTest under_auto[] = {
         cmocka_unit_test(every_event_wait_is_needed),
-        cmocka_unit_test(forward_and_backward_neither_wait_nor_allocate),
         cmocka_unit_test(other_lengths_in_the_same_buckets_build_no_kernel),
+        cmocka_unit_test(the_self_check_finds_a_window_that_is_off_by_one),
+        cmocka_unit_test(a_rank_that_leaves_is_an_error_and_no_hang),
+        cmocka_unit_test(what_cudnn_does_not_take_is_named),
+        cmocka_unit_test(what_no_kernel_takes_is_named),
+    };
+    const struct CMUnitTest under_both[] = {
+        cmocka_unit_test(forward_and_backward_neither_wait_nor_allocate),
         cmocka_unit_test(bad_inputs_fail_on_every_rank_and_leave_it_usable),
         cmocka_unit_test(a_bad_call_on_one_rank_gives_the_others_nan_and_then_its_error),
         cmocka_unit_test(a_rank_that_has_failed_sends_nan_until_all_know),
-        cmocka_unit_test(ranks_that_call_different_plans_are_told),
+        cmocka_unit_test(ranks_that_call_different_plans_or_scores_are_told),
         cmocka_unit_test(the_callers_current_card_does_not_matter_and_stays),
-        cmocka_unit_test(the_self_check_finds_a_window_that_is_off_by_one),
-        cmocka_unit_test(a_rank_that_leaves_is_an_error_and_no_hang),
         cmocka_unit_test(every_status_is_checked),
-        cmocka_unit_test(what_is_not_supported_is_named),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    checks_itself = false;
+    int failed =
+        cmocka_run_group_tests(under_auto, NULL, NULL) + cmocka_run_group_tests(under_both, NULL, NULL);
+    stand_options.backend = "cuda";
+    return failed + cmocka_run_group_tests(under_both, NULL, NULL);
 }

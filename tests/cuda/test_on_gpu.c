@@ -1,11 +1,12 @@
-/* The back end beside float64 on real cards: by NCCL where there is one for each rank, and else on one card.
+/* The C library beside float64 on real GPUs: by NCCL where there is one for each rank, and else on one GPU.
  *
- *     test_on_gpu cases       the table of cases
- *     test_on_gpu COUNT       so many drawn problems */
+ *     test_on_gpu cuda|cudnn cases       the table of cases
+ *     test_on_gpu cuda|cudnn COUNT       so many drawn problems, and for our kernels some in exact mode */
 #include <stdio.h>
 
 #include "cards.h"
-#include "support/cases.h"
+#include "cuda/gpu.h"
+#include "support/exact.h"
 #include "support/unit.h"
 
 static int cards;
@@ -13,21 +14,30 @@ static int cards;
 static carrier carrier_for(const problem *p) { return p->degree <= cards ? BY_NCCL : ONE_CARD; }
 
 static rsp_status solve_here(const problem *p, answer *got) {
+    static int turn;
+    checks_itself = turn++ % 50 == 0;
     return solve_on_cards(p, carrier_for(p), attend_twice, got);
 }
 
 int main(int argc, char **argv) {
-    if (argc != 2) return fprintf(stderr, "usage: test_on_gpu cases|COUNT\n"), 2;
-    if (rsp_cuda_supports(0, NULL, NULL, NULL, NULL) != RSP_OK || cudaGetDeviceCount(&cards) != cudaSuccess)
+    if (argc != 3) return fprintf(stderr, "usage: test_on_gpu cuda|cudnn cases|COUNT\n"), 2;
+    rsp_gpu gpu;
+    if (rsp_gpu_describe(0, &gpu) != RSP_OK || cudaGetDeviceCount(&cards) != cudaSuccess)
         return fprintf(stderr, "%s\n", rsp_last_error()), 1;
-    if (strcmp(argv[1], "cases") == 0)
-        return run_cases(
-            &(case_device){solve_here, RSP_BF16, .unit = 8e-3, .lse_slack = 1e-4, .bf16_growth = 1.6});
-    int count = (int)strtol(argv[1], NULL, 10), failed = 0;
+    stand_options.backend = argv[1];
+    bool is_ours = strcmp(argv[1], "cuda") == 0;
+    case_device device = {
+        solve_here, RSP_BF16, 8e-3, 1e-4, .bf16_growth = is_ours ? 1.2 : 1.6, .takes_d_lse = is_ours};
+    if (strcmp(argv[2], "cases") == 0) return run_cases(&device);
+    int count = (int)strtol(argv[2], NULL, 10), failed = 0;
     for (int seed = 0; seed < count; seed++) {
-        problem p = problem_for_cards((uint64_t)seed, 0);
-        failed += !is_right_on_cards(p, carrier_for(&p));
+        problem p = is_ours ? problem_for_our_kernels(seed) : problem_for_cudnn(seed, gpu.capability);
+        checks_itself = !is_ours || seed % 8 == 0;
+        stand_options.deterministic = is_ours && seed % 4 == 3;
+        failed += !is_right_on_cards(p, carrier_for(&p), attend_twice);
     }
-    printf("%d passed, %d failed\n", count - failed, failed);
+    device.lse_slack = 5e-3;
+    if (is_ours) failed += count_changed_bits(&device, (uint64_t)count / 8, true);
+    printf("%d drawn problems, %d failed\n", count, failed);
     return failed > 0 || count < 1;
 }

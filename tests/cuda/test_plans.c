@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #include "cards.h"
-#include "cuda/lowered.h"
+#include "cuda/cudnn/lowered.h"
 #include "support/unit.h"
 
 static const struct card {
@@ -57,20 +57,24 @@ static int64_t build_new_kinds(const problem *p, int64_t variant) {
     rsp_plan *plans[16];
     int64_t largest = 0;
     assert_ok(problem_plans(p, plans));
-    for (int rank = 0; rank < p->degree; rank++) {
+    for (int turn = 0; turn < 2 * p->degree; turn++) {
+        rsp_plan *plan = plans[turn / 2];
+        rsp_tables tables = {0};
         rsp_lowered lowered = {0};
-        assert_ok(rsp_lower_plan(plans[rank], 0.125F, card->capability, &lowered));
+        assert_ok(rsp_lower_pass(plan, turn % 2 ? &plan->backward : &plan->forward, 0.125F, card->capability,
+                                 &tables, &lowered));
         for (int64_t i = 0; i < lowered.calls.count; i++) {
             const rsp_fused_shape *s = &lowered.calls.items[i].shape;
             const int64_t kind[] = {s->packing, s->causal, s->left >= 0, s->backward, variant};
             if (!is_new(rsp_hash_bytes(0, kind, sizeof kind))) continue;
-            const rsp_fused_plan *plan;
+            const rsp_fused_plan *built;
             int64_t workspace;
-            assert_ok(rsp_fused_build(fused, s, &plan, &workspace));
+            assert_ok(rsp_fused_build(fused, s, &built, &workspace));
             largest = rsp_max(largest, workspace);
         }
         rsp_lowered_free(&lowered);
-        rsp_plan_destroy(plans[rank]);
+        free(tables.items);
+        if (turn % 2) rsp_plan_destroy(plan);
     }
     return largest;
 }
@@ -79,7 +83,7 @@ TEST(drawn_masks_build) {
     enum { KINDS = 2 * 3 * 2 }; /* padded and ragged; full, causal and windowed; both directions */
     for (uint64_t seed = 0; seed < 300; seed++) {
         describe(&CARDS[seed % 3]);
-        problem p = problem_for_cards(seed, card->capability);
+        problem p = problem_for_cudnn(seed, card->capability);
         build_new_kinds(&p, full_sweep() ? card->capability + 1000 * (p.shape.dim > 64) : 0);
     }
     assert_true(seen.count >= KINDS);
@@ -105,7 +109,6 @@ TEST(the_widest_heads_that_are_promised_build) {
         describe(&CARDS[cases[i][0]]);
         problem p = PROBLEM(1, 100, 50);
         p.shape = (rsp_shape){3, 1, cases[i][1], cases[i][2], RSP_F16};
-        assert_ok(rsp_cuda_supports(card->capability, NULL, &p.shape, NULL, NULL));
         assert_true(build_new_kinds(&p, 1 + i) > 0);
     }
 }

@@ -16,7 +16,7 @@ def test_each_folder_includes_only_the_rows_above_it():
         (str(path.relative_to(REPOSITORY)), named[name])
         for top in ("include", "src", "app")
         for path in (REPOSITORY / top).rglob("*")
-        if path.suffix in (".c", ".h", ".cpp", ".cu")
+        if path.suffix in (".c", ".h", ".cpp", ".cu", ".cuh")
         for name in re.findall(r'#include "(\w+)/', path.read_text())
     }
     assert len(includes) > 100

@@ -1,0 +1,76 @@
+/* Our attention kernels, as the C code calls them. docs/gpu-kernels.md explains them. */
+#ifndef RSP_CUDA_KERNELS_KERNELS_H
+#define RSP_CUDA_KERNELS_KERNELS_H
+
+#include <cuda_runtime_api.h>
+
+#include "base/array.h"
+#include "plan/work_item.h"
+
+RSP_BEGIN_DECLARATIONS
+
+/* rsp_scores in the form that costs a kernel least. Plain kernels read the first three alone. */
+typedef struct rsp_kernel_scores {
+    float scale;
+    float factor;       /* from what the options below leave, to units of log 2 */
+    const float *sinks; /* like the slopes and the bias, from the first head of this rank on */
+    bool is_capped;
+    float cap_factor; /* before the tanh */
+    /* Terms are added in units of log 2, so a score is first multiplied by `term_factor`. */
+    bool has_terms;
+    float term_factor;
+    const float *alibi_slopes, *bias;
+    int64_t bias_strides[3];
+    uint32_t dropout_threshold;
+    float dropout_factor;
+    uint64_t dropout_seed;
+} rsp_kernel_scores;
+
+/* One launch. All pointers are to the GPU's memory. Apart from `statistics` and `lse`, an array's address,
+ * strides and width are positive multiples of 16 bytes. */
+typedef struct rsp_kernel_arguments {
+    /* The work list. */
+    const rsp_item *items[RSP_SIDES];
+    int item_counts[RSP_SIDES];
+    const int32_t *indices[RSP_SIDES];
+    const rsp_strip *strips;
+    const rsp_bitmap_row *bitmaps;
+    const rsp_visits *visits;
+    int launch;     /* its number in the pass */
+    int *next_task; /* a counter at zero */
+
+    int first_head, heads_per_kv;
+    /* An item of keys is one task for all the query heads of a KV head, so that no two tasks add to one dK.
+     */
+    bool keeps_groups_whole;
+    rsp_kernel_scores scores;
+
+    rsp_array q, k, v, statistics;
+    rsp_array sums, out, lse;    /* forward. A query's last launch writes the last two */
+    rsp_array d_out, dq, dk, dv; /* backward */
+} rsp_kernel_arguments;
+
+typedef struct rsp_gpu_kernel {
+    rsp_tile_shape shapes[RSP_SIDES];
+    /* A persistent kernel takes no more than `sms` multiprocessors. */
+    cudaError_t (*launch)(const rsp_kernel_arguments *arguments, int sms, cudaStream_t stream);
+} rsp_gpu_kernel;
+
+/* The general variant has all the score options, and exact mode. */
+typedef enum rsp_variant { RSP_PLAIN, RSP_GENERAL, RSP_VARIANTS } rsp_variant;
+
+/* Each source is compiled for every type and head size. Narrower heads load as if padded with zeros. */
+#define RSP_EACH_INSTANCE(X, source) \
+    X(source, bf16, 64)              \
+    X(source, bf16, 128) X(source, bf16, 256) X(source, f16, 64) X(source, f16, 128) X(source, f16, 256)
+#define RSP_INSTANCE(source, type, size) rsp_##source##_##type##_##size
+#define RSP_DECLARE_INSTANCE(source, type, size) \
+    extern const rsp_gpu_kernel RSP_INSTANCE(source, type, size)[RSP_VARIANTS];
+
+RSP_EACH_INSTANCE(RSP_DECLARE_INSTANCE, hopper_forward)
+RSP_EACH_INSTANCE(RSP_DECLARE_INSTANCE, hopper_backward)
+RSP_EACH_INSTANCE(RSP_DECLARE_INSTANCE, portable_forward)
+RSP_EACH_INSTANCE(RSP_DECLARE_INSTANCE, portable_backward)
+
+RSP_END_DECLARATIONS
+#endif
