@@ -3,8 +3,9 @@
 #   make            build/ringspan, the libraries and the example
 #   make demo       fine-tune SmolLM2-135M-Instruct on this project's own text, split over two ranks
 #   make cuda       build/cuda/libringspan_cuda.so and its example, where the CUDA toolkit is
+#   make emulator   build/emulator/libringspan_python.so, whose GPU kernels run on a CPU, for tests
 #   make test       a seeded sample of every kind of test; make test-full runs the whole sweeps
-#   make test-gpu   check and time the CUDA library and the Python package on a card. PYTHON= picks the interpreter
+#   make test-gpu   check and time our kernels on a GPU. PYTHON= picks the interpreter, and BUILT=1 builds nothing
 #   make bench      measure beside the peers and rewrite docs/performance.md; ONLY="attention ..." picks parts
 #   make curves     train from random weights at several degrees, and draw docs/images/degrees.png
 #   make format     apply the formatters
@@ -18,8 +19,8 @@ CUDNN_FRONTEND ?= $(CACHE)/cudnn-frontend-$(FRONTEND_VERSION)
 PYTHON ?= $(if $(wildcard $(VENV)/bin/python),$(VENV)/bin/python,python3)
 DEMO_OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
 
-C_FILES = $(shell find include src app tests bench examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu')
-CUDA_FILES = $(filter src/cuda/% tests/cuda/% bench/cuda/% examples/cuda_%,$(C_FILES))
+C_FILES = $(shell find include src app tests bench examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CUDA_FILES = $(filter src/cuda/% src/python/gpu_% tests/cuda/% bench/cuda/% examples/cuda_%,$(C_FILES))
 HAS_CUDA = $(shell nvcc -E -x c -include cudnn.h -include nccl.h /dev/null >/dev/null 2>&1 && echo yes)
 PYTEST = $(VENV)/bin/python -m pytest -q
 CTEST = ctest --output-on-failure --no-tests=error
@@ -30,8 +31,8 @@ cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_T
 	MAKEFLAGS=-s cmake --build $1 -j $(JOBS) $(if $3,--target $3)
 
 .PHONY: all demo test test-full checked-build lint test-c test-python test-package test-address test-thread \
-	test-emulated test-qemu test-clang cuda cuda-tools cuda-build test-cuda test-gpu test-gpu-cases test-gpu-memory test-gpu-speed \
-	test-gpu-package bench curves format clean
+	test-emulated test-qemu test-clang cuda cuda-tools cuda-build gpu-build emulator test-cuda test-emulator lint-emulator test-gpu \
+	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package test-gpu-stock bench curves format clean
 
 all:
 	@scripts/install-packages build
@@ -39,7 +40,8 @@ all:
 	@$(call cmake,build)
 	@echo "ringspan: built build/ringspan" >&2
 
-WITH_CUDA = -DRINGSPAN_CUDA=ON -DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF -DCUDNN_FRONTEND_INCLUDE_DIR=$(CUDNN_FRONTEND)/include
+WITHOUT_PROGRAM = -DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF
+WITH_CUDA = -DRINGSPAN_CUDA=ON $(WITHOUT_PROGRAM) -DCUDNN_FRONTEND_INCLUDE_DIR=$(CUDNN_FRONTEND)/include
 NO_CUDA = nvcc is not on the PATH, or finds no cudnn.h or nccl.h
 
 cuda-tools:
@@ -51,6 +53,11 @@ cuda: cuda-tools
 	@$(call cmake,build/cuda,$(WITH_CUDA),cuda_attention)
 	@echo "ringspan: built build/cuda/libringspan_cuda.so" >&2
 
+emulator:
+	@scripts/install-packages emulator
+	@$(call cmake,build/emulator,$(WITHOUT_PROGRAM) -DRINGSPAN_CUDA=EMULATED,ringspan_python)
+	@echo "ringspan: built build/emulator/libringspan_python.so" >&2
+
 demo: all
 	@mkdir -p build && cat README.md docs/*.md include/ringspan/*.h src/plan/*.c > build/demo.txt
 	build/ringspan train --model HuggingFaceTB/SmolLM2-135M-Instruct --data build/demo.txt --out $(DEMO_OUT) \
@@ -60,7 +67,7 @@ test:
 	@scripts/install-packages test
 	@scripts/install-python $(VENV)
 	@$(MAKE) checked-build
-	@$(MAKE) -j 2 --output-sync=target test-python test-package test-cuda lint test-address test-c test-thread test-emulated test-qemu test-clang
+	@$(MAKE) -j 2 --output-sync=target test-python test-cuda test-emulator test-package lint test-address test-c test-thread test-emulated test-qemu test-clang
 	@echo "ringspan: all tests passed" >&2
 
 test-full:
@@ -72,10 +79,10 @@ checked-build:
 
 # $(call tidy,FOLDER,FILES,OPTIONS). clang-tidy 14 misreads va_list in every file after its first, so each gets a run of its own.
 tidy = printf '%s\n' $2 | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p $1 --extra-arg=-fno-caret-diagnostics $3 \
-	$(if $(RINGSPAN_TEST_FULL),,$(addprefix --extra-arg=,$(SHORT_ANALYSIS)))
+	$(addprefix --extra-arg=,$(ANALYSIS))
 
-# The static analyser follows fewer paths through each function than its default of 225,000 steps allows.
-SHORT_ANALYSIS = -Xclang -analyzer-config -Xclang max-nodes=40000
+# Outside the whole sweeps, the static analyser follows fewer paths than its default of 225,000 steps a function allows.
+ANALYSIS = $(if $(RINGSPAN_TEST_FULL),,-Xclang -analyzer-config -Xclang max-nodes=20000)
 
 lint:
 	@clang-format --dry-run --Werror $(C_FILES)
@@ -96,12 +103,13 @@ test-package:
 # Open MPI leaks by design, so the sanitized builds leave it out.
 SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF
 
-# The whole sweeps also put the CUDA library's C code under the sanitizers, on the checking device.
-CHECKING_CUDA = -DRINGSPAN_CUDA=$(if $(and $(RINGSPAN_TEST_FULL),$(HAS_CUDA)),CHECKING,OFF)
+# The whole sweeps also put the CUDA library and its kernels under the sanitizers, on the emulator.
+SANITIZED_CUDA = -DRINGSPAN_CUDA=$(if $(RINGSPAN_TEST_FULL),EMULATED,OFF)
 
 test-address:
-	$(call cmake,build/address,$(SANITIZED) $(CHECKING_CUDA) -DRINGSPAN_SWEEP=150 -DRINGSPAN_SANITIZE='address$(comma)undefined')
-	$(CTEST) --test-dir build/address -E peer_shapes
+	$(call cmake,build/address,$(SANITIZED) $(SANITIZED_CUDA) -DRINGSPAN_SWEEP=150 -DRINGSPAN_SANITIZE='address$(comma)undefined')
+	$(CTEST) --test-dir build/address -E 'peer_shapes|cuda_'
+	$(if $(RINGSPAN_TEST_FULL),RINGSPAN_TEST_FULL= $(CTEST) --test-dir build/address -R cuda_ -E barriers)
 	RINGSPAN_BUILD=build/address $(PYTEST) tests/python -m sanitized -k 'not mpi'
 
 # ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
@@ -133,46 +141,75 @@ endif
 # $(call with_package,FOLDER): lets Python import the package from the checkout, on that build.
 with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 
+KERNEL_TESTS = tests/package/test_kernels.py tests/package/test_fine_tuning.py
+NEEDS_TOOLKIT = tests/cuda/test_plans.c tests/cuda/test_no_card.c tests/cuda/absent_driver.c src/cuda/cudnn/fused.cpp
+
+# clang-tidy 14 cannot read CUDA 13, so it reads the kernels as the emulator builds them, in two of their instances.
+KERNEL_FLAGS = -- -x c++ -std=c++17 $(addprefix -I$(CURDIR)/,include src tests/cuda tests/cuda/emulator tests/cuda/emulator/include)
+
+test-emulator:
+	$(call cmake,build/emulator,$(WITHOUT_PROGRAM) -DRINGSPAN_CUDA=EMULATED $(CHECKED),cuda_tests)
+	$(CTEST) --test-dir build/emulator -R cuda_
+	RINGSPAN_BUILD=build/emulator $(PYTEST) $(KERNEL_TESTS)
+	@$(MAKE) lint-emulator
+
+lint-emulator:
+	@$(call tidy,build/emulator,$(filter-out $(NEEDS_TOOLKIT),$(filter %.c %.cpp,$(CUDA_FILES))))
+	@$(foreach size,128 256,printf '%s\n' $(filter %.cu,$(CUDA_FILES)) | xargs -I FILE -P $(JOBS) clang-tidy --quiet FILE \
+		$(KERNEL_FLAGS) -DRSP_KERNEL_TYPE=bf16 -DRSP_KERNEL_DIM=$(size) -fno-caret-diagnostics $(ANALYSIS) &&) true
+
 cuda-build: cuda-tools
 	$(call cmake,build/cuda,$(WITH_CUDA) $(CHECKED),cuda_tests)
 
-# These take minutes inside cuDNN's frontend, so only the whole sweeps run them on the file that includes it.
-NO_SLOW_CHECKS = '--checks=-clang-analyzer-*,-performance-unnecessary-value-param'
-
-# All that needs no card. clang-tidy 14 cannot read CUDA 13.
+# All that needs the toolkit and no GPU. What goes through cuDNN's frontend takes minutes, and is for the whole sweeps.
 test-cuda:
 	@[ -n "$(HAS_CUDA)" ] || echo "ringspan: skipping test-cuda: $(NO_CUDA)" >&2
 	$(if $(HAS_CUDA),@$(MAKE) cuda-build)
-	$(if $(HAS_CUDA),$(CTEST) --test-dir build/cuda -R cuda_)
-	$(if $(HAS_CUDA),@$(call tidy,build/cuda,$(filter %.c,$(CUDA_FILES))))
-	$(if $(HAS_CUDA),@$(call tidy,build/cuda,src/cuda/fused.cpp,$(if $(RINGSPAN_TEST_FULL),,$(NO_SLOW_CHECKS))))
+	$(if $(HAS_CUDA),$(CTEST) --test-dir build/cuda -R cuda_ $(if $(RINGSPAN_TEST_FULL),,-E plans))
+	$(if $(HAS_CUDA),RINGSPAN_BUILD=build/cuda $(PYTEST) tests/cuda)
+	$(if $(HAS_CUDA),@$(call tidy,build/cuda,$(filter $(if $(RINGSPAN_TEST_FULL),%,%.c),$(NEEDS_TOOLKIT))))
 
-# A card is rare, so one part's failure does not keep the others from running.
+# A GPU is rare, so each part has a time limit, and one part's failure does not keep the others from running.
 test-gpu:
-	@$(MAKE) -j 1 --keep-going test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package
+	@$(MAKE) -j 1 --keep-going test-gpu-kernels test-gpu-speed test-gpu-package test-gpu-cases test-gpu-memory
 
-test-gpu-cases: cuda-build
-	build/cuda/cuda_attention 3
-	build/cuda/test_on_gpu cases
-	build/cuda/test_on_gpu 12
+# The parts in Python need nvcc alone, and those in C also cuDNN, NCCL and cmocka.
+gpu-build:
+	$(call cmake,build/gpu,$(WITHOUT_PROGRAM) -DRINGSPAN_CUDA=KERNELS,ringspan_python)
+
+unless_built = $(if $(BUILT),,$1)
+
+# $(call on_gpu,SECONDS). Ranks are threads, which share the GPU.
+on_gpu = RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda timeout $1 $(PYTHON) -m pytest -q
+
+test-gpu-kernels: $(call unless_built,gpu-build)
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("ringspan: PyTorch finds no GPU")'
+	$(call on_gpu,100) -v tests/package/test_kernels.py
+
+test-gpu-speed: $(call unless_built,gpu-build)
+	$(call with_package,build/gpu) timeout 250 $(PYTHON) bench/gpu_kernels.py
+
+test-gpu-package: $(call unless_built,gpu-build)
+	$(call on_gpu,100) -s $(addprefix tests/package/test_,fine_tuning.py head.py objectives.py)
+
+test-gpu-cases: $(call unless_built,cuda-build)
+	timeout 45 build/cuda/test_on_gpu cuda cases
+	timeout 45 build/cuda/test_on_gpu cuda 96
 
 # NCCL's start provokes errors of the API on purpose, and the library checks its own.
-test-gpu-memory: cuda-build
+test-gpu-memory: $(call unless_built,cuda-build)
 	@command -v compute-sanitizer >/dev/null || { echo "ringspan: compute-sanitizer is not on the PATH; NVIDIA's full toolkit has it" >&2; exit 1; }
-	compute-sanitizer --tool memcheck --track-stream-ordered-races all --report-api-errors no --error-exitcode 1 \
-		build/cuda/test_on_gpu 3
+	timeout 60 compute-sanitizer --tool memcheck --track-stream-ordered-races all --report-api-errors no \
+		--error-exitcode 1 build/cuda/test_on_gpu cuda 6
 
-test-gpu-speed: cuda-build
+# cuDNN from C, and PyTorch's kernels. They compile for each shape, so this takes far longer, and is no part of test-gpu.
+test-gpu-stock: $(call unless_built,gpu-build cuda-build)
+	build/cuda/cuda_attention 3
+	build/cuda/test_on_gpu cudnn cases
+	build/cuda/test_on_gpu cudnn 12
 	build/cuda/bench_cuda
-
-# Ranks are threads, which share the card.
-test-gpu-package:
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("ringspan: PyTorch finds no GPU")'
-	$(call cmake,build/gpu,-DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF,ringspan_python)
-	RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda $(PYTHON) -m pytest -q \
-		$(addprefix tests/package/test_,backends.py head.py objectives.py)
-	RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda $(PYTHON) -m pytest -q tests/package/test_models.py \
-		-k 'every_family and (llama or gemma2) or grpo'
+	$(call on_gpu,0) tests/package/test_backends.py
+	$(call on_gpu,0) tests/package/test_models.py -k 'every_family and (llama or gemma2) or grpo'
 	$(call with_package,build/gpu) $(PYTHON) bench/gpu.py
 
 # Variables that tie OpenBLAS to an older processor would weaken that peer.

@@ -1,13 +1,12 @@
 """One direction of one call: each rank checks and allocates, all agree, and only then do they run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ringspan import _backends, _library
 from ringspan._agreement import agree, refuse
-from ringspan._backends import native
 from ringspan._interpreter import Job, interpret
 from ringspan._layer import Layer, Source
 from ringspan._scores import Scores
@@ -75,13 +74,26 @@ def run(source: Source, settings: Settings, given: dict[Place, Tensor]) -> tuple
         if settings.must_be_causal and not all(row.causal for row in layer.mask._rows):
             raise ValueError("is_causal is True, but the plan's mask lets queries see later keys")
         passes = layer.passes_for(batch, shape, backward, scores.exact)
-        backend = _backends.choose(settings.backend, q.device, shape, layer.mask._rows, scores)
+        backend = _backends.choose(settings.backend, q.device, shape, layer.mask._rows, scores, backward)
         self_check(backend, q.device, shape)
-        backend.reserve()
         results: tuple[Tensor, ...] = backward_results(q, k, v) if backward else forward_results(q, v)
         places = (Place.DQ, Place.DK, Place.DV) if backward else (Place.OUT, Place.LSE)
         tensors = {place: _by_token(x) for place, x in (*given.items(), *zip(places, results, strict=False))}
-        workspace = q.new_empty(max((each.workspace_bytes for each in passes), default=0), dtype=torch.uint8)
+        workspace = q.new_empty(0, dtype=torch.uint8)
+        jobs = [
+            Job(
+                steps,
+                row,
+                {place: x[row] for place, x in tensors.items()},
+                workspace,
+                scores.of_row(row, batch, shape.heads, tokens),
+                results[3][row] if backward and scores.sinks is not None else None,
+                False,
+                layer.peers.reserved_sms,
+            )
+            for row, steps in enumerate(passes)
+        ]
+        workspace = workspace.new_empty(max(map(backend.prepare, jobs), default=0))
     except Exception as error:
         refuse(layer.peers, error)
     facts = {
@@ -91,20 +103,13 @@ def run(source: Source, settings: Settings, given: dict[Place, Tensor]) -> tuple
         **dict(zip(_SHAPE_NAMES, shape, strict=True)),
         **scores.facts(),
         "the backend": backend.name,
-        "the instruction set, which exact mode needs alike": scores.exact and native.instruction_set(),
+        "the instruction set, which exact mode needs alike": scores.exact and backend.instructions(q.device),
     }
     seeds, lse_gradients = zip(*agree(layer.peers, facts, (scores.seed, Place.D_LSE in given)), strict=True)
     layer.peers.open(q.device)
-    for row, steps in enumerate(passes):
-        job = Job(
-            steps,
-            row,
-            {place: x[row] for place, x in tensors.items()},
-            workspace,
-            scores.of_row(row, batch, shape.heads, tokens, seeds[0]),
-            results[3][row] if backward and scores.sinks is not None else None,
-            any(lse_gradients),
-        )
+    for planned in jobs:
+        seeded = planned.scores.seeded(seeds[0], planned.row)
+        job = replace(planned, workspace=workspace, scores=seeded, lse_has_gradient=any(lse_gradients))
         interpret(job, backend.start(job), layer.peers)
     return results
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ringspan._peers import Peers, Transfer, Work
@@ -21,6 +22,11 @@ class Job:
     scores: Scores
     d_sinks: Tensor | None
     lse_has_gradient: bool  # on any rank
+    reserved_sms: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.workspace.device
 
 
 Compute = Callable[[Step], None]

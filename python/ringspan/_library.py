@@ -107,6 +107,8 @@ TermsSummary = _struct(
     **_counts("samples entries targets"),
     sample_targets=c_void_p,
 )
+Gpu = _struct(number=c_int, capability=c_int, sms=c_int)
+GpuSettings = _struct(gpu=Gpu, reserved_sms=c_int, deterministic=c_bool)
 TableMaker = ctypes.CFUNCTYPE(c_void_p, c_int64, c_int64, c_int64, c_int64)
 
 _STATUS, _P = c_int, c_void_p
@@ -146,6 +148,17 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result's type, then the argume
     "rsp_py_grid": (_STATUS, _P, c_int64, _P),
     "rsp_py_grid_free": (None, _P),
 }
+_GPU_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # see src/python/gpu_binding.c
+    "rsp_py_gpu_is_emulated": (c_bool,),
+    "rsp_py_gpu_describe": (_STATUS, c_int, _P),
+    "rsp_py_gpu_is_proven": (c_bool, _P),
+    "rsp_py_gpu_kernel": (_P, _P, _P),
+    "rsp_py_gpu_pass_create": (_STATUS, _P, _P, _P),
+    "rsp_py_gpu_pass_destroy": (None, _P),
+    "rsp_py_gpu_tables": (POINTER(_list_of(ctypes.c_char)), _P),
+    "rsp_py_gpu_workspace_bytes": (c_int64, _P, _P),
+    "rsp_py_gpu_compute": (_STATUS, _P, _P, _P, _P, _P, _P, c_int64),
+}
 
 
 def _load() -> ctypes.CDLL:
@@ -154,7 +167,8 @@ def _load() -> ctypes.CDLL:
         library = ctypes.CDLL(path)
     except OSError as error:
         raise ImportError(f"ringspan's C library does not load; `pip install .` builds it: {error}") from None
-    for name, (result, *arguments) in _FUNCTIONS.items():
+    functions = _FUNCTIONS | (_GPU_FUNCTIONS if hasattr(library, "rsp_py_gpu_compute") else {})
+    for name, (result, *arguments) in functions.items():
         getattr(library, name).restype, getattr(library, name).argtypes = result, arguments
     mirrored = [MaskOptions, Slice, Shape, PlanOptions, Run, View, Step, Pass, Call, Tile, Grid]
     mirrored += [HeadOptions, Predictions, HeadGradients, Response, TermsSummary]
@@ -164,6 +178,7 @@ def _load() -> ctypes.CDLL:
 
 
 c = _load()
+HAS_GPU_KERNELS = hasattr(c, "rsp_py_gpu_compute")
 
 
 def check(status: int) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 _TAG = 0x5253  # keeps our messages apart from the caller's own on the same group
+_NCCL_SMS = 8  # its sends and receives are kernels
 
 
 class Transfer(NamedTuple):
@@ -28,6 +29,7 @@ class Peers:
     rank, degree = 0, 1
     members: tuple[int, ...] = ()  # their ranks in the world
     on_gpus = False
+    reserved_sms = 0  # that a persistent kernel must leave to transfers
 
     def check_device(self, device: torch.device) -> None:
         """Raises if tensors there cannot travel."""
@@ -76,6 +78,7 @@ class Group(Peers):
         config = dist.get_backend_config(group)
         self.backends = {name: backend for name, backend in (part.split(":") for part in config.split(","))}
         self.on_gpus = self.backends.get("cuda", "gloo") != "gloo"
+        self.reserved_sms = _NCCL_SMS if self.on_gpus else 0
 
     def check_device(self, device: torch.device) -> None:
         if not (self.on_gpus if device.type == "cuda" else device.type in self.backends):

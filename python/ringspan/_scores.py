@@ -47,10 +47,17 @@ class Scores:
         ):
             raise ValueError(f"bias is {tuple(self.bias.shape)}, but must broadcast to the whole {whole}")
 
-    def of_row(self, row: int, batch: int, heads: int, tokens: int, seed: int) -> "Scores":
-        """With a bias of [heads, tokens, tokens], and dropout of its own."""
-        bias = None if self.bias is None else self.bias.expand(batch, heads, tokens, tokens)[row]
-        return replace(self, bias=bias, seed=int(Hashed.of((seed, row)), 16) if self.dropout else 0)
+    def of_row(self, row: int, batch: int, heads: int, tokens: int) -> "Scores":
+        """With a bias of [heads, tokens, tokens]."""
+        return (
+            self
+            if self.bias is None
+            else replace(self, bias=self.bias.expand(batch, heads, tokens, tokens)[row])
+        )
+
+    def seeded(self, seed: int, row: int) -> "Scores":
+        """Each row has dropout of its own."""
+        return replace(self, seed=int(Hashed.of((seed, row)), 16)) if self.dropout else self
 
     def features(self) -> set[str]:
         """Those that not every backend has."""

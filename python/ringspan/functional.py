@@ -84,8 +84,8 @@ def attention(
         sinks: a logit for each head that joins the softmax's sum. Its gradient is this rank's share.
         dropout_p: drawn from rank 0's default CPU generator, and the same at every degree.
         return_lse: also gives the log-sum-exp, which is differentiable and has the shape of `q[..., 0]`.
-        exact: on a CPU, a document's results have the same bits however it is split and packed.
-        backend: "cpu", "cudnn", "flash", "flex", or "auto" to pick by what the call needs.
+        exact: a document's results have the same bits however it is split and packed.
+        backend: "cpu", "cuda", "cudnn", "flash", "flex", or "auto" to pick by what the call needs.
         bias: a constant that broadcasts to [batch, heads, tokens, tokens] of the whole sequence.
     """
     handle = handle_for(plan)

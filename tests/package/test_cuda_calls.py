@@ -1,5 +1,7 @@
 """The CUDA path without a card: the choice of a backend, and its calls on fake tensors."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import unsplit
@@ -57,9 +59,30 @@ def test_the_default_picks_by_what_the_call_needs(mask, shape, scores, expected)
     assert _backends.choose("auto", CUDA, shape, mask._rows, Scores(1.0, **scores)).name == expected
 
 
-def test_dropout_on_a_card_is_refused_by_name():
-    with pytest.raises(NotImplementedError, match=r"'cudnn' lacks dropout_p; .*'flex' lacks dropout_p"):
+def test_a_build_without_our_kernels_says_so_where_only_they_would_do():
+    with pytest.raises(
+        NotImplementedError, match=r"'flex' lacks dropout_p; backend 'cuda' .*again with nvcc"
+    ):
         _backends.choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0, dropout=0.1))
+
+
+@pytest.mark.parametrize("warn_only", [False, True])
+def test_deterministic_algorithms_keep_backward_from_cudnn(warn_only):
+    def chosen(name, backward=True):
+        return _backends.choose(name, CUDA, LLAMA, Mask(99)._rows, Scores(1.0), backward).name
+
+    assert chosen("auto") == "cudnn"
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        assert [chosen("auto"), chosen("flex"), chosen("cudnn", backward=False)] == ["flash", "flex", "cudnn"]
+        with (
+            nullcontext()
+            if warn_only
+            else pytest.raises(NotImplementedError, match="a deterministic backward")
+        ):
+            assert chosen("cudnn") == "cudnn"
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("strategy", ["ring", "alltoall"])
@@ -141,6 +164,22 @@ def test_uncompiled_flex_attention_gives_the_reference_on_our_call(monkeypatch, 
     results = call.forward(job, *(x[0].transpose(0, 1) for x in inputs))
     for name, got, want in zip(("out", "lse"), results, expected, strict=True):
         unsplit.assert_close(name, got.transpose(0, 1)[None], want, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_is_kept_from_its_kernel_for_decoding(monkeypatch, flex_stage):
+    """Inductor would take that below 128 queries, and cannot compile it for 33 or more in groups of four
+    heads."""
+    call, job, inputs, _ = flex_stage
+    asked = []
+
+    def kernel(*arguments, **options):
+        asked.append(options["kernel_options"])
+        return flex_attention(*arguments, **options)
+
+    monkeypatch.setattr(flex, "compiled", lambda: kernel)
+    call.forward(job, *(x[0].transpose(0, 1) for x in inputs))
+    assert asked == [{"BACKEND": "TRITON"}]
 
 
 @pytest.mark.skipif(not FULL, reason="compiling takes half a minute")

@@ -1,6 +1,8 @@
 """The wheel, installed outside the checkout, with the examples and the cluster check on it."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -15,18 +17,32 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 REPOSITORY = Path(__file__).resolve().parents[2]
 
 
-def pip(command, *words):
-    quiet = ["--quiet", "--disable-pip-version-check"]
-    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
-    subprocess.run([sys.executable, "-m", "pip", *quiet, command, *offline, *words], check=True)
+def pip(command, *words, nvcc=False):
+    """Returns what it printed."""
+    offline = ["--disable-pip-version-check", "--no-index", "--no-deps", "--no-build-isolation"]
+    variables = os.environ | ({} if nvcc else {"CUDACXX": "/absent/nvcc"})
+    command = [sys.executable, "-m", "pip", "--verbose", command, *offline, *words]
+    result = subprocess.run(
+        command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert result.returncode == 0, result.stdout
+    return result.stdout
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    pip("wheel", "--wheel-dir", folder, REPOSITORY)
+    assert "built without its GPU kernels" in pip("wheel", "--wheel-dir", folder, REPOSITORY)
     pip("install", "--target", folder / "site", *folder.glob("*.whl"))
     return folder / "site"
+
+
+@pytest.mark.skipif(not FULL or not shutil.which("nvcc"), reason="minutes of nvcc")
+def test_with_nvcc_the_wheel_has_our_kernels_and_still_serves_cpus(tmp_path):
+    assert "built without" not in pip("install", "--target", tmp_path / "site", REPOSITORY, nvcc=True)
+    assert b"hopper_forward" in (tmp_path / "site/ringspan/libringspan_python.so").read_bytes()
+    statuses, printed = launch(tmp_path / "site", 2, REPOSITORY / "examples/llama3.py")
+    assert statuses == [0] * 2 and "flex step 3" in printed
 
 
 def launch(site, ranks, *arguments):

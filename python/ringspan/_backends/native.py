@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from typing import Any
 
 import torch
 
@@ -28,8 +29,9 @@ def instruction_set() -> str:
     return name.decode()
 
 
-def start(job: Job) -> Compute:
-    scores, cpu = job.scores, workers()
+def call_of(job: Job) -> Any:
+    """The C library's form of it."""
+    scores = job.scores
     call = _library.Call(job.steps.plan.address, job.steps.pointer, d_sinks=address_of(job.d_sinks))
     call.scores = _library.Scores(
         ctypes.sizeof(_library.Scores),
@@ -44,4 +46,14 @@ def start(job: Job) -> Compute:
     )
     for place, tensor in job.tensors.items():
         call.tensors[place] = _library.Tensor(tensor.data_ptr(), *tensor.stride()[:2])
+    return call
+
+
+def prepare(job: Job) -> int:
+    workers()
+    return job.steps.workspace_bytes
+
+
+def start(job: Job) -> Compute:
+    call, cpu = call_of(job), workers()
     return lambda step: c.rsp_py_compute(cpu, ctypes.byref(call), job.workspace.data_ptr(), step.number)

@@ -20,7 +20,7 @@ _LOWEST = torch.finfo(torch.float32).min
 
 class StockKernels:
     def __init__(self, job: Job, lower: Lowering) -> None:
-        self.job, self.lower, self.device = job, lower, job.workspace.device
+        self.job, self.lower, self.device = job, lower, job.device
         self.upstream: Upstream | None = None
 
     def __call__(self, step: Step) -> None:
