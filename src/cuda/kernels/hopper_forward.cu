@@ -65,16 +65,18 @@ DEVICE unsigned attend(storage<VARIANT> &s, const arguments &a, const task &t, i
     uint32_t weights[KEYS<VARIANT> / 4];
     tile_note note;
     pairs visible;
+    bool ends;
 
-    auto wait_for_keys = [&] {
-        mbarrier_wait(&s.keys[n % SLOTS].full, full_parity(n / SLOTS));
-        note = s.notes[n % SLOTS];
+    auto wait_for_keys = [&](unsigned count) {
+        mbarrier_wait(&s.keys[count % SLOTS].full, full_parity(count / SLOTS));
+        note = s.notes[count % SLOTS];
         visible = visible_pairs(a, note.at, row);
     };
     auto add_tile = [&] {
         pin_registers(x);
         release(s.keys[n % SLOTS]);
-        if (note.is_last) release(s.queries);
+        ends = note.is_last;
+        if (ends) release(s.queries);
         state.add_tile(x, a, note.at, t.item.row + row, visible);
     };
     auto weigh_values = [&](unsigned count) {
@@ -88,21 +90,24 @@ DEVICE unsigned attend(storage<VARIANT> &s, const arguments &a, const task &t, i
     };
 
     state.load(a, t, row);
-    wait_for_keys();
+    wait_for_keys(n);
     gemm_abt(x, s.q, 64 * consumer, s.k[n % SLOTS]);
     wgmma_wait<0>();
     add_tile();
     to_16_bits(weights, x), state.rescale_output();
-    /* A tile's softmax runs while the tensor cores weigh the values of the tile before. */
-    while (!note.is_last) {
+    if (!ends) wait_for_keys(n + 1);
+    /* A tile's softmax runs while the tensor cores weigh the values of the tile before. The wait for the next
+     * keys keeps it so: without its branch, ptxas moves the wait for those values up before the exponentials.
+     */
+    while (!ends) {
         n++;
-        wait_for_keys();
         barrier_sync(TURN_BARRIER + consumer, CONSUMERS);
         gemm_abt(x, s.q, 64 * consumer, s.k[n % SLOTS]);
         weigh_values(n - 1);
         barrier_arrive(TURN_BARRIER + 1 - consumer, CONSUMERS);
         wgmma_wait<1>();
         add_tile();
+        if (!ends) wait_for_keys(n + 1);
         finish_values(n - 1);
         to_16_bits(weights, x), state.rescale_output();
     }
