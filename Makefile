@@ -179,18 +179,19 @@ gpu-build:
 
 unless_built = $(if $(BUILT),,$1)
 
-# $(call on_gpu,SECONDS). Ranks are threads, which share the GPU.
-on_gpu = RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda timeout $1 $(PYTHON) -m pytest -q
+# $(call on_gpu,SECONDS). Ranks are threads, which share the GPU. A fault there ends a process's use of it.
+on_gpu = RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda timeout -s INT -k 3 $1 $(PYTHON) -u -m pytest -v --tb=short
 
 test-gpu-kernels: $(call unless_built,gpu-build)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("ringspan: PyTorch finds no GPU")'
-	$(call on_gpu,100) -v tests/package/test_kernels.py
+	@failed=0; for tests in 'alone and 128' 'alone and not 128' 'not alone'; do \
+		$(call on_gpu,40) tests/package/test_kernels.py -k "$$tests" || failed=1; done; exit $$failed
 
 test-gpu-speed: $(call unless_built,gpu-build)
-	$(call with_package,build/gpu) timeout 250 $(PYTHON) bench/gpu_kernels.py
+	$(call with_package,build/gpu) timeout 230 $(PYTHON) bench/gpu_kernels.py
 
 test-gpu-package: $(call unless_built,gpu-build)
-	$(call on_gpu,100) -s $(addprefix tests/package/test_,fine_tuning.py head.py objectives.py)
+	$(call on_gpu,80) -s $(addprefix tests/package/test_,fine_tuning.py head.py objectives.py)
 
 test-gpu-cases: $(call unless_built,cuda-build)
 	timeout 45 build/cuda/test_on_gpu cuda cases
@@ -199,7 +200,7 @@ test-gpu-cases: $(call unless_built,cuda-build)
 # NCCL's start provokes errors of the API on purpose, and the library checks its own.
 test-gpu-memory: $(call unless_built,cuda-build)
 	@command -v compute-sanitizer >/dev/null || { echo "ringspan: compute-sanitizer is not on the PATH; NVIDIA's full toolkit has it" >&2; exit 1; }
-	timeout 60 compute-sanitizer --tool memcheck --track-stream-ordered-races all --report-api-errors no \
+	timeout 50 compute-sanitizer --tool memcheck --track-stream-ordered-races all --report-api-errors no \
 		--error-exitcode 1 build/cuda/test_on_gpu cuda 6
 
 # cuDNN from C, and PyTorch's kernels. They compile for each shape, so this takes far longer, and is no part of test-gpu.

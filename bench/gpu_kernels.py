@@ -136,7 +136,7 @@ def require_close(name: str, results: Sequence[Tensor], expected: Sequence[Tenso
     for got, want in zip(results, expected, strict=True):
         error = float((got.float() - want.float()).norm() / want.float().norm())
         if not error < 0.02:
-            raise SystemExit(f"{name} and our unsplit kernels differ by {error:.2g}")
+            raise ValueError(f"{name} and our unsplit kernels differ by {error:.2g}")
 
 
 class Bench:
@@ -180,21 +180,20 @@ class Bench:
             "ours": lambda: differentiate(attend, inputs),
             "forward": lambda: attend(*inputs[:3]),
         }
+        failed = []
         for name, make in zip(STOCK, (cudnn, flash, flex), strict=True):
             try:
-                peer = make(work, self.device)
-                results = peer and differentiate(peer, inputs)
+                if peer := make(work, self.device):
+                    require_close(name, differentiate(peer, inputs), expected)
+                    runs[name] = functools.partial(differentiate, peer, inputs)
             except Exception as error:  # one peer's failure must not cost the other figures
-                print(f"{work.name}: {name} does not run here: {str(error).splitlines()[0]}", file=sys.stderr)
-                continue
-            if peer and results:
-                require_close(name, results, expected)
-                runs[name] = functools.partial(differentiate, peer, inputs)
+                print(f"{work.name}, {name}: {error}", file=sys.stderr)
+                failed.append(f"**{name} failed**")
         seconds = self.seconds(runs)
         speeds = {name: self.tflops(work, each) for name, each in seconds.items()}
         fastest = min((seconds[name] for name in work.peers if name in seconds), default=float("nan"))
         own = f"{speeds['ours']:.0f} (forward {self.tflops(work, seconds['forward'], 2):.0f})"
-        others = ", ".join(f"{name} {speeds[name]:.0f}" for name in STOCK if name in speeds)
+        others = ", ".join([f"{name} {speeds[name]:.0f}" for name in STOCK if name in speeds] + failed)
         return row(work, own + missed(speeds["ours"], work.least_tflops), others, fastest / seconds["ours"])
 
     def split(self, work: Workload) -> str:
@@ -217,9 +216,9 @@ class Bench:
 
     def rows(self) -> Iterator[str]:
         tokens = self.options.tokens
-        yield from map(self.beside_stock, workloads(tokens))
         yield self.split(Workload(f"A ring of {RANKS} ranks on one GPU", [2 * tokens], 0.95))
         yield self.exact(Workload("Exact mode's forward", [tokens], 0.9))
+        yield from map(self.beside_stock, workloads(tokens))  # last, since flex compiles for each
 
 
 def missed(value: float, target: float) -> str:

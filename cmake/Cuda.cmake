@@ -11,8 +11,10 @@ if(RINGSPAN_CUDA STREQUAL "AUTO")
     string(REGEX MATCH "release ([0-9.]+)" said "${said}")
   endif()
   if(NOT CMAKE_CUDA_COMPILER OR CMAKE_MATCH_1 VERSION_LESS oldest_toolkit)
-    message(WARNING "ringspan is built without its GPU kernels, so backend=\"cuda\" is missing. "
-                    "They need a working nvcc of CUDA ${oldest_toolkit} or later on the PATH.")
+    set(news "ringspan is built without its GPU kernels, which need nvcc ${oldest_toolkit} or later on the PATH.")
+    message(WARNING ${news})
+    # pip shows a build's output only with -v, so this also goes to the terminal, if there is one.
+    execute_process(COMMAND sh -c "echo \"$0\" >/dev/tty" ${news} ERROR_QUIET)
     set(RINGSPAN_CUDA OFF)
     return()
   endif()

@@ -89,7 +89,7 @@ def run(source: Source, settings: Settings, given: dict[Place, Tensor]) -> tuple
                 scores.of_row(row, batch, shape.heads, tokens),
                 results[3][row] if backward and scores.sinks is not None else None,
                 False,
-                layer.peers.reserved_sms,
+                layer.peers.reserved_sms if layer.reserved_sms is None else layer.reserved_sms,
             )
             for row, steps in enumerate(passes)
         ]

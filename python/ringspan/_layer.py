@@ -38,6 +38,7 @@ class Layer(Source):
     layout: Layout
     peers: Peers
     options: Any
+    reserved_sms: int | None = None  # in place of what the peers ask for
     passes: dict[tuple[Pattern, Shape, bool], tuple[Pass, Pass]] = field(default_factory=dict)
 
     def layer_for(self, own_tokens: int) -> "Layer":

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -45,6 +46,7 @@ class Plan:
             rank a list of (start, end).
         ulysses_degree: the ranks in a team of "hybrid".
         key_budget: the most bytes that a rank holds of travelling keys and their gradients.
+        reserved_sms: the multiprocessors that our Hopper kernels leave free beside transfers; 8 under NCCL.
     """
 
     indices: Tensor
@@ -62,6 +64,7 @@ class Plan:
         ulysses_degree: int | None = None,
         key_budget: int | None = None,
         machine: Machine | None = None,
+        reserved_sms: int | None = None,
     ) -> None:
         masks = list(mask) if isinstance(mask, Sequence) else [mask]
         if not masks or not all(isinstance(each, Mask) for each in masks):
@@ -70,6 +73,8 @@ class Plan:
             raise ValueError(f"the layers' masks differ in length: {[each.tokens for each in masks]}")
         if strategy not in STRATEGIES:
             raise ValueError(f"strategy is {strategy!r}, but must be one of {', '.join(STRATEGIES)}")
+        if reserved_sms is not None and integer("reserved_sms", reserved_sms, bits=32) < 0:
+            raise ValueError(f"reserved_sms is {reserved_sms}, but must not be negative")
         self._peers = peers = peers_of(group)
         machine = machine or (Machine.gpus() if peers.on_gpus else Machine())
         options = plan_options(
@@ -88,7 +93,7 @@ class Plan:
             self.indices = varying(indices_of(made.runs[peers.rank]), 0)
             self._gathered_rows = varying(made.gathered_rows, 0)
             self._layers: list[Plan] = []
-            self._take(Layer(masks[0], made, peers, options))
+            self._take(Layer(masks[0], made, peers, options, reserved_sms))
             if isinstance(mask, Sequence):
                 plans = {each: self._with_mask(each) for each in dict.fromkeys(masks)}
                 self._layers, self._is_one_layer = [plans[each] for each in masks], len(plans) == 1
@@ -144,7 +149,7 @@ class Plan:
     def _with_mask(self, mask: Mask) -> "Plan":
         plan = copy.copy(self)
         plan._layers = []
-        plan._take(Layer(mask, self._layer.layout, self._peers, self._layer.options))
+        plan._take(replace(self._layer, mask=mask, passes={}))
         return plan
 
 

@@ -192,11 +192,15 @@ RSP_INLINE void rsp_finish_item(const rsp_row_job *job, int64_t token, int head,
     if (column == 0) *rsp_lse_at(job, token, head) = statistics[0] * (float)M_LN2 + logf(total);
 }
 
+/* The sink goes to units of log 2 and back, as in a kernel, so exact mode's bits do not tell which of the two
+ * wrote it. */
 RSP_INLINE void rsp_finish_unvisited_item(const rsp_row_job *job, int64_t token, int head, int column) {
     const rsp_piece_of_row zeros = {{0}};
     if (job->visits[token].first != RSP_NEVER_VISITED) return;
     rsp_store(&job->to, token, head, column, zeros);
-    if (column == 0) *rsp_lse_at(job, token, head) = job->sinks ? job->sinks[head] : -INFINITY;
+    if (column == 0)
+        *rsp_lse_at(job, token, head) =
+            job->sinks ? fmaf(job->sinks[head] * (float)M_LOG2E, (float)M_LN2, 0) : -INFINITY;
 }
 
 RSP_INLINE void rsp_gather_lse_item(const rsp_row_job *job, int64_t token, int head) {

@@ -71,18 +71,33 @@ TEST(exact_mode_has_the_same_bits_however_the_work_is_split) {
     check_alone_and_packed(&DEVICE, full_sweep() ? 40 : 1);
 }
 
-/* Rank 2 gets the sinks and the window's start, which lie in one tile, and not the keys between them. */
-TEST(exact_mode_keeps_a_key_in_its_column_when_its_neighbours_stay_away) {
-    problem p = PROBLEM(1, 120);
-    p.shape = (rsp_shape){2, 1, 16, 16, RSP_F16}, p.mask.window_left = 42, p.mask.sink_tokens = 5;
+static void expect_the_bits_of_one_rank(problem p, int degree) {
     p.plan.exact = true, p.layout = RSP_LAYOUT_CONTIGUOUS;
     problem_fill(&p);
     answer alone, split;
     assert_ok(solve_in_turn(&p, &alone));
-    p.degree = 3;
+    p.degree = degree;
     assert_ok(solve_in_turn(&p, &split));
     assert_true(same_bits(&p, &alone, 0, &split, p.tokens));
     answer_free(&alone), answer_free(&split), problem_free(&p);
+}
+
+/* Rank 2 gets the sinks and the window's start, which lie in one tile, and not the keys between them. */
+TEST(exact_mode_keeps_a_key_in_its_column_when_its_neighbours_stay_away) {
+    problem p = PROBLEM(1, 120);
+    p.shape = (rsp_shape){2, 1, 16, 16, RSP_F16}, p.mask.window_left = 42, p.mask.sink_tokens = 5;
+    expect_the_bits_of_one_rank(p, 3);
+}
+
+static bool not_in_the_middle(void *context, int64_t query, int64_t key) {
+    return (void)context, (void)key, query / 3 != 1;
+}
+
+/* On one rank the middle queries lie in an item, and on three no launch has them. */
+TEST(exact_mode_gives_a_query_without_keys_one_log_sum_exp) {
+    problem p = PROBLEM(1, 9);
+    p.shape = (rsp_shape){24, 1, 8, 8, RSP_F16}, p.has_sinks = true, p.predicate = not_in_the_middle;
+    expect_the_bits_of_one_rank(p, 3);
 }
 
 static bool gradients_repeat(bool deterministic) {
@@ -167,11 +182,36 @@ TEST(a_layer_may_bring_its_own_scores) {
     assert_true(is_right_on_cards(p, next_turn(), bring_scores_with_each_call));
 }
 
-/* The arguments come last among a kernel's parameters, behind Hopper's three maps in forward. */
+/* They come last among an attention kernel's parameters, behind Hopper's maps. */
+static rsp_kernel_arguments *arguments_of(kernel_launch *launch, bool backward) {
+    size_t maps = capability != 90 ? 0 : backward ? 5 : 3;
+    return (rsp_kernel_arguments *)((char *)launch->parameters + maps * sizeof(CUtensorMap));
+}
+
+static _Atomic int launches_with_whole_groups;
+
+/* Under all-to-all, a rank's first two launches are forward's. */
+static void count_whole_groups(kernel_launch *launch) {
+    if (launch->shared_bytes > 0 && launched.attention++ >= 2)
+        launches_with_whole_groups += arguments_of(launch, true)->keeps_groups_whole;
+}
+
+/* The middle rank has a part of each of two groups. */
+TEST(with_many_short_tasks_backward_keeps_groups_of_heads_whole) {
+    for (int size = 8; size <= 136; size += 64) {
+        problem p = PROBLEM(3, 70, 70, 70, 70, 70, 70, 70, 70, 70, 70, 70, 70);
+        p.shape = (rsp_shape){6, 2, size, 8, RSP_F16}, p.plan.strategy = RSP_STRATEGY_ALLTOALL;
+        p.layout = RSP_LAYOUT_CONTIGUOUS, p.scores.dropout = size == 72 ? 0.2F : 0, p.lse_slack = 1e-5;
+        checking_reset((checking_settings){capability, .sms = 1, .on_launch = count_whole_groups});
+        memset(&launched, 0, sizeof launched), launches_with_whole_groups = 0;
+        assert_true(is_right_on_cards(p, ONE_CARD, attend_once));
+        assert_true(launches_with_whole_groups > 0);
+    }
+}
+
 static void spoil_the_scale(kernel_launch *launch) {
-    if (launch->shared_bytes == 0 || launched.attention++ > 0) return;
-    size_t start = capability == 90 ? 3 * sizeof(CUtensorMap) : 0;
-    ((rsp_kernel_arguments *)((char *)launch->parameters + start))->scores.factor *= 1.2F;
+    if (launch->shared_bytes > 0 && launched.attention++ == 0)
+        arguments_of(launch, false)->scores.factor *= 1.2F;
 }
 
 TEST(the_self_check_stops_a_wrong_kernel_and_passes_a_right_one) {
@@ -198,9 +238,11 @@ int main(int argc, char **argv) {
         cmocka_unit_test(each_kernel_matches_float64),
         cmocka_unit_test(exact_mode_has_the_same_bits_however_the_work_is_split),
         cmocka_unit_test(exact_mode_keeps_a_key_in_its_column_when_its_neighbours_stay_away),
+        cmocka_unit_test(exact_mode_gives_a_query_without_keys_one_log_sum_exp),
         cmocka_unit_test(a_deterministic_backward_repeats_and_the_usual_one_need_not),
         cmocka_unit_test(a_stage_is_one_launch_and_leaves_room_only_for_nccl),
         cmocka_unit_test(a_layer_may_bring_its_own_scores),
+        cmocka_unit_test(with_many_short_tasks_backward_keeps_groups_of_heads_whole),
         cmocka_unit_test(the_self_check_stops_a_wrong_kernel_and_passes_a_right_one),
     };
     capability = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 90;

@@ -9,6 +9,7 @@ import torch
 
 aten = torch.ops.aten
 calls = collections.Counter()
+_WITHOUT_A_WINDOW = {"scale": None, "window_size_left": -1, "window_size_right": -1}
 
 
 def require_dense(*tensors):
@@ -105,6 +106,17 @@ def cudnn_backward(
     )
 
 
+def ragged_cudnn_forward(q, k, v, bias, cum_q, cum_k, max_q, max_k, with_lse, dropout=0.0, causal=False):
+    """For the benchmark, which calls it as a peer."""
+    sizes, unread = (cum_q, cum_k, max_q, max_k), [torch.empty(0) for _ in range(3)]
+    out, lse, *_ = flash_forward(q, k, v, *sizes, dropout, causal, False, **_WITHOUT_A_WINDOW)
+    return out, lse, cum_q.clone(), cum_k.clone(), max_q, max_k, *unread
+
+
+def ragged_cudnn_backward(d_out, q, k, v, out, lse, seed, offset, bias, *sizes_dropout_causal):
+    return flash_backward(d_out, q, k, v, out, lse, *sizes_dropout_causal, None, None, **_WITHOUT_A_WINDOW)
+
+
 @contextlib.contextmanager
 def registered(**replacements):
     kernels = {
@@ -112,6 +124,8 @@ def registered(**replacements):
         "_flash_attention_backward": flash_backward,
         "_scaled_dot_product_cudnn_attention": cudnn_forward,
         "_scaled_dot_product_cudnn_attention_backward": cudnn_backward,
+        "_cudnn_attention_forward": ragged_cudnn_forward,
+        "_cudnn_attention_backward": ragged_cudnn_backward,
     }
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name, kernel in (kernels | replacements).items():

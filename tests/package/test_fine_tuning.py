@@ -87,11 +87,14 @@ def test_a_tiny_model_follows_the_unsplit_run(family):
 @pytest.mark.skipif(DEVICE == "cpu" and not FULL, reason="a pretrained model on the emulator, for minutes")
 def test_smollm2_follows_the_unsplit_run_on_this_manual():
     name, (tokens, steps) = "HuggingFaceTB/SmolLM2-135M-Instruct", (256, 6) if DEVICE == "cpu" else (2048, 10)
+    offline = {
+        "local_files_only": DEVICE != "cpu"
+    }  # a GPU's machine may have no network, and has no time to wait
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
+        source = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **offline).to(DEVICE).train()
     except OSError as error:
         pytest.skip(f"{name} is not at hand: {error}")
-    source = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE).train()
+    tokenizer = AutoTokenizer.from_pretrained(name, **offline)
     paragraphs = (p for page in sorted(REPOSITORY.glob("docs/*.md")) for p in page.read_text().split("\n\n"))
     documents = (torch.tensor(tokenizer(p).input_ids[: tokens // 2]) for p in paragraphs if p[:1].isalpha())
     rows = [[], []]

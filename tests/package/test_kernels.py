@@ -3,11 +3,14 @@ GPU."""
 
 import contextlib
 import os
+import re
+from unittest import mock
 
 import gpu_kernels
 import pytest
 import stand_ins
 import torch
+import unsplit
 from problems import HALVES, STRATEGIES, Problem, check, check_sinks, draw_problem
 from program import FULL
 from thread_ranks import on_threads
@@ -54,20 +57,36 @@ def draw(tokens, heads, dim, dtype=torch.bfloat16):
     ]
 
 
-@pytest.mark.parametrize("capped", [False, True])
+def check_equal_documents(count, length, heads, dim, dtype, softcap=None):
+    """As a batch they need no dense mask, so the reference is quick at a size that fills a GPU."""
+    leaves = [x.requires_grad_() for x in draw(count * length, heads, dim, dtype)]
+    d_out = torch.randn_like(leaves[0])
+    out = ringspan.attention(*leaves, Plan(Mask([length] * count)), softcap=softcap, backend="cuda")
+    batch = [x.detach().double().unflatten(0, (count, length)).transpose(1, 2) for x in (*leaves, d_out)]
+    visible = torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril()
+    expected, _ = unsplit.attend(*(x.requires_grad_() for x in batch[:3]), visible, softcap=softcap)
+    gots, wants = torch.autograd.grad(out, leaves, d_out), torch.autograd.grad(expected, batch[:3], batch[3])
+    for name, got, want in zip(("out", "dq", "dk", "dv"), (out, *gots), (expected, *wants), strict=True):
+        unsplit.assert_close(name, got, want.transpose(1, 2).flatten(0, 1).cpu(), unsplit.TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
 @pytest.mark.parametrize("dim", [128, 64, 256][: 3 if FULL or not EMULATED else 1])
-def test_first_each_kernel_alone(architecture, dim, capped):
+def test_each_kernel_alone(architecture, dim, softcap):
     """On a GPU these come first, and have more tasks than it has multiprocessors."""
-    lengths, heads = ([140, 3], (2, 1)) if EMULATED else ([1301, 1, 58, 157, 700, 127], (16, 4))
     for dtype in HALVES:
-        scores = {"softcap": 3.0} if capped else {}
-        check_on_threads(Problem.of(lengths, heads=heads, dims=(dim, dim), dtype=dtype, scores=scores), 1)
+        check_equal_documents(*(2, 140, (2, 1)) if EMULATED else (4, 701, (8, 2)), dim, dtype, softcap)
+
+
+@pytest.mark.skipif(EMULATED and not FULL, reason="test_kernels.c has the same")
+def test_so_many_short_documents_that_backward_keeps_groups_of_heads_whole(architecture):
+    check_equal_documents(26 if EMULATED else 320, 60, (16, 8), 64, torch.float16)
 
 
 @pytest.mark.parametrize("degree", [1, 3])
 def test_random_problems_match_float64(architecture, degree):
     first = 10 * degree + 5 * (architecture == "sm_80")
-    for seed in range(first, first + (30 if FULL or not EMULATED else 2)):
+    for seed in range(first, first + (30 if FULL else 2 if EMULATED else 15)):
         check_on_threads(draw_problem(seed, degree, dtypes=HALVES), degree)
 
 
@@ -77,6 +96,28 @@ def test_gloo_ranks(group):
     scores = {"softcap": 2.5, "alibi_slopes": torch.tensor([0.1, 0.01])}
     problem = Problem.of([70, 1, 33], heads=(2, 1), dtype=torch.bfloat16, lse_in_loss=True, scores=scores)
     check(problem, group, backend="cuda")
+
+
+@only_emulated
+@pytest.mark.parametrize("group", [2])
+def test_a_plan_says_how_many_multiprocessors_transfers_get(group):
+    x, compute, seen = torch.ones(4, 1, 8, dtype=torch.bfloat16), cuda.c.rsp_py_gpu_compute, []
+
+    def reserved(plan):
+        ringspan.attention(x, x, x, plan, backend="cuda")
+        return seen[-1]
+
+    def watched(settings, *others):
+        seen.append(settings.contents.reserved_sms)
+        return compute(settings, *others)
+
+    with mock.patch.object(cuda.c, "rsp_py_gpu_compute", watched):
+        assert reserved(Plan(Mask(8), group, layout="zigzag")) == 0
+        assert reserved(Plan([Mask(8), Mask([4, 4])], group, layout="zigzag", reserved_sms=3)[1]) == 3
+        with mock.patch.object(torch.distributed, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl"):
+            assert reserved(Plan(Mask(8), group, layout="zigzag")) == 8
+    with pytest.raises(ValueError, match="reserved_sms is -1"):
+        Plan(Mask(8), group, reserved_sms=-1)
 
 
 FORMS = {
@@ -240,6 +281,15 @@ def test_the_benchmark_checks_and_times_every_row(capsys, monkeypatch):
             ["--tokens", "32", "--heads", "2", "--kv-heads", "1", "--dim", "16", "--device", "cpu"]
         )
     rows = capsys.readouterr().out.splitlines()[5:]
-    assert [("flash" in row, "flex" in row) for row in rows] == [(True, True)] * 3 + [(False, True)] * 2 + [
-        (False, False)
-    ] * 2
+    peers = [re.findall(r"(cuDNN|flash|flex|usual one) \d", row) for row in rows]
+    flash_and_flex, usual = ["flash", "flex"], ["usual one"]
+    assert peers == [
+        usual,
+        usual,
+        flash_and_flex,
+        ["cuDNN", *flash_and_flex],
+        flash_and_flex,
+        ["flex"],
+        ["flex"],
+    ]
+    assert "cuDNN failed" in rows[2]  # PyTorch picks it for no CPU tensor

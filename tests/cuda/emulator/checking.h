@@ -23,6 +23,7 @@ typedef enum wait_role {
 
 typedef struct checking_settings {
     int capability;       /* 0 leaves it to RINGSPAN_EMULATED_GPU */
+    int sms;              /* 0 for EMULATED_SMS */
     bool eager_transfers; /* second streams run as early as events allow instead, which overwrites buffers
                              early */
     bool non_blocking;    /* NCCL puts a group on its stream only after it has been asked twice */

@@ -74,7 +74,8 @@ cudaError_t cudaSetDevice(int card) {
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int card) {
     MAY_FAIL(cudaErrorUnknown);
-    const int values[] = {emulated_capability() / 10, emulated_capability() % 10, EMULATED_SMS};
+    const int values[] = {emulated_capability() / 10, emulated_capability() % 10,
+                          settings.sms ? settings.sms : EMULATED_SMS};
     *value = values[attribute];
     return card < CARDS ? cudaSuccess : cudaErrorInvalidDevice;
 }
