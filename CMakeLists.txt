@@ -32,7 +32,7 @@ if(RINGSPAN_WERROR)
   add_compile_options($<IF:$<COMPILE_LANGUAGE:CUDA>,--Werror=all-warnings,-Werror>)
 endif()
 if(RINGSPAN_SANITIZE)
-  add_compile_options(-g -fsanitize=${RINGSPAN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options(-g1 -fsanitize=${RINGSPAN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${RINGSPAN_SANITIZE})
 endif()
 

@@ -67,7 +67,8 @@ test:
 	@scripts/install-packages test
 	@scripts/install-python $(VENV)
 	@$(MAKE) checked-build
-	@$(MAKE) -j 2 --output-sync=target test-python test-cuda test-emulator test-package lint test-address test-c test-thread test-emulated test-qemu test-clang
+	@$(MAKE) -j 2 --output-sync=target test-python test-cuda test-emulator test-package lint test-address test-c test-thread test-emulated \
+		$(if $(RINGSPAN_TEST_FULL),test-qemu test-clang)
 	@echo "ringspan: all tests passed" >&2
 
 test-full:
@@ -92,7 +93,7 @@ lint:
 	$(VENV)/bin/mypy
 
 test-c:
-	$(CTEST) --test-dir build
+	$(CTEST) --test-dir build $(if $(RINGSPAN_TEST_FULL),,-E peer_shapes)
 
 test-python:
 	$(PYTEST) tests/python
@@ -107,35 +108,35 @@ SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRING
 SANITIZED_CUDA = -DRINGSPAN_CUDA=$(if $(RINGSPAN_TEST_FULL),EMULATED,OFF)
 
 test-address:
-	$(call cmake,build/address,$(SANITIZED) $(SANITIZED_CUDA) -DRINGSPAN_SWEEP=150 -DRINGSPAN_SANITIZE='address$(comma)undefined')
+	$(call cmake,build/address,$(SANITIZED) $(SANITIZED_CUDA) -DRINGSPAN_SWEEP=75 -DRINGSPAN_SANITIZE='address$(comma)undefined')
 	$(CTEST) --test-dir build/address -E 'peer_shapes|cuda_'
 	$(if $(RINGSPAN_TEST_FULL),RINGSPAN_TEST_FULL= $(CTEST) --test-dir build/address -R cuda_ -E barriers)
 	RINGSPAN_BUILD=build/address $(PYTEST) tests/python -m sanitized -k 'not mpi'
 
 # ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
 test-thread:
-	$(call cmake,build/thread,$(SANITIZED) -DRINGSPAN_SWEEP=40 -DRINGSPAN_SANITIZE=thread,sweep test_group ringspan_program)
+	$(call cmake,build/thread,$(SANITIZED) -DRINGSPAN_SWEEP=20 -DRINGSPAN_SANITIZE=thread,sweep test_group ringspan_program)
 	setarch -R $(CTEST) --test-dir build/thread -R 'sweep|group'
 	RINGSPAN_BUILD=build/thread setarch -R $(PYTEST) tests/python -k 'must_not_change and not mpi'
 
 # Every instruction set through SIMDe, whatever this processor has: the library's kernels and the model's.
 test-emulated:
 	$(call cmake,build/emulated,$(CHECKED) -DRINGSPAN_MPI=OFF -DRINGSPAN_EMULATE=ON,sweep ringspan_program)
-	build/emulated/sweep 80
+	build/emulated/sweep 40
 	RINGSPAN_BUILD=build/emulated RINGSPAN_TEST_ISAS='avx512 avx2 neon' $(PYTEST) tests/python -k every_instruction_set
 
 test-clang:
 	$(call cmake,build/clang,$(CHECKED) -DCMAKE_C_COMPILER=clang -DRINGSPAN_MPI=OFF,sweep ringspan_program fuzz)
-	build/clang/sweep 40
+	build/clang/sweep 20
 	$(PYTEST) tests/fuzz
 
 # Real NEON code, and the choice at run time on a processor without AVX.
 test-qemu:
 ifeq ($(shell uname -m),x86_64)
-	$(call cmake,build/arm,$(CHECKED) --toolchain cmake/aarch64-qemu.cmake -DRINGSPAN_SWEEP=30 \
+	$(call cmake,build/arm,$(CHECKED) --toolchain cmake/aarch64-qemu.cmake -DRINGSPAN_SWEEP=15 \
 		-DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF,sweep)
 	$(CTEST) --test-dir build/arm
-	qemu-x86_64 -cpu Nehalem build/sweep 4
+	qemu-x86_64 -cpu Nehalem build/sweep 2
 endif
 
 # $(call with_package,FOLDER): lets Python import the package from the checkout, on that build.

@@ -5,7 +5,7 @@ target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(test_support PRIVATE -fopenmp-simd)
 target_link_libraries(test_support PUBLIC ringspan_static)
 
-set(RINGSPAN_SWEEP 600 CACHE STRING "How many problems the property test draws")
+set(RINGSPAN_SWEEP 300 CACHE STRING "How many problems the property test draws")
 add_executable(sweep sweep.c)
 target_link_libraries(sweep PRIVATE test_support)
 add_test(NAME sweep COMMAND sweep ${RINGSPAN_SWEEP})

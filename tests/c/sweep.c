@@ -1,7 +1,7 @@
 /* The property test: drawn problems against float64, on every instruction set that runs here and on both the
  * thread transport and the checking one. It needs no test library, so it also runs cross-compiled.
  *
- *     sweep COUNT [FIRST_SEED]      RINGSPAN_TEST_FULL makes COUNT ten times as large */
+ *     sweep COUNT [FIRST_SEED]      RINGSPAN_TEST_FULL makes COUNT twenty times as large */
 #include <stdio.h>
 
 #include "support/numbers.h"
@@ -29,7 +29,7 @@ static bool attention_is_right(uint64_t seed, const char *isa) {
 }
 
 int main(int argc, char **argv) {
-    uint64_t count = argc > 1 ? strtoull(argv[1], NULL, 10) * (full_sweep() ? 10 : 1) : 1;
+    uint64_t count = argc > 1 ? strtoull(argv[1], NULL, 10) * (full_sweep() ? 20 : 1) : 1;
     uint64_t first = argc > 2 ? strtoull(argv[2], NULL, 10) : 0, failed = 0, sets = 0;
     rsp_cpu *cpus[MOST_ISAS];
     for (int isa = 0; rsp_isa_name(isa); isa++) {

@@ -22,7 +22,7 @@ static rsp_status solve_in_turn(const problem *p, answer *got) {
 }
 
 TEST(drawn_problems_match_float64) {
-    for (uint64_t seed = 0; seed < (uint64_t)RINGSPAN_SWEEP * (full_sweep() ? 10 : 1) / 10; seed++) {
+    for (uint64_t seed = 0; seed < (uint64_t)RINGSPAN_SWEEP * (full_sweep() ? 10 : 1) / 5; seed++) {
         carrier how = set_turn(seed);
         assert_true(is_right_on_cards(problem_for_cudnn(seed, CAPABILITIES[seed % 3]), how, attend_twice));
     }

@@ -37,7 +37,7 @@ static const case_device DEVICE = {solve_in_turn, RSP_BF16,           8e-3,
 static bool is_right(problem p) { return is_right_on_cards(p, next_turn(), attend_once); }
 
 TEST(drawn_problems_match_float64) {
-    for (uint64_t seed = 0; seed < (full_sweep() ? RINGSPAN_SWEEP : RINGSPAN_SWEEP / 20); seed++) {
+    for (uint64_t seed = 0; seed < (full_sweep() ? 2 * RINGSPAN_SWEEP : RINGSPAN_SWEEP / 10); seed++) {
         problem p = problem_for_our_kernels(seed + 1000 * (uint64_t)capability);
         if (!full_sweep() || seed % 2) p.degree = seed % 4 ? 3 : 1, p.plan.ulysses_degree = 0;
         p.lse_slack = 1e-5;
