@@ -12,8 +12,8 @@
 
 RSP_BEGIN_DECLARATIONS
 
-/* RSP_OK if a card can do all of this, and otherwise RSP_UNSUPPORTED with a text that names what it cannot.
- * `capability` is 90 for sm_90 and needs no card, or is 0 for the current card's. A NULL is not looked at. */
+/* RSP_OK if a GPU can do all of this, and otherwise RSP_UNSUPPORTED with a text that names what it cannot.
+ * `capability` is 90 for sm_90 and needs no GPU, or is 0 for the current GPU's. A NULL is not looked at. */
 RSP_API rsp_status rsp_cuda_supports(int capability, const rsp_mask *mask, const rsp_shape *shape,
                                      const rsp_plan_options *options, const rsp_scores *scores);
 
@@ -23,7 +23,7 @@ typedef struct rsp_cuda rsp_cuda;
 /* Start from RSP_CUDA_DEFAULTS. */
 typedef struct rsp_cuda_options {
     size_t size;
-    /* The most seconds that creating, preparing or synchronizing waits for the card or for NCCL; 0 for no
+    /* The most seconds that creating, preparing or synchronizing waits for the GPU or for NCCL; 0 for no
      * limit. */
     double timeout;
     /* "cuda" for ringspan's kernels, or "cudnn". With "auto" or NULL, cuDNN serves what it can. */
@@ -37,12 +37,12 @@ typedef struct rsp_cuda_options {
     { sizeof(rsp_cuda_options), 600, NULL, 8, false }
 
 /* Collective. Kernels will run on `stream`, and transfers on a second stream over `communicator`, which is
- * NULL for a rank that is alone on the current card. Both must outlive the result. `options` may be NULL. */
+ * NULL for a rank that is alone on the current GPU. Both must outlive the result. `options` may be NULL. */
 RSP_API rsp_status rsp_cuda_create(cudaStream_t stream, ncclComm_t communicator,
                                    const rsp_cuda_options *options, rsp_cuda **cuda);
 
-/* The same for the ranks of rsp_run_threads, which share the current card: NCCL refuses that. Transfers are
- * copies on the card. The threads meet at each exchange, but none waits for the card. */
+/* The same for the ranks of rsp_run_threads, which share the current GPU: NCCL refuses that. Transfers are
+ * copies on the GPU. The threads meet at each exchange, but none waits for the GPU. */
 RSP_API rsp_status rsp_cuda_create_on_one_card(cudaStream_t stream, rsp_group *threads,
                                                const rsp_cuda_options *options, rsp_cuda **cuda);
 
@@ -50,8 +50,7 @@ RSP_API rsp_status rsp_cuda_create_on_one_card(cudaStream_t stream, rsp_group *t
  */
 RSP_API rsp_status rsp_cuda_destroy(rsp_cuda *cuda);
 
-/* A plan with its tables on the card and its kernels built. It serves every layer with that mask and shape.
- */
+/* A plan with its tables on the GPU and its kernels built. It serves every layer with that mask and shape. */
 typedef struct rsp_cuda_plan rsp_cuda_plan;
 
 /* Collective, and waits for the other ranks: it does all that would stall a layer. It compares the ranks'

@@ -27,8 +27,7 @@ static const rsp_gpu_step *gpu_step(const rsp_gpu_run *run, const rsp_work *work
     return &run->pass->steps[work->step - run->call->pass->steps.items];
 }
 
-/* ---- The workspace: the pass's buffers, a counter for each launch, the sinks' shares, and aligned copies
- * ---- */
+/* ---- The workspace: the pass's buffers, the launches' counters, the sinks' shares, aligned copies ---- */
 
 static int64_t counters_start(const rsp_call *call) {
     return rsp_round_up(rsp_workspace_bytes(call->pass), RSP_GPU_ALIGNMENT);

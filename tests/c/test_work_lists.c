@@ -1,5 +1,4 @@
-/* Work lists: what they cost, and that their verifier can fail. The sweep has it read those of drawn plans.
- */
+/* Work lists: what they cost, and that their verifier can fail. The sweep verifies drawn plans' lists. */
 #include "support/solve.h"
 #include "support/unit.h"
 #include "support/verify.h"

@@ -17,8 +17,7 @@ typedef struct rsp_cudnn {
     RSP_LIST(rsp_built) built;
 } rsp_cudnn;
 
-/* RSP_UNSUPPORTED, naming it, for what cuDNN cannot do. `scale` is the one that its kernels were built for.
- */
+/* RSP_UNSUPPORTED, naming it, for what cuDNN cannot do. Its kernels were built for `scale`. */
 rsp_status rsp_cudnn_check_plan(const rsp_plan *plan, const rsp_gpu_settings *settings);
 rsp_status rsp_cudnn_check_call(const rsp_call *call, float scale);
 

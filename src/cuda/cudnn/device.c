@@ -1,6 +1,5 @@
 /* The executor's table under cuDNN. Attention stages a call's rows as cuDNN wants them, runs it, and folds
- * its 16-bit results into the plan's fp32 sums, which a last job divides. The other steps are the usual ones.
- */
+ * its 16-bit results into the plan's fp32 sums, which a last job divides. The other steps are as usual. */
 #include "cuda/cudnn/cudnn.h"
 
 /* One cuDNN call on its way. */

@@ -21,8 +21,7 @@ template <int ROWS, int COLUMNS = DIM> struct alignas(1024) shared_tile {
     char panels[COLUMNS / PANEL_COLUMNS][ROWS][PANEL_ROW_BYTES];
 };
 
-/* Guards a buffer that the producer fills and the consumers read, again and again. Each side counts its uses.
- */
+/* Guards a buffer that the producer fills and the consumers read in turns. Each side counts its uses. */
 struct handover {
     uint64_t full, empty;
 };

@@ -65,7 +65,6 @@ DEVICE unsigned attend(storage<VARIANT> &s, const arguments &a, const task &t, i
     uint32_t weights[KEYS<VARIANT> / 4];
     tile_note note;
     pairs visible;
-    bool ends;
 
     auto wait_for_keys = [&](unsigned count) {
         mbarrier_wait(&s.keys[count % SLOTS].full, full_parity(count / SLOTS));
@@ -75,8 +74,7 @@ DEVICE unsigned attend(storage<VARIANT> &s, const arguments &a, const task &t, i
     auto add_tile = [&] {
         pin_registers(x);
         release(s.keys[n % SLOTS]);
-        ends = note.is_last;
-        if (ends) release(s.queries);
+        if (note.is_last) release(s.queries);
         state.add_tile(x, a, note.at, t.item.row + row, visible);
     };
     auto weigh_values = [&](unsigned count) {
@@ -94,11 +92,11 @@ DEVICE unsigned attend(storage<VARIANT> &s, const arguments &a, const task &t, i
     gemm_abt(x, s.q, 64 * consumer, s.k[n % SLOTS]);
     wgmma_wait<0>();
     add_tile();
+    bool ends = note.is_last;
     to_16_bits(weights, x), state.rescale_output();
     if (!ends) wait_for_keys(n + 1);
-    /* A tile's softmax runs while the tensor cores weigh the values of the tile before. The wait for the next
-     * keys keeps it so: without its branch, ptxas moves the wait for those values up before the exponentials.
-     */
+    /* A tile's softmax runs while the tensor cores weigh the values of the tile before. Without the branch of
+     * the wait for the next keys, ptxas would move the wait for those values up before the exponentials. */
     while (!ends) {
         n++;
         barrier_sync(TURN_BARRIER + consumer, CONSUMERS);
@@ -107,6 +105,7 @@ DEVICE unsigned attend(storage<VARIANT> &s, const arguments &a, const task &t, i
         barrier_arrive(TURN_BARRIER + 1 - consumer, CONSUMERS);
         wgmma_wait<1>();
         add_tile();
+        ends = note.is_last;
         if (!ends) wait_for_keys(n + 1);
         finish_values(n - 1);
         to_16_bits(weights, x), state.rescale_output();

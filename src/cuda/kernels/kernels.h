@@ -40,8 +40,7 @@ typedef struct rsp_kernel_arguments {
     int *next_task; /* a counter at zero */
 
     int first_head, heads_per_kv;
-    /* An item of keys is one task for all the query heads of a KV head, so that no two tasks add to one dK.
-     */
+    /* An item of keys is one task for all of a KV head's query heads, so no two tasks add to one dK. */
     bool keeps_groups_whole;
     rsp_kernel_scores scores;
 

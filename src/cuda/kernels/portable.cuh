@@ -12,8 +12,7 @@ constexpr int WARPS = 4, THREADS = 32 * WARPS, CHUNKS = DIM / 8;
 
 template <int ROWS> struct shared_tile { uint4 chunks[ROWS][CHUNKS]; };
 
-/* Where a row's 16-byte chunk lies, from the tile's start. The swizzle keeps ldmatrix free of bank conflicts.
- */
+/* Where a row's 16-byte chunk lies in its tile. The swizzle keeps ldmatrix free of bank conflicts. */
 DEVICE int chunk_at(int row, int chunk) { return row * CHUNKS + (chunk ^ row % 8); }
 
 DEVICE int warp_index() { return static_cast<int>(threadIdx.x / 32); }

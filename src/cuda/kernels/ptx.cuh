@@ -135,8 +135,7 @@ template <int N> DEVICE void setmaxnreg_inc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
 }
 
-/* ---- Hopper: stores that wgmma or TMA will read. fence_proxy_async goes between them and the next barrier.
- * ---- */
+/* ---- Hopper: stores that wgmma or TMA will read. They need fence_proxy_async before a barrier. ---- */
 
 DEVICE void st_shared(float *to, float value) { *to = value; }
 
@@ -150,8 +149,7 @@ DEVICE void stmatrix(void *row, const uint32_t *m) {
 
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/* ---- Hopper: TMA. What lies outside the tensor loads as zeros, counts as bytes, and is not added to. ----
- */
+/* ---- Hopper: TMA. Outside the tensor it loads zeros, which count as bytes, and adds nothing. ---- */
 
 DEVICE void tma_load(void *to, const CUtensorMap *map, int column, int head, int token, uint64_t *barrier) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
