@@ -3,11 +3,13 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>=10.40 libutf8proc libcurl>=7.85
                   libcrypto zlib libzstd>=1.4)
 
+include(${PROJECT_SOURCE_DIR}/cmake/FieldTable.cmake)
 add_library(ringspan_io STATIC
   io/catalog.c io/corpus.c io/durable.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/megatron.c
   io/megatron_write.c io/message.c io/model_files.c io/model_folder.c io/prose.c io/reader.c io/records.c
   io/rollouts.c io/safetensors.c io/safetensors_write.c io/spool.c io/stream.c io/system_memory.c io/text.c
   io/timeline.c io/walk.c
+  io/boundaries.c io/data_folder.c io/fields.c io/id_records.c io/loss_masks.c io/draft.c io/model_description.c io/reward_groups.c
   io/hub/blob.c io/hub/client.c io/hub/hub.c io/hub/settings.c
   io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/cut.c io/tokenizer/nfc.c io/tokenizer/pattern.c
   io/tokenizer/rewrite.c io/tokenizer/split.c io/tokenizer/step.c io/tokenizer/template.c
@@ -28,7 +30,7 @@ add_library(ringspan_trainer STATIC ${layers}
   rows/inventory.c rows/row_content.c rows/rows.c
   train/attention_memory.c train/checkpoint_folder.c train/evaluation.c train/learner.c train/log.c train/loop.c
   train/memory.c train/optimizer.c train/outputs.c train/rounds.c train/row_loss.c train/row_runner.c
-  train/rewind.c train/saving.c train/sharding.c train/source_model.c
+  train/rewind.c train/saving.c train/sharding.c train/source_model.c train/stop_tokens.c
   score/perplexity.c score/printing.c score/scoring.c)
 target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
 if(MPI_C_FOUND)

@@ -82,7 +82,9 @@ rsp_status option_set(const option *row, const char *text, void *values) {
     value_list *list = field;
     if (list->count == MOST_VALUES)
         return RSP_FAIL(RSP_INVALID, "%s takes at most %d values", row->name, MOST_VALUES);
-    return SETTERS[row->kind](row, text, &list->items[list->count++]);
+    int64_t at = list->count++;
+    return SETTERS[row->kind](row, text,
+                              row->kind == OPTION_TEXT ? (void *)&list->texts[at] : &list->reals[at]);
 }
 
 /* Words */

@@ -26,9 +26,9 @@ enum { MOST_VALUES = 1024 };
 typedef struct value_list {
     int64_t count;
     union {
-        const char *text;
-        double real;
-    } items[MOST_VALUES];
+        const char *texts[MOST_VALUES];
+        double reals[MOST_VALUES];
+    };
 } value_list;
 
 /* A table ends with a row of zeros. Rows may share a name if no subcommand takes both. */

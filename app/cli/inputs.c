@@ -17,6 +17,7 @@ rsp_status inputs_open_model(const options *given, unsigned subcommand, inputs *
                             .seed = given->packing.seed,
                             .rope = given->rope,
                             .positions = given->packing.seq_len};
+    wanted.rope.counts_from_scaled = given->conventions == 1;
     return source_model_open(&in->launch, &wanted, &in->model);
 }
 
@@ -31,8 +32,10 @@ rsp_status inputs_agree_on_data(const inputs *in, const inventory *data, rsp_sta
     return rsp_agree_on(in->launch.group, status, facts, RSP_COUNT(facts));
 }
 
-reading inputs_reading(const inputs *in, reading how) {
+reading inputs_reading(const options *given, const inputs *in) {
+    reading how = options_reading(given);
     how.model_folder = in->model.folder, how.vocabulary = in->model.config.vocabulary;
+    how.is_quiet = !in->launch.leads;
     return how;
 }
 

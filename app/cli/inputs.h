@@ -17,8 +17,7 @@ rsp_status inputs_launch(const options *given, unsigned subcommand, inputs *in);
 rsp_status inputs_open_model(const options *given, unsigned subcommand, inputs *in);
 rsp_status inputs_agree_on_data(const inputs *in, const inventory *data, rsp_status status);
 
-/* Adds the model's part to `how`. */
-reading inputs_reading(const inputs *in, reading how);
+reading inputs_reading(const options *given, const inputs *in);
 
 learner_settings inputs_learner(const options *given, const inputs *in);
 void inputs_describe(const inputs *in);

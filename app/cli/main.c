@@ -1,5 +1,8 @@
 /* The program: finds the subcommand, reads its options, and turns a failure into a line and an exit code. */
+#include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "cli/settings.h"
 #include "io/file.h"
@@ -100,6 +103,8 @@ static rsp_status run_subcommand(const subcommand *chosen, char *const *words) {
     if (status == RSP_OK && given.config) status = json_read_file(given.config, &file);
     if (status == RSP_OK) status = settings_read(file, given.config, chosen->bit, words, &given);
     if (status == RSP_OK) {
+        /* Where results go to files, the work is worth more than its messages. */
+        if (given.out) signal(SIGPIPE, SIG_IGN);
         status = chosen->run(&given);
     } else {
         rsp_set_error("%s; see ringspan %s --help", rsp_last_error(), chosen->name);
@@ -123,6 +128,10 @@ static rsp_status run(char *const *words) {
 }
 
 int main(int count, char **words) {
+    signal(SIGXFSZ, SIG_IGN); /* a file at its limit fails as on a full disk */
+    /* A file must not take the number of a closed standard stream, and get its messages. */
+    for (int number = 0; number <= STDERR_FILENO; number++)
+        if (fcntl(number, F_GETFD) < 0) open("/dev/null", O_RDONLY);
     rsp_status status = run(count > 0 ? words + 1 : words);
     if (status == RSP_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = FILE_FAIL("write to", "standard output");

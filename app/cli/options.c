@@ -8,7 +8,7 @@
 #define AS_TEXT(macro) QUOTED(macro)
 #define MOST_TOKENS 2147483648.0
 
-enum { SPLITS = LAUNCHES | PLAN };
+enum { SPLITS = LAUNCHES | PLAN, READS = TRAIN | SCORE | TOKENIZE };
 
 const char *const LAYOUT_NAMES[] = {"auto", "contiguous", "zigzag", "zigzag-documents", "balanced", NULL};
 const char *const STRATEGY_NAMES[] = {"auto", "ring", "allgather", "alltoall", "hybrid", NULL};
@@ -22,6 +22,12 @@ const option OPTIONS[] = {
      .help = "text, JSON Lines or Megatron's .bin, or folders of them; gzip and zstd will do"},
     {"--data-weights", "X...", OPTION_REAL, FIELD(source_weights), NULL, 1e-12, 1e18, .taken_by = TRAIN,
      .is_list = true, .help = "each --data's share of the tokens (default: one pass over all of them)"},
+    {"--split", NULL, OPTION_CHOICE, FIELD(split), "train",
+     .choices = NAMES("train", "validation", "test", "all"), .taken_by = READS, .scope = OF_JOB,
+     .help = "of a --data folder whose files are named by their splits"},
+    {"--field", "NAME=MEANING...", OPTION_TEXT, FIELD(renamings), .taken_by = READS, .is_list = true,
+     .scope = OF_JOB,
+     .help = "read a record's field as another, such as body=text; NAME=ignore if it is harmless"},
     {"--out", "FILE", OPTION_TEXT, FIELD(out), .taken_by = SCORE | TOKENIZE, .scope = OF_JOB,
      .help = "a new file to write, in place of standard output"},
     {"--out", "DIR", OPTION_TEXT, FIELD(out), .required_by = TRAIN, .scope = OF_JOB,
@@ -60,6 +66,9 @@ const option OPTIONS[] = {
     {"--objective", NULL, OPTION_CHOICE, FIELD(objective.kind), "lm", .choices = NAMES("lm", "grpo", "gspo"),
      .taken_by = TRAIN,
      .help = "cross-entropy, or a clipped policy loss with ratios by token or by response"},
+    {"--group-by", NULL, OPTION_CHOICE, FIELD(grouping), "auto", .choices = NAMES("auto", "name", "prompt"),
+     .taken_by = TRAIN, .scope = OF_JOB,
+     .help = "compare rewards within a group's name, or its name and prompt; auto refuses a reused name"},
     {"--loss-reduction", NULL, OPTION_CHOICE, FIELD(objective.reduction), "token",
      .choices = NAMES("token", "sample"), .taken_by = TRAIN,
      .help = "the mean over a step's targets, or over its documents' own means"},
@@ -103,12 +112,17 @@ const option OPTIONS[] = {
      .taken_by = TRAIN, .help = "clip the gradient to this norm; 0 turns that off"},
 
     {"--save-every", "STEPS", OPTION_INTEGER, FIELD(routine.save_every), NULL, 0, INFINITY, .taken_by = TRAIN,
-     .scope = OF_JOB,
-     .help = "write a checkpoint so often, and at the end (default: only on SIGTERM or Ctrl-C)"},
+     .scope = OF_JOB, .help = "write a checkpoint so often, and at the end"},
+    {"--save-minutes", "X", OPTION_REAL, FIELD(routine.save_minutes), "30", 0, INFINITY, .taken_by = TRAIN,
+     .scope = OF_JOB, .help = "without --save-every, write one so often in place of the last; 0 for never"},
     {"--keep", "N", OPTION_INTEGER, FIELD(routine.keep), NULL, 1, INFINITY, .taken_by = TRAIN,
      .scope = OF_JOB, .help = "remove all but the newest N checkpoints (default: keep all)"},
     {"--resume", NULL, OPTION_SWITCH, FIELD(resume), .taken_by = TRAIN, .scope = OF_CALL,
      .help = "go on from --out's newest checkpoint, if any; degrees may differ, and --steps be more"},
+    {"--skip-bad-steps", NULL, OPTION_SWITCH, FIELD(routine.skips_bad_steps), .taken_by = TRAIN,
+     .scope = OF_JOB, .help = "go on without the update where a loss or gradient is not finite"},
+    {"--conventions", "N", OPTION_INTEGER, FIELD(conventions), "2", 1, 2, .taken_by = TRAIN,
+     .help = "1 reads data and RoPE flags as version 0.1.0 did; --resume takes its run's"},
     {"--eval-data", "PATH...", OPTION_TEXT, FIELD(eval_data), .taken_by = TRAIN, .is_list = true,
      .scope = OF_JOB, .help = "report the cross-entropy on this after the last step"},
     {"--eval-every", "STEPS", OPTION_INTEGER, FIELD(routine.eval_every), NULL, 1, INFINITY, .taken_by = TRAIN,
@@ -118,9 +132,9 @@ const option OPTIONS[] = {
     {"--progress-every", "SECONDS", OPTION_REAL, FIELD(routine.progress_every), "10", 0, INFINITY,
      .taken_by = TRAIN, .scope = OF_RANK, .help = "within a step that takes longer"},
 
-    {"--save-type", NULL, OPTION_CHOICE, FIELD(save_type), "source",
+    {"--save-type", NULL, OPTION_CHOICE, FIELD(save_type), "fp32",
      .choices = NAMES("source", "fp32", "bf16", "fp16"), .taken_by = TRAIN, .scope = OF_JOB,
-     .help = "of the saved weights; training is always in fp32"},
+     .help = "of the saved model; 16 bits round away small updates. With --resume, also of a finished run"},
     {"--save-gradients", "FILE", OPTION_TEXT, FIELD(save_gradients), .taken_by = TRAIN, .scope = OF_JOB,
      .help = "write the first step's gradients, before clipping, as safetensors"},
     {"--recompute", NULL, OPTION_CHOICE, FIELD(recompute), "auto", .choices = NAMES("auto", "on", "off"),
@@ -192,6 +206,23 @@ const option OPTIONS[] = {
      .scope = OF_JOB, .help = "for the cost model: seconds a message"},
     {0},
 };
+
+_Static_assert(RSP_COUNT(OPTIONS) <= MOST_OPTIONS, "is_set has a place for each row");
+
+bool options_have(const options *given, const char *name) {
+    for (const option *entry = OPTIONS; entry->name; entry++)
+        if (given->is_set[entry - OPTIONS] && strcmp(entry->name, name) == 0) return true;
+    return false;
+}
+
+reading options_reading(const options *given) {
+    return (reading){.renamings = given->renamings.texts,
+                     .renaming_count = given->renamings.count,
+                     .grouping = GROUP_BY_NAME,
+                     .split = given->split,
+                     .takes_lone_split = !options_have(given, "--split"),
+                     .version = given->conventions};
+}
 
 splitting options_splitting(const options *given) {
     const rsp_plan_options defaults = RSP_PLAN_DEFAULTS;

@@ -10,10 +10,18 @@
 enum { TRAIN = 1 << 0, TOKENIZE = 1 << 1, PLAN = 1 << 2, VERIFY = 1 << 3, SCORE = 1 << 4 };
 enum { LAUNCHES = TRAIN | SCORE | VERIFY }; /* those that have ranks */
 
+enum { MOST_OPTIONS = 128 };
+
 /* A field whose option has no default and was not given is zero. */
 typedef struct options {
     const char *model, *data, *out, *config;
+    const char *config_out;    /* the --out that the config file has */
+    bool is_set[MOST_OPTIONS]; /* by row: by the command line or that file, and not by default */
     int as_megatron;
+    value_list renamings;
+    data_split split;
+    grouping grouping;
+    int64_t conventions;
 
     int random_init;
     rope_change rope;
@@ -49,6 +57,11 @@ typedef struct options {
 
 extern const option OPTIONS[];
 extern const char *const LAYOUT_NAMES[], *const STRATEGY_NAMES[];
+
+bool options_have(const options *given, const char *name);
+
+/* How data is read, less what the model and the subcommand decide. */
+reading options_reading(const options *given);
 
 /* The layout and the planner's options, with the library's defaults for what was not given. */
 splitting options_splitting(const options *given);

@@ -44,12 +44,12 @@ static bool lies_in(const char *path, const char *folder) {
 static rsp_status check_outside(const value_list *data, const char *out, const char *resolved) {
     for (int64_t i = 0; i < data->count; i++) {
         char folder[PATH_MAX];
-        if (realpath(data->items[i].text, folder) && holds(folder, resolved) &&
+        if (realpath(data->texts[i], folder) && holds(folder, resolved) &&
             !strstr(resolved + strlen(folder), "/."))
             return RSP_FAIL(
                 RSP_INVALID,
                 "--out %s lies in the data folder %s, so the run could not resume; choose another --out", out,
-                data->items[i].text);
+                data->texts[i]);
     }
     return RSP_OK;
 }
@@ -65,10 +65,18 @@ static rsp_status resolve_output(const options *given, const char *path, bool is
                     path);
 }
 
-/* A restart's trace stands beside the earlier ones. */
+/* A restart's trace stands beside the earlier ones. So does that of a run that repeats another's settings,
+ * unless it lay in that run's folder: then it moves with --out. */
 static rsp_status name_output(const options *given, const char *wanted, char path[PATH_MAX]) {
+    char moved[PATH_MAX], inner[PATH_MAX], outer[PATH_MAX];
     if (!wanted) return RSP_OK;
-    return given->resume ? path_choose_unused(path, wanted) : path_format(path, "%s", wanted);
+    if (given->config_out && realpath(wanted, inner) && realpath(given->config_out, outer) &&
+        holds(outer, inner)) {
+        RSP_TRY(path_format(moved, "%s%s", given->out, inner + strlen(outer)));
+        wanted = moved;
+    }
+    return given->resume || given->config ? path_choose_unused(path, wanted)
+                                          : path_format(path, "%s", wanted);
 }
 
 rsp_status run_folder_check(run_folder *folder, const options *given) {
@@ -89,7 +97,8 @@ rsp_status run_folder_check(run_folder *folder, const options *given) {
         RSP_TRY(check_outside(&given->sources, given->out, resolved[0]));
         RSP_TRY(check_outside(&given->eval_data, given->out, resolved[0]));
     }
-    return path_exists(given->out) && !given->dry_run ? run_folder_claim(folder, given) : RSP_OK;
+    if (path_exists(given->out) && !given->dry_run) RSP_TRY(run_folder_claim(folder, given));
+    return given->resume ? checkpoint_find(given->out, &folder->start) : RSP_OK;
 }
 
 /* Resuming */
@@ -137,14 +146,15 @@ static rsp_status compare_with_settings(const options *given, json_object *setti
 }
 
 /* 0 if there is no model. One that this run did not write is not to be replaced. */
-static rsp_status find_model_step(const char *out, int64_t *step) {
+static rsp_status find_model_step(const char *out, int64_t *step, rsp_type *type) {
     char path[PATH_MAX];
     safetensors_file file;
     *step = 0;
     if (!has(out, MODEL_FOLDER)) return RSP_OK;
     RSP_TRY(path_join(path, out, MODEL_FOLDER "/" WEIGHTS_FILE));
     rsp_status status = safetensors_open(path, &file);
-    if (status == RSP_OK) *step = safetensors_step(&file);
+    if (status == RSP_OK && file.tensors.count > 0)
+        *step = safetensors_step(&file), *type = file.tensors.items[file.tensors.count - 1].type;
     safetensors_close(&file);
     if (*step > 0) return RSP_OK;
     return RSP_FAIL(RSP_INVALID, "%s/" MODEL_FOLDER " is damaged or not this run's; move it away", out);
@@ -166,21 +176,44 @@ static void tell_start(const run_folder *folder, const options *given) {
                       steps, steps_before);
 }
 
+/* Of its narrowest tensor, which a file of ours has last. */
+static rsp_type wanted_type(const options *given, const inputs *in) {
+    const parameters *all = &in->model.parameters;
+    if (given->save_type > 0) return (rsp_type)(given->save_type - 1);
+    for (int64_t i = all->tensors.count - 1; i >= 0; i--)
+        if (all->tensors.items[i].stored_type != RSP_F32) return all->tensors.items[i].stored_type;
+    return RSP_F32;
+}
+
+static rsp_status plan_conversion(run_folder *folder, const options *given, rsp_type type) {
+    folder->is_finished = false;
+    folder->only_converts = folder->start.step < given->optimizer.steps;
+    if (folder->only_converts && type != RSP_F32)
+        return RSP_FAIL(RSP_INVALID,
+                        "%s is finished and saved in 16 bits, and no checkpoint has its weights whole; leave "
+                        "--save-type out, or train again with another --out",
+                        given->out);
+    message_print("%s is finished, so only the type of its model changes", given->out);
+    return RSP_OK;
+}
+
 rsp_status run_folder_examine(run_folder *folder, const options *given, json_object *settings,
                               const inputs *in) {
     int64_t model_step;
-    RSP_TRY(checkpoint_find(given->out, &folder->start));
+    rsp_type type = RSP_F32;
     if (folder->start.step > 0)
         RSP_TRY(compare_with_checkpoint(&folder->start, given, in));
     else if (has(given->out, SETTINGS_FILE) || has(given->out, METRICS_FILE) || has(given->out, MODEL_FOLDER))
         RSP_TRY(compare_with_settings(given, settings));
-    RSP_TRY(find_model_step(given->out, &model_step));
+    RSP_TRY(find_model_step(given->out, &model_step, &type));
     int64_t done = rsp_max(folder->start.step, model_step);
     if (done > given->optimizer.steps)
         return RSP_FAIL(RSP_INVALID,
                         "--steps is %" PRId64 ", but %s has done %" PRId64 "; --steps counts from the start",
                         given->optimizer.steps, given->out, done);
     folder->is_finished = model_step == given->optimizer.steps;
+    if (folder->is_finished && options_have(given, "--save-type") && type != wanted_type(given, in))
+        return plan_conversion(folder, given, type);
     tell_start(folder, given);
     return RSP_OK;
 }

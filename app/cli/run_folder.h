@@ -7,12 +7,13 @@
 /* Starts zeroed. */
 typedef struct run_folder {
     checkpoint start;
-    bool is_finished, is_locked;
+    bool is_finished, only_converts, is_locked;
     int lock;
     char trace[PATH_MAX], gradients[PATH_MAX]; /* where they go, if they are wanted */
 } run_folder;
 
-/* Found out before the inputs are read, a path that cannot be written costs no time. Changes nothing. */
+/* Found out before the inputs are read, a path that cannot be written costs no time. With --resume it also
+ * finds the newest checkpoint. Changes nothing. */
 rsp_status run_folder_check(run_folder *folder, const options *given);
 
 /* For --resume: finds where the run stands, and refuses to go on as another one. `settings` are this run's.

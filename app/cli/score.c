@@ -1,6 +1,6 @@
 /* ringspan score: the forward pass alone, once over the data and in its order. */
 #include "cli/inputs.h"
-#include "io/file.h"
+#include "io/draft.h"
 #include "score/scoring.h"
 
 /* Short documents are packed into rows of so many tokens, or of the longest one's. */
@@ -15,7 +15,8 @@ static rsp_status check_record(void *context, const document *record) {
 
 static rsp_status read_data(const options *given, inputs *in) {
     corpus *data;
-    reading how = inputs_reading(in, (reading){.rollouts_first = true, .replacing = (unsigned)given->add});
+    reading how = inputs_reading(given, in);
+    how.rollouts_first = how.reads_unwanted = true, how.replacing = (unsigned)given->add;
     RSP_TRY(corpus_open(&given->data, 1, how, &data));
     in->data.packing = (packing){.seq_len = given->packing.seq_len,
                                  .rows_per_step = 1,
@@ -26,20 +27,12 @@ static rsp_status read_data(const options *given, inputs *in) {
     return packing_summarize(&in->data, &in->packed);
 }
 
-/* The file gets its name once it is whole. */
 static rsp_status score_into_file(const launch *l, scoring *run) {
-    char unfinished[PATH_MAX];
-    rsp_status status = RSP_OK;
-    run->stream = NULL;
-    if (l->leads) status = folder_make_parent(run->path);
-    if (l->leads && status == RSP_OK) status = path_private(unfinished, run->path);
-    if (l->leads && status == RSP_OK) status = file_create(unfinished, &run->stream);
-    RSP_TRY(rsp_group_agree(l->group, status));
-    status = launch_run(l, score_rank, run);
-    if (l->leads && status == RSP_OK) status = path_check_unused(run->path);
-    if (l->leads) status = file_finish(run->stream, unfinished, status);
-    if (l->leads && status == RSP_OK) status = file_rename(run->path, unfinished);
-    return rsp_group_agree(l->group, status);
+    draft_file draft = {0};
+    RSP_TRY(rsp_group_agree(l->group, l->leads ? draft_start(run->path, &draft) : RSP_OK));
+    run->stream = draft.stream;
+    rsp_status status = launch_run(l, score_rank, run);
+    return rsp_group_agree(l->group, l->leads ? draft_finish(&draft, status) : status);
 }
 
 static rsp_status score(const options *given, inputs *in) {

@@ -10,7 +10,9 @@ static int64_t count_of(const option *entry, const options *given) {
 
 static const void *value_of(const option *entry, const options *given, int64_t index) {
     const void *field = (const char *)given + entry->field;
-    return entry->is_list ? &((const value_list *)field)->items[index] : field;
+    const value_list *list = field;
+    if (!entry->is_list) return field;
+    return entry->kind == OPTION_TEXT ? (const void *)&list->texts[index] : &list->reals[index];
 }
 
 /* Reading */
@@ -37,8 +39,8 @@ static rsp_status set_from_json(const option *entry, json_object *value, options
     return option_set(entry, text.bytes ? text.bytes : json_show(value), given);
 }
 
-static rsp_status read_file(json_object *file, unsigned subcommand, char *const *words, bool *is_set,
-                            options *given) {
+static rsp_status read_file(json_object *file, unsigned subcommand, char *const *words, options *given) {
+    bool *is_set = given->is_set;
     json_object_object_foreach (file, key, value) {
         const option *entry = OPTIONS;
         while (entry->name && !(option_is_taken(entry, subcommand) && names(key, entry))) entry++;
@@ -56,15 +58,12 @@ static rsp_status read_file(json_object *file, unsigned subcommand, char *const 
 
 rsp_status settings_read(json_object *file, const char *path, unsigned subcommand, char *const *words,
                          options *given) {
-    int64_t rows = 0;
-    bool *is_set;
-    while (OPTIONS[rows].name) rows++;
-    RSP_TRY(RSP_NEW(is_set, rows));
-    rsp_status status = file ? read_file(file, subcommand, words, is_set, given) : RSP_OK;
-    if (status != RSP_OK) rsp_set_error("%s: %s", path, rsp_last_error());
-    if (status == RSP_OK) status = arguments_complete(OPTIONS, subcommand, words, is_set, given);
-    free(is_set);
-    return status;
+    if (file && read_file(file, subcommand, words, given) != RSP_OK)
+        return RSP_FAIL(RSP_INVALID, "%s: %s", path, rsp_last_error());
+    for (const option *entry = OPTIONS; entry->name; entry++)
+        given->is_set[entry - OPTIONS] |= option_is_taken(entry, subcommand) && option_is_given(entry, words);
+    given->config_out = json_as_text(json_get(file, "out")).bytes;
+    return arguments_complete(OPTIONS, subcommand, words, given->is_set, given);
 }
 
 /* Writing */
@@ -134,6 +133,23 @@ rsp_status settings_make(const options *given, unsigned subcommand, json_object 
         if (option_is_taken(entry, subcommand) && entry->scope != OF_CALL &&
             entry->field != offsetof(options, config))
             RSP_TRY(write_option(entry, given, *made));
+    return RSP_OK;
+}
+
+/* Resuming */
+
+/* Those whose default is not what the earliest runs did. Each is a switch or an integer. */
+static const char *const INHERITED[] = {"conventions"};
+
+rsp_status settings_inherit(rsp_group *group, json_object *earlier, options *given) {
+    for (int64_t i = 0; i < RSP_COUNT(INHERITED); i++) {
+        const option *entry = OPTIONS;
+        while (!names(INHERITED[i], entry)) entry++;
+        json_object *value = given->is_set[entry - OPTIONS] ? NULL : json_get(earlier, INHERITED[i]);
+        RSP_TRY(rsp_group_agree(group, value ? set_from_json(entry, value, given) : RSP_OK));
+        int64_t bytes = entry->kind == OPTION_SWITCH ? sizeof(bool) : sizeof(int64_t);
+        if (group) RSP_TRY(rsp_broadcast(group, (char *)given + entry->field, bytes));
+    }
     return RSP_OK;
 }
 

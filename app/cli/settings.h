@@ -13,6 +13,9 @@ rsp_status settings_read(json_object *file, const char *path, unsigned subcomman
 /* Release `*made`, also after a failure. */
 rsp_status settings_make(const options *given, unsigned subcommand, json_object **made);
 
+/* Collective. A run that resumes keeps these settings of rank 0's `earlier`, unless they are given. */
+rsp_status settings_inherit(rsp_group *group, json_object *earlier, options *given);
+
 /* Collective: a launcher can give its ranks different flags. */
 rsp_status settings_agree(rsp_group *group, const options *given, unsigned subcommand);
 

@@ -1,7 +1,7 @@
 /* ringspan tokenize: reads data as training does, and writes it as ids that need no tokenizer. */
 #include "cli/options.h"
 #include "io/corpus.h"
-#include "io/file.h"
+#include "io/draft.h"
 #include "io/hub.h"
 #include "io/megatron.h"
 #include "io/message.h"
@@ -43,23 +43,32 @@ static rsp_status print_field(FILE *stream, const char *opening, const corpus *d
     return RSP_OK;
 }
 
+static rsp_status print_template(FILE *stream, const char *template) {
+    json_object *value = json_object_new_string(template);
+    const char *text;
+    rsp_status status = json_print(value, JSON_C_TO_STRING_PLAIN, &text);
+    if (status == RSP_OK) fprintf(stream, ", \"chat_template\": %s", text);
+    json_object_put(value);
+    return status;
+}
+
 static rsp_status print_records(FILE *stream, const corpus *data) {
     for (int64_t i = 0; i < corpus_documents(data); i++) {
         document record;
         RSP_TRY(corpus_document(data, i, &record));
         RSP_TRY(print_field(stream, "{\"input_ids\": [", data, &record, corpus_ids));
         if (record.has_labels) RSP_TRY(print_field(stream, ", \"labels\": [", data, &record, corpus_labels));
+        if (i == 0 && corpus_chat_template(data)) RSP_TRY(print_template(stream, corpus_chat_template(data)));
         fputs("}\n", stream);
     }
     return RSP_OK;
 }
 
 static rsp_status write_records(const char *path, const corpus *data) {
-    FILE *stream;
+    draft_file draft;
     if (!path) return print_records(stdout, data);
-    RSP_TRY(folder_make_parent(path));
-    RSP_TRY(file_create(path, &stream));
-    RSP_TRY(file_finish(stream, path, print_records(stream, data)));
+    RSP_TRY(draft_start(path, &draft));
+    RSP_TRY(draft_finish(&draft, print_records(draft.stream, data)));
     if (path_has_ending(path, ".bin"))
         message_print("%s holds JSON Lines; for Megatron's .bin and .idx, pass --format megatron", path);
     return RSP_OK;
@@ -83,7 +92,8 @@ rsp_status run_tokenize(const options *given) {
     corpus *data = NULL;
     RSP_TRY(check_out(given, &pair));
     RSP_TRY(hub_resolve(given->model, HUB_CONFIG | HUB_TOKENIZER, &folder));
-    reading how = {.model_folder = folder};
+    reading how = options_reading(given);
+    how.model_folder = folder;
     RSP_TRY_OR_DONE(read_vocabulary(folder, &how.vocabulary));
     RSP_TRY_OR_DONE(corpus_open(&given->data, 1, how, &data));
     status =

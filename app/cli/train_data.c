@@ -8,13 +8,18 @@
 enum { EVALUATED_ROWS_PER_REPLICA = 16 };
 
 typedef struct record_check {
-    const rsp_objective *objective;
+    const options *given;
     record_counts *counts;
 } record_check;
 
 static rsp_status check_record(void *context, const document *record) {
     const record_check *check = context;
-    const rsp_objective *objective = check->objective;
+    const rsp_objective *objective = &check->given->objective;
+    bool has_advantage = !isnan(record->advantage) && record->advantage != 0;
+    if (has_advantage && !options_have(check->given, "--objective") && check->given->conventions > 1)
+        return DOCUMENT_FAIL(record,
+                             "this rollout has a reward or an advantage; give --objective grpo or gspo to "
+                             "learn from it, or --objective lm to imitate good and bad responses alike");
     if (objective->kind != RSP_OBJECTIVE_LM && record->prompt == 0)
         return DOCUMENT_FAIL(record,
                              "grpo and gspo train on rollouts, which have prompt_ids and response_ids");
@@ -23,28 +28,29 @@ static rsp_status check_record(void *context, const document *record) {
     if (objective->kl_coef > 0 && !record->has_logprobs[REF_POLICY])
         return DOCUMENT_FAIL(record,
                              "--kl-coef needs rollouts with ref_logprobs; ringspan score --add writes them");
-    check->counts->with_advantage += !isnan(record->advantage) && record->advantage != 0;
+    check->counts->with_advantage += has_advantage;
     for (policy p = 0; p < POLICIES; p++) check->counts->with_logprobs[p] += record->has_logprobs[p];
     return RSP_OK;
 }
 
-static rsp_status open_paths(const options *given, const inputs *in, const value_list *all, rsp_range some,
-                             corpus **data) {
-    const char *paths[MOST_VALUES];
-    for (int64_t i = some.start; i < some.end; i++) paths[i - some.start] = all->items[i].text;
-    reading how = {.rollouts_first = given->objective.kind != RSP_OBJECTIVE_LM};
-    return corpus_open(paths, rsp_length(some), inputs_reading(in, how), data);
+static reading reading_for(const options *given, const inputs *in) {
+    reading how = inputs_reading(given, in);
+    how.rollouts_first = given->objective.kind != RSP_OBJECTIVE_LM;
+    return how;
 }
 
 static rsp_status add_source(const options *given, inputs *in, rsp_range paths, double weight,
                              record_counts *counts) {
     corpus *data;
-    RSP_TRY(open_paths(given, in, &given->sources, paths, &data));
-    rsp_status status = corpus_visit(data, check_record, &(record_check){&given->objective, counts});
+    reading how = reading_for(given, in);
+    how.takes_lone_split = false;
+    if (how.rollouts_first && given->conventions > 1) how.grouping = given->grouping;
+    RSP_TRY(corpus_open(given->sources.texts + paths.start, rsp_length(paths), how, &data));
+    rsp_status status = corpus_visit(data, check_record, &(record_check){given, counts});
     if (status != RSP_OK) return corpus_close(data), status;
     status = inventory_add(&in->data, data, weight);
     if (status == RSP_OK || given->source_weights.count == 0) return status;
-    return RSP_FAIL(status, "--data %s: %s", given->sources.items[paths.start].text, rsp_last_error());
+    return RSP_FAIL(status, "--data %s: %s", given->sources.texts[paths.start], rsp_last_error());
 }
 
 rsp_status read_training_data(const options *given, inputs *in, record_counts *counts) {
@@ -57,7 +63,7 @@ rsp_status read_training_data(const options *given, inputs *in, record_counts *c
     in->data.packing.copy_prompts |= given->plan.exact;
     if (weighted == 0) RSP_TRY(add_source(given, in, (rsp_range){0, paths}, 1, counts));
     for (int64_t i = 0; i < weighted; i++)
-        RSP_TRY(add_source(given, in, (rsp_range){i, i + 1}, given->source_weights.items[i].real, counts));
+        RSP_TRY(add_source(given, in, (rsp_range){i, i + 1}, given->source_weights.reals[i], counts));
     RSP_TRY(source_model_check_length(&in->model, in->data.longest_piece, "--seq-len"));
     return packing_summarize(&in->data, &in->packed);
 }
@@ -81,7 +87,9 @@ rsp_status read_evaluation_data(const options *given, const inputs *in, inventor
         return RSP_FAIL(RSP_INVALID, "%s needs --eval-data",
                         given->eval_seq_len ? "--eval-seq-len" : "--eval-every");
     if (given->eval_data.count == 0) return RSP_OK;
-    RSP_TRY(open_paths(given, in, &given->eval_data, (rsp_range){0, given->eval_data.count}, &opened));
+    reading how = reading_for(given, in);
+    how.split = given->split == SPLIT_ALL ? SPLIT_ALL : SPLIT_HELD_OUT, how.takes_lone_split = true;
+    RSP_TRY(corpus_open(given->eval_data.texts, given->eval_data.count, how, &opened));
     data->packing = (packing){.seq_len = given->eval_seq_len,
                               .rows_per_step = (int64_t)EVALUATED_ROWS_PER_REPLICA * in->launch.dp,
                               .copy_prompts = given->packing.copy_prompts || given->plan.exact,
@@ -94,9 +102,6 @@ rsp_status read_evaluation_data(const options *given, const inputs *in, inventor
 static void warn_of_rollouts(const options *given, const inputs *in, const record_counts *counts) {
     int64_t without_old = in->data.documents - counts->with_logprobs[OLD_POLICY];
     bool is_lm = given->objective.kind == RSP_OBJECTIVE_LM;
-    if (is_lm && counts->with_advantage > 0)
-        message_print(
-            "warning: --objective lm imitates every response, whatever its reward; see --objective grpo");
     if (!is_lm && counts->with_advantage == 0)
         message_print("warning: every advantage is 0; a group needs rewards that differ");
     if (!is_lm && without_old > 0 && given->optimizer.steps > 1)

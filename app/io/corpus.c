@@ -10,10 +10,13 @@ void corpus_close(corpus *data) {
     for (int64_t i = 0; i < data->files.count; i++) free(data->files.items[i]);
     free(data->files.items);
     spool_free(&data->documents), spool_free(&data->tokens);
+    free(data->chat_template);
     free(data);
 }
 
 int64_t corpus_documents(const corpus *data) { return data->documents.length / (int64_t)sizeof(document); }
+
+const char *corpus_chat_template(const corpus *data) { return data->chat_template; }
 
 uint64_t corpus_fingerprint(const corpus *data) { return data->fingerprint; }
 

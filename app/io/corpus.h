@@ -30,11 +30,26 @@ typedef struct document {
     uint8_t megatron_type; /* the corpus's own: how `file` holds the ids, or 0 if the spool does */
 } document;
 
+/* Which rollouts' rewards are compared: those of one `group`, or only those that also share their prompt. */
+typedef enum grouping { GROUP_UNLESS_REUSED, GROUP_BY_NAME, GROUP_BY_PROMPT } grouping;
+
+/* What is read of a folder that has splits. SPLIT_HELD_OUT is the validation split, or else the test split.
+ */
+typedef enum data_split { SPLIT_TRAIN, SPLIT_VALIDATION, SPLIT_TEST, SPLIT_ALL, SPLIT_HELD_OUT } data_split;
+
 typedef struct reading {
     const char *model_folder; /* whose tokenizer is loaded at the first record that is text */
     int64_t vocabulary;       /* ids and labels must lie below it */
     bool rollouts_first;      /* a record that also has input_ids or text is read as a rollout */
-    unsigned replacing; /* a bit for each policy whose log-probs are not read; with any, records are kept */
+    unsigned replacing;  /* a bit for each policy whose log-probs are not read; with any, records are kept */
+    bool reads_unwanted; /* or else a record that is marked as not for training is an empty document */
+    const char *const *renamings; /* of fields, as "NAME=MEANING" */
+    int64_t renaming_count;
+    grouping grouping;
+    data_split split;
+    bool takes_lone_split; /* a folder with one split is read, whichever it is */
+    bool is_quiet;
+    int64_t version; /* 1 reads as the runs that have "conventions": 1 did */
 } reading;
 
 typedef struct corpus corpus; /* read-only once open: threads may share it */
@@ -47,6 +62,9 @@ rsp_status corpus_of_ids(const int32_t *ids, const int64_t *lengths, int64_t doc
 void corpus_close(corpus *data);
 
 int64_t corpus_documents(const corpus *data);
+
+/* The Jinja template that its chats were rendered with, if a record brought one, or NULL. */
+const char *corpus_chat_template(const corpus *data);
 
 /* Of all that training would see, whatever the files' names and compression. Checkpoints store it. */
 uint64_t corpus_fingerprint(const corpus *data);

@@ -17,40 +17,34 @@ static rsp_status sync_path(const char *path) {
     return status;
 }
 
-static rsp_status move_aside(const char *path, char aside[PATH_MAX]) {
-    RSP_TRY(path_private(aside, path));
-    return rename(path, aside) == 0 ? RSP_OK : FILE_FAIL("remove", path);
-}
-
 rsp_status path_withdraw(const char *path) {
     char aside[PATH_MAX];
-    RSP_TRY(move_aside(path, aside));
+    RSP_TRY(path_private(aside, path));
+    if (rename(path, aside) != 0) return FILE_FAIL("remove", path);
     path_remove(aside);
     return RSP_OK;
 }
 
 rsp_status path_replace(const char *final, const char *draft) {
-    char aside[PATH_MAX] = "", parent[PATH_MAX];
+    char parent[PATH_MAX];
     rsp_status status = sync_path(draft);
-    if (status == RSP_OK && path_is_folder(final)) status = move_aside(final, aside);
     if (status != RSP_OK) return path_remove(draft), status;
     RSP_TRY(file_rename(final, draft));
     RSP_TRY(path_format(parent, "%s", final));
-    RSP_TRY(sync_path(dirname(parent)));
-    if (aside[0]) path_remove(aside);
-    return RSP_OK;
+    return sync_path(dirname(parent));
 }
 
-static rsp_status remove_if_draft(void *context, const char *folder, const char *name) {
-    (void)context;
+static rsp_status remove_if_draft(void *pattern, const char *folder, const char *name) {
     char path[PATH_MAX];
     RSP_TRY(path_join(path, folder, name));
-    if (fnmatch("*.????????????????.incomplete", name, 0) == 0) path_remove(path);
+    if (fnmatch(pattern, name, 0) == 0) path_remove(path);
     return RSP_OK;
 }
 
-rsp_status folder_remove_drafts(const char *folder) {
-    return path_exists(folder) ? folder_visit(folder, remove_if_draft, NULL) : RSP_OK;
+rsp_status folder_remove_drafts(const char *folder, const char *final) {
+    char pattern[PATH_MAX];
+    RSP_TRY(path_format(pattern, "%s.????????????????.incomplete", final));
+    return path_is_folder(folder) ? folder_visit(folder, remove_if_draft, pattern) : RSP_OK;
 }
 
 rsp_status path_choose_unused(char path[PATH_MAX], const char *wanted) {

@@ -5,14 +5,15 @@
 
 #include "io/file.h"
 
-/* Gives a finished file or folder its final name, in place of what has it. A failure removes the draft. */
+/* Gives a finished file or folder its final name. A file replaces another, a folder none. A failure removes
+ * the draft. */
 rsp_status path_replace(const char *final, const char *draft);
 
 /* Removes a folder, of which no part is left under its name. */
 rsp_status path_withdraw(const char *path);
 
-/* Removes what a killed process left unfinished in a folder. */
-rsp_status folder_remove_drafts(const char *folder);
+/* Removes what a killed process left unfinished in a folder, of the names that fit the pattern `final`. */
+rsp_status folder_remove_drafts(const char *folder, const char *final);
 
 /* `wanted`, or if that is taken the first free one of `wanted`.1, `wanted`.2 and so on. */
 rsp_status path_choose_unused(char path[PATH_MAX], const char *wanted);

@@ -5,7 +5,7 @@
 
 #include <json-c/json.h>
 
-#include "io/bytes.h"
+#include "io/text.h"
 
 /* The text, or the file, must hold one object. `path` is for messages. */
 rsp_status json_parse(const char *path, const byte_list *text, json_object **root);
@@ -18,9 +18,11 @@ rsp_status json_print(json_object *value, int style, const char **text);
 rsp_status json_write_file(const char *path, json_object *root);
 
 /* Visits each value of a file that holds one after another, or an array of them. Only one is in memory at a
- * time. A visitor's error gets the file and the line put before it. */
+ * time. `start` is what has been read of the stream. A visitor's error gets the file and the line put before
+ * it. */
 typedef rsp_status json_visitor(void *context, json_object *record, int64_t line);
-rsp_status json_read_records(const char *path, json_visitor *visit, void *context);
+rsp_status json_read_records(const char *path, text_stream *stream, byte_span start, json_visitor *visit,
+                             void *context);
 
 /* These take any value, NULL too, which is also how json-c holds null. */
 

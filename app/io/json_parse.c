@@ -223,13 +223,13 @@ static rsp_status visit_all(parser *in, json_visitor *visit, void *context) {
     }
 }
 
-rsp_status json_read_records(const char *path, json_visitor *visit, void *context) {
+rsp_status json_read_records(const char *path, text_stream *stream, byte_span start, json_visitor *visit,
+                             void *context) {
     parser in;
-    text_stream *stream = NULL;
     rsp_status status = parser_init(&in, path);
-    if (status == RSP_OK) status = text_open(path, &stream);
+    if (status == RSP_OK) status = bytes_append(&in.raw, start.bytes, start.length);
     in.stream = stream;
     if (status == RSP_OK) status = visit_all(&in, visit, context);
     parser_free(&in);
-    return text_close(stream, status);
+    return status;
 }

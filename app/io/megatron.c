@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include "io/file.h"
-#include "io/message.h"
 #include "io/reader.h"
 
 /* The fingerprint takes all ids in the first bytes of a corpus, and then samples from each file. */
@@ -224,11 +223,12 @@ static rsp_status read_pair(indexer *x) {
     x->descriptor = open(file, O_RDONLY | O_CLOEXEC);
     if (x->descriptor < 0) return FILE_FAIL("open", file);
     RSP_TRY(read_documents(x));
-    if (x->furthest < x->file_bytes)
-        message_print("warning: the last %" PRId64
-                      " bytes of %s are in no document; is the index another file's?",
-                      x->file_bytes - x->furthest, file);
-    return RSP_OK;
+    if (x->furthest == x->file_bytes || x->in->how.version == 1) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID,
+                    "the last %" PRId64
+                    " bytes of %s are in no document; is the index another file's? If not, "
+                    "cut them off",
+                    x->file_bytes - x->furthest, file);
 }
 
 rsp_status read_megatron_file(reader *in, const char *index_path) {

@@ -1,6 +1,6 @@
 /* Writing Megatron's data. A document is one sequence, or several if its length passes 32 bits. The index has
  * three columns, so the documents are gone through once for each. */
-#include "io/file.h"
+#include "io/draft.h"
 #include "io/megatron.h"
 
 /* Below the first, Megatron itself takes 16 bits. */
@@ -81,18 +81,18 @@ static rsp_status write_index(writer *out) {
     return for_each_document(out, write_boundary);
 }
 
+/* The index is published last: without it, nothing takes the ids for data. */
 static rsp_status write_pair(writer *out, const megatron_pair *pair) {
-    RSP_TRY(file_create(pair->ids, &out->stream));
-    RSP_TRY(file_finish(out->stream, pair->ids, for_each_document(out, write_ids)));
-    RSP_TRY(file_create(pair->index, &out->stream));
-    return file_finish(out->stream, pair->index, write_index(out));
-}
-
-/* The index comes last: without it, nothing takes the ids for data. */
-static rsp_status publish(const megatron_pair *pair, const megatron_pair *draft) {
-    RSP_TRY(file_publish(pair->ids, draft->ids));
-    rsp_status status = file_publish(pair->index, draft->index);
-    if (status != RSP_OK) path_remove(pair->ids);
+    draft_file ids, index;
+    RSP_TRY(draft_start(pair->ids, &ids));
+    rsp_status status = draft_start(pair->index, &index);
+    if (status != RSP_OK) return draft_finish(&ids, status);
+    out->stream = ids.stream;
+    status = for_each_document(out, write_ids);
+    out->stream = index.stream;
+    rsp_status published = draft_finish(&ids, status == RSP_OK ? write_index(out) : status);
+    status = draft_finish(&index, published);
+    if (status != RSP_OK && published == RSP_OK) path_remove(pair->ids);
     return status;
 }
 
@@ -102,13 +102,6 @@ rsp_status megatron_write(const megatron_pair *pair, const corpus *data, int64_t
                   .id_bytes = small ? sizeof(uint16_t) : sizeof(int32_t),
                   .header = {MEGATRON_MAGIC, MEGATRON_VERSION, small ? MEGATRON_UINT16 : MEGATRON_INT32,
                              .boundaries = 1}};
-    megatron_pair draft;
     RSP_TRY(for_each_document(&out, count_document));
-    RSP_TRY(path_private(draft.ids, pair->ids));
-    RSP_TRY(path_private(draft.index, pair->index));
-    RSP_TRY(folder_make_parent(pair->ids));
-    rsp_status status = write_pair(&out, &draft);
-    if (status == RSP_OK) status = publish(pair, &draft);
-    if (status != RSP_OK) path_remove(draft.ids), path_remove(draft.index);
-    return status;
+    return write_pair(&out, pair);
 }

@@ -7,6 +7,8 @@
 #define CONFIG_FILE "config.json"
 #define GENERATION_FILE "generation_config.json"
 #define TOKENIZER_FILE "tokenizer.json"
+#define TOKENIZER_CONFIG_FILE "tokenizer_config.json"
+#define TEMPLATES_FOLDER "additional_chat_templates"
 #define WEIGHTS_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
 

@@ -8,8 +8,6 @@ struct weights {
     RSP_LIST(stored_tensor) tensors; /* of all the files, by name */
 };
 
-/* Reading */
-
 static int compare_names(const void *left, const void *right) {
     return strcmp(((const stored_tensor *)left)->name, ((const stored_tensor *)right)->name);
 }
@@ -105,35 +103,4 @@ const stored_tensor *weights_find(const weights *opened, const char *name) {
     stored_tensor wanted = {.name = name};
     return bsearch(&wanted, opened->tensors.items, (size_t)opened->tensors.count, sizeof wanted,
                    compare_names);
-}
-
-/* Writing */
-
-/* transformers 5 calls it dtype, and earlier versions torch_dtype. The source's spelling is kept. */
-static rsp_status set_type(json_object *config, rsp_type type) {
-    static const char *const NAMES[] = {
-        [RSP_F32] = "float32", [RSP_BF16] = "bfloat16", [RSP_F16] = "float16"};
-    bool old = json_get(config, "torch_dtype");
-    if (old) RSP_TRY(json_set(config, "torch_dtype", json_object_new_string(NAMES[type])));
-    if (!old || json_get(config, "dtype"))
-        RSP_TRY(json_set(config, "dtype", json_object_new_string(NAMES[type])));
-    return RSP_OK;
-}
-
-static rsp_status copy_if_present(const char *folder, const char *source, const char *name) {
-    char to[PATH_MAX], from[PATH_MAX];
-    RSP_TRY(path_join(to, folder, name));
-    RSP_TRY(path_join(from, source, name));
-    return path_exists(from) ? file_copy(to, from) : RSP_OK;
-}
-
-rsp_status model_folder_describe(const char *folder, const char *source, json_object *config, rsp_type type) {
-    char path[PATH_MAX];
-    RSP_TRY(path_join(path, folder, CONFIG_FILE));
-    RSP_TRY(set_type(config, type));
-    RSP_TRY(json_write_file(path, config));
-    RSP_TRY(copy_if_present(folder, source, GENERATION_FILE));
-    for (const char *const *name = TOKENIZER_FILES; *name; name++)
-        RSP_TRY(copy_if_present(folder, source, *name));
-    return RSP_OK;
 }

@@ -1,4 +1,4 @@
-/* A Hugging Face model folder: its weights by name, and writing a new one beside the source's other files. */
+/* A Hugging Face model folder's weights, by name. */
 #ifndef APP_IO_MODEL_FOLDER_H
 #define APP_IO_MODEL_FOLDER_H
 
@@ -14,10 +14,5 @@ void weights_close(weights *opened);
 int64_t weights_count(const weights *opened);
 const stored_tensor *weights_at(const weights *opened, int64_t index);
 const stored_tensor *weights_find(const weights *opened, const char *name); /* NULL if absent */
-
-/* Writes all but the weights into `folder`: the config with its type set to `type`, and the source's
- * tokenizer and generation files. */
-rsp_status model_folder_describe(const char *folder, const char *source, struct json_object *config,
-                                 rsp_type type);
 
 #endif

@@ -1,5 +1,4 @@
 /* Text becomes ids. A file of it is one document, and a long one is encoded part by part. */
-#include "io/message.h"
 #include "io/reader.h"
 #include "io/text.h"
 
@@ -22,17 +21,13 @@ rsp_status read_text(reader *in, byte_span text) {
 }
 
 static rsp_status read_parts(reader *in, text_stream *stream, byte_list *text) {
-    RSP_TRY(text_read(stream, PART_BYTES, text));
-    if (span_starts_with(span_of(text), (byte_span)SPAN_LITERAL("{\"")))
-        message_print(
-            "warning: %s looks like JSON, but is read as one text; name it .jsonl if it holds records",
-            in->file);
+    start_document(in, 0);
     for (unsigned holds = TEXT_START;;) {
         int64_t used;
         if (text_has_ended(stream)) holds |= TEXT_END;
         rsp_status status = read_part(in, span_of(text), holds, &used);
         if (status != RSP_OK) return RSP_FAIL(status, "%s: %s", in->file, rsp_last_error());
-        if (holds & TEXT_END) return RSP_OK;
+        if (holds & TEXT_END) return end_document(in);
         if (used > 0) holds = 0;
         bytes_drop(text, used);
         if (text->count >= TEXT_MOST_BYTES)
@@ -45,13 +40,19 @@ static rsp_status read_parts(reader *in, text_stream *stream, byte_list *text) {
     }
 }
 
+/* Records also come through pipes, and as "a.jsonl.txt". */
+static rsp_status read_stream(reader *in, text_stream *stream, byte_list *text) {
+    RSP_TRY(text_read(stream, PART_BYTES, text));
+    if (in->how.version != 1 && text->count > 0 && starts_with_record(in, span_of(text)))
+        return read_records(in, stream, span_of(text));
+    return read_parts(in, stream, text);
+}
+
 rsp_status read_text_file(reader *in) {
     text_stream *stream;
     byte_list text = {0};
-    start_document(in, 0);
     rsp_status status = text_open(in->file, &stream);
-    if (status == RSP_OK) status = read_parts(in, stream, &text);
+    if (status == RSP_OK) status = read_stream(in, stream, &text);
     free(text.items);
-    RSP_TRY(text_close(stream, status));
-    return end_document(in);
+    return text_close(stream, status);
 }

@@ -76,7 +76,9 @@ rsp_status amend_document(reader *in, int64_t index, size_t offset, const void *
 /* The reader */
 
 rsp_status reader_start(reader *in, reading how) {
-    *in = (reader){.how = how};
+    *in = (reader){.how = how,
+                   .fields = {how.renamings, how.renaming_count, .only_version_1 = how.version == 1}};
+    RSP_TRY(fields_check_renamings(&in->fields));
     RSP_TRY(RSP_NEW(in->data, 1));
     in->data->vocabulary = how.vocabulary, in->data->keeps_records = how.replacing != 0;
     return RSP_OK;
@@ -84,7 +86,8 @@ rsp_status reader_start(reader *in, reading how) {
 
 rsp_status reader_finish(reader *in, rsp_status status, corpus **made) {
     tokenizer_free(in->encoder);
-    free(in->ids.items), free(in->labels.items);
+    fields_free(&in->fields);
+    free(in->ids.items), free(in->labels.items), free(in->starts.items), free(in->other_starts.items);
     for (policy p = 0; p < POLICIES; p++) free(in->logprobs[p].items);
     catalog_free(&in->group_names), catalog_free(&in->prompts);
     free(in->groups.items), free(in->families.items), free(in->rewards.items);

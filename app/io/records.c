@@ -1,89 +1,167 @@
-/* A record's fields say where its ids come from. */
-#include "io/message.h"
+/* A record's fields say where its ids come from. None that bears on training is passed over. */
+#include <ctype.h>
+
 #include "io/reader.h"
 
-rsp_status read_ids(reader *in, json_object *record, const char *field, token_list *list) {
-    json_object *values = json_get(record, field);
-    bool labels = list == &in->labels;
-    if (json_length(values) < 0)
-        return RSP_FAIL(RSP_INVALID, "%s is %.40s; it must be a list of integers", field, json_show(values));
-    for (int64_t i = 0; i < json_length(values); i++) {
-        int64_t id;
-        if (!json_as_integer(json_at(values, i), &id))
-            return RSP_FAIL(RSP_INVALID, "%s[%" PRId64 "] is %.40s; it must be an integer", field, i,
-                            json_show(json_at(values, i)));
-        if (!labels || id != NO_LABEL)
-            RSP_TRY(check_id(in->how.vocabulary, labels ? "label" : "token id", id,
-                             labels && id < 0 ? "a token without a target has the label -100"
-                                              : OTHER_MODEL_QUESTION));
-        RSP_TRY(RSP_PUSH(*list, (int32_t)id));
+/* Fields that cannot be honoured */
+
+static bool holds_numbers(json_object *value) {
+    json_object *first = json_at(value, 0);
+    return field_as_number(first, &(double){0}) || (json_length(first) > 0 && holds_numbers(first));
+}
+
+static bool is_filled(json_object *value) {
+    return json_length(value) > 0 || json_as_text(value).length > 0 ||
+           json_object_is_type(value, json_type_object);
+}
+
+static bool could_be_a_mark(json_object *value) {
+    double number = 1;
+    json_as_real(value, &number);
+    return json_object_is_type(value, json_type_boolean) || number == 0 || holds_numbers(value);
+}
+
+static bool is_all_zeros(json_object *list) {
+    for (int64_t i = 0; i < json_length(list); i++)
+        if (json_object_get_boolean(json_at(list, i))) return false;
+    return true;
+}
+
+/* Why a field cannot stand in any record of tokens or text, or NULL. */
+static const char *objection_to(const field *f, bool is_text) {
+    switch (f->meaning) {
+    case FIELD_UNCLEAR:
+        return could_be_a_mark(f->value) ? "seems to bear on the loss, but ringspan does not know how" : NULL;
+    case FIELD_PREFERENCE:
+        return is_filled(f->value) ? "is a part of a preference pair, which the program does not train on"
+                                   : NULL;
+    case FIELD_MEDIA:
+        return is_filled(f->value) && !is_text ? "is no text, and the program trains on text" : NULL;
+    case FIELD_INPUTS_EMBEDS: return "cannot take the place of ids in the program";
+    case FIELD_TOKEN_TYPE_IDS:
+        return is_all_zeros(f->value) ? NULL : "has several types, and the program has one";
+    default: return NULL;
     }
+}
+
+static rsp_status check_usable(const reader *in, bool is_text) {
+    for (const field *f = in->fields.own.items; f < in->fields.own.items + in->fields.own.count; f++)
+        if (objection_to(f, is_text)) return field_refuse(*f, objection_to(f, is_text));
     return RSP_OK;
 }
 
-rsp_status check_unpadded(json_object *record) {
-    json_object *mask = json_get(record, "attention_mask");
-    for (int64_t i = 0; i < json_length(mask); i++)
-        if (!json_object_get_boolean(json_at(mask, i)))
-            return RSP_FAIL(RSP_INVALID,
-                            "attention_mask[%" PRId64 "] marks padding; tokenize without padding", i);
-    return RSP_OK;
+/* Text */
+
+static bool contains(byte_span text, byte_span part) {
+    while (part.length > 0 && isspace((unsigned char)part.bytes[0])) part.bytes++, part.length--;
+    while (part.length > 0 && isspace((unsigned char)part.bytes[part.length - 1])) part.length--;
+    return part.length == 0 || memmem(text.bytes, (size_t)text.length, part.bytes, (size_t)part.length);
 }
 
-static rsp_status read_ids_record(reader *in, json_object *record) {
-    RSP_TRY(read_ids(in, record, "input_ids", &in->ids));
-    RSP_TRY(check_unpadded(record));
-    if (!json_get(record, "labels")) return RSP_OK;
-    in->open.has_labels = true;
-    RSP_TRY(read_ids(in, record, "labels", &in->labels));
-    int64_t ids = json_length(json_get(record, "input_ids")),
-            labels = json_length(json_get(record, "labels"));
-    if (ids == labels) return RSP_OK;
-    return RSP_FAIL(RSP_INVALID, "%" PRId64 " labels for %" PRId64 " input_ids; give one for each, unshifted",
-                    labels, ids);
-}
-
-static rsp_status read_text_record(reader *in, json_object *record) {
-    json_object *text = json_get(record, "text");
-    if (!json_as_text(text).bytes)
-        return RSP_FAIL(RSP_INVALID, "text is %.40s; it must be a string", json_show(text));
-    if (json_get(record, "labels"))
-        return RSP_FAIL(RSP_INVALID, "labels go with input_ids, not with text; add those or drop the labels");
-    return read_text(in, json_as_text(text));
-}
-
-/* The first row whose field a record has decides. */
-static const struct {
-    const char *field;
-    rsp_status (*read)(reader *in, json_object *record);
-} RECORD_KINDS[] = {
-    {"input_ids", read_ids_record},
-    {"text", read_text_record},
-    {"response_ids", read_rollout},
-    {"prompt_ids", read_rollout},
-};
-
-static rsp_status read_record(reader *in, json_object *record) {
-    if (in->how.rollouts_first && json_get(record, "response_ids")) return read_rollout(in, record);
-    for (int64_t i = 0; i < RSP_COUNT(RECORD_KINDS); i++) {
-        if (!json_get(record, RECORD_KINDS[i].field)) continue;
-        if (RECORD_KINDS[i].read != read_rollout && json_get(record, "loss_mask") && !in->warned_of_mask) {
-            message_print("warning: %s:%" PRId64 ": loss_mask is not applied to %s; use labels, or a rollout",
-                          in->file, in->open.line, RECORD_KINDS[i].field);
-            in->warned_of_mask = true;
-        }
-        return RECORD_KINDS[i].read(in, record);
+static const char *objection_beside_text(const field *f, byte_span text) {
+    switch (f->meaning) {
+    case FIELD_LABELS:
+    case FIELD_SHIFT_LABELS:
+    case FIELD_LOSS_MASK: return holds_numbers(f->value) ? "must go with input_ids, not with text" : NULL;
+    case FIELD_COMPLETION:
+    case FIELD_RESPONSE:
+    case FIELD_ANSWER:
+        return contains(text, json_as_text(f->value)) ? NULL : "is not a part of the text, and would be lost";
+    default: return NULL;
     }
-    return RSP_FAIL(RSP_INVALID,
-                    "a record must be an object with \"text\" or \"input_ids\", or with \"prompt_ids\" and "
-                    "\"response_ids\", but this is %.80s",
-                    json_show(record));
+}
+
+static rsp_status read_text_record(reader *in, int64_t *tokens) {
+    field text;
+    RSP_TRY(fields_find_one(&in->fields, FIELD_TEXT, &text));
+    byte_span bytes = json_as_text(text.value);
+    if (!bytes.bytes)
+        return RSP_FAIL(RSP_INVALID, "%.80s is %.40s; it must be a string", text.name, json_show(text.value));
+    for (const field *f = in->fields.own.items; f < in->fields.own.items + in->fields.own.count; f++)
+        if (in->how.version != 1 && objection_beside_text(f, bytes))
+            return field_refuse(*f, objection_beside_text(f, bytes));
+    RSP_TRY(read_text(in, bytes));
+    *tokens = in->open.length;
+    return check_unpacked(in, *tokens);
+}
+
+/* Records */
+
+static bool has(const reader *in, field_meaning meaning) { return fields_find(&in->fields, meaning).value; }
+
+/* A record may have the fields of a plain document too. Then a mask over its response alone decides. */
+static bool is_rollout(const reader *in) {
+    json_object *response = fields_find(&in->fields, FIELD_RESPONSE_IDS).value;
+    const field *mask = in->how.version == 1 ? NULL : find_token_mask(in);
+    if (!has(in, FIELD_INPUT_IDS) && !has(in, FIELD_TEXT)) return response || has(in, FIELD_PROMPT_IDS);
+    return response &&
+           (in->how.rollouts_first || (mask && json_length(mask->value) == json_length(response)));
+}
+
+/* The template that prepare was given, which the trained model is saved with. Other values are only names. */
+static rsp_status note_chat_template(reader *in) {
+    field given = fields_find(&in->fields, FIELD_CHAT_TEMPLATE);
+    const char *source = json_as_text(given.value).bytes;
+    if (!source || !strstr(source, "{{")) return RSP_OK;
+    if (!in->data->chat_template) return string_copy(&in->data->chat_template, source);
+    if (strcmp(in->data->chat_template, source) == 0) return RSP_OK;
+    return field_refuse(given, "is not that of the earlier records, and a model has one template");
+}
+
+static rsp_status read_plain_record(reader *in, int64_t *tokens) {
+    bool wanted = true;
+    if (in->how.version != 1) RSP_TRY(record_is_wanted(in, &wanted));
+    if (!wanted && !in->how.reads_unwanted) return in->data->unwanted++, RSP_OK;
+    return has(in, FIELD_INPUT_IDS) ? read_id_record(in, tokens) : read_text_record(in, tokens);
 }
 
 static rsp_status visit_record(void *context, json_object *record, int64_t line) {
-    start_document(context, line);
-    RSP_TRY(read_record(context, record));
-    return end_document(context);
+    reader *in = context;
+    RSP_TRY(fields_take(&in->fields, record));
+    bool rollout = is_rollout(in);
+    if (!rollout && !has(in, FIELD_INPUT_IDS) && !has(in, FIELD_TEXT))
+        return RSP_FAIL(
+            RSP_INVALID,
+            "a record must be an object with \"text\" or \"input_ids\", or with \"prompt_ids\" and "
+            "\"response_ids\", but this is %.80s; %s",
+            json_show(record),
+            has(in, FIELD_MESSAGES) || has(in, FIELD_COMPLETION)
+                ? "python -m ringspan.prepare turns chats into ids"
+                : "--field NAME=text takes the text from another field");
+    RSP_TRY(check_usable(in, !rollout && !has(in, FIELD_INPUT_IDS)));
+    RSP_TRY(note_chat_template(in));
+    start_document(in, line);
+    record_shape shape = {in->file, line, .tokens = -1};
+    RSP_TRY(rollout ? read_rollout(in, &shape.tokens) : read_plain_record(in, &shape.tokens));
+    shape.prompt = in->open.prompt;
+    if (shape.tokens >= 0) RSP_TRY(fields_note_unknown(&in->fields, shape));
+    if (rollout && in->how.replacing) RSP_TRY(keep_rollout(in, record));
+    return end_document(in);
 }
 
-rsp_status read_records_file(reader *in) { return json_read_records(in->file, visit_record, in); }
+rsp_status read_records(reader *in, text_stream *stream, byte_span start) {
+    return json_read_records(in->file, stream, start, visit_record, in);
+}
+
+rsp_status read_records_file(reader *in) {
+    text_stream *stream;
+    rsp_status status = text_open(in->file, &stream);
+    return text_close(stream, status == RSP_OK ? read_records(in, stream, (byte_span){"", 0}) : status);
+}
+
+bool starts_with_record(reader *in, byte_span text) {
+    byte_list line = {0};
+    json_object *first = NULL;
+    int64_t skipped = (int64_t)strspn(text.bytes, " \t\n");
+    if (text.bytes[skipped] != '{') return false;
+    const char *end = memchr(text.bytes + skipped, '\n', (size_t)(text.length - skipped));
+    bool parses = bytes_append(&line, text.bytes, end ? end - text.bytes : text.length) == RSP_OK &&
+                  json_parse(in->file, &line, &first) == RSP_OK && fields_take(&in->fields, first) == RSP_OK;
+    bool is_record = parses
+                         ? has(in, FIELD_TEXT) || has(in, FIELD_INPUT_IDS) || has(in, FIELD_RESPONSE_IDS) ||
+                               has(in, FIELD_MESSAGES) || has(in, FIELD_COMPLETION)
+                         : !end && text.length >= LONG_FIRST_LINE && text.bytes[skipped + 1] == '"';
+    json_object_put(first);
+    free(line.items);
+    return is_record;
+}

@@ -2,35 +2,37 @@
 #include <float.h>
 #include <math.h>
 #include <stddef.h>
-#include <stdio.h>
 
 #include "io/reader.h"
 
 const char *const POLICY_FIELDS[POLICIES] = {"old_logprobs", "ref_logprobs"};
+static const field_meaning POLICY_MEANINGS[POLICIES] = {FIELD_OLD_LOGPROBS, FIELD_REF_LOGPROBS};
 
-static rsp_status check_length(const reader *in, json_object *values, const char *field) {
-    int64_t tokens = in->ids.count - in->open.prompt;
-    if (json_length(values) < 0)
-        return RSP_FAIL(RSP_INVALID, "%s is %.40s; it must be a list", field, json_show(values));
-    if (json_length(values) == tokens) return RSP_OK;
-    return RSP_FAIL(RSP_INVALID, "%s has %" PRId64 " values for %" PRId64 " response_ids; give one for each",
-                    field, json_length(values), tokens);
+/* Labels that go with the record's input_ids can only mask tokens of its response. */
+static rsp_status apply_labels(reader *in, field labels) {
+    if (!fields_find(&in->fields, FIELD_INPUT_IDS).value || labels.meaning == FIELD_SHIFT_LABELS)
+        return RSP_FAIL(RSP_INVALID, "%.80s go with input_ids; a rollout has loss_mask in their place",
+                        labels.name);
+    RSP_TRY(check_list(labels, in->ids.count, "prompt_ids and response_ids"));
+    for (int64_t i = in->open.prompt, label; i < in->ids.count; i++) {
+        if (!json_as_integer(json_at(labels.value, i), &label) ||
+            (label != NO_LABEL && label != in->ids.items[i]))
+            return field_refuse(labels, "must be the response's ids or -100");
+        if (label == NO_LABEL) in->labels.items[i] = NO_LABEL;
+    }
+    return RSP_OK;
 }
 
-static rsp_status read_labels(reader *in, json_object *mask, int64_t *targets) {
-    if (mask) RSP_TRY(check_length(in, mask, "loss_mask"));
-    for (int64_t i = -in->open.prompt; in->labels.count < in->ids.count; i++) {
-        int64_t kept = i >= 0;
-        json_object *flag = i >= 0 ? json_at(mask, i) : NULL;
-        if (json_object_is_type(flag, json_type_boolean))
-            kept = json_object_get_boolean(flag);
-        else if (i >= 0 && mask && (!json_as_integer(flag, &kept) || kept < 0 || kept > 1))
-            return RSP_FAIL(RSP_INVALID, "loss_mask[%" PRId64 "] is %.40s; it must be 0 or 1", i,
-                            json_show(flag));
-        int32_t label = kept ? in->ids.items[in->labels.count] : NO_LABEL;
-        RSP_TRY(RSP_PUSH(in->labels, label));
-        *targets += kept;
-    }
+static rsp_status read_labels(reader *in, int64_t *targets) {
+    bool wanted;
+    RSP_TRY(record_is_wanted(in, &wanted));
+    for (int64_t i = 0; i < in->ids.count; i++)
+        RSP_TRY(RSP_PUSH(in->labels, wanted && i >= in->open.prompt ? in->ids.items[i] : NO_LABEL));
+    RSP_TRY(apply_token_masks(in, in->open.prompt, "response_ids"));
+    for (const field *f = in->fields.own.items; f < in->fields.own.items + in->fields.own.count; f++)
+        if ((f->meaning == FIELD_LABELS || f->meaning == FIELD_SHIFT_LABELS) && in->how.version != 1)
+            RSP_TRY(apply_labels(in, *f));
+    for (int64_t i = 0; i < in->labels.count; i++) *targets += in->labels.items[i] != NO_LABEL;
     return RSP_OK;
 }
 
@@ -39,97 +41,83 @@ static bool is_finite_float(json_object *value, double *number) {
 }
 
 /* Engines leave anything on masked tokens, so nothing is read there. */
-static rsp_status read_logprobs(reader *in, json_object *values, policy which) {
-    RSP_TRY(check_length(in, values, POLICY_FIELDS[which]));
+static rsp_status read_logprobs(reader *in, policy which) {
+    field list;
+    RSP_TRY(fields_find_one(&in->fields, POLICY_MEANINGS[which], &list));
+    if (!list.value) return RSP_OK;
+    RSP_TRY(check_list(list, in->ids.count - in->open.prompt, "response_ids"));
     while (in->logprobs[which].count < in->ids.count) {
         int64_t at = in->logprobs[which].count, i = at - in->open.prompt;
         double value = 0;
-        if (i >= 0 && in->labels.items[at] != NO_LABEL && !is_finite_float(json_at(values, i), &value))
+        if (i >= 0 && in->labels.items[at] != NO_LABEL && !is_finite_float(json_at(list.value, i), &value))
             return RSP_FAIL(RSP_INVALID,
-                            "%s[%" PRId64 "] is %.40s; on an unmasked token it must be a finite number",
-                            POLICY_FIELDS[which], i, json_show(json_at(values, i)));
+                            "%.80s[%" PRId64 "] is %.40s; on an unmasked token it must be a finite number",
+                            list.name, i, json_show(json_at(list.value, i)));
         RSP_TRY(RSP_PUSH(in->logprobs[which], (float)value));
     }
     in->open.has_logprobs[which] = true;
     return RSP_OK;
 }
 
-/* 7 and 7.0 are one group, and "7" is another. An integer that a double would round goes by its digits. */
-static rsp_status number_group(reader *in, json_object *group, int64_t *number) {
-    char digits[32];
-    const char *name = json_show(group);
-    double real = INFINITY;
-    if (!json_as_text(group).bytes && !json_as_real(group, &real))
-        return RSP_FAIL(RSP_INVALID, "group is %.40s; it must be a string or a number", name);
-    if (fabs(real) < 0x1p53 && snprintf(digits, sizeof digits, "%.17g", real) > 0) name = digits;
-    RSP_TRY(catalog_number(&in->group_names, (byte_span){name, (int64_t)strlen(name)}, number));
-    return *number < in->groups.count ? RSP_OK : RSP_PUSH(in->groups, (reward_group){0});
+static rsp_status read_number(field given, double *number) {
+    if (is_finite_float(given.value, number)) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID, "%.80s is %.40s; it must be one finite number", given.name,
+                    json_show(given.value));
 }
 
-/* Welford's update leaves equal rewards exactly at their mean. */
-static void add_to_group(reward_group *group, double value) {
-    double step = value - group->mean;
-    group->mean += step / ++group->count;
-    group->squares += step * (value - group->mean);
+static rsp_status read_advantage(reader *in, bool has_targets, int64_t prompt) {
+    field given, earned, group;
+    double advantage = 0, value;
+    RSP_TRY(fields_find_one(&in->fields, FIELD_ADVANTAGE, &given));
+    RSP_TRY(fields_find_one(&in->fields, FIELD_REWARD, &earned));
+    RSP_TRY(fields_find_one(&in->fields, FIELD_GROUP, &group));
+    if (given.value && has_targets) RSP_TRY(read_number(given, &advantage));
+    if (given.value) in->open.advantage = (float)advantage;
+    if (!earned.value || !group.value) return RSP_OK;
+    RSP_TRY(read_number(earned, &value));
+    return add_reward(in, value, group, prompt);
 }
 
-static rsp_status read_advantage(reader *in, json_object *record, bool has_targets) {
-    json_object *given = json_get(record, "advantage"), *value = json_get(record, "reward"),
-                *group = json_get(record, "group");
-    double advantage = 0;
-    if (given && has_targets && !is_finite_float(given, &advantage))
-        return RSP_FAIL(RSP_INVALID, "advantage is %.40s; it must be one finite number", json_show(given));
-    if (given) in->open.advantage = (float)advantage;
-    if (!value || !group) return RSP_OK;
-    reward earned = {.document = corpus_documents(in->data)};
-    if (!is_finite_float(value, &earned.value))
-        return RSP_FAIL(RSP_INVALID, "reward is %.40s; it must be one finite number", json_show(value));
-    RSP_TRY(number_group(in, group, &earned.group));
-    add_to_group(&in->groups.items[earned.group], earned.value);
-    /* In place of the advantage that follows from them, whose last bit may differ between machines. */
-    fingerprint_integer(in, earned.group), fingerprint_real(in, earned.value);
-    return given ? RSP_OK : RSP_PUSH(in->rewards, earned);
-}
-
-/* Links the open rollout to the earlier ones with its prompt. */
-static rsp_status join_family(reader *in) {
-    int64_t number, index = corpus_documents(in->data);
+/* Links the open rollout to the earlier ones with its prompt, and gives that prompt's number. */
+static rsp_status join_family(reader *in, int64_t *number) {
+    int64_t index = corpus_documents(in->data);
     byte_span prompt = {(const char *)in->ids.items, in->open.prompt * (int64_t)sizeof(int32_t)};
-    RSP_TRY(catalog_number(&in->prompts, prompt, &number));
-    if (number == in->families.count) return RSP_PUSH(in->families, (family){index, index});
-    family *kin = &in->families.items[number];
+    RSP_TRY(catalog_number(&in->prompts, prompt, number));
+    if (*number == in->families.count) return RSP_PUSH(in->families, (family){index, index, -1});
+    family *kin = &in->families.items[*number];
     RSP_TRY(amend_document(in, kin->youngest, offsetof(document, next_sibling), &index, sizeof index));
     in->open.eldest = kin->eldest, kin->youngest = index;
     return RSP_OK;
 }
 
-rsp_status read_rollout(reader *in, json_object *record) {
-    int64_t targets = 0;
-    if (json_get(record, "labels") && !json_get(record, "input_ids"))
-        return RSP_FAIL(RSP_INVALID, "labels go with input_ids; a rollout has loss_mask in their place");
-    RSP_TRY(read_ids(in, record, "prompt_ids", &in->ids));
+static rsp_status append_ids(reader *in, field_meaning meaning) {
+    field ids;
+    RSP_TRY(fields_find_one(&in->fields, meaning, &ids));
+    return read_ids(in, ids, &in->ids);
+}
+
+rsp_status read_rollout(reader *in, int64_t *tokens) {
+    int64_t targets = 0, prompt;
+    RSP_TRY(append_ids(in, FIELD_PROMPT_IDS));
     in->open.prompt = in->ids.count, in->open.has_labels = true;
     if (in->open.prompt == 0)
         return RSP_FAIL(RSP_INVALID, "prompt_ids is empty, so no token predicts the response's first");
-    RSP_TRY(read_ids(in, record, "response_ids", &in->ids));
-    RSP_TRY(check_unpadded(record));
-    RSP_TRY(read_labels(in, json_get(record, "loss_mask"), &targets));
+    RSP_TRY(append_ids(in, FIELD_RESPONSE_IDS));
+    *tokens = in->ids.count;
+    RSP_TRY(check_unpacked(in, *tokens));
+    RSP_TRY(read_labels(in, &targets));
     for (policy p = 0; p < POLICIES; p++)
-        if (json_get(record, POLICY_FIELDS[p]) && !(in->how.replacing >> p & 1))
-            RSP_TRY(read_logprobs(in, json_get(record, POLICY_FIELDS[p]), p));
-    RSP_TRY(read_advantage(in, record, targets > 0));
-    RSP_TRY(join_family(in));
-    return in->how.replacing ? json_print(record, JSON_C_TO_STRING_PLAIN, &in->record) : RSP_OK;
+        if (!(in->how.replacing >> p & 1)) RSP_TRY(read_logprobs(in, p));
+    RSP_TRY(join_family(in, &prompt));
+    return read_advantage(in, targets > 0, prompt);
 }
 
-rsp_status find_advantages(reader *in) {
-    for (int64_t i = 0; i < in->rewards.count; i++) {
-        reward earned = in->rewards.items[i];
-        reward_group group = in->groups.items[earned.group];
-        double deviation = sqrt(group.squares / fmax(group.count - 1, 1));
-        float advantage = (float)((earned.value - group.mean) / (deviation + 1e-6));
-        RSP_TRY(
-            amend_document(in, earned.document, offsetof(document, advantage), &advantage, sizeof advantage));
+rsp_status keep_rollout(reader *in, json_object *record) {
+    for (policy p = 0; p < POLICIES; p++) {
+        if (!(in->how.replacing >> p & 1)) continue;
+        for (const field *f = in->fields.own.items; f < in->fields.own.items + in->fields.own.count; f++)
+            if (f->meaning == POLICY_MEANINGS[p]) json_object_object_del(record, f->name);
+        json_object_object_del(record, POLICY_FIELDS[p]);
     }
-    return RSP_OK;
+    return json_print(record, JSON_C_TO_STRING_PLAIN, &in->record);
 }

@@ -1,9 +1,10 @@
 /* A path is walked to files, and a file's ending says how it splits into documents. */
 #include <strings.h>
-#include <sys/stat.h>
 
+#include "io/data_folder.h"
 #include "io/file.h"
 #include "io/megatron.h"
+#include "io/message.h"
 #include "io/reader.h"
 
 /* Files */
@@ -15,13 +16,23 @@ static rsp_status read_lone_bin_file(reader *in) {
     return RSP_FAIL(status, "%s; if it holds Megatron's ids, put its .idx beside it", rsp_last_error());
 }
 
+static rsp_status read_table(reader *in) {
+    if (in->how.version == 1) return read_text_file(in);
+    return RSP_FAIL(
+        RSP_UNSUPPORTED,
+        "%s is a table, whose rows would be read as one text; save it as JSON Lines, or name it .txt "
+        "if that is meant",
+        in->file);
+}
+
 /* The first row whose ending a file has, in any case, decides. The last fits all. */
 static const struct file_kind {
     const char *ending;
     rsp_status (*read)(reader *in);
 } FILE_KINDS[] = {
     {".jsonl", read_records_file}, {".ndjson", read_records_file}, {".json", read_records_file},
-    {".bin", read_lone_bin_file},  {"", read_text_file},
+    {".bin", read_lone_bin_file},  {".csv", read_table},           {".tsv", read_table},
+    {"", read_text_file},
 };
 
 /* These may follow. Whether a file is compressed goes by its content alone. */
@@ -71,25 +82,20 @@ static bool is_index(const char *path, megatron_pair *pair) {
 
 /* Folders */
 
-static rsp_status read_listed_file(reader *in, const char *path) {
-    return is_index(path, &(megatron_pair){0}) ? RSP_OK : read_file(in, path);
-}
-
-static rsp_status read_entry(void *in, const char *folder, const char *name) {
-    char path[PATH_MAX];
-    struct stat about;
-    RSP_TRY(path_join(path, folder, name));
-    if (stat(path, &about) != 0) return FILE_FAIL("open", path);
-    if (S_ISDIR(about.st_mode)) return folder_visit(path, read_entry, in);
-    if (S_ISREG(about.st_mode)) return read_listed_file(in, path);
-    return RSP_FAIL(RSP_INVALID, "%s is a pipe, socket or device; move it out of the data folder", path);
+static rsp_status read_folder(reader *in, const char *folder) {
+    path_list files = {0};
+    rsp_status status = data_folder_list(folder, &in->how, &files);
+    for (int64_t i = 0; status == RSP_OK && i < files.count; i++)
+        if (!is_index(files.items[i], &(megatron_pair){0})) status = read_file(in, files.items[i]);
+    path_list_free(&files);
+    return status;
 }
 
 /* Paths */
 
 static rsp_status read_path(reader *in, const char *path) {
     int64_t before = corpus_documents(in->data);
-    RSP_TRY(path_is_folder(path) ? folder_visit(path, read_entry, in) : read_file(in, path));
+    RSP_TRY(path_is_folder(path) ? read_folder(in, path) : read_file(in, path));
     if (corpus_documents(in->data) > before) return RSP_OK;
     return RSP_FAIL(RSP_INVALID, "%s holds no document; give text files or JSON Lines records", path);
 }
@@ -104,6 +110,10 @@ static rsp_status read_paths(reader *in, const char *const *paths, int64_t count
     megatron_pair pair;
     for (int64_t i = 0; i < count; i++)
         if (!is_index(paths[i], &pair) || !is_among(pair.ids, paths, count)) RSP_TRY(read_path(in, paths[i]));
+    RSP_TRY(fields_check_unknown(&in->fields));
+    if (in->data->unwanted > 0 && !in->how.is_quiet)
+        message_print("%" PRId64 " of the records are marked as not for training, and are left out",
+                      in->data->unwanted);
     return find_advantages(in);
 }
 

@@ -18,7 +18,7 @@ static void note_request(int number) {
 }
 
 void stop_listen(void) {
-    static const int SIGNALS[] = {SIGHUP, SIGTERM, SIGINT, SIGUSR1};
+    static const int SIGNALS[] = {SIGHUP, SIGTERM, SIGINT, SIGUSR1, SIGUSR2, SIGXCPU};
     struct sigaction hangup;
     bool under_nohup = sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler == SIG_IGN;
     for (int64_t i = under_nohup; i < RSP_COUNT(SIGNALS); i++)

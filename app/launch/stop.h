@@ -1,4 +1,4 @@
-/* SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask a run to save and stop. */
+/* SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2 and SIGXCPU ask a run to save and stop. */
 #ifndef APP_LAUNCH_STOP_H
 #define APP_LAUNCH_STOP_H
 

@@ -71,12 +71,24 @@ static rsp_status pin_to_length(json_object *rope, int64_t trained, int64_t leng
                          json_object_new_double((double)length / (double)rsp_max(trained, 1)));
 }
 
+/* Linear scaling has no setting for it, and its factor has made the length what it is. */
+static int64_t unscaled_length(json_object *root, int64_t length, bool counts_from_scaled) {
+    double factor = 1;
+    if (json_is_text(kind_of(rope_object(root)), "linear") && !counts_from_scaled)
+        json_as_real(json_get(rope_object(root), "factor"), &factor);
+    int64_t unscaled = (int64_t)fmax(round((double)length / fmax(factor, 1)), 1);
+    json_as_integer(json_get(rope_object(root), TRAINED_LENGTH), &unscaled);
+    json_as_integer(json_get(root, TRAINED_LENGTH), &unscaled);
+    return unscaled;
+}
+
 static rsp_status edit(rope_change change, int64_t positions, json_object *root, const model_config *config) {
-    int64_t length = config->max_positions, trained = length;
-    json_as_integer(json_get(rope_object(root), TRAINED_LENGTH), &trained);
-    json_as_integer(json_get(root, TRAINED_LENGTH), &trained);
+    int64_t length = config->max_positions,
+            trained = unscaled_length(root, length, change.counts_from_scaled);
     if (change.scaling) {
         json_object *rope = NULL;
+        if (json_is_text(kind_of(rope_object(root)), "linear") && !change.counts_from_scaled)
+            json_object_object_del(root, TRAINED_LENGTH);
         rsp_status status = parse_scaling(change.scaling, &rope);
         if (status == RSP_OK) status = replace_scaling(root, rope);
         json_object_put(rope);
@@ -88,7 +100,14 @@ static rsp_status edit(rope_change change, int64_t positions, json_object *root,
     json_as_real(json_get(rope_object(root), "factor"), &factor);
     json_as_integer(json_get(rope_object(root), TRAINED_LENGTH), &trained);
     if (change.scaling) length = (int64_t)fmax(fmin((double)trained * factor, 0x1p53), 1);
-    return json_set(root, "max_position_embeddings", json_object_new_int64(rsp_max(length, positions)));
+    length = rsp_max(length, positions);
+    if (json_is_text(kind_of(rope_object(root)), "linear") && unscaled_length(root, length, false) != trained)
+        RSP_TRY(json_set(root, TRAINED_LENGTH, json_object_new_int64(trained)));
+    return json_set(root, "max_position_embeddings", json_object_new_int64(length));
+}
+
+rsp_status rope_lengthen(int64_t positions, json_object *root, const model_config *config) {
+    return positions > config->max_positions ? edit((rope_change){0}, positions, root, config) : RSP_OK;
 }
 
 rsp_status rope_change_apply(rope_change change, int64_t positions, json_object *root, model_config *config) {

@@ -1,5 +1,7 @@
 #include "train/checkpoint_folder.h"
 
+#include <dirent.h>
+
 #include "io/durable.h"
 #include "io/file.h"
 #include "io/message.h"
@@ -96,10 +98,18 @@ static rsp_status checksum_of(const char *folder, const char *name, char text[HE
     return RSP_OK;
 }
 
-static rsp_status add_checksum(void *sums, const char *folder, const char *name) {
-    char text[HEX_TEXT];
+typedef struct listing {
+    const char *root;
+    json_object *sums;
+} listing;
+
+static rsp_status add_checksum(void *context, const char *folder, const char *name) {
+    const listing *to = context;
+    char path[PATH_MAX], text[HEX_TEXT];
+    RSP_TRY(path_join(path, folder, name));
+    if (path_is_folder(path)) return folder_visit(path, add_checksum, context);
     RSP_TRY(checksum_of(folder, name, text));
-    return json_set(sums, name, json_object_new_string(text));
+    return json_set(to->sums, path + strlen(to->root) + 1, json_object_new_string(text));
 }
 
 rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settings, uint64_t origin,
@@ -111,7 +121,7 @@ rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settin
     RSP_TRY_OR_DONE(json_set(state, "origin", json_object_new_string(as_hex(origin, text))));
     RSP_TRY_OR_DONE(path_join(path, folder, STATE_FILE));
     RSP_TRY_OR_DONE(json_write_file(path, state));
-    RSP_TRY_OR_DONE(folder_visit(folder, add_checksum, sums));
+    RSP_TRY_OR_DONE(folder_visit(folder, add_checksum, &(listing){folder, sums}));
     RSP_TRY_OR_DONE(path_join(path, folder, CHECKSUMS_FILE));
     status = json_write_file(path, sums);
 done:
@@ -129,6 +139,11 @@ static rsp_status read_json(const char *folder, const char *name, json_object **
     return status == RSP_UNSUPPORTED ? RSP_INVALID : status;
 }
 
+static bool stays_inside(const char *name) {
+    bool is_template = strncmp(name, TEMPLATES_FOLDER "/", strlen(TEMPLATES_FOLDER "/")) == 0;
+    return path_is_plain_name(is_template ? name + strlen(TEMPLATES_FOLDER "/") : name);
+}
+
 static rsp_status check_sums(const char *folder, json_object *sums) {
     static const char *const NEEDED[] = {STATE_FILE, CONFIG_FILE, WEIGHTS_FILE, FIRST_MOMENTS_FILE,
                                          SECOND_MOMENTS_FILE};
@@ -136,11 +151,17 @@ static rsp_status check_sums(const char *folder, json_object *sums) {
         if (!json_get(sums, NEEDED[i])) return RSP_FAIL(RSP_INVALID, CHECKSUMS_FILE " lacks %s", NEEDED[i]);
     json_object_object_foreach (sums, name, wanted) {
         char text[HEX_TEXT];
-        if (!path_is_plain_name(name)) return RSP_FAIL(RSP_INVALID, CHECKSUMS_FILE " lists %.80s", name);
+        if (!stays_inside(name)) return RSP_FAIL(RSP_INVALID, CHECKSUMS_FILE " lists %.80s", name);
         RSP_TRY(checksum_of(folder, name, text));
         if (!json_is_text(wanted, text)) return RSP_FAIL(RSP_INVALID, "%s does not match its checksum", name);
     }
     return RSP_OK;
+}
+
+/* The earliest runs had no flags for what they did. */
+static rsp_status complete_settings(json_object *settings) {
+    if (json_get(settings, "conventions")) return RSP_OK;
+    return json_set(settings, "conventions", json_object_new_int(1));
 }
 
 static rsp_status open_checkpoint(checkpoint *c, int64_t step) {
@@ -161,7 +182,7 @@ static rsp_status open_checkpoint(checkpoint *c, int64_t step) {
     if (own_step != step || !json_object_is_type(c->settings, json_type_object))
         return RSP_FAIL(RSP_INVALID, STATE_FILE " is not that of step %" PRId64, step);
     c->step = step;
-    return RSP_OK;
+    return complete_settings(c->settings);
 }
 
 static rsp_status open_newest(const char *out, const step_list *steps, checkpoint *found) {
@@ -222,10 +243,10 @@ rsp_status checkpoint_positions(const checkpoint *found, const inventory *data, 
 
 /* Tidying */
 
-static rsp_status set_aside(const char *out, int64_t step) {
-    char folder[PATH_MAX], wanted[PATH_MAX], aside[PATH_MAX];
+static rsp_status set_aside(const char *out, int64_t step, const char *ending, char aside[PATH_MAX]) {
+    char folder[PATH_MAX], wanted[PATH_MAX];
     RSP_TRY(checkpoint_path(folder, out, step));
-    RSP_TRY(path_format(wanted, "%s.damaged", folder));
+    RSP_TRY(path_format(wanted, "%s.%s", folder, ending));
     RSP_TRY(path_choose_unused(aside, wanted));
     return rename(folder, aside) == 0 ? RSP_OK : FILE_FAIL("rename", folder);
 }
@@ -234,19 +255,69 @@ rsp_status checkpoints_set_aside(const char *out, int64_t step) {
     step_list steps = {0};
     rsp_status status = list_steps(out, &steps);
     for (int64_t i = 0; status == RSP_OK && i < steps.count && steps.items[i] > step; i++)
-        status = set_aside(out, steps.items[i]);
+        status = set_aside(out, steps.items[i], "damaged", (char[PATH_MAX]){0});
     free(steps.items);
+    return status;
+}
+
+/* Nobody edits tensors in place, and they are too large to read again. */
+static bool is_as_written(const char *folder, const char *name, json_object *sums) {
+    char text[HEX_TEXT];
+    if (!json_get(sums, name) || !stays_inside(name)) return false;
+    return path_has_ending(name, ".safetensors") ||
+           (checksum_of(folder, name, text) == RSP_OK && json_is_text(json_get(sums, name), text));
+}
+
+/* Counts hidden ones too, and those in the folder of templates. */
+static int64_t count_files(const char *folder) {
+    DIR *entries = opendir(folder);
+    int64_t count = 0;
+    char inner[PATH_MAX];
+    for (const struct dirent *entry; entries && (entry = readdir(entries));) {
+        if (strcmp(entry->d_name, TEMPLATES_FOLDER) == 0 && path_join(inner, folder, entry->d_name) == RSP_OK)
+            count += count_files(inner);
+        else
+            count += path_is_plain_name(entry->d_name);
+    }
+    if (entries) closedir(entries);
+    return count;
+}
+
+/* The folder loses its name first, so that it is never found with a part of its files. */
+static rsp_status remove_own_files(const char *out, int64_t step, const char *folder, json_object *sums) {
+    char kept[PATH_MAX], path[PATH_MAX];
+    int64_t own = 1;
+    json_object_object_foreach (sums, counted, sum) own += sum && is_as_written(folder, counted, sums);
+    if (own == count_files(folder)) return path_withdraw(folder);
+    RSP_TRY(set_aside(out, step, "kept", kept));
+    json_object_object_foreach (sums, name, value) {
+        if (value && is_as_written(kept, name, sums) && path_join(path, kept, name) == RSP_OK)
+            path_remove(path);
+    }
+    RSP_TRY(path_join(path, kept, CHECKSUMS_FILE));
+    path_remove(path);
+    message_print("note: %s is removed, but for the files that were added or edited; they are in %s", folder,
+                  kept);
+    return RSP_OK;
+}
+
+rsp_status checkpoint_remove(const char *out, int64_t step) {
+    char folder[PATH_MAX], kept[PATH_MAX];
+    json_object *sums;
+    RSP_TRY(checkpoint_path(folder, out, step));
+    if (!path_exists(folder)) return RSP_OK;
+    rsp_status status = read_json(folder, CHECKSUMS_FILE, &sums);
+    if (status == RSP_INVALID) return set_aside(out, step, "damaged", kept);
+    if (status == RSP_OK) status = remove_own_files(out, step, folder, sums);
+    json_object_put(sums);
     return status;
 }
 
 rsp_status checkpoints_prune(const char *out, int64_t kept) {
     step_list steps = {0};
     rsp_status status = list_steps(out, &steps);
-    for (int64_t i = kept; status == RSP_OK && steps.items && i < steps.count; i++) {
-        char folder[PATH_MAX];
-        status = checkpoint_path(folder, out, steps.items[i]);
-        if (status == RSP_OK) status = path_withdraw(folder);
-    }
+    for (int64_t i = kept; status == RSP_OK && steps.items && i < steps.count; i++)
+        status = checkpoint_remove(out, steps.items[i]);
     free(steps.items);
     return status;
 }

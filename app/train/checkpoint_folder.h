@@ -39,7 +39,8 @@ rsp_status checkpoint_positions(const checkpoint *found, const inventory *data, 
 /* Moves those after `step`, which are damaged, out of the way of new ones. */
 rsp_status checkpoints_set_aside(const char *out, int64_t step);
 
-/* Removes all but the newest. */
+/* Remove one, or all but the newest. Files that a user has added or edited stay, under step-N.kept. */
+rsp_status checkpoint_remove(const char *out, int64_t step);
 rsp_status checkpoints_prune(const char *out, int64_t kept);
 
 #endif

@@ -97,6 +97,9 @@ rsp_status learner_step(learner *l, const row *rows, int64_t count, step_result 
     for (; l->round < l->rounds.count; l->round++) {
         RSP_TRY(start_round(l, &l->runner));
         RSP_TRY(runner_learn(&l->runner, &objective, &result->metrics));
+        double slope;
+        const document *steepest = row_loss_steepest(&l->runner.loss, &slope);
+        if (steepest && slope > result->slope) result->steepest = *steepest, result->slope = slope;
     }
     timeline_mark(phases, "sum gradients", -1);
     RSP_TRY(sharded_model_settle(&l->model));

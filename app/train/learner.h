@@ -39,7 +39,9 @@ typedef struct step_result {
     int64_t rows, tokens, targets;
     rsp_metrics metrics;
     double gradient_norm;
-    double flops; /* useful ones, of all ranks: neither recomputation nor masked pairs count */
+    double flops;      /* useful ones, of all ranks: neither recomputation nor masked pairs count */
+    document steepest; /* of this rank's terms, the record of the one with the largest gradient */
+    double slope;      /* that gradient's size */
 } step_result;
 
 /* Collective. The loss is reduced over all the rows. Leaves its gradient in the model's slices. */

@@ -53,17 +53,17 @@ static void print_step(const run_log *log, const step_report *r) {
                 steps, r->evaluated.loss, r->evaluated.targets);
 }
 
-/* What is only watched may overflow without harm to the run. */
-static void write_watched(const run_log *log, const char *name, double value) {
+/* JSON has no word for a number that is not finite. */
+static void write_number(const run_log *log, const char *name, double value) {
     fprintf(log->stream, isfinite(value) ? ", \"%s\": %.17g" : ", \"%s\": null", name, value);
 }
 
 static void write_parts(const run_log *log, const rsp_metrics *m) {
-    write_watched(log, "policy_loss", m->policy);
-    write_watched(log, "kl", log->run->has_ref_logprobs ? m->kl : NAN);
-    write_watched(log, "entropy", m->entropy);
-    write_watched(log, "clipped_share", m->clipped);
-    write_watched(log, "abs_log_ratio", m->abs_log_ratio);
+    write_number(log, "policy_loss", m->policy);
+    write_number(log, "kl", log->run->has_ref_logprobs ? m->kl : NAN);
+    write_number(log, "entropy", m->entropy);
+    write_number(log, "clipped_share", m->clipped);
+    write_number(log, "abs_log_ratio", m->abs_log_ratio);
 }
 
 rsp_status log_step(run_log *log, const step_report *report) {
@@ -73,16 +73,18 @@ rsp_status log_step(run_log *log, const step_report *report) {
                       report->step);
     print_step(log, report);
     log->printed_at = rsp_seconds();
+    fprintf(log->stream, "{\"step\": %" PRId64, report->step);
+    write_number(log, "loss", result->metrics.loss);
+    write_number(log, "grad_norm", result->gradient_norm);
     fprintf(log->stream,
-            "{\"step\": %" PRId64
-            ", \"loss\": %.17g, \"grad_norm\": %.17g, \"lr\": %.15g, \"tokens\": %" PRId64
-            ", \"targets\": %" PRId64 ", \"seconds\": %.6f, \"fill\": %.6g",
-            report->step, result->metrics.loss, result->gradient_norm, report->rate, result->tokens,
-            result->targets, report->seconds,
+            ", \"lr\": %.15g, \"tokens\": %" PRId64 ", \"targets\": %" PRId64
+            ", \"seconds\": %.6f, \"fill\": %.6g",
+            report->rate, result->tokens, result->targets, report->seconds,
             (double)result->tokens / (double)result->rows / (double)log->run->data->packing.seq_len);
+    if (report->is_skipped) fputs(", \"skipped\": true", log->stream);
     if (has_parts(log)) write_parts(log, &result->metrics);
     if (report->evaluated.targets > 0) {
-        write_watched(log, "eval_loss", report->evaluated.loss);
+        write_number(log, "eval_loss", report->evaluated.loss);
         fprintf(log->stream, ", \"eval_targets\": %" PRId64, report->evaluated.targets);
     }
     fputs("}\n", log->stream);

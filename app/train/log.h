@@ -18,6 +18,7 @@ typedef struct run_log {
 typedef struct step_report {
     int64_t step;
     step_result result;
+    bool is_skipped; /* for a loss or gradient that is not finite */
     double rate, seconds;
     double waiting;              /* the ranks' mean share of the step spent waiting for each other */
     evaluation_result evaluated; /* without targets if there was none */

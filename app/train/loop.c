@@ -1,5 +1,6 @@
 #include "train/loop.h"
 
+#include <float.h>
 #include <math.h>
 
 #include "base/clock.h"
@@ -14,8 +15,10 @@ typedef struct rank_state {
     rsp_group *group;
     bool leads; /* only rank 0 writes */
     training_state state;
-    int64_t saved_step;
-    bool stops;
+    int64_t saved_step, tried_step; /* the last that is in a checkpoint, and the last that was to be */
+    int64_t timed_step;             /* whose checkpoint the clock asked for, so that the next replaces it */
+    double saved_at;
+    bool stops, is_time_to_save;
     packer rows;
     evaluation evaluation;
     run_log log;
@@ -52,15 +55,31 @@ static rsp_status watch_evaluation(void *context, int64_t layer, bool backward) 
 
 /* A step */
 
-static rsp_status check_finite(const training *run, int64_t step, const step_result *result) {
-    if (isfinite(result->metrics.loss) && isfinite(result->gradient_norm)) return RSP_OK;
-    return RSP_FAIL(RSP_SYSTEM,
-                    "step %" PRId64 " has loss %g and gradient norm %g; stopped before the update (%s)", step,
+/* AdamW squares the gradient in fp32. */
+static bool is_sound(const training *run, const step_result *result) {
+    return isfinite(result->metrics.loss) && isfinite(result->gradient_norm) &&
+           (run->optimizer.max_gradient_norm > 0 || result->gradient_norm < sqrt(FLT_MAX));
+}
+
+/* Collective. A term's gradient is about its advantage over the step's targets, unless its ratio has run
+ * away. */
+static rsp_status explain_bad_step(const rank_state *r, int64_t step, const step_result *result) {
+    enum { STEEP = 1 << 20 };
+    const document *first = &r->rows.rows.items->pieces->record;
+    rsp_status blamed = RSP_OK;
+    if (result->slope > STEEP)
+        blamed = DOCUMENT_FAIL(&result->steepest,
+                               "its advantage is huge, or its old_logprobs or ref_logprobs are far "
+                               "from the model's");
+    if (rsp_group_agree(r->group, blamed) == RSP_OK)
+        DOCUMENT_FAIL(first, "the step starts with this record; %s",
+                      step > 1 ? "try a lower --lr" : "are the model's weights finite?");
+    return RSP_FAIL(RSP_SYSTEM, "step %" PRId64 " has loss %g and gradient norm %g; %s (%s)", step,
                     result->metrics.loss, result->gradient_norm,
-                    step > 1 ? "try a lower --lr"
-                    : run->learner.objective.kind == RSP_OBJECTIVE_LM
-                        ? "are the model's weights finite?"
-                        : "are the model's weights finite, and the rollouts' log-probs near its own?");
+                    r->run->routine.skips_bad_steps
+                        ? "its update is skipped"
+                        : "stopped before the update, which --skip-bad-steps would leave out",
+                    rsp_last_error());
 }
 
 static size_t position_bytes(const rank_state *r) {
@@ -76,47 +95,59 @@ static rsp_status learn(rank_state *r, step_report *report) {
     *report = (step_report){.step = step, .rate = optimizer_rate(&run->optimizer, step)};
     RSP_TRY(rsp_group_agree(r->group, packer_next_step(&r->rows)));
     RSP_TRY(learner_step(&state->learner, r->rows.rows.items, r->rows.rows.count, &report->result));
-    RSP_TRY(check_finite(run, step, &report->result));
+    report->is_skipped = !is_sound(run, &report->result);
+    if (report->is_skipped) {
+        rsp_status status = explain_bad_step(r, step, &report->result);
+        if (!run->routine.skips_bad_steps) return status;
+        if (r->leads) message_print("warning: %s", rsp_last_error());
+    }
     if (step == 1 && run->gradients_path) RSP_TRY(write_gradients(run, state));
 
     timeline_mark(&r->phases, "update", -1);
-    optimizer_update(&state->optimizer, &state->learner.model, step, report->result.gradient_norm);
+    if (!report->is_skipped)
+        optimizer_update(&state->optimizer, &state->learner.model, step, report->result.gradient_norm);
     state->step = step;
     memcpy(state->positions, r->rows.positions, position_bytes(r));
-    double waited = r->group->seconds_waited;
-    RSP_TRY(rsp_sum_over_ranks(r->group, &waited));
+    double minutes = run->routine.save_every == 0 ? run->routine.save_minutes : 0;
+    double sums[] = {r->group->seconds_waited,
+                     r->leads && minutes > 0 && rsp_seconds() > r->saved_at + 60 * minutes};
+    RSP_TRY(rsp_sum_words(r->group, NULL, sums, RSP_COUNT(sums)));
     report->seconds = rsp_seconds() - start;
-    report->waiting = waited / report->seconds / r->group->degree;
-    return timeline_flush(&r->phases);
+    report->waiting = sums[0] / report->seconds / r->group->degree;
+    r->is_time_to_save = sums[1] > 0;
+    return RSP_OK;
 }
 
 static bool is_due(const rank_state *r, int64_t every) { return every > 0 && r->state.step % every == 0; }
 static bool is_last(const rank_state *r) { return r->state.step == r->run->optimizer.steps; }
 
 static rsp_status save(rank_state *r) {
+    int64_t superseded = r->timed_step;
     if (r->saved_step == r->state.step) return RSP_OK;
+    r->tried_step = r->state.step;
     RSP_TRY(write_checkpoint(r->run, &r->state));
-    r->saved_step = r->state.step;
-    return prune_checkpoints(r->run, r->group);
+    r->saved_step = r->state.step, r->saved_at = rsp_seconds();
+    r->timed_step = r->is_time_to_save ? r->state.step : 0;
+    return prune_checkpoints(r->run, r->group, superseded);
 }
 
-/* A step that is done gets its line, whatever becomes of its evaluation. */
+/* A step that is done gets its line, whatever becomes of its trace and its evaluation. */
 static rsp_status take_step(rank_state *r) {
     const training *run = r->run;
     step_report report;
     RSP_TRY(learn(r, &report));
-    rsp_status evaluated = RSP_OK;
-    if (run->eval_data && (is_due(r, run->routine.eval_every) || is_last(r)))
-        evaluated = evaluation_run(&r->evaluation, &report.evaluated);
-    if (evaluated != RSP_OK && !r->stops) return evaluated;
+    rsp_status status = timeline_flush(&r->phases);
+    if (status == RSP_OK && run->eval_data && (is_due(r, run->routine.eval_every) || is_last(r)))
+        status = evaluation_run(&r->evaluation, &report.evaluated);
+    if (status != RSP_OK && r->group->aborted) return status;
     rsp_status logged = rsp_group_agree(r->group, r->leads ? log_step(&r->log, &report) : RSP_OK);
     if (logged != RSP_OK) return r->stops = false, logged;
-    if (evaluated != RSP_OK && r->leads)
+    if (r->stops && r->leads)
         message_print("note: step %" PRId64
                       " has no eval_loss, since its evaluation was stopped; `score` can give it",
                       report.step);
-    RSP_TRY(evaluated);
-    return is_due(r, run->routine.save_every) ? save(r) : RSP_OK;
+    RSP_TRY(status);
+    return is_due(r, run->routine.save_every) || r->is_time_to_save ? save(r) : RSP_OK;
 }
 
 /* The run */
@@ -142,23 +173,40 @@ static rsp_status stop(rank_state *r) {
                     r->state.step, r->run->optimizer.steps);
 }
 
+/* No step changes anything before its update, so the last one that is done is sound. Only ranks that have
+ * lost each other cannot put it together. */
+static rsp_status fail(rank_state *r, rsp_status status) {
+    char cause[RSP_ERROR_BYTES];
+    snprintf(cause, sizeof cause, "%s", rsp_last_error());
+    if (r->tried_step < r->state.step && (!r->group->aborted || r->group->degree == 1)) save(r);
+    return RSP_FAIL(status, "%s", cause);
+}
+
+static rsp_status take_steps(rank_state *r) {
+    const training *run = r->run;
+    while (!is_last(r)) RSP_TRY(take_step(r));
+    if (run->resumes || run->routine.save_every > 0 || r->saved_step > 0) RSP_TRY(save(r));
+    return write_model(run, &r->state);
+}
+
 static rsp_status train(rank_state *r) {
     const training *run = r->run;
     RSP_TRY(learner_init(&r->state.learner, r->group, &run->learner));
     RSP_TRY(rsp_group_agree(r->group, set_up(r)));
+    if (run->only_converts) {
+        stop_listen();
+        RSP_TRY(rsp_group_agree(r->group, r->leads ? rewind_to_start(run) : RSP_OK));
+        return convert_model(run, &r->state);
+    }
     if (run->start->step > 0) RSP_TRY(read_checkpoint(run, &r->state));
     memcpy(r->rows.positions, r->state.positions, position_bytes(r));
-    r->saved_step = r->state.step;
+    r->saved_step = r->state.step, r->saved_at = rsp_seconds();
     stop_listen();
     RSP_TRY(rsp_group_agree(r->group, r->leads ? rewind_to_start(run) : RSP_OK));
     RSP_TRY(rsp_group_agree(r->group, r->leads ? log_open(&r->log, run) : RSP_OK));
     RSP_TRY(timeline_open(&r->phases, r->group, run->trace_path));
-    while (!is_last(r)) {
-        rsp_status status = take_step(r);
-        if (status != RSP_OK) return r->stops ? stop(r) : status;
-    }
-    if (run->resumes || run->routine.save_every > 0) RSP_TRY(save(r));
-    return write_model(run, &r->state);
+    rsp_status status = take_steps(r);
+    return status == RSP_OK ? RSP_OK : r->stops ? stop(r) : fail(r, status);
 }
 
 rsp_status train_rank(rsp_group *group, void *context) {

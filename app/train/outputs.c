@@ -10,21 +10,27 @@
 typedef struct draft {
     rsp_group *group;
     char final[PATH_MAX], folder[PATH_MAX];
+    const model_description
+        *updates; /* if `final` holds an earlier model, whose files are then replaced in it */
 } draft;
 
 static rsp_status start_draft(draft *d, rsp_status named) {
     bool leads = d->group->rank == 0;
-    if (named == RSP_OK && leads) named = path_private(d->folder, d->final);
+    char inside[PATH_MAX];
+    if (named == RSP_OK && d->updates) named = path_join(inside, d->final, MODEL_FOLDER);
+    if (named == RSP_OK && leads) named = path_private(d->folder, d->updates ? inside : d->final);
     return rsp_group_agree(d->group, named == RSP_OK && leads ? folder_make(d->folder) : named);
 }
 
 /* `status` is the same on all ranks. */
 static rsp_status finish_draft(draft *d, rsp_status status) {
     bool leads = d->group->rank == 0;
-    if (status == RSP_OK)
-        return rsp_group_agree(d->group, leads ? path_replace(d->final, d->folder) : RSP_OK);
-    if (leads) path_remove(d->folder);
-    return status;
+    rsp_status own = status;
+    if (status == RSP_OK && leads)
+        own = d->updates ? description_update(d->updates, d->final, d->folder)
+                         : path_replace(d->final, d->folder);
+    if (leads && (status != RSP_OK || d->updates)) path_remove(d->folder);
+    return status == RSP_OK ? rsp_group_agree(d->group, own) : status;
 }
 
 /* Checkpoints */
@@ -48,7 +54,7 @@ static rsp_status seal(const training *run, const training_state *state, const c
 static rsp_status fill_checkpoint(const training *run, const training_state *state, const char *folder) {
     const sharded_model *m = &state->learner.model;
     const slices *s = &m->slices;
-    RSP_TRY(save_model(s, m->values, run->source, folder, RSP_F32, state->step));
+    RSP_TRY(save_model(s, m->values, run->description, folder, RSP_F32, state->step));
     RSP_TRY(save_moments(s, state->optimizer.first, folder, FIRST_MOMENTS_FILE, state->step));
     RSP_TRY(save_moments(s, state->optimizer.second, folder, SECOND_MOMENTS_FILE, state->step));
     return rsp_group_agree(s->group, s->group->rank == 0 ? seal(run, state, folder) : RSP_OK);
@@ -65,9 +71,12 @@ rsp_status write_checkpoint(const training *run, const training_state *state) {
     return RSP_OK;
 }
 
-rsp_status prune_checkpoints(const training *run, rsp_group *group) {
-    bool prunes = group->rank == 0 && run->routine.keep > 0;
-    return rsp_group_agree(group, prunes ? checkpoints_prune(run->out, run->routine.keep) : RSP_OK);
+rsp_status prune_checkpoints(const training *run, rsp_group *group, int64_t superseded) {
+    rsp_status status = RSP_OK;
+    if (group->rank == 0 && superseded > 0) status = checkpoint_remove(run->out, superseded);
+    if (group->rank == 0 && run->routine.keep > 0 && status == RSP_OK)
+        status = checkpoints_prune(run->out, run->routine.keep);
+    return rsp_group_agree(group, status);
 }
 
 rsp_status read_checkpoint(const training *run, training_state *state) {
@@ -104,13 +113,30 @@ rsp_status write_model(const training *run, const training_state *state) {
     if (leads && !fits)
         message_print("warning: some weights are too large for 16 bits, so the model is saved in fp32");
     rsp_status named = path_join(d.final, run->out, MODEL_FOLDER);
+    if (named == RSP_OK && leads && run->resumes && path_is_folder(d.final)) d.updates = run->description;
     RSP_TRY(start_draft(&d, named == RSP_OK && leads && !run->resumes ? path_check_unused(d.final) : named));
-    RSP_TRY(finish_draft(&d, save_model(&m->slices, m->values, run->source, d.folder,
+    RSP_TRY(finish_draft(&d, save_model(&m->slices, m->values, run->description, d.folder,
                                         fits ? run->save_type : RSP_F32, state->step)));
     if (leads)
         message_print("wrote %s; this process held at most %s", d.final,
                       bytes_as_text((double)system_peak_bytes(), peak));
     return RSP_OK;
+}
+
+rsp_status convert_model(const training *run, training_state *state) {
+    const sharded_model *m = &state->learner.model;
+    draft d = {.group = state->learner.group};
+    char path[PATH_MAX];
+    state->step = run->optimizer.steps;
+    RSP_TRY(rsp_group_agree(d.group, path_join(path, run->out, MODEL_FOLDER "/" WEIGHTS_FILE)));
+    RSP_TRY(load_tensors(&m->slices, m->values, path));
+    rsp_status named = path_join(path, run->out, "earlier-" MODEL_FOLDER);
+    RSP_TRY(start_draft(&d, named == RSP_OK ? path_choose_unused(d.final, path) : named));
+    RSP_TRY(finish_draft(
+        &d, save_model(&m->slices, m->values, run->description, d.folder, RSP_F32, state->step)));
+    if (d.group->rank == 0)
+        message_print("note: no checkpoint has the weights in fp32, so %s keeps them", d.final);
+    return write_model(run, state);
 }
 
 rsp_status write_gradients(const training *run, const training_state *state) {

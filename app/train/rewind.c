@@ -42,10 +42,17 @@ static rsp_status rewind_metrics(const training *run) {
 }
 
 rsp_status remove_run_drafts(const char *out) {
-    char checkpoints[PATH_MAX];
-    RSP_TRY(path_join(checkpoints, out, CHECKPOINTS_FOLDER));
-    RSP_TRY(folder_remove_drafts(out));
-    return folder_remove_drafts(checkpoints);
+    static const struct {
+        const char *folder, *name;
+    } WRITTEN[] = {{".", SETTINGS_FILE},         {".", METRICS_FILE},
+                   {".", MODEL_FOLDER},          {".", "earlier-" MODEL_FOLDER "*"},
+                   {MODEL_FOLDER, MODEL_FOLDER}, {CHECKPOINTS_FOLDER, "step-*"}};
+    for (int64_t i = 0; i < RSP_COUNT(WRITTEN); i++) {
+        char folder[PATH_MAX];
+        RSP_TRY(path_join(folder, out, WRITTEN[i].folder));
+        RSP_TRY(folder_remove_drafts(folder, WRITTEN[i].name));
+    }
+    return RSP_OK;
 }
 
 /* The settings come before any other file, since they tell a restart that the folder is a run's. */
@@ -53,6 +60,7 @@ rsp_status rewind_to_start(const training *run) {
     if (!run->resumes) return write_settings(run);
     RSP_TRY(remove_run_drafts(run->out));
     RSP_TRY(write_settings(run));
+    if (run->only_converts) return RSP_OK;
     RSP_TRY(checkpoints_set_aside(run->out, run->start->step));
     RSP_TRY(keep_shorter_run(run));
     return rewind_metrics(run);

@@ -66,3 +66,15 @@ rsp_status row_loss_learn(row_loss *loss, rsp_group *group, decoder *d, const sh
     sums->clipped += m.clipped, sums->abs_log_ratio += m.abs_log_ratio;
     return RSP_OK;
 }
+
+const document *row_loss_steepest(const row_loss *loss, double *slope) {
+    const rsp_terms_summary *terms = rsp_terms_summarize(loss->terms);
+    const document *record = NULL;
+    *slope = 0;
+    for (int64_t i = 0; i < terms->count; i++) {
+        double size = isnan(loss->d_logprobs[i]) ? INFINITY : fabs((double)loss->d_logprobs[i]);
+        if (isfinite(loss->logprobs[i]) && size > *slope)
+            *slope = size, record = &loss->pieces[terms->sample_of[i]].record;
+    }
+    return record;
+}

@@ -29,4 +29,8 @@ rsp_status row_loss_predict(row_loss *loss, decoder *d, const shard *own);
 rsp_status row_loss_learn(row_loss *loss, rsp_group *group, decoder *d, const shard *own,
                           const rsp_objective *objective, rsp_metrics *sums);
 
+/* After row_loss_learn: the record of this rank's term with the largest gradient, and its size. Terms whose
+ * own log-prob is not finite are the model's fault, and do not count. */
+const document *row_loss_steepest(const row_loss *loss, double *slope);
+
 #endif

@@ -5,6 +5,7 @@
 
 #include "io/file.h"
 #include "io/model_files.h"
+#include "io/model_folder.h"
 
 static rsp_type type_of(const named_tensor *tensor, int type) {
     return type == AS_STORED ? tensor->stored_type : (rsp_type)type;
@@ -39,13 +40,12 @@ rsp_status save_tensors(const slices *s, float *array, const char *path, int typ
     return rsp_group_agree(s->group, safetensors_finish(&writer, status));
 }
 
-rsp_status save_model(const slices *s, float *values, const source_model *source, const char *folder,
-                      int type, int64_t step) {
+rsp_status save_model(const slices *s, float *values, const model_description *description,
+                      const char *folder, int type, int64_t step) {
     char path[PATH_MAX] = "";
     rsp_status status = path_join(path, folder, WEIGHTS_FILE);
     if (status == RSP_OK && s->group->rank == 0)
-        status =
-            model_folder_describe(folder, source->folder, source->json, type_of(s->all->tensors.items, type));
+        status = description_write(description, folder, type_of(s->all->tensors.items, type));
     RSP_TRY(rsp_group_agree(s->group, status));
     return save_tensors(s, values, path, type, step);
 }

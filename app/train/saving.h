@@ -3,8 +3,8 @@
 #ifndef APP_TRAIN_SAVING_H
 #define APP_TRAIN_SAVING_H
 
+#include "io/model_description.h"
 #include "model/slices.h"
-#include "train/source_model.h"
 
 enum { AS_STORED = -1 };
 
@@ -16,7 +16,7 @@ rsp_status load_tensors(const slices *s, float *array, const char *path);
 rsp_status check_values(const slices *s, float *values, int type, bool *fits);
 
 /* Fills a folder that exists with what from_pretrained needs. */
-rsp_status save_model(const slices *s, float *values, const source_model *source, const char *folder,
-                      int type, int64_t step);
+rsp_status save_model(const slices *s, float *values, const model_description *description,
+                      const char *folder, int type, int64_t step);
 
 #endif

@@ -52,6 +52,7 @@ static rsp_status open_here(const model_request *wanted, bool notes, source_mode
     RSP_TRY(find_config(wanted, is_file, model, path));
     RSP_TRY(json_read_file(path, &model->json));
     RSP_TRY(config_read(model->json, path, &model->config));
+    model->own_positions = model->config.max_positions;
     RSP_TRY(rope_change_apply(wanted->rope, wanted->positions, model->json, &model->config));
     RSP_TRY(parameters_describe(&model->config, &model->parameters));
     if (!is_file) {

@@ -19,6 +19,7 @@ typedef struct source_model {
     char *folder;
     json_object *json; /* config.json, with the changes */
     model_config config;
+    int64_t own_positions; /* before the changes */
     parameters parameters;
     weights *stored;
     first_weights weights;

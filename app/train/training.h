@@ -2,6 +2,7 @@
 #ifndef APP_TRAIN_TRAINING_H
 #define APP_TRAIN_TRAINING_H
 
+#include "io/model_description.h"
 #include "train/checkpoint_folder.h"
 #include "train/learner.h"
 #include "train/optimizer.h"
@@ -14,7 +15,9 @@
 /* In steps. 0 is never, or for `keep`, all. */
 typedef struct routine {
     int64_t save_every, keep, eval_every;
+    double save_minutes;   /* without `save_every` */
     double progress_every; /* in seconds */
+    bool skips_bad_steps;
 } routine;
 
 /* Read-only, and shared by the ranks of a process. */
@@ -33,7 +36,9 @@ typedef struct training {
     const char *gradients_path, *trace_path; /* may be NULL */
     bool resumes;                            /* what is in `out` is this run's own */
     const checkpoint *start;                 /* other ranks than 0 know only its step */
-    json_object *settings;                   /* for rank 0 */
+    bool only_converts;                   /* the finished model, which no checkpoint holds, to `save_type` */
+    const model_description *description; /* for rank 0 */
+    json_object *settings;                /* for rank 0 */
 } training;
 
 /* What a checkpoint holds. */

@@ -86,6 +86,8 @@ def _add_step(run: Run, where: str, metrics: Any) -> None:
     step = int(number("step"))
     if run.loss and step <= (previous := next(reversed(run.loss))):
         raise BadInput(f"{where}: step {step} follows step {previous}; keep each run in a folder of its own")
+    if metrics.get("skipped"):
+        return
     run.loss[step] = number("loss")
     tokens, seconds = number("tokens"), number("seconds")
     if seconds > 0 and math.isfinite(tokens / seconds):

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "io/file.h"
+#include "io/model_description.h"
 #include "io/model_files.h"
 #include "io/model_folder.h"
 #include "io/text.h"
@@ -215,7 +216,10 @@ static void a_written_folder_has_the_new_type_and_the_sources_other_files(void *
     json_object *config;
     assert_ok(json_read_file(CONFIG_FILE, &config));
     assert_ok(folder_make("run/model"));
-    assert_ok(model_folder_describe("run/model/", ".", config, RSP_BF16));
+    model_description described;
+    assert_ok(description_read(".", config, &described));
+    assert_ok(description_write(&described, "run/model/", RSP_BF16));
+    description_free(&described);
     json_object_put(config);
 
     assert_ok(json_read_file("run/model/" CONFIG_FILE, &config));

@@ -1,0 +1,164 @@
+#include "io/data_folder.h"
+
+#include <fnmatch.h>
+#include <strings.h>
+#include <sys/stat.h>
+
+#include "io/file.h"
+#include "io/message.h"
+#include "io/text.h"
+
+enum { NO_SPLIT = SPLIT_ALL, SPLITS = NO_SPLIT };
+
+#define NAME_FILES "name the files that are meant, or give --split all"
+
+static const char *const SPLIT_WORDS[SPLITS][5] = {
+    [SPLIT_TRAIN] = {"train", "training"},
+    [SPLIT_VALIDATION] = {"validation", "valid", "dev", "val"},
+    [SPLIT_TEST] = {"test", "testing", "eval", "evaluation"},
+};
+
+/* What describes a dataset, and is not a part of it. */
+static const char *const NOT_DATA[] = {
+    "readme",         "readme.md",          "readme.txt",        "licen[cs]e",
+    "licen[cs]e.md",  "licen[cs]e.txt",     "citation.*",        "config.json",
+    "dummy_data.zip", "dataset_info*.json", "dataset_dict.json", "thumbs.db",
+    "desktop.ini"};
+
+void path_list_free(path_list *files) {
+    for (int64_t i = 0; i < files->count; i++) free(files->items[i]);
+    free(files->items);
+}
+
+/* Walking */
+
+typedef struct walk {
+    const reading *how;
+    path_list *files;
+} walk;
+
+static bool is_data(const char *name, bool is_folder) {
+    if (is_folder) return strncmp(name, "__", 2) != 0;
+    for (int64_t i = 0; i < RSP_COUNT(NOT_DATA); i++)
+        if (fnmatch(NOT_DATA[i], name, FNM_CASEFOLD) == 0) return false;
+    return true;
+}
+
+static rsp_status add_entry(void *context, const char *folder, const char *name) {
+    const walk *w = context;
+    char path[PATH_MAX];
+    struct stat about;
+    RSP_TRY(path_join(path, folder, name));
+    if (stat(path, &about) != 0) return FILE_FAIL("open", path);
+    if (w->how->version != 1 && !is_data(name, S_ISDIR(about.st_mode))) return RSP_OK;
+    if (S_ISDIR(about.st_mode)) return folder_visit(path, add_entry, context);
+    if (!S_ISREG(about.st_mode))
+        return RSP_FAIL(RSP_INVALID, "%s is a pipe, socket or device; move it out of the data folder", path);
+    RSP_TRY(RSP_PUSH(*w->files, NULL));
+    return string_copy(&w->files->items[w->files->count - 1], path);
+}
+
+/* Splits */
+
+static int split_of_word(const char *word, size_t length) {
+    for (int split = 0; split < SPLITS; split++)
+        for (const char *const *known = SPLIT_WORDS[split]; *known; known++)
+            if (strlen(*known) == length && strncasecmp(word, *known, length) == 0) return split;
+    return NO_SPLIT;
+}
+
+/* By the words of its path. A held-out split outranks "train", as in training_set/test.jsonl. */
+static int split_of(const char *relative) {
+    int found = NO_SPLIT;
+    for (const char *word = relative; *word;) {
+        size_t length = strcspn(word, "/-._ 0123456789");
+        int split = split_of_word(word, length);
+        if (split != NO_SPLIT && split != SPLIT_TRAIN) return split;
+        if (split == SPLIT_TRAIN) found = split;
+        word += length + (word[length] != '\0');
+    }
+    return found;
+}
+
+/* Whether the second has the first's ending, or both are JSON of any kind. */
+static bool have_one_format(const char *a, const char *b) {
+    const char *names[] = {strrchr(a, '/'), strrchr(b, '/')}, *ending = strrchr(names[0], '.');
+    if (!ending) return !strchr(names[1], '.');
+    return strcasestr(names[1], ending) || (strcasestr(names[0], ".json") && strcasestr(names[1], ".json"));
+}
+
+/* A card may give a split to files of any name, in YAML that is not read here. */
+static rsp_status check_card(const char *folder) {
+    char path[PATH_MAX];
+    byte_list card = {0};
+    bool holds_out = false;
+    RSP_TRY(path_join(path, folder, "README.md"));
+    if (path_exists(path) && text_read_file(path, &card) == RSP_OK && card.items)
+        for (const char *at = card.items; !holds_out && (at = strstr(at, "- split: ")); at++) {
+            int split = split_of_word(at + strlen("- split: "), strcspn(at + strlen("- split: "), "\n_"));
+            holds_out = split == SPLIT_VALIDATION || split == SPLIT_TEST;
+        }
+    free(card.items);
+    return holds_out
+               ? RSP_FAIL(RSP_INVALID, "%s has splits that the files' names do not show; " NAME_FILES, path)
+               : RSP_OK;
+}
+
+static rsp_status choose_split(const char *folder, const reading *how, const char *const *examples,
+                               int *chosen) {
+    int count = 0, last = 0;
+    for (int split = 0; split < SPLITS; split++)
+        if (examples[split]) count++, last = split;
+    *chosen = how->split != SPLIT_HELD_OUT ? (int)how->split
+              : examples[SPLIT_VALIDATION] ? SPLIT_VALIDATION
+                                           : SPLIT_TEST;
+    if (count == 1 && how->takes_lone_split) *chosen = last;
+    if (examples[*chosen]) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID, "%s has no %s split, and by its name %s is of the %s split; " NAME_FILES,
+                    folder, SPLIT_WORDS[*chosen][0], examples[last], SPLIT_WORDS[last][0]);
+}
+
+static const char *inside(const char *folder, const char *path) {
+    size_t length = strlen(folder);
+    while (length > 0 && folder[length - 1] == '/') length--;
+    return path + length;
+}
+
+/* A file of no split is left out if its format shows that it is something else, such as a script. */
+static rsp_status keep_split(const char *folder, const reading *how, path_list *files) {
+    const char *examples[SPLITS + 1] = {0};
+    int chosen;
+    for (int64_t i = files->count - 1; i >= 0; i--)
+        examples[split_of(inside(folder, files->items[i]))] = files->items[i];
+    bool holds_out = examples[SPLIT_VALIDATION] || examples[SPLIT_TEST];
+    if (!holds_out && files->count > 1) RSP_TRY(check_card(folder));
+    if (!holds_out && !examples[SPLIT_TRAIN]) return RSP_OK;
+    RSP_TRY(choose_split(folder, how, examples, &chosen));
+    /* Without a held-out split, "train" may only be a word in some book's name. */
+    if (!holds_out && !strcasestr(strrchr(examples[chosen], '/'), ".json")) return RSP_OK;
+    int64_t kept = 0, all = files->count;
+    for (int64_t i = 0; i < all; i++) {
+        if (split_of(inside(folder, files->items[i])) != NO_SPLIT ||
+            !have_one_format(examples[chosen], files->items[i]))
+            continue;
+        if (!holds_out) return RSP_OK;
+        return RSP_FAIL(RSP_INVALID, "by their names %s is of the %s split, and %s of none; " NAME_FILES,
+                        examples[chosen], SPLIT_WORDS[chosen][0], files->items[i]);
+    }
+    for (int64_t i = 0; i < all; i++) {
+        if (split_of(inside(folder, files->items[i])) == chosen)
+            files->items[kept++] = files->items[i];
+        else
+            free(files->items[i]);
+    }
+    files->count = kept;
+    if (kept < all && !how->is_quiet)
+        message_print("of %s, the %s split is read: %" PRId64 " of %" PRId64 " files", folder,
+                      SPLIT_WORDS[chosen][0], kept, all);
+    return RSP_OK;
+}
+
+rsp_status data_folder_list(const char *folder, const reading *how, path_list *files) {
+    RSP_TRY(folder_visit(folder, add_entry, &(walk){how, files}));
+    return how->version == 1 || how->split == SPLIT_ALL ? RSP_OK : keep_split(folder, how, files);
+}

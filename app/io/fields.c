@@ -1,0 +1,186 @@
+#include "io/fields.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+
+enum { NAME_BYTES = 256, CLEAR_CASE = 64 };
+
+#define WAY_OUT "say what it is with --field %.80s=MEANING, or that it is harmless with --field %.80s=ignore"
+
+static const struct table_row {
+    const char *pattern;
+    field_meaning meaning;
+    const char *meaning_name;
+} TABLE[] = {
+#include "field_table.h"
+};
+
+/* Names */
+
+static bool fits_pattern(const char *pattern, const char *name) {
+    return fnmatch(pattern, name, FNM_CASEFOLD) == 0;
+}
+
+static field_meaning meaning_named(const char *name) {
+    for (const struct table_row *row = TABLE; row < TABLE + RSP_COUNT(TABLE); row++)
+        if (strcmp(name, row->meaning_name) == 0 || strcmp(name, row->pattern) == 0) return row->meaning;
+    return FIELD_UNKNOWN;
+}
+
+rsp_status fields_check_renamings(const record_fields *all) {
+    for (int64_t i = 0; i < all->renaming_count; i++) {
+        const char *equals = strrchr(all->renamings[i], '=');
+        if (!equals || equals == all->renamings[i] || meaning_named(equals + 1) == FIELD_UNKNOWN)
+            return RSP_FAIL(
+                RSP_INVALID,
+                "--field takes NAME=ignore, or NAME=MEANING with a field that ringspan knows, such "
+                "as text, loss_mask or old_logprobs, not '%.80s'",
+                all->renamings[i]);
+    }
+    return RSP_OK;
+}
+
+static field_meaning meaning_in_version_1(const char *name) {
+    static const char *const NAMES[] = {"input_ids",    "text",         "labels",    "prompt_ids",
+                                        "response_ids", "loss_mask",    "advantage", "reward",
+                                        "old_logprobs", "ref_logprobs", "group"};
+    for (int64_t i = 0; i < RSP_COUNT(NAMES); i++)
+        if (strcmp(name, NAMES[i]) == 0) return meaning_named(name);
+    return FIELD_IGNORE;
+}
+
+static field_meaning look_up(const record_fields *all, const char *name) {
+    for (int64_t i = 0; i < all->renaming_count; i++) {
+        char pattern[NAME_BYTES];
+        const char *equals = strrchr(all->renamings[i], '=');
+        snprintf(pattern, sizeof pattern, "%.*s", (int)(equals - all->renamings[i]), all->renamings[i]);
+        if (strcmp(pattern, name) == 0 || fnmatch(pattern, name, 0) == 0) return meaning_named(equals + 1);
+    }
+    if (all->only_version_1) return meaning_in_version_1(name);
+    for (const struct table_row *row = TABLE; row < TABLE + RSP_COUNT(TABLE); row++)
+        if (fits_pattern(row->pattern, name)) return row->meaning;
+    return FIELD_UNKNOWN;
+}
+
+static rsp_status find_history(record_fields *all, const char *name, field_history **found) {
+    int64_t number;
+    RSP_TRY(catalog_number(&all->names, (byte_span){name, (int64_t)strlen(name)}, &number));
+    if (number == all->histories.count)
+        RSP_TRY(RSP_PUSH(all->histories, (field_history){.meaning = look_up(all, name)}));
+    *found = &all->histories.items[number];
+    return RSP_OK;
+}
+
+void fields_free(record_fields *all) {
+    for (int64_t i = 0; i < all->histories.count; i++) free(all->histories.items[i].objection);
+    free(all->histories.items);
+    free(all->own.items);
+    catalog_free(&all->names);
+}
+
+/* One record */
+
+rsp_status fields_take(record_fields *all, json_object *record) {
+    all->own.count = 0;
+    if (!json_object_is_type(record, json_type_object)) return RSP_OK;
+    json_object_object_foreach (record, name, value) {
+        field_history *known;
+        RSP_TRY(find_history(all, name, &known));
+        if (value && known->meaning != FIELD_IGNORE)
+            RSP_TRY(RSP_PUSH(all->own, (field){name, value, known->meaning}));
+    }
+    return RSP_OK;
+}
+
+field fields_find(const record_fields *all, field_meaning meaning) {
+    for (int64_t i = 0; i < all->own.count; i++)
+        if (all->own.items[i].meaning == meaning) return all->own.items[i];
+    const struct table_row *row = TABLE;
+    while (row + 1 < TABLE + RSP_COUNT(TABLE) && row->meaning != meaning) row++;
+    return (field){row->meaning_name, NULL, meaning};
+}
+
+rsp_status fields_find_one(const record_fields *all, field_meaning meaning, field *found) {
+    *found = fields_find(all, meaning);
+    for (const field *other = all->own.items; other < all->own.items + all->own.count; other++)
+        if (other->meaning == meaning && !json_object_equal(other->value, found->value))
+            return RSP_FAIL(
+                RSP_INVALID,
+                "%.80s and %.80s mean the same, but differ; leave one out with --field %.80s=ignore",
+                found->name, other->name, other->name);
+    return RSP_OK;
+}
+
+rsp_status field_refuse(field f, const char *cause) {
+    return RSP_FAIL(RSP_INVALID, "%.80s %s; " WAY_OUT, f.name, cause, f.name, f.name);
+}
+
+bool field_as_number(json_object *value, double *number) {
+    if (!json_object_is_type(value, json_type_boolean)) return json_as_real(value, number);
+    *number = json_object_get_boolean(value);
+    return true;
+}
+
+/* Shapes */
+
+/* What the list would be to the tokens, or NULL. */
+static const char *likeness_of(json_object *list, record_shape shape) {
+    int64_t length = json_length(list), response = shape.prompt ? shape.tokens - shape.prompt : -1;
+    double first = 0, last = 0, sum = 0;
+    bool is_numeric = field_as_number(json_at(list, 0), &first), rises = first == 0;
+    if ((length == shape.tokens || length == response) && (is_numeric || length > 1))
+        return "has a value for each token";
+    if (is_numeric && length > 1 && length == shape.tokens - 1) return "has a value for each target";
+    for (int64_t i = 0, next; i < length; i++) {
+        if (!json_as_integer(json_at(list, i), &next) || next < 0) return NULL;
+        rises &= (double)next >= last, last = (double)next, sum += last;
+    }
+    bool divides = (length > 1 && sum == (double)shape.tokens) || (rises && last == (double)shape.tokens);
+    return divides && shape.tokens > 0 ? "divides the tokens into parts" : NULL;
+}
+
+static rsp_status note_list(field_history *known, const char *name, json_object *list, record_shape shape) {
+    char objection[RSP_ERROR_BYTES];
+    bool is_one_row = json_length(list) == 1 && json_length(json_at(list, 0)) > 0;
+    const char *likeness = likeness_of(is_one_row ? json_at(list, 0) : list, shape);
+    known->fits += likeness != NULL, known->misfits += likeness == NULL;
+    if (likeness && known->fits == CLEAR_CASE && known->misfits == 0)
+        return field_refuse((field){.name = name}, likeness);
+    if (!likeness || known->objection) return RSP_OK;
+    snprintf(objection, sizeof objection, "%.200s:%" PRId64 ": %.80s %s, and would not be used; " WAY_OUT,
+             shape.file, shape.line, name, likeness, name, name);
+    return string_copy(&known->objection, objection);
+}
+
+/* A field inside another is named as "meta.mask". */
+static rsp_status note_value(record_fields *all, const char *name, json_object *value, record_shape shape) {
+    field_history *known;
+    bool is_object = json_object_is_type(value, json_type_object);
+    if (!is_object && json_length(value) <= 0) return RSP_OK;
+    RSP_TRY(find_history(all, name, &known));
+    if (known->meaning == FIELD_IGNORE) return RSP_OK;
+    if (!is_object) return note_list(known, name, value, shape);
+    json_object_object_foreach (value, key, inner) {
+        char path[NAME_BYTES];
+        snprintf(path, sizeof path, "%s.%s", name, key);
+        RSP_TRY(note_value(all, path, inner, shape));
+    }
+    return RSP_OK;
+}
+
+rsp_status fields_note_unknown(record_fields *all, record_shape shape) {
+    for (const field *f = all->own.items; f < all->own.items + all->own.count; f++)
+        if (f->meaning == FIELD_UNKNOWN || f->meaning == FIELD_UNCLEAR || f->meaning == FIELD_LABEL ||
+            f->meaning == FIELD_REWARD)
+            RSP_TRY(note_value(all, f->name, f->value, shape));
+    return RSP_OK;
+}
+
+rsp_status fields_check_unknown(const record_fields *all) {
+    for (int64_t i = 0; i < all->histories.count; i++) {
+        const field_history *known = &all->histories.items[i];
+        if (known->fits > 0 && known->fits >= known->misfits)
+            return RSP_FAIL(RSP_INVALID, "%s", known->objection);
+    }
+    return RSP_OK;
+}

@@ -1,0 +1,300 @@
+#include "io/model_description.h"
+
+#include <fnmatch.h>
+
+#include "base/block.h"
+#include "io/durable.h"
+#include "io/message.h"
+#include "io/model_files.h"
+
+#define TEMPLATE_FILE "chat_template.jinja"
+#define STOPS "eos_token_id"
+
+/* All that transformers may read beside the config and the weights. A model's folder can hold anything else,
+ * so nothing else is taken. */
+static const char *const SIDE_FILES[] = {
+    "*generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "tokenizer.model.v*",
+    "*.tiktoken",
+    "tekken.json",
+    "chat_template.*",
+    "*processor_config.json",
+    "tokenization_*.py",
+    "configuration_*.py",
+    "modeling_*.py",
+    TEMPLATES_FOLDER,
+    TEMPLATES_FOLDER "/*.jinja",
+};
+
+/* Reading */
+
+static rsp_status read_whole(const char *path, byte_list *content) {
+    FILE *stream = fopen(path, "rb");
+    if (!stream) return FILE_FAIL("open", path);
+    rsp_status status = file_read_until(stream, path, TEXT_MOST_BYTES, content);
+    fclose(stream);
+    if (status != RSP_OK || content->count < TEXT_MOST_BYTES) return status;
+    return RSP_FAIL(RSP_UNSUPPORTED, "%s is over the limit of %d MiB", path, TEXT_MOST_MIB);
+}
+
+static uint64_t hash_of(const byte_list *content) {
+    return rsp_hash_bytes(0, content->items, content->count);
+}
+
+static side_file *find(const model_description *d, const char *name) {
+    for (int64_t i = 0; i < d->files.count; i++)
+        if (strcmp(d->files.items[i].name, name) == 0) return &d->files.items[i];
+    return NULL;
+}
+
+static rsp_status find_or_add(model_description *d, const char *name, side_file **file) {
+    if ((*file = find(d, name))) return RSP_OK;
+    char *copy;
+    RSP_TRY(string_copy(&copy, name));
+    if (RSP_PUSH(d->files, (side_file){.name = copy}) != RSP_OK) return free(copy), RSP_NO_MEMORY;
+    *file = &d->files.items[d->files.count - 1];
+    return RSP_OK;
+}
+
+typedef struct visit {
+    model_description *d;
+    const char *prefix; /* of the names in this folder */
+} visit;
+
+static rsp_status take_if_side_file(void *context, const char *folder, const char *entry) {
+    const visit *v = context;
+    char name[PATH_MAX], path[PATH_MAX];
+    side_file *file;
+    RSP_TRY(path_format(name, "%s%s", v->prefix, entry));
+    RSP_TRY(path_join(path, folder, entry));
+    int64_t i = 0;
+    while (i < RSP_COUNT(SIDE_FILES) && fnmatch(SIDE_FILES[i], name, FNM_PATHNAME) != 0) i++;
+    if (i == RSP_COUNT(SIDE_FILES) || !path_exists(path)) return RSP_OK;
+    if (path_is_folder(path))
+        return strcmp(name, TEMPLATES_FOLDER) == 0
+                   ? folder_visit(path, take_if_side_file, &(visit){v->d, TEMPLATES_FOLDER "/"})
+                   : RSP_OK;
+    RSP_TRY(find_or_add(v->d, name, &file));
+    RSP_TRY(read_whole(path, &file->content));
+    file->source_hash = hash_of(&file->content);
+    return RSP_OK;
+}
+
+rsp_status description_read(const char *source, json_object *config, model_description *made) {
+    *made = (model_description){.config = config};
+    return folder_visit(source, take_if_side_file, &(visit){made, ""});
+}
+
+void description_free(model_description *d) {
+    for (int64_t i = 0; i < d->files.count; i++)
+        free(d->files.items[i].name), free(d->files.items[i].content.items);
+    free(d->files.items);
+}
+
+/* `*root` is NULL if the model has no such file. */
+static rsp_status parse(const model_description *d, const char *name, json_object **root) {
+    const side_file *file = find(d, name);
+    *root = NULL;
+    if (!file) return RSP_OK;
+    byte_list text = file->content;
+    if (span_starts_with(span_of(&text), (byte_span)SPAN_LITERAL("\xef\xbb\xbf")))
+        text.items += 3, text.count -= 3;
+    return json_parse(name, &text, root);
+}
+
+static rsp_status list_special(json_object *root, token_list *ids) {
+    json_object *listed = json_get(root, "added_tokens"), *by_id = json_get(root, "added_tokens_decoder");
+    for (int64_t i = 0, id; i < json_length(listed); i++)
+        if (json_object_get_boolean(json_get(json_at(listed, i), "special")) &&
+            json_as_integer(json_get(json_at(listed, i), "id"), &id))
+            RSP_TRY(RSP_PUSH(*ids, (int32_t)id));
+    if (!json_object_is_type(by_id, json_type_object)) return RSP_OK;
+    json_object_object_foreach (by_id, id, token) {
+        if (json_object_get_boolean(json_get(token, "special")))
+            RSP_TRY(RSP_PUSH(*ids, (int32_t)strtol(id, NULL, 10)));
+    }
+    return RSP_OK;
+}
+
+rsp_status description_special_ids(const model_description *d, token_list *ids) {
+    static const char *const NAMES[] = {TOKENIZER_FILE, TOKENIZER_CONFIG_FILE};
+    for (int64_t i = 0; i < RSP_COUNT(NAMES); i++) {
+        json_object *root;
+        RSP_TRY(parse(d, NAMES[i], &root));
+        rsp_status status = list_special(root, ids);
+        json_object_put(root);
+        RSP_TRY(status);
+    }
+    return RSP_OK;
+}
+
+/* Changing */
+
+static rsp_status set_content(model_description *d, const char *name, const char *text, const char *ending) {
+    side_file *file;
+    RSP_TRY(find_or_add(d, name, &file));
+    file->content.count = 0;
+    RSP_TRY(bytes_append(&file->content, text, (int64_t)strlen(text)));
+    return bytes_append(&file->content, ending, (int64_t)strlen(ending));
+}
+
+static rsp_status set_json(model_description *d, const char *name, json_object *root) {
+    const char *text;
+    RSP_TRY(json_print(root, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED, &text));
+    return set_content(d, name, text, "\n");
+}
+
+/* A tokenizer's limit below the new length would cut inputs. generate()'s may be a wish for short answers. */
+static rsp_status set_limit(model_description *d, const char *name, const char *key, rsp_range outdated,
+                            int64_t now) {
+    json_object *root;
+    int64_t limit;
+    RSP_TRY(parse(d, name, &root));
+    rsp_status status = RSP_OK;
+    if (json_as_integer(json_get(root, key), &limit) && limit >= outdated.start && limit < outdated.end) {
+        status = json_set(root, key, json_object_new_int64(now));
+        if (status == RSP_OK) status = set_json(d, name, root);
+    }
+    json_object_put(root);
+    return status;
+}
+
+rsp_status description_set_length(model_description *d, int64_t before, int64_t now) {
+    if (now == before) return RSP_OK;
+    rsp_range as_before = {before, before + 1};
+    RSP_TRY(set_limit(d, TOKENIZER_CONFIG_FILE, "model_max_length",
+                      now > before ? (rsp_range){0, now} : as_before, now));
+    return set_limit(d, GENERATION_FILE, "max_length", as_before, now);
+}
+
+static bool lists(json_object *list, int32_t id) {
+    for (int64_t i = 0, listed; i < json_length(list); i++)
+        if (json_as_integer(json_at(list, i), &listed) && listed == id) return true;
+    return false;
+}
+
+static rsp_status add_stops(json_object *settings, json_object *old, const token_list *stops, bool *added) {
+    json_object *all = json_object_new_array();
+    rsp_status status = RSP_OK;
+    for (int64_t i = 0; old && status == RSP_OK && i < llabs(json_length(old)); i++)
+        status = json_append(all, json_object_get(json_length(old) < 0 ? old : json_at(old, i)));
+    for (int64_t i = 0; status == RSP_OK && i < stops->count; i++)
+        if (!lists(all, stops->items[i]))
+            status = json_append(all, json_object_new_int(stops->items[i])), *added = true;
+    if (status == RSP_OK && *added) return json_set(settings, STOPS, all);
+    json_object_put(all);
+    return status;
+}
+
+/* Without a generation config, transformers takes the stop tokens from the model's. */
+rsp_status description_add_stops(model_description *d, const token_list *stops) {
+    json_object *generation;
+    bool added = false;
+    if (stops->count == 0) return RSP_OK;
+    RSP_TRY(parse(d, GENERATION_FILE, &generation));
+    json_object *old = json_get(json_get(generation, STOPS) ? generation : d->config, STOPS);
+    rsp_status status = add_stops(generation ? generation : d->config, old, stops, &added);
+    if (status == RSP_OK && added && generation) {
+        json_object_object_del(generation, "_from_model_config"); /* or it might be derived again */
+        status = set_json(d, GENERATION_FILE, generation);
+    }
+    json_object_put(generation);
+    return status;
+}
+
+/* A template in a file outranks those in tokenizer_config.json. */
+rsp_status description_set_chat_template(model_description *d, const char *source) {
+    for (int64_t i = 0; i < d->files.count; i++)
+        if (path_has_ending(d->files.items[i].name, ".jinja"))
+            RSP_TRY(set_content(d, d->files.items[i].name, source, ""));
+    return set_content(d, TEMPLATE_FILE, source, "");
+}
+
+/* Writing */
+
+/* transformers 5 calls it dtype, and earlier versions torch_dtype. The source's spelling is kept. */
+static rsp_status set_type(json_object *config, rsp_type type) {
+    static const char *const NAMES[] = {
+        [RSP_F32] = "float32", [RSP_BF16] = "bfloat16", [RSP_F16] = "float16"};
+    bool old = json_get(config, "torch_dtype");
+    if (old) RSP_TRY(json_set(config, "torch_dtype", json_object_new_string(NAMES[type])));
+    if (!old || json_get(config, "dtype"))
+        RSP_TRY(json_set(config, "dtype", json_object_new_string(NAMES[type])));
+    return RSP_OK;
+}
+
+rsp_status description_write(const model_description *d, const char *folder, rsp_type type) {
+    char path[PATH_MAX];
+    RSP_TRY(path_join(path, folder, CONFIG_FILE));
+    RSP_TRY(set_type(d->config, type));
+    RSP_TRY(json_write_file(path, d->config));
+    for (const side_file *file = d->files.items; file < d->files.items + d->files.count; file++) {
+        RSP_TRY(path_join(path, folder, file->name));
+        RSP_TRY(folder_make_parent(path));
+        RSP_TRY(file_write(path, span_of(&file->content)));
+    }
+    return RSP_OK;
+}
+
+/* Updating */
+
+static rsp_status move_in(const char *folder, const char *draft, const char *name) {
+    char to[PATH_MAX], from[PATH_MAX];
+    RSP_TRY(path_join(to, folder, name));
+    RSP_TRY(path_join(from, draft, name));
+    RSP_TRY(folder_make_parent(to));
+    return path_replace(to, from);
+}
+
+static rsp_status update_side_file(const side_file *file, const char *folder, const char *draft) {
+    char path[PATH_MAX];
+    byte_list old = {0};
+    RSP_TRY(path_join(path, folder, file->name));
+    if (!path_exists(path)) return move_in(folder, draft, file->name);
+    rsp_status status = read_whole(path, &old);
+    uint64_t hash = hash_of(&old);
+    free(old.items);
+    if (status != RSP_OK || hash == hash_of(&file->content)) return status;
+    if (hash == file->source_hash) return move_in(folder, draft, file->name);
+    message_print("note: %s has been edited, and stays as it is", path);
+    return RSP_OK;
+}
+
+/* Whether the configs differ in no more than saving may change. */
+static bool is_unedited(const char *path, const char *new_path) {
+    static const char *const DERIVED[] = {"dtype", "torch_dtype"};
+    json_object *configs[2] = {0};
+    bool equal =
+        json_read_file(path, &configs[0]) == RSP_OK && json_read_file(new_path, &configs[1]) == RSP_OK;
+    for (int64_t i = 0; equal && i < 2 * RSP_COUNT(DERIVED); i++)
+        json_object_object_del(configs[i % 2], DERIVED[i / 2]);
+    equal = equal && json_object_equal(configs[0], configs[1]);
+    json_object_put(configs[0]), json_object_put(configs[1]);
+    return equal;
+}
+
+/* The config has to describe the weights, so another one is kept beside it. */
+static rsp_status update_config(const char *folder, const char *draft) {
+    char path[PATH_MAX], new_path[PATH_MAX], wanted[PATH_MAX], aside[PATH_MAX];
+    RSP_TRY(path_join(path, folder, CONFIG_FILE));
+    RSP_TRY(path_join(new_path, draft, CONFIG_FILE));
+    if (path_exists(path) && !is_unedited(path, new_path)) {
+        RSP_TRY(path_join(wanted, folder, "earlier-" CONFIG_FILE));
+        RSP_TRY(path_choose_unused(aside, wanted));
+        RSP_TRY(file_copy(aside, path));
+        message_print("note: %s was not this run's config, and is kept as %s", path, aside);
+    }
+    return move_in(folder, draft, CONFIG_FILE);
+}
+
+rsp_status description_update(const model_description *d, const char *folder, const char *draft) {
+    for (int64_t i = 0; i < d->files.count; i++) RSP_TRY(update_side_file(&d->files.items[i], folder, draft));
+    RSP_TRY(update_config(folder, draft));
+    return move_in(folder, draft, WEIGHTS_FILE);
+}

@@ -1,0 +1,44 @@
+/* The files that stand beside a saved model's weights: the source's tokenizer, templates and generation
+ * settings, brought in line with the training. They are read before the run, so that a source that is damaged
+ * or goes away cannot spoil a save. */
+#ifndef APP_IO_MODEL_DESCRIPTION_H
+#define APP_IO_MODEL_DESCRIPTION_H
+
+#include "io/json.h"
+#include "io/tokenizer.h"
+
+typedef struct side_file {
+    char *name; /* within the folder */
+    byte_list content;
+    uint64_t source_hash; /* of the content before any change */
+} side_file;
+
+typedef struct model_description {
+    json_object *config; /* not its own */
+    RSP_LIST(side_file) files;
+} model_description;
+
+/* Free `made`, also after a failure. */
+rsp_status description_read(const char *source, json_object *config, model_description *made);
+void description_free(model_description *d);
+
+/* The tokenizer and generate() get the config's new length, where they would stop short of it. */
+rsp_status description_set_length(model_description *d, int64_t before, int64_t now);
+
+/* generate() stops at these too. */
+rsp_status description_add_stops(model_description *d, const token_list *stops);
+
+/* In place of all the source's. */
+rsp_status description_set_chat_template(model_description *d, const char *source);
+
+/* The ids of the tokenizer's special tokens. */
+rsp_status description_special_ids(const model_description *d, token_list *ids);
+
+/* Writes all but the weights into `folder`, with the config's type set to `type`. */
+rsp_status description_write(const model_description *d, const char *folder, rsp_type type);
+
+/* Moves a model from `draft`, where it was written from `d`, into a folder that holds an earlier one of the
+ * same run. What a user has added or edited there stays. The weights come last. */
+rsp_status description_update(const model_description *d, const char *folder, const char *draft);
+
+#endif
