@@ -36,8 +36,16 @@ def printable(text: str, keep: str = "") -> str:
     )
 
 
+def tell(text: str) -> None:
+    """The work goes on when nobody reads its messages any more."""
+    try:
+        print(text, file=sys.stderr)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
 def say(command: str, message: object) -> None:
-    print(f"ringspan.{command}: {printable(str(message))}", file=sys.stderr)
+    tell(f"ringspan.{command}: {printable(str(message))}")
 
 
 @contextlib.contextmanager
@@ -70,7 +78,9 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def exit_code(command: str, work: Callable[[], None]) -> int:
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that partial files are removed
+    fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)  # so that partial files are removed
     try:
         work()
         sys.stdout.flush()
@@ -85,4 +95,5 @@ def exit_code(command: str, work: Callable[[], None]) -> int:
         say(command, error)
         return 2 if isinstance(error, BadInput) else 1
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)

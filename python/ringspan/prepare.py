@@ -10,10 +10,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ringspan._chats.folders import SPLITS, find_files
 from ringspan._chats.labels import IGNORED, Labelled, Labeller
-from ringspan._chats.messages import FIELDS, parse_chat
-from ringspan._chats.records import find_files, read_records
-from ringspan._command import BadInput, exit_code, new_file, printable, say
+from ringspan._chats.marks import check_shapes
+from ringspan._chats.messages import parse_chat
+from ringspan._chats.records import read_records
+from ringspan._command import BadInput, exit_code, new_file, printable, say, tell
+from ringspan._fields import Fields
 
 PROGRESS_SECONDS = 10
 
@@ -31,6 +34,15 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         metavar="FILE",
         help="JSON Lines or JSON arrays, also in gzip or zstd; Parquet; or folders of these",
     )
+    add("--split", choices=SPLITS, default="train", help="of a folder whose files are named by their splits")
+    add(
+        "--field",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=MEANING",
+        help="read a field as another, such as dialog=messages; NAME=ignore if it is harmless",
+    )
     add("--out", type=Path, metavar="FILE", help="a new .jsonl file; default: standard output")
     add(
         "--show",
@@ -46,6 +58,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--show must be 0 or more")
     if options.out and options.out.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         parser.error("--out must end in .jsonl, or `ringspan train` would not read it as records")
+    try:
+        options.fields = Fields(
+            {name: known for name, _, known in (each.rpartition("=") for each in options.field)}
+        )
+    except ValueError as error:
+        parser.error(f"--field takes NAME=MEANING: {error}")
     return options
 
 
@@ -53,6 +71,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 class Summary:
     chats: int = 0
     skipped: int = 0
+    unwanted: int = 0
     tokens: int = 0
     trained: int = 0
     longest: int = 0
@@ -73,6 +92,8 @@ class Summary:
     def lines(self) -> Iterator[str]:
         for note, count in self.notes.items():
             yield f"in {count} chat(s), first at {self.first_noted_at[note]}, {note}"
+        if self.unwanted:
+            yield f"{self.unwanted} of the records are marked as not for training, and are left out"
         skipped = f" ({self.skipped} more skipped)" if self.skipped else ""
         yield (
             f"{self.chats} chat(s){skipped}, {self.tokens} tokens, "
@@ -81,12 +102,16 @@ class Summary:
         yield f"the longest has {self.longest} tokens ({self.longest_at}); give train at least that --seq-len"
 
 
-def labelled_chats(options: argparse.Namespace, summary: Summary) -> Iterator[tuple[str, Labelled]]:
-    files = [file for path in options.data for file in find_files(path)]
-    labeller = Labeller(options.model, options.chat_template)
-    for where, record in (located for file in files for located in read_records(file, FIELDS)):
+def labelled_chats(
+    options: argparse.Namespace, files: list[Path], labeller: Labeller, summary: Summary
+) -> Iterator[tuple[str, Labelled]]:
+    for where, record in (located for file in files for located in read_records(file, options.fields)):
         try:
-            chat = labeller.label(parse_chat(record))
+            if (parsed := parse_chat(record, options.fields)) is None:
+                summary.unwanted += 1
+                continue
+            chat = labeller.label(parsed)
+            check_shapes(record, options.fields, len(parsed.messages), len(chat.input_ids))
         except BadInput as error:
             if not options.skip_refused:
                 raise BadInput(f"{where}: {error} (--skip-refused leaves such chats out)") from None
@@ -96,18 +121,23 @@ def labelled_chats(options: argparse.Namespace, summary: Summary) -> Iterator[tu
             summary.add(where, chat)
             yield where, chat
     if not summary.chats:
-        raise BadInput(f"{', '.join(map(str, options.data))}: no chat to train on; check --data")
+        cause = f"{summary.unwanted} are marked as not for training" if summary.unwanted else "check --data"
+        raise BadInput(f"{', '.join(map(str, options.data))}: no chat to train on; {cause}")
 
 
 def prepare(options: argparse.Namespace) -> None:
     summary, last_progress = Summary(), time.monotonic()
     only_looking = options.show and not options.out and sys.stdout.isatty()  # ids would scroll the chats away
     with new_file(options.out) if options.out else contextlib.nullcontext(sys.stdout.buffer) as out:
-        for where, chat in labelled_chats(options, summary):
+        files = [file for path in options.data for file in find_files(path, options.split)]
+        labeller = Labeller(options.model, options.chat_template)
+        for where, chat in labelled_chats(options, files, labeller, summary):
             if summary.chats <= options.show:
-                print(f"--- {printable(where)}, trained between ⟦ and ⟧\n{chat.shown()}", file=sys.stderr)
+                tell(f"--- {printable(where)}, trained between ⟦ and ⟧\n{chat.shown()}")
             if not only_looking:
-                record = {"input_ids": chat.input_ids, "labels": chat.labels}
+                record: dict[str, object] = {"input_ids": chat.input_ids, "labels": chat.labels}
+                if labeller.source and summary.chats == 1:  # for `train` to save with the model
+                    record["chat_template"] = labeller.source
                 out.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
             if time.monotonic() - last_progress > PROGRESS_SECONDS:
                 say("prepare", f"{summary.chats} chats so far, at {where}")

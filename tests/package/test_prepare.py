@@ -10,11 +10,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from chat_templates import CHATML, GEMMA, LLAMA, MISTRAL, PHI, PLAIN, QWEN, marked
+from folder_cases import CARD, FOLDERS, write_folder
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ringspan import prepare
 from ringspan._chats import labels, records
+from ringspan._fields import Fields
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 SPECIAL = "<s> </s> <|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|>"
@@ -251,7 +253,44 @@ COUNTS_LETTERS = CHATML + "{{ messages[-1].content | length }}"
 MARKS_THE_LAST = marked(
     "<|im_start|>assistant\n{% if m.content == 'd' %}[TEXT]{% else %}TEXT{% endif %}<|im_end|>"
 )
+TWO_CALLS = [{"function": {"name": "plan", "arguments": {"cp": degree, "rows": 77}}} for degree in (2, 3)]
+STRIPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+CUTS = CHATML.replace("m.content", "m.content[:30]")
+FIRST_ARGUMENT = LLAMA.replace("function | tojson", "function.name ~ m.tool_calls[0].function.arguments.cp")
+FIRST_PART = GEMMA.replace("in m.content %}", "in m.content[:1] %}")
+PARTS = [{"type": "text", "text": "b"}] * 2
+SENTENCE = "First count the eggs, and then count them once more."
 REFUSALS = [
+    (LLAMA, answered(content="", tool_calls=TWO_CALLS), "leaves out its tool calls, or one of them"),
+    (LLAMA, answered(tool_calls=TWO_CALLS[:1]), "leaves out its text beside the tool calls"),
+    (FIRST_ARGUMENT, answered(content="", tool_calls=TWO_CALLS[:1]), "a part of its tool call, at 'cp'"),
+    (FIRST_PART, answered(content=PARTS), "leaves out its assistant turn"),
+    (STRIPS_REASONING, answered(content="<think>Twelve</think>Twelve."), "a part of its text, at 'twelve'"),
+    (CUTS, {"messages": turns(SENTENCE, "b")}, "message 1: the template leaves out a part of its text"),
+    (CHATML, answered(reasoning_content="b"), "leaves out its `reasoning_content`"),
+    (CHATML, answered(scratchpad=SENTENCE), "leaves out its `scratchpad`"),
+    (
+        MARKS_THE_LAST,
+        {"messages": turns("a", "yes", "c", "d")},
+        "does not train a part of its text, at 'yes'",
+    ),
+    (
+        LLAMA.replace("tools | tojson", "tools[0] | tojson ~ tools | length"),
+        answered() | {"tools": [*TOOLS, {"name": "verify"}]},
+        "leaves out tool 2",
+    ),
+    (CHATML, answered(content=[PARTS[0], PARTS[0] | {"weight": 0}]), "has a mark of its own"),
+    (CHATML, answered(calculate_loss=False), "`calculate_loss` seems to bear on the loss"),
+    (CHATML, answered() | {"chosen": "c", "rejected": "d"}, "`chosen` is a part of a preference pair"),
+    (CHATML, answered() | {"label": 0}, "may be a class or mark a bad answer"),
+    (CHATML, answered() | {"sample_weight": 2}, "`sample_weight` is 2"),
+    (CHATML, answered() | {"turns_to_learn": [0, 0]}, "has a 0 or 1 for each message"),
+    (CHATML, answered() | {"keep": [1] * 23}, "`keep` has a value for each token"),
+    (CHATML, answered() | {"labels": [1, 2]}, "`labels` describes tokens"),
+    (CHATML, answered() | {"images": ["a.png"]}, "`images` is no text"),
+    (CHATML, answered() | {"system_prompt": "Be brief."}, "`system_prompt` is not a part of the chat"),
+    (CHATML, answered() | {"prompt": "x?", "completion": "y!"}, "`prompt` is not a part of the chat"),
+    (CHATML, {"messages": turns("a", "b", "c"), "answer": "42"}, "`answer` is not a part of the chat"),
     (CHATML, {"messages": turns("a")}, "no assistant turn"),
     (CHATML, {"messages": []}, "no assistant turn"),
     (CHATML, {"messages": "hello"}, "`messages` must be a list"),
@@ -286,6 +325,54 @@ def test_a_chat_that_cannot_be_labelled_is_refused_with_its_line(run, template, 
     assert error.startswith("ringspan.prepare: chats.jsonl:2: ") and cause in error
 
 
+@pytest.mark.parametrize(
+    "mark", [{"step_loss_mask": 0}, {"loss_weight": 0.0}, {"label": False}, {"Masked": 1}]
+)
+def test_a_mark_under_another_name_leaves_out_its_turn_or_record(run, mark):
+    messages = turns("a", "b", "c", "d")
+    rows, error = run(
+        lines({"messages": [messages[0], messages[1] | mark, *messages[2:]]}, answered() | mark).encode()
+    )
+    assert [trained(row) for row in rows] == [["d<|im_end|>"]] and "1 of the records are marked" in error
+
+
+def test_ordinary_metadata_and_earlier_reasoning_are_no_obstacle(run):
+    messages = turns("a", f"<think>{SENTENCE}</think>b", "c", "d")
+    messages[1] |= {
+        "reasoning_content": SENTENCE,
+        "id": 3,
+        "timestamp": "May 1",
+        "toxic": False,
+        "name": "Eve",
+    }
+    metadata = {
+        "id": 0,
+        "source": SENTENCE,
+        "label": 3,
+        "ratings": [4, 5, 3, 1],
+        "answer": "42",
+        "prompt": " A",
+    }
+    (row,), _ = run({"messages": messages} | metadata, template=STRIPS_REASONING)
+    assert trained(row) == ["b<|im_end|>", "d<|im_end|>"]
+    twice = answered(reasoning="why", reasoning_content="why")
+    assert trained(run(twice, template=QWEN)[0][0]) == ["<think>\nwhy\n</think>\n\nb<|im_end|>"]
+
+
+def test_fields_can_be_given_a_meaning_or_called_harmless(run):
+    messages = turns("a", "b", "c", "d")
+    messages[1]["keep"], messages[3]["analysis"] = 0, SENTENCE
+    meanings = ["dialog=messages", "keep=weight", "analysis=reasoning_content", "rejected=ignore"]
+    (row,), _ = run({"dialog": messages, "rejected": "e"}, "--field", *meanings, template=QWEN)
+    assert trained(row) == [f"<think>\n{SENTENCE}\n</think>\n\nd<|im_end|>"]
+
+
+def test_a_mark_in_a_parquet_column_is_seen(run):
+    chats = [answered() | {"label": wanted, "day": 1} for wanted in (False, True)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), "chats.parquet")
+    assert len(run(Path("chats.parquet"))[0]) == 1
+
+
 def test_refused_chats_can_be_skipped(run):
     rows, error = run(lines({"messages": turns("a")}, answered()).encode(), "--skip-refused")
     assert len(rows) == 1 and "skipped chats.jsonl:1: " in error and "1 chat(s) (1 more skipped)" in error
@@ -303,7 +390,7 @@ def test_a_template_may_come_from_a_file_and_must_be_usable(run):
         assert cause in run(answered(), *flags, status=2)[1]
     Path("own.jinja").write_text(GEMMA, "utf-8-sig", newline="\r\n")
     (row,), _ = run(answered(), *flags, template=None)
-    assert row["input_ids"] == reference(GEMMA, turns("a", "b"))
+    assert row["input_ids"] == reference(GEMMA, turns("a", "b")) and row["chat_template"] == GEMMA
 
 
 CHATS = [
@@ -329,12 +416,12 @@ def test_every_form_of_file_gives_the_same_records_wherever_reads_end(tmp_path, 
     (tmp_path / "data").write_bytes(FILES[form])
     for chunk in range(1, 400, 3):
         monkeypatch.setattr(records, "_CHUNK", chunk)
-        assert [record for _, record in records.read_records(tmp_path / "data", ())] == CHATS
+        assert [record for _, record in records.read_records(tmp_path / "data", Fields())] == CHATS
 
 
 def test_records_arrive_before_the_file_is_read(tmp_path):
     (tmp_path / "cut.json.gz").write_bytes(gzip.compress(json.dumps(CHATS * 3000).encode())[:-20])
-    assert next(records.read_records(tmp_path / "cut.json.gz", ()))[1] == CHATS[0]
+    assert next(records.read_records(tmp_path / "cut.json.gz", Fields()))[1] == CHATS[0]
 
 
 DAMAGED = {
@@ -377,6 +464,21 @@ def test_a_folder_gives_its_data_files_in_order(run):
     rows, _ = run(Path("data"))
     assert [trained(row) for row in rows] == [["a/z.JSON<|im_end|>"], ["b.jsonl<|im_end|>"]]
     assert "absent: No such file" in run(Path("absent"), status=2)[1]
+
+
+@pytest.mark.parametrize(("names", "expected"), FOLDERS, ids=str)
+def test_a_folder_is_read_as_a_dataset(run, names, expected):
+    folder = write_folder(Path("test data"), names, lambda name: lines(answered(content=name)))
+    if isinstance(expected, str):
+        assert expected in run(folder, status=2)[1]
+        assert len(run(folder, "--split", "all")[0]) == len(names)
+    else:
+        assert [trained(row) for row in run(folder)[0]] == [[f"{name}<|im_end|>"] for name in expected]
+
+
+def test_splits_that_only_the_card_knows_are_not_mixed(run):
+    folder = write_folder(Path("data"), ["a.jsonl", "b.jsonl", "README.md"], lambda name: CARD)
+    assert "README.md has splits" in run(folder, status=2)[1]
 
 
 def test_nothing_is_overwritten(run):

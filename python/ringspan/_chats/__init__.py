@@ -1,1 +1,2 @@
-"""From files to labelled tokens, in this order: `records`, `messages`, `template`, `spans`, `labels`."""
+"""From files to labelled tokens, in this order: `folders`, `records`, `marks`, `messages`, `template`,
+`omissions`, `spans`, `labels`."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ringspan._chats.messages import Chat
+from ringspan._chats.omissions import check_parts, check_words
 from ringspan._chats.spans import Span, trained_spans
 from ringspan._chats.template import Template, any_of
 from ringspan._command import BadInput, Failure, printable, require
@@ -88,6 +89,7 @@ class Labeller:
     def label(self, chat: Chat) -> Labelled:
         template = self.template_for(chat.tools)
         chat, text = template.fit(chat)
+        check_parts(template, chat, text)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -95,6 +97,7 @@ class Labeller:
                 f"the text has {text[error.start]!a}, half of a surrogate pair; remove it"
             ) from None
         spans = trained_spans(template, chat, text)
+        check_words(chat, text, spans)
         # The template has written any BOS.
         tokens = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, offsets = tokens["input_ids"], tokens["offset_mapping"]

@@ -5,12 +5,11 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
+from ringspan._chats.marks import MARKS, is_wanted, wishes
 from ringspan._command import BadInput
+from ringspan._fields import IGNORE, Fields
 
 Message = dict[str, Any]
-
-_TEMPLATE_INPUTS = ("documents", "chat_template_kwargs")
-FIELDS = ("messages", "conversations", "prompt", "completion", "system", "tools", *_TEMPLATE_INPUTS)
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")} | {
     "human": "user",
@@ -19,13 +18,15 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     "function_call": "assistant",
     "observation": "tool",
 }
-# Each mark that a message may have, with the value that asks for training.
-_MARKS = dict.fromkeys(("weight", "loss", "loss_mask", "loss_scale", "train", "training"), 1) | {"masked": 0}
 _REFUSED = {
     "mask": "write `weight`: 0 or 1",
     "train_detail": "a turn is trained whole or not at all, so write `weight`: 0 or 1",
     "function_call": "write `tool_calls`",
 }
+# Meanings of fields whose text has to be in the rendered chat.
+_CONTENT = ("messages", "prompt", "completion", "system", "tools", "reasoning", "response", "context")
+_MESSAGE_STRUCTURE = ("role", "content", "tool_calls", "name")
+_PROSE_WORDS = 8  # a message's field of unknown name is taken for content if it has so many
 
 
 @dataclass(frozen=True)
@@ -33,24 +34,25 @@ class Chat:
     messages: list[Message]
     tools: list[Any] | None
     trained: dict[int, bool]  # for each of the assistant's messages, by its index
+    carriers: dict[str, str]  # the messages' further fields that hold content, with their meanings
+    extras: dict[str, Any]  # the record's further fields that do
 
 
-def parse_chat(record: Any) -> Chat:
+def parse_chat(record: Any, fields: Fields) -> Chat | None:
+    """None if the record's own marks leave it out."""
     if not isinstance(record, dict):
         raise BadInput(
             f'a record must be an object such as {{"messages": [...]}}, not {reprlib.repr(record)}'
         )
-    for field in _TEMPLATE_INPUTS:
-        if record.get(field):
-            raise BadInput(
-                f"`{field}` is not passed to the template; remove it, or set it in --chat-template"
-            )
-    context, rest = _turns(record)
+    if not is_wanted(record, fields):
+        return None
+    unused = fields.by_meaning(record)
+    context, rest = _turns(unused, record)
     messages, trained = [], {}
     for index, turn in enumerate(context + rest):
         try:
-            message = _message(turn)
-            wanted = _wanted(turn, message["role"])
+            message = _message(turn, fields)
+            wanted = _wanted(turn, message["role"], fields)
             if wanted and index < len(context):
                 raise BadInput("a part of `prompt` is marked for training; move it to `completion`")
         except BadInput as error:
@@ -63,33 +65,55 @@ def parse_chat(record: Any) -> Chat:
             "none of the assistant's turns is to be trained" if trained else "the chat has no assistant turn"
         )
         raise BadInput(f"{cause}, so there is nothing to learn; remove the chat")
-    if (system := record.get("system")) and messages[0] != {"role": "system", "content": system}:
+    if (system := _take(unused, "system")[1]) and messages[0] != {"role": "system", "content": system}:
         if not isinstance(system, str) or messages[0]["role"] == "system":
             raise BadInput("`system` must be a string, in a chat without a system message; keep one of them")
         messages.insert(0, {"role": "system", "content": system})
         trained = {index + 1: wanted for index, wanted in trained.items()}
-    return Chat(messages, _objects("tools", record.get("tools") or []) or None, trained)
+    tools = _objects("tools", _take(unused, "tools")[1] or []) or None
+    lost = (*_CONTENT, *(() if messages[-1]["role"] == "assistant" else ("answer", "text")))
+    extras = {name: value for meaning in lost for name, value in unused.get(meaning, {}).items()}
+    extras = {name: value for name, value in extras.items() if isinstance(value, (str, list, dict))}
+    return Chat(messages, tools, trained, _carriers(messages, fields), extras)
 
 
-def _turns(record: dict[str, Any]) -> tuple[list[Message], list[Message]]:
+def _take(unused: dict[str, dict[str, Any]], meaning: str) -> tuple[str, Any]:
+    """Of several fields with one meaning, the one that is named for it comes first."""
+    named = unused.get(meaning, {})
+    name = meaning if meaning in named else next(iter(named), meaning)
+    return name, named.pop(name, None)
+
+
+def _turns(unused: dict[str, dict[str, Any]], record: dict[str, Any]) -> tuple[list[Message], list[Message]]:
     """Those that are only context, and the rest."""
-    for field in ("messages", "conversations"):
-        if record.get(field) is not None:
-            if record.get("completion") is not None and record.get("prompt") is None:
-                raise BadInput(f"`completion` stands beside `{field}`; rename `{field}` to `prompt`")
-            return [], _objects(field, record[field])
-    if record.get("prompt") is None or record.get("completion") is None:
+    if "messages" in unused:
+        field, turns = _take(unused, "messages")
+        if "completion" in unused and "prompt" not in unused:
+            raise BadInput(f"`completion` stands beside `{field}`; give --field {field}=prompt")
+        return [], _objects(field, turns)
+    if "prompt" not in unused or "completion" not in unused:
         found = reprlib.repr([name for name, value in record.items() if value is not None])
         raise BadInput(
-            f"a chat needs `messages`, `conversations`, or `prompt` and `completion`, but this has {found}"
+            f"a chat needs `messages`, `conversations`, or `prompt` and `completion`, but this has {found}; "
+            "--field NAME=prompt and the like take them from other fields"
         )
+    halves = [(*_take(unused, "prompt"), "user"), (*_take(unused, "completion"), "assistant")]
     prompt, completion = (
-        [{"role": role, "content": record[field]}]
-        if isinstance(record[field], str)
-        else _objects(field, record[field])
-        for field, role in (("prompt", "user"), ("completion", "assistant"))
+        [{"role": role, "content": value}] if isinstance(value, str) else _objects(field, value)
+        for field, value, role in halves
     )
     return prompt, completion
+
+
+def _carriers(messages: list[Message], fields: Fields) -> dict[str, str]:
+    return {
+        name: meaning
+        for message in messages
+        for name, value in message.items()
+        if name not in _MESSAGE_STRUCTURE and (meaning := fields.meaning(name)) != IGNORE
+        if meaning in (*_CONTENT, "answer", "text")
+        or (isinstance(value, str) and len(value.split()) >= _PROSE_WORDS)
+    }
 
 
 def decoded(value: Any) -> Any:
@@ -109,10 +133,14 @@ def _objects(field: str, value: Any) -> list[dict[str, Any]]:
     raise BadInput(f"`{field}` must be a list of objects, not {reprlib.repr(value)}")
 
 
-def _message(turn: Message) -> Message:
-    message = {name: value for name, value in turn.items() if value is not None and name not in _MARKS}
+def _message(turn: Message, fields: Fields) -> Message:
+    message = {
+        name if (known := fields.renamed(name)) in (None, IGNORE) else str(known): value
+        for name, value in turn.items()
+        if value is not None and fields.meaning(name) not in MARKS
+    }
     for name, way_out in _REFUSED.items():
-        if name in message:
+        if name in message and fields.meaning(name) != IGNORE:
             raise BadInput(f"`{name}` is not supported; {way_out}")
     role = message.pop("role", None) or message.pop("from", None)
     if not isinstance(role, str) or role.lower() not in _ROLES:
@@ -126,7 +154,7 @@ def _message(turn: Message) -> Message:
         message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     if calls := _objects("tool_calls", message.pop("tool_calls", None) or []):
         message["tool_calls"] = calls
-        if not all(isinstance(_function_of(call), dict) and _function_of(call).get("name") for call in calls):
+        if not all(isinstance(function_of(call), dict) and function_of(call).get("name") for call in calls):
             raise BadInput('a tool call must be as {"function": {"name": ..., "arguments": ...}}')
         if "content" not in message:
             return message
@@ -140,7 +168,7 @@ def _message(turn: Message) -> Message:
     return message
 
 
-def _function_of(call: dict[str, Any]) -> Any:
+def function_of(call: dict[str, Any]) -> Any:
     return call.get("function") or call
 
 
@@ -151,17 +179,21 @@ def is_text_parts(content: Any) -> bool:
     )
 
 
-def _wanted(turn: Message, role: str) -> bool | None:
+def _wanted(turn: Message, role: str, fields: Fields) -> bool | None:
     """Whether the message's marks ask for training, if it has any."""
-    wishes = set()
-    for name, training in _MARKS.items():
-        if (value := turn.get(name)) is None:
-            continue
-        if value not in (0, 1):
-            raise BadInput(f"`{name}` is {reprlib.repr(value)}, but labels carry no weights; write 0 or 1")
-        if value == training and role != "assistant":
+    found = wishes(turn, fields)
+    for name in found:
+        if found[name] and role != "assistant":
             raise BadInput(f"`{name}` asks to train a {role} turn, but only the assistant's are; remove it")
-        wishes.add(bool(value == training))
-    if len(wishes) > 1:
+    if len(set(found.values())) > 1:
         raise BadInput("its marks disagree on whether to train it; keep one of them")
-    return wishes.pop() if wishes else None
+    wanted = next(iter(found.values()), None)
+    lists = (decoded(turn.get(field)) for field in ("content", "tool_calls"))
+    for part in (each for parts in lists if isinstance(parts, list) for each in parts):
+        if (
+            role == "assistant"
+            and isinstance(part, dict)
+            and (wanted is False) in wishes(part, fields).values()
+        ):
+            raise BadInput("a part of it has a mark of its own, but a turn is trained whole or not at all")
+    return wanted

@@ -3,18 +3,17 @@
 import gzip
 import io
 import json
-import os
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from ringspan._command import BadInput, require
+from ringspan._fields import IGNORE, UNKNOWN, Fields
 
 Located = tuple[str, Any]  # where a record stands, as "file:line", and the record
 
-_DATA_NAME = re.compile(r"\.((jsonl|ndjson|json)(\.gz|\.zstd?)?|parquet)$", re.IGNORECASE)
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # a frame, or one that is skipped
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined have byte order marks inside
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -22,31 +21,8 @@ _CHUNK = 1 << 16
 _LONGEST = 1 << 26  # characters of a record
 
 
-def find_files(path: Path) -> list[Path]:
-    """A file itself, or the data files under a folder in the byte order of their names."""
-    try:
-        files = list(_walk(path)) if path.is_dir() else [path]
-        for file in files:
-            file.stat()
-    except OSError as error:
-        raise BadInput(f"{error.filename}: {error.strerror}; --data takes files and folders") from None
-    if not files:
-        raise BadInput(f"{path}: no .jsonl, .ndjson, .json or .parquet file is here; name the files instead")
-    return files
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir(), key=os.fsencode):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            yield from _walk(path)
-        elif _DATA_NAME.search(path.name):
-            yield path
-
-
-def read_records(path: Path, fields: Collection[str]) -> Iterator[Located]:
-    """Of a Parquet file, only the columns in `fields` are read."""
+def read_records(path: Path, fields: Fields) -> Iterator[Located]:
+    """Of a Parquet file, columns that can only be metadata are not read."""
     try:
         with path.open("rb") as file:
             magic, stream = file.peek(4)[:4], file
@@ -68,14 +44,19 @@ def read_records(path: Path, fields: Collection[str]) -> Iterator[Located]:
         raise BadInput(f"{path}: cannot be read: {cause}") from None
 
 
-def _parquet_records(path: Path, fields: Collection[str]) -> Iterator[Located]:
+def _parquet_records(path: Path, fields: Fields) -> Iterator[Located]:
     require("prepare", "pyarrow")
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            names = file.schema_arrow.names
-            batches = file.iter_batches(64, columns=[name for name in names if name in fields] or names)
+            columns = [
+                column.name
+                for column in file.schema_arrow
+                if (meaning := fields.meaning(column.name)) != IGNORE
+                and (meaning != UNKNOWN or pyarrow.types.is_nested(column.type))
+            ]
+            batches = file.iter_batches(64, columns=columns or None)
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
             for number, row in enumerate(rows, 1):
                 yield f"{path}: row {number}", _without_nulls(row)

@@ -11,6 +11,7 @@ import itertools
 import re
 
 from ringspan._chats.messages import Chat
+from ringspan._chats.omissions import left_out
 from ringspan._chats.template import PROBE, Template
 from ringspan._command import BadInput
 
@@ -56,8 +57,8 @@ def _by_swapping(template: Template, chat: Chat, text: str, index: int) -> Span 
     if "name" in chat.messages[index]:  # which may stand in the header
         messages[index]["name"] = chat.messages[index]["name"]
     pieces = template.render(messages, chat.tools).split(PROBE)
-    if "tool_calls" in chat.messages[index] and template.left_out(
-        dataclasses.replace(chat, messages=messages)
+    if "tool_calls" in chat.messages[index] and left_out(
+        template, dataclasses.replace(chat, messages=messages)
     ):
         return None  # the results went with the call, and would be taken for a part of it
     if len(pieces) != 2:

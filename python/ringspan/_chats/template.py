@@ -111,9 +111,7 @@ class Template:
             chat = _changed(chat, _with_joined_parts)
         if any("tool_calls" in message for message in chat.messages):
             chat = self._fit_calls(chat)
-        text = self.render(chat.messages, chat.tools)
-        self._refuse_omissions(chat, text)
-        return chat, text
+        return chat, self.render(chat.messages, chat.tools)
 
     def _fit_calls(self, chat: Chat) -> Chat:
         """OpenAI's calls have no content, and arguments in a string. Templates may fail on either, and many
@@ -136,20 +134,6 @@ class Template:
                 break
         return form
 
-    def left_out(self, chat: Chat) -> list[int]:
-        """Templates pass over roles and fields that they do not know, without a word."""
-        probes = [_as_probe(message, f"{PROBE}{index}E") for index, message in enumerate(chat.messages)]
-        written = set(re.findall(rf"{PROBE}(\d+)E", self.render(probes, chat.tools)))
-        return [index for index in range(len(probes)) if str(index) not in written]
-
-    def _refuse_omissions(self, chat: Chat, text: str) -> None:
-        for index in self.left_out(chat):
-            message = chat.messages[index]
-            what = "tool calls" if "tool_calls" in message else f"{message['role']} turn"
-            raise BadInput(f"message {index + 1}: the template leaves out its {what}; {WAY_OUT}")
-        if chat.tools and self.render(chat.messages, chat.tools * 2) == text:
-            raise BadInput(f"the template leaves out `tools`; {WAY_OUT}")
-
 
 def _changed(chat: Chat, change: Callable[[Message], Message]) -> Chat:
     return dataclasses.replace(chat, messages=[change(message) for message in chat.messages])
@@ -161,7 +145,7 @@ def _with_joined_parts(message: Message) -> Message:
     return {**message, "content": "".join(part["text"] for part in message["content"])}
 
 
-def _with_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+def with_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
     calls = [
         {**call, "function": change(call["function"])} if call.get("function") else change(call)
         for call in message["tool_calls"]
@@ -173,11 +157,4 @@ def _with_arguments(chat: Chat, change: Callable[[Any], Any]) -> Chat:
     def changed_call(call: dict[str, Any]) -> dict[str, Any]:
         return {**call, "arguments": change(call.get("arguments") or {})}
 
-    return _changed(chat, lambda each: _with_calls(each, changed_call) if "tool_calls" in each else each)
-
-
-def _as_probe(message: Message, probe: str) -> Message:
-    if "tool_calls" in message:
-        return _with_calls(message, lambda call: {**call, "name": probe})
-    parts = is_text_parts(message["content"])
-    return {**message, "content": [{"type": "text", "text": probe}] if parts else probe}
+    return _changed(chat, lambda each: with_calls(each, changed_call) if "tool_calls" in each else each)

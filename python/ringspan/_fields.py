@@ -1,0 +1,92 @@
+"""What a field means, by the table in fields.txt and the user's own names. app/io/fields.c does the same."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from typing import Any
+
+UNKNOWN, IGNORE = "unknown", "ignore"
+
+_TABLE = [
+    (pattern, line.partition(":")[0])
+    for line in files("ringspan").joinpath("fields.txt").read_text("utf-8").splitlines()
+    if line[:1].isalpha()
+    for pattern in line.split()[1:]
+]
+_MEANING_NAMED = dict(_TABLE) | {meaning: meaning for _, meaning in _TABLE}
+
+
+@functools.lru_cache(4096)
+def _usual_meaning(name: str) -> str:
+    return next((meaning for pattern, meaning in _TABLE if fnmatchcase(name.lower(), pattern)), UNKNOWN)
+
+
+class Fields:
+    """`renamings` gives names, which may have * in them, the name of a known field or "ignore"."""
+
+    def __init__(self, renamings: Mapping[str, str] | None = None) -> None:
+        self._renamings = dict(renamings or {})
+        for name, known in self._renamings.items():
+            if known not in _MEANING_NAMED:
+                raise ValueError(
+                    f"{name} cannot be read as {known!r}; give ignore, or a field that ringspan knows, "
+                    "such as input_ids or loss_mask"
+                )
+
+    def renamed(self, name: str) -> str | None:
+        fitting = (known for own, known in self._renamings.items() if own == name or fnmatchcase(name, own))
+        return next(fitting, None)
+
+    def meaning(self, name: str) -> str:
+        known = self.renamed(name)
+        return _usual_meaning(name) if known is None else _MEANING_NAMED[known]
+
+    def by_meaning(self, record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """Without the fields that are None or ignored."""
+        groups: dict[str, dict[str, Any]] = {}
+        for name, value in record.items():
+            if value is not None and (meaning := self.meaning(name)) != IGNORE:
+                groups.setdefault(meaning, {})[name] = value
+        return groups
+
+    def leaves(self, record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """A field inside another is named as "meta.mask"."""
+        for key, value in record.items():
+            if self.meaning(name := f"{prefix}{key}") == IGNORE:
+                continue
+            if isinstance(value, Mapping):
+                yield from self.leaves(value, f"{name}.")
+            else:
+                yield name, value
+
+
+def holds_numbers(value: Any) -> bool:
+    return bool(
+        isinstance(value, (list, tuple))
+        and value
+        and (isinstance(value[0], (int, float)) or holds_numbers(value[0]))
+    )
+
+
+def could_be_a_mark(value: Any) -> bool:
+    return isinstance(value, bool) or (isinstance(value, (int, float)) and value == 0) or holds_numbers(value)
+
+
+def likeness(values: Any, tokens: int) -> str | None:
+    """What a list would be to so many tokens, if anything."""
+    if not isinstance(values, (list, tuple)) or not values:
+        return None
+    if len(values) == 1 and isinstance(values[0], (list, tuple)):
+        return likeness(values[0], tokens)
+    is_numeric = isinstance(values[0], (int, float))
+    if len(values) == tokens and (is_numeric or tokens > 1):
+        return "has a value for each token"
+    if is_numeric and 1 < len(values) == tokens - 1:
+        return "has a value for each target"
+    if not all(type(value) is int and value >= 0 for value in values):
+        return None
+    rises = values[0] == 0 and all(a <= b for a, b in itertools.pairwise(values))
+    divides = (len(values) > 1 and sum(values) == tokens) or (rises and values[-1] == tokens)
+    return "divides the tokens into parts" if divides else None
