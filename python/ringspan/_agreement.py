@@ -4,7 +4,7 @@ enough to say why. So one rank's bad input is the same error on all, and the gro
 import hashlib
 import json
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 import torch
@@ -41,6 +41,17 @@ def agree_and_sum(peers: Peers, facts: Facts, values: Sequence[torch.Tensor]) ->
     everyone = agree(peers, facts, torch.stack(list(values)).view(torch.int64).tolist())
     numbers = [struct.unpack(f"{len(words)}d", struct.pack(f"{len(words)}q", *words)) for words in everyone]
     return [sum(column) for column in zip(*numbers, strict=True)]
+
+
+def agree_in_turn(dimensions: Iterable[Peers], facts: Facts | Exception) -> None:
+    """Along each dimension of a mesh, so that any difference, or one rank's error, reaches all of it."""
+    for peers in dimensions:
+        try:
+            refuse(peers, facts) if isinstance(facts, Exception) else agree(peers, facts)
+        except Exception as error:
+            facts = error
+    if isinstance(facts, Exception):
+        raise facts
 
 
 def refuse(peers: Peers, error: Exception) -> NoReturn:

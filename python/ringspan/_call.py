@@ -67,6 +67,7 @@ def run(source: Source, settings: Settings, given: dict[Place, Tensor]) -> tuple
     q, k, v = given[Place.Q], given[Place.K], given[Place.V]
     layer, scores, backward = source.layer_for(q.size(2)), settings.scores, Place.D_OUT in given
     batch, tokens = q.size(0), layer.mask.tokens
+    source.forward_calls += not backward
     try:
         layer.peers.check_device(q.device)
         shape = _shape_of(layer, q, k, v)

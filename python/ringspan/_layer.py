@@ -25,6 +25,7 @@ class Source(ABC):
     """Gives the layer for a call. All ranks ask together."""
 
     peers: Peers
+    forward_calls = 0  # by which a model's layers are counted, also inside a compiled graph
 
     @abstractmethod
     def layer_for(self, own_tokens: int) -> "Layer": ...

@@ -36,7 +36,8 @@ class Mask:
     The settings combine, and all measure in positions.
 
     Args:
-        sliding_window: counts the token itself, as in transformers. It is `window_size=(N - 1, 0)`.
+        sliding_window: counts the token itself, as in transformers. A query sees no key more than N - 1
+            positions before it, nor, without `causal`, more than N - 1 after it.
         window_size: keys with `-left <= k - q <= right`, as in FlashAttention. -1 is unbounded.
         sink_tokens: so many leading tokens of a document are exempt from the window's left edge.
         block: a query also sees the later tokens of its own block of this size.
@@ -65,7 +66,7 @@ class Mask:
         options = _library.MaskOptions(
             ctypes.sizeof(_library.MaskOptions),
             causal,
-            *_window(sliding_window, window_size),
+            *_window(causal, sliding_window, window_size),
             integer("sink_tokens", sink_tokens),
             integer("block", block),
             _per_document("prefixes", prefixes, len(documents)),
@@ -172,13 +173,13 @@ class Mask:
         return mask
 
 
-def _window(sliding_window: int | None, window_size: tuple[int, int] | None) -> list[int]:
+def _window(causal: bool, sliding_window: int | None, window_size: tuple[int, int] | None) -> list[int]:
     if sliding_window is not None:
         if window_size is not None:
             raise ValueError("give sliding_window or window_size, not both")
         if integer("sliding_window", sliding_window) < 1:
             raise ValueError(f"sliding_window counts the token itself, so it cannot be {sliding_window}")
-        return [sliding_window - 1, 0]
+        return [sliding_window - 1, -1 if causal else sliding_window - 1]
     sides = integers("window_size", (-1, -1) if window_size is None else window_size)
     if len(sides) != 2:
         raise ValueError(f"window_size is (left, right), not {window_size}")

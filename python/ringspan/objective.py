@@ -85,7 +85,8 @@ def policy_loss(
         advantages: one for each response, the same on every rank.
         term_advantages: in their place, for "grpo".
         old_logprobs: by default `logprobs`, as constants.
-        reduction, step_count: as for `Terms.reduce`.
+        reduction, step_count: as for `Terms.reduce`. Without `step_count`, the terms of a batch from
+            `parallelize` count as one with the other replicas', which must make this call too.
         dual_clip: the most that the ratio counts under a negative advantage.
         kl_estimator: with k = logprobs - ref_logprobs, "k1" is k, "k2" is k^2 / 2, and "k3" exp(-k) - 1 + k.
     """
@@ -142,6 +143,8 @@ def policy_loss(
     for coefficient, values, mean in ((kl_coef, kl, sums[1]), (-entropy_coef, spread, sums[2])):
         if coefficient:
             loss, total = loss + coefficient * values, total + coefficient * mean
+    if step_count is None:
+        weights = weights * terms._part_of_step(reduction)
     return Loss((weights * loss).sum().to(at_least_fp32(logprobs)), total, *sums)
 
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Dataset, DistributedSampler
 
-from ringspan._agreement import Facts, agree, refuse
+from ringspan._agreement import Facts, Hashed, agree_in_turn
 from ringspan._model import families
 from ringspan._model.cutter import Cutter
+from ringspan._model.replicas import Replicas
+from ringspan._model.sampler import GroupSampler
 from ringspan._model.shard import Batch
 from ringspan._model.stream import Stream, read_batch, read_rollouts
-from ringspan._model.surroundings import Placement, Surroundings
-from ringspan._peers import Peers, peers_of
+from ringspan._model.surroundings import NAME_REPLICAS, Placement, Surroundings
+from ringspan._peers import peers_of
+from ringspan._weights import SAME_MODEL, compare_weights
 from ringspan.mask import Integers
 from ringspan.terms import ByResponse
 
@@ -30,7 +33,7 @@ def parallelize(
     group: Group,
     grad_reduce: str,
     *,
-    data_parallel: Group = None,
+    data_parallel: Group | Literal[False] = None,
     backend: str = "auto",
     **plan_options: Any,
 ) -> "Parallelized":
@@ -39,13 +42,17 @@ def parallelize(
     Args:
         group: a process group or a 1-D mesh. None is one process.
         grad_reduce: "sum" if you sum the gradients over the ranks, or "mean" if DDP or FSDP averages them.
-        data_parallel: this rank and its counterparts in the other groups. With it, the loss is that of all
-            their batches as one.
+        data_parallel: this rank and its counterparts in the other groups, whose batches then count as one.
+            False says that there are none. By default they are the ranks over which DDP or FSDP reduces.
         backend: as for `attention`.
         plan_options: `strategy`, `layout` and the others of `Plan`.
     """
-    replicas = None if data_parallel is None else peers_of(data_parallel)
-    return Parallelized(model, Surroundings(peers_of(group), replicas, grad_reduce), backend, plan_options)
+    counterparts = (
+        None if data_parallel is None else peers_of(None if data_parallel is False else data_parallel)
+    )
+    return Parallelized(
+        model, Surroundings(peers_of(group), counterparts, grad_reduce), backend, plan_options
+    )
 
 
 class Parallelized:
@@ -57,7 +64,10 @@ class Parallelized:
         from ringspan._model import hooks  # the rest of the package needs no transformers
 
         self._hooks, self._around, self._model = hooks, around, hooks.find_model(model)
-        self._roots, self._stage_peers = [model], Peers()  # a pipeline changes both
+        self._roots = [model]  # or a pipeline's stages
+        self._compared: set[tuple[Hashed, bool]] = set()  # sets of weights, and whether with the replicas
+        self._counts: set[int] = set()  # all that were taken over the replicas
+        self._is_given_means = False
         Cutter(self._model.config, around.peers, backend, plan_options).plans(
             [0], None
         )  # refuses bad options
@@ -94,34 +104,41 @@ class Parallelized:
             stream = read_rollouts(prompts, responses, loss_masks, share_prompts)
             return self._cutter.cut(stream, placement, temperature, 0)
 
-        return self._together("shard_rollouts", make, with_replicas=False)
+        return self._for_loss(self._together("shard_rollouts", make, has_targets=True, counts=False))
 
     def count_targets(self, batches: Iterable[Mapping[str, Any]]) -> int:
         """`num_items_in_batch` for an optimizer step of these batches and of the other replicas'."""
 
         def count(placement: Placement) -> tuple[int, Facts]:
+            if self._lacks_wrapper():
+                raise ValueError(f"count_targets cannot count all replicas: {self._around.why_unknown()}")
             own = sum(read_batch(dict(batch)).target_count for batch in batches)
             return own, {"the number of targets": own}
 
-        return self._sum_over_replicas(self._together("count_targets", count, with_replicas=True))
+        return self._total(self._together("count_targets", count, has_targets=True, counts=True))
 
     def scale(self, loss: Tensor) -> Tensor:
         """Scales a loss of your own to match `grad_reduce`, as the model's is. It may be a rank's share, or
         one that all ranks of the group have computed from `sample_sums` or `unshard`."""
+        if self._around.knows_replicas == "from wrapper" and not self._counts:
+            raise ValueError(
+                "DDP or FSDP has replicas, and a loss of your own may be a mean over one or over all; divide "
+                f"it by cp.count_targets, or {NAME_REPLICAS} and divide it by a count of all replicas"
+            )
         return loss * self._around.scale
 
     def reduce(self, loss: Tensor) -> Tensor:
         """The whole batch's loss on every rank, from the model's or a scaled share. It has no gradient."""
-        total = loss.detach().clone()
-        for peers in filter(None, (self._around.peers, self._around.replicas)):
-            total = peers.sum(total)
-        return total / self._around.scale
+        return self._around.replicas.sum(loss.detach().clone()) / self._around.scale
 
     def sampler(self, dataset: Dataset[Any], **options: Any) -> DistributedSampler[Any]:
         """Gives the ranks of a group the same indices, and each replica its own. `options` are those of
         `DistributedSampler`."""
-        replicas = self._around.replicas or Peers()
-        return DistributedSampler(dataset, replicas.degree, replicas.rank, **options)
+        if self._around.counterparts is None:
+            return GroupSampler(dataset, self._replicas_for_sampler, **options)
+        return DistributedSampler(
+            dataset, self._around.replicas.degree, self._around.replicas.index, **options
+        )
 
     def remove(self) -> None:
         """Gives the model its own forward and attention back."""
@@ -133,58 +150,125 @@ class Parallelized:
     ) -> Batch:
         def make(placement: Placement) -> tuple[tuple[Batch, int, float | None], Facts]:
             stream = read_batch(batch)
-            given = None if step_targets is None else _as_count(step_targets, stream, self._around.is_whole)
+            given = None if step_targets is None else _as_count(step_targets, stream, self._around)
             made, facts = self._cutter.cut(stream, placement, temperature, length)
             return (made, stream.target_count, given), facts | {"num_items_in_batch": given}
 
-        counts = step_targets is None and any(
-            batch.get(name) is not None for name in ("labels", "shift_labels")
+        has_targets = any(batch.get(name) is not None for name in ("labels", "shift_labels"))
+        made, own, given = self._together(
+            "shard", make, has_targets, counts=has_targets and step_targets is None
         )
-        made, own, given = self._together("shard", make, with_replicas=counts)
         if made.terms is not None:
-            count = self._sum_over_replicas(own) if given is None else given
+            count = self._around.replicas.total(own) if given is None else self._of_all_replicas(given, own)
             if count == 0:
                 warnings.warn("this step has no target, so its loss and gradients are 0", stacklevel=3)
             made.shard.weight = torch.tensor(
                 self._around.scale / (count or 1), device=made["position_ids"].device
             )
-        return made
+        return self._for_loss(made)
+
+    def _for_loss(self, batch: Batch) -> Batch:
+        if self._lacks_wrapper():
+            batch.shard.refusal = f"grad_reduce is 'mean', but at cp.shard {self._around.why_unknown()}"
+        if batch.terms is not None and self._around.replicas.degree > 1:
+            batch.terms._total_over_replicas = self._total
+        return batch
+
+    def _of_all_replicas(self, given: float, own: int) -> float:
+        """Code that names no replicas to `parallelize` may count their mean, or count all and multiply the
+        loss, or not. Only a mean can be told from the others: it is below the first batches' total."""
+        replicas = self._around.replicas
+        if self._around.knows_replicas != "from wrapper" or given in self._counts:
+            return given
+        if not self._is_given_means:
+            way_out = f"take it from cp.count_targets, or {NAME_REPLICAS}, and do not multiply the loss"
+            agree_in_turn(
+                replicas.across, {f"num_items_in_batch, which is of all replicas ({way_out})": given}
+            )
+            if given >= replicas.total(own):
+                raise ValueError(
+                    f"DDP or FSDP has replicas, which num_items_in_batch may count or not; {way_out}"
+                )
+            self._is_given_means = True
+        return given * replicas.degree
+
+    def _total(self, count: int) -> int:
+        total = self._around.replicas.total(count)
+        self._counts.add(total)
+        return total
+
+    def _lacks_wrapper(self) -> bool:
+        return self._around.knows_replicas == "unknown" and self._around.grad_reduce == "mean"
+
+    def _replicas_for_sampler(self) -> Replicas:
+        self._around.look_for_ddp(self._model)
+        self._around.inspect(self._roots, self._model)
+        if self._around.knows_replicas == "unknown":
+            raise ValueError(f"cp.sampler cannot share out the rows: {self._around.why_unknown()}")
+        return self._around.replicas
 
     def _together(
-        self, call: str, make: Callable[[Placement], tuple[Result, Facts]], with_replicas: bool
+        self, call: str, make: Callable[[Placement], tuple[Result, Facts]], has_targets: bool, counts: bool
     ) -> Result:
         """All ranks that work on one batch compare it, a dimension of the mesh at a time, so that a fault
         reaches them all. It also reaches the replicas, if they are about to count their targets."""
         if not self._forward.is_installed:
             raise RuntimeError("this model is not split any more, or by another call of parallelize")
-        placement = self._around.inspect(self._roots, self._model)
-        families.check_settings(self._model)
-        self._hooks.hook_head(self._model)
-        failure = None
+        around = self._around
+        if not self._compared or (
+            self._lacks_wrapper() and any(x.requires_grad for x in self._model.parameters())
+        ):
+            around.look_for_ddp(self._model)
+        placement = around.inspect(self._roots, self._model)
+        self._compare_models_once(placement, with_replicas=has_targets)
+        outcome: Facts | Exception
         try:
+            self._forward.refresh()
             result, facts = make(placement)
+            outcome = {"the call": call, **facts}
         except Exception as error:
-            failure = error
-        for peers in (self._around.peers, placement.tensor_peers, self._stage_peers):
-            try:
-                agree(peers, {"the call": call, **facts}) if failure is None else refuse(peers, failure)
-            except Exception as error:
-                failure = error
-        if failure is not None:
-            refuse((with_replicas and self._around.replicas) or Peers(), failure)
+            outcome = error
+        try:
+            agree_in_turn((around.peers, placement.tensor_peers, around.stage_peers), outcome)
+        except Exception as error:
+            agree_in_turn(around.replicas.across if counts else (), error)
         return result
 
-    def _sum_over_replicas(self, count: int) -> int:
-        everyone = agree(self._around.replicas or Peers(), {"the call": "counting targets"}, [count])
-        return sum(theirs for (theirs,) in everyone)
+    def _compare_models_once(self, placement: Placement, with_replicas: bool) -> None:
+        """At the first batch, when DDP or the caller has broadcast the weights, and again if others are
+        added. A batch without targets may be one replica's alone."""
+        model, around = self._model, self._around
+        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        if families.rope_reads_the_length(model.config):  # it follows each call's length
+            tensors = {name: x for name, x in tensors.items() if "inv_freq" not in name or "original" in name}
+        names, with_replicas = Hashed.of(list(tensors)), with_replicas and around.replicas.degree > 1
+        if self._compared & {(names, True), (names, with_replicas)}:
+            return
+        copies = around.peers, placement.tensor_peers, *(around.replicas.across if with_replicas else ())
+
+        def agree(facts: Facts) -> None:
+            outcome: Facts | Exception = {}
+            try:
+                agree_in_turn(copies, {"the call": "comparing the model", **facts})
+            except Exception as error:
+                outcome = error
+            agree_in_turn([around.stage_peers], outcome)  # they hold other weights, but must hear of a fault
+
+        settings = {"grad_reduce": around.grad_reduce, **families.settings_of(model)}
+        agree(
+            {f"which settings the model has ({SAME_MODEL})": Hashed.of(list(settings))}
+            | {f"{name} ({SAME_MODEL})": value for name, value in settings.items()}
+        )
+        compare_weights(tensors, agree)
+        self._compared.add((names, with_replicas))
 
 
-def _as_count(given: float | Tensor, stream: Stream, is_whole: bool) -> float:
-    """With replicas that `parallelize` does not know of, it may be their mean, and below this one's."""
-    count = float(given)
+def _as_count(given: float | Tensor, stream: Stream, around: Surroundings) -> float:
+    """With replicas that the caller has not named, it may be their mean, and below this one's."""
+    count, least = float(given), stream.target_count if around.knows_replicas == "certain" else 0
     if stream.targets is None:
         raise ValueError("num_items_in_batch needs labels")
-    if not (stream.target_count if is_whole else 0) <= count < math.inf or count == 0 < stream.target_count:
+    if not least <= count < math.inf or count == 0 < stream.target_count:
         raise ValueError(
             f"num_items_in_batch is {count:.15g}, but this batch alone has {stream.target_count} targets"
         )

@@ -63,7 +63,7 @@ class Pipeline:
         _check_model(cp._model, self._count)
         self.stages = [_Stage(cp._model, cp._forward, [number], self._count) for number in self._numbers]
         _prune(cp._model, self._numbers, self._count)
-        cp._roots, cp._stage_peers, cp._forward.is_whole = self.stages, self._peers, False
+        cp._roots, cp._around.stage_peers, cp._forward.is_whole = self.stages, self._peers, False
 
     def step(self, batches: Sequence[Mapping[str, Any]]) -> Tensor:
         """Collective: forward and backward on these micro-batches, each as for `cp.shard`. It adds the
@@ -121,13 +121,14 @@ class _Stage(nn.Module):
         setattr(self.model, whole.base_model_prefix, _shell(whole.base_model))
         self.model.forward = ModelForward(self.model, forward.usual_attention, forward.surroundings)
         _prune(self.model, numbers, count)
+        self.model.forward.decoder.refresh()
 
     def forward(self, incoming: Tensor | None = None, *, number: Tensor, shards: _Microbatches) -> Any:
         batch = shards.batches[int(number)]
         arguments = self.model.forward.checked(batch)
         if incoming is not None:  # a model may scale its embeddings, so the states join behind that
             arguments |= {"input_ids": None, "inputs_embeds": incoming.detach(), STAGE_INPUT: incoming}
-        decoded = self.model.base_model(**arguments, return_dict=True)
+        decoded = self.model.forward.decoder(self.model.base_model, arguments, "last_hidden_state")
         return (
             self.model.forward.score(decoded, batch.shard).loss[None]
             if self.is_last

@@ -1,18 +1,23 @@
 """Context parallelism as a style for PyTorch's `parallelize_module`."""
 
 import dis
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.attention.flex_attention as pytorch
 from torch import Tensor, nn
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
+from torch.utils._python_dispatch import _disable_current_modes
 
+from ringspan._agreement import agree
 from ringspan._peers import peers_of
 from ringspan._split import PlanAsMask, Split
+from ringspan._weights import compare_weights
 from ringspan.drop_in import Reroute, flex_attention
 from ringspan.plan import Plan
 
@@ -39,19 +44,29 @@ class ContextParallel(ParallelStyle):
         if isinstance(module.forward, _SplitForward):
             raise ValueError(f"this {type(module).__name__} is under ContextParallel already")
         inner = flex_attention if _only_calls(module, pytorch.flex_attention) else module.forward
-        module.forward = _SplitForward(inner, Split(peers, self.plan), self.seq_dim)
+        module.forward = _SplitForward(module, inner, Split(peers, self.plan), self.seq_dim)
         return root
 
 
 class _SplitForward:
-    def __init__(self, inner: Callable[..., Any], split: Split, seq_dim: int) -> None:
-        self.inner, self.split, self.seq_dim = inner, split, seq_dim
+    def __init__(self, module: nn.Module, inner: Callable[..., Any], split: Split, seq_dim: int) -> None:
+        self.module, self.inner, self.split, self.seq_dim = module, inner, split, seq_dim
+        self.has_compared = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and not self.has_compared:
+            self._compare_weights()
         # Under checkpoint, torch.compile forbids entering a mode, even one that is left again.
         return _disable_side_effect_safety_checks_for_current_subtracer(
             _SplitForward._forward, self, args, kwargs
         )
+
+    def _compare_weights(self) -> None:
+        """At the first call, since DDP may broadcast them before that. Buffers may be a rank's own."""
+        if weights := dict[str, Tensor](self.module.named_parameters()):
+            with _disable_current_modes():  # selective checkpointing would expect these operators again
+                compare_weights(weights, functools.partial(agree, self.split.peers))
+        self.has_compared = True
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = tuple(_as_mask(argument) for argument in args)

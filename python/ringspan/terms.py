@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +77,7 @@ class Terms:
             "the layout": Hashed.of(plan._layer.layout.hash),
         }
         self._kept = kept
+        self._total_over_replicas: Callable[[int], int] | None = None  # if `parallelize` knows of some
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -154,11 +155,19 @@ class Terms:
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(REDUCTIONS)}")
         shares = torch.ones_like(self.counts) if reduction == "token" else self.counts.clamp(min=1)
-        own = int(self.counts.sum()) if reduction == "token" else len(self.counts)
+        own = self._count(reduction)
         if step_count is not None and integer("step_count", step_count) < own:
             what = "targets" if reduction == "token" else "samples"
             raise ValueError(f"step_count is {step_count}, but this sequence alone has {own} {what}")
         return 1 / (shares.double() * max(int(step_count or own), 1))
+
+    def _count(self, reduction: str) -> int:
+        return int(self.counts.sum()) if reduction == "token" else len(self.counts)
+
+    def _part_of_step(self, reduction: str) -> float:
+        """Collective across data parallelism: how much of all replicas' terms or samples this one has."""
+        own = self._count(reduction)
+        return 1.0 if self._total_over_replicas is None else own / max(self._total_over_replicas(own), 1)
 
     def _summed(self, call: str, values: Tensor, places: Tensor, size: int) -> Tensor:
         try:

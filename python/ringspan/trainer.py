@@ -1,5 +1,6 @@
 """transformers' Trainer with context parallelism."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,11 +8,15 @@ import transformers
 from accelerate.data_loader import prepare_data_loader
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
 
+from ringspan._head.predictions import NO_TARGET
 from ringspan._library import integer
 from ringspan._model.stream import FIELDS
 from ringspan._peers import peers_of
 from ringspan.parallel import parallelize
+
+_ROWS = "ringspan_rows"  # in an evaluation batch: how many of the dataset's rows it has
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -24,13 +29,21 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._cp_degree = integer("cp_degree", cp_degree)
         super().__init__(*args, **kwargs)
         self._check_settings()
+        self.model_accepts_loss_kwargs = True  # whatever the model says, `shard` takes num_items_in_batch
+        self._evaluated: list[tuple[Tensor, int]] | None = None  # in `evaluate`: each batch's loss and rows
         group = replicas = None
         if self.args.world_size > 1:
             shape = self.args.world_size // cp_degree, cp_degree
             mesh = init_device_mesh(self.args.device.type, shape, mesh_dim_names=("dp", "cp"))
             group, replicas = mesh["cp"], mesh["dp"]
-        self.cp = parallelize(self.model, group, "mean", data_parallel=replicas, **cp_options or {})
-        self._group, self._replicas = peers_of(group), peers_of(replicas)
+        self.cp = parallelize(
+            self.model,
+            group,
+            "mean",
+            data_parallel=False if replicas is None else replicas,
+            **cp_options or {},
+        )
+        self._replicas = peers_of(replicas)
         # Accelerate would give each process its own batch, and count each one's results.
         self.accelerator.prepare_data_loader = self._prepare_for_replica
         self.accelerator.gather = self._gather_over_replicas
@@ -55,6 +68,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             "average_tokens_across_devices=False": args.world_size > 1
             and not args.average_tokens_across_devices,
             "auto_find_batch_size": args.auto_find_batch_size,
+            "use_liger_kernel's loss (set fused_linear_cross_entropy=False in liger_kernel_config)": (
+                args.use_liger_kernel
+                and (args.liger_kernel_config or {}).get("fused_linear_cross_entropy", True)
+            ),
+            "debug='underflow_overflow', which hooks the model's head": "underflow_overflow" in args.debug,
+            f"optim={args.optim.value!r}, which updates weights before the ranks sum their gradients": (
+                args.world_size > 1 and args.optim in ("lomo", "adalomo")
+            ),
         }
         for name, setting in refused.items():
             if setting:
@@ -63,7 +84,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _prepare_for_replica(self, loader: Any, device_placement: object = None) -> Any:
         """Batches stay on the CPU, where `shard` reads them."""
         own = self.accelerator
+        if self._evaluated is not None and loader.batch_size is not None:
+            return self._for_evaluation(loader)
         if not getattr(loader, "_is_accelerate_prepared", False):
+            self._make_alike_in_group(loader)
             loader = prepare_data_loader(
                 loader,
                 own.device,
@@ -80,6 +104,42 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if loader not in own._dataloaders:
             own._dataloaders.append(loader)
         return loader
+
+    def _make_alike_in_group(self, loader: DataLoader[Any]) -> None:
+        """Workers get their replica's seed, for collators that draw, and keep their order."""
+        seeding, own = loader.worker_init_fn, self.accelerator
+        if isinstance(seeding, functools.partial) and "rank" in seeding.keywords:
+            loader.worker_init_fn = functools.partial(seeding, rank=self._replicas.rank)
+        loader.in_order = True
+        if not own.even_batches and not loader.drop_last and transformers.trainer_utils.has_length(loader):
+            batches = len(loader.dataset) % (loader.batch_size or 1) if own.split_batches else len(loader)  # type: ignore[arg-type]
+            if batches % self._replicas.degree:
+                raise NotImplementedError(
+                    "with even_batches=False some replicas lack the last batch; set dataloader_drop_last"
+                )
+
+    def _for_evaluation(self, loader: Any) -> DataLoader[Any]:
+        """Accelerate would fill up the replicas' last batches with rows that then count twice."""
+        replicas = self._replicas
+        rows = (
+            -(-loader.batch_size // replicas.degree) if self.accelerator.split_batches else loader.batch_size
+        )
+        is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        kept = (
+            "num_workers",
+            "pin_memory",
+            "drop_last",
+            "multiprocessing_context",
+            "prefetch_factor",
+            "persistent_workers",
+        )
+        return DataLoader(
+            loader.dataset,
+            rows * replicas.degree,
+            sampler=None if is_stream else loader.sampler,
+            collate_fn=functools.partial(_collate_share, loader.collate_fn, replicas.rank * rows, rows),
+            **{name: getattr(loader, name) for name in kept},
+        )
 
     def _gather_over_replicas(self, tensor: Tensor) -> Tensor:
         return self._replicas.gather(tensor.reshape(-1, *tensor.shape[1:]).contiguous()).flatten(0, 1)
@@ -111,12 +171,56 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         outputs = model(**self.cp.shard(**inputs, num_items_in_batch=num_items_in_batch))
         return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._evaluated = []
+        try:
+            return super().evaluate(*args, **kwargs)
+        finally:
+            self._evaluated = None
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """As in transformers, a batch weighs as much as it has rows. One without a target is left out."""
+        outer, self._evaluated = self._evaluated, []
+        output = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)
+        evaluated, self._evaluated = self._evaluated, outer
+        if evaluated:
+            losses, rows = zip(*evaluated, strict=True)
+            weights = self._replicas.sum(torch.tensor(rows, device=losses[0].device))
+            mean = (torch.stack(losses) * weights).sum() / weights.sum()
+            output.metrics[f"{metric_key_prefix}_loss"] = mean.item()
+        return output
+
     def prediction_step(
         self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, None, None]:
+    ) -> tuple[Tensor | None, None, None]:
+        batch = dict(inputs)
+        rows = batch.pop(_ROWS, self.args.eval_batch_size)
+        count = self.cp.count_targets([batch])
+        if count == 0:
+            return None, None, None
         with torch.no_grad(), self.compute_loss_context_manager():
-            share = self.compute_loss(model, inputs)
-        return self._group.sum(share) / self._cp_degree, None, None  # a replica's, as the Trainer expects
+            loss = self.cp.reduce(self.compute_loss(model, batch, num_items_in_batch=count))
+        if self._evaluated is None:
+            return loss, None, None
+        self._evaluated.append((loss, rows))
+        return None, None, None
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("predict needs whole logits, which no rank has; use evaluate")
+
+
+def _collate_share(collate: Any, first: int, count: int, rows: list[Any]) -> dict[str, Any]:
+    """A replica for which no row is left gets another's, without its targets."""
+    own = rows[first : first + count]
+    batch = dict(collate(own or rows[:1]))
+    for name in () if own else ("labels", "shift_labels"):
+        if batch.get(name) is not None:
+            batch[name] = torch.full_like(torch.as_tensor(batch[name]), NO_TARGET)
+    return batch | {_ROWS: len(own)}

@@ -100,18 +100,6 @@ def test_replicas_with_three_micro_batches_and_with_one(group):
 
 
 @pytest.mark.parametrize("group", [4])
-def test_replicas_that_parallelize_does_not_know_of(group):
-    model = DistributedDataParallel(models.make())
-    cp = ringspan.parallelize(model, mesh_of("dp", "cp")["cp"], "mean")
-    first, second = STEP[dist.get_rank() // 2]
-    mean = sum(int((labels[1:] != -100).sum()) for _, labels in ALL) / 2
-    with pytest.warns(UserWarning, match="pass data_parallel="):
-        model(**cp.shard(**packed(first + second), num_items_in_batch=mean)).loss.backward()
-    models.solve(reference := models.exact(), ALL)
-    assert_gradients(gradients_of(model.module), reference)
-
-
-@pytest.mark.parametrize("group", [4])
 def test_one_ranks_bad_batch_reaches_the_other_replica(group):
     mesh = mesh_of("dp", "cp")
     cp = ringspan.parallelize(models.make(), mesh["cp"], "sum", data_parallel=mesh["dp"])
@@ -322,7 +310,6 @@ def test_what_cannot_work_is_an_error_before_the_first_step(group):
         (with_a_hook, "'sum', but DDP averages"),
         (with_fsdp_around, "FSDP wraps a module around"),
         (with_reentrant_checkpoints, "use_reentrant=False"),
-        (lambda: split(with_lora(models.make(), alora_invocation_tokens=[3])), "activated LoRA"),
         (lambda: split(with_fsdp(models.make(), whole), "sum"), "'sum', but FSDP averages"),
         (lambda: split(DistributedDataParallel(models.make()), "sum"), "'sum', but DDP averages"),
         (lambda: split(with_fsdp(models.make(), mesh["dp"])), "FSDP averages over ranks .*, which lack"),

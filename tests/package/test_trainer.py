@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState
+from program import FULL
 
 from ringspan.trainer import Trainer
 
@@ -29,22 +30,21 @@ def collate(rows):
 
 def trainer_of(kind, model, folder, rows, arguments=None, **options):
     AcceleratorState._reset_state(reset_partial_state=True)
-    settings = transformers.TrainingArguments(
-        folder,
-        per_device_train_batch_size=rows,
-        per_device_eval_batch_size=rows,
-        gradient_accumulation_steps=2,
-        num_train_epochs=2,
-        optim="sgd",
-        learning_rate=0.3,
-        logging_steps=3,
-        eval_strategy="epoch",
-        save_strategy="no",
-        include_num_input_tokens_seen="non_padding",
-        use_cpu=True,
-        disable_tqdm=True,
-        **arguments or {},
-    )
+    usual = {
+        "per_device_train_batch_size": rows,
+        "per_device_eval_batch_size": rows,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": 2,
+        "optim": "sgd",
+        "learning_rate": 0.3,
+        "logging_steps": 3,
+        "eval_strategy": "epoch",
+        "save_strategy": "no",
+        "include_num_input_tokens_seen": "non_padding",
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+    settings = transformers.TrainingArguments(folder, **usual | (arguments or {}))
     return kind(model, settings, collate, DATA, DATA[:6], **options)
 
 
@@ -91,8 +91,113 @@ def test_a_datasets_packed_documents_are_not_dropped_as_unused(tmp_path):
         ({"cp_degree": 2}, "must divide the 1 processes"),
         ({"compute_metrics": dict}, "compute_metrics"),
         ({"arguments": {"label_smoothing_factor": 0.1}}, "label_smoothing_factor"),
+        ({"arguments": {"use_liger_kernel": True}}, "use_liger_kernel"),
+        ({"arguments": {"debug": "underflow_overflow"}}, "underflow_overflow"),
     ],
 )
-def test_what_needs_logits_is_refused(tmp_path, options, phrase):
+def test_a_setting_that_cannot_work_is_refused_by_name(tmp_path, options, phrase):
     with pytest.raises((ValueError, NotImplementedError), match=phrase):
         trainer_of(Trainer, models.make(), tmp_path, 1, **{"cp_degree": 1} | options)
+
+
+def on_ranks(folder, degree, rows=1, arguments=None, model=None, **options):
+    with mock.patch.dict(os.environ, gloo_ranks.torchrun_variables()):
+        return trainer_of(
+            Trainer, model or models.make(), folder, rows, arguments, cp_degree=degree, **options
+        )
+
+
+class Streamed(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize("group", [4])
+@pytest.mark.parametrize(
+    ("degree", "rows"), [(4, 2), (2, 2), (1, 1), (4, 1), (2, 1), (1, 2)][: None if FULL else 3]
+)
+def test_evaluation_counts_each_row_once_and_no_batch_without_a_target(group, degree, rows, tmp_path):
+    docs = [(ids, ids) for ids, _ in models.documents(*[13] * 5)]
+    data = [{"input_ids": ids, "labels": labels} for ids, labels in docs]
+    data = [{"input_ids": docs[0][0], "labels": torch.full((13,), -100)}] * (rows * 4 // degree) + data
+    trainer, want = on_ranks(tmp_path, degree, rows), models.solve(models.exact(), docs)
+    losses = trainer.evaluate({"list": data, "stream": Streamed(data)})
+    assert [losses["eval_list_loss"], losses["eval_stream_loss"]] == [pytest.approx(want, rel=1e-5)] * 2
+
+
+def with_random_targets(rows):
+    batch = collate(rows)
+    return batch | {"labels": batch["labels"].masked_fill(torch.rand(batch["labels"].shape) < 0.2, -100)}
+
+
+@pytest.mark.parametrize("group", [4])
+@pytest.mark.parametrize("workers", [0, 1] if FULL else [0])
+def test_a_collator_may_draw_beside_dropout_and_neftune(group, workers, tmp_path):
+    settings = {"neftune_noise_alpha": 5, "dataloader_num_workers": workers, "dataloader_in_order": False}
+    trainer = on_ranks(tmp_path, 2, 1, settings, models.make("gpt2", resid_pdrop=0.1))
+    trainer.data_collator = with_random_targets
+    assert logs_of(trainer)[-1]["epoch"] == 2
+
+
+FLAGS = [
+    {"gradient_checkpointing": True},
+    {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+    {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"offload": True}},
+    {"use_cache": True, "label_names": ["labels"], "remove_unused_columns": False, "full_determinism": True},
+    {"ddp_static_graph": True, "ddp_find_unused_parameters": False, "gradient_accumulation_steps": 1},
+    {"ddp_broadcast_buffers": False, "ddp_bucket_cap_mb": 1, "torch_empty_cache_steps": 1},
+    {"include_for_metrics": ["inputs", "loss"], "eval_use_gather_object": True, "eval_accumulation_steps": 1},
+    {"batch_eval_metrics": True, "eval_do_concat_batches": False, "prediction_loss_only": True},
+    {"eval_on_start": True, "dataloader_drop_last": True, "data_seed": 3, "logging_nan_inf_filter": False},
+    {"train_sampling_strategy": "group_by_length"},
+    {"train_sampling_strategy": "sequential", "max_steps": 3, "max_grad_norm": 0.0},
+    {"accelerator_config": {"split_batches": True, "even_batches": False}},
+    {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    {"save_strategy": "epoch", "load_best_model_at_end": True, "save_total_limit": 1},
+    {"optim": "adafactor", "learning_rate": 0.01},
+    {"bf16": True},
+    {"torch_compile": True, "torch_compile_backend": "aot_eager"},
+]
+
+
+@pytest.fixture
+def usual_logs(flags, tmp_path):
+    usual = {name: value for name, value in flags.items() if "compile" not in name}
+    try:
+        return logs_of(trainer_of(transformers.Trainer, models.make(), tmp_path / "usual", 2, usual))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.skipif(not FULL, reason="a run for each group of flags")
+@pytest.mark.parametrize("group", [4])
+@pytest.mark.parametrize("flags", FLAGS, ids="+".join)
+def test_flags_do_what_they_do_in_transformers(group, flags, usual_logs, tmp_path):
+    try:
+        logs = logs_of(on_ranks(tmp_path, 2, 2 if "accelerator_config" in flags else 1, flags))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for got, want in zip(logs, usual_logs, strict=True):
+        ignored = {"total_flos": 0}  # two replicas pad less
+        assert got | ignored == pytest.approx(want | ignored, rel=5e-2 if "bf16" in flags else 1e-3)
+
+
+@pytest.mark.skipif(not FULL, reason="two runs")
+@pytest.mark.parametrize("group", [4])
+def test_a_run_with_dropout_resumes_to_the_same_weights(group, tmp_path):
+    made = [models.make("gpt2", resid_pdrop=0.2, attn_pdrop=0.1) for _ in range(2)]
+    on_ranks(tmp_path, 2, 1, {"save_strategy": "steps", "save_steps": 3}, made[0]).train()
+    torch.distributed.barrier()
+    on_ranks(tmp_path, 2, 1, None, made[1]).train(str(tmp_path / "checkpoint-3"))
+    torch.testing.assert_close(made[0].state_dict(), made[1].state_dict(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("group", [4])
+def test_what_would_part_the_ranks_is_refused(group, tmp_path):
+    with pytest.raises(NotImplementedError, match="optim='lomo'"):
+        on_ranks(tmp_path, 2, 1, {"optim": "lomo"})
+    with pytest.raises(NotImplementedError, match="even_batches=False"):
+        on_ranks(tmp_path, 2, 3, {"accelerator_config": {"even_batches": False}}).train()

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ringspan._model.adapters import check_adapters
+
 
 class Logits(NamedTuple):
     """What a family's forward does behind its head: softcap * tanh(scale * logits / softcap)."""
@@ -66,15 +68,7 @@ def check_settings(model: Any) -> None:
         raise NotImplementedError("the model's own loss_function needs logits; use the output's logprobs")
     if getattr(config, "output_router_logits", False):
         raise NotImplementedError(ROUTER_LOSS)
-    for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.peft_type not in ("LORA", "TRAINABLE_TOKENS"):
-            raise NotImplementedError(
-                f"of PEFT's adapters LoRA is known to be right on shards, not {adapter.peft_type}"
-            )
-        if getattr(adapter, "alora_invocation_tokens", None):
-            raise NotImplementedError(
-                "activated LoRA looks for alora_invocation_tokens, which is wrong on a shard"
-            )
+    check_adapters(model)
     for hook in model.get_output_embeddings()._forward_hooks.values():
         if not is_pytorchs(hook):
             raise NotImplementedError(
@@ -94,6 +88,22 @@ def check_settings(model: Any) -> None:
 ROUTER_LOSS = (
     "output_router_logits asks for a router's balance loss, which is wrong on a shard; switch it off"
 )
+
+
+def settings_of(model: Any) -> dict[str, object]:
+    """What bears on the result beside the weights. Loading and saving write the others, maybe on one rank."""
+    idle = {"architectures", "dtype", "transformers_version", "use_cache", "inference_mode"}
+    settings = {
+        f"the config's {name}": x
+        for name, x in model.config.to_dict().items()
+        if name not in idle and name[0] != "_"
+    }
+    for adapter, config in getattr(model, "peft_config", {}).items():
+        numbers = {
+            name: x for name, x in vars(config).items() if isinstance(x, (int, float)) and name not in idle
+        }
+        settings |= {f"{name} of the adapter {adapter!r}": x for name, x in numbers.items()}
+    return dict(sorted(settings.items()))
 
 
 def is_pytorchs(function: Any) -> bool:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ringspan._head.predictions import NO_TARGET
 from ringspan._model.families import Logits
+from ringspan._model.randomness import forked
 from ringspan.head import predict
 
 _CHUNK_LOGITS = 1 << 24
@@ -20,9 +21,9 @@ class Request:
     """No container, so that no hook casts or moves what it holds."""
 
     def __init__(
-        self, rows: Tensor, targets: Tensor, temperature: float, logits: Logits, vocabulary: int
+        self, rows: Tensor, targets: Tensor, temperature: float, logits: Logits, vocabulary: int, salt: int
     ) -> None:
-        self.rows, self.targets, self.vocabulary = rows, targets, vocabulary
+        self.rows, self.targets, self.vocabulary, self.salt = rows, targets, vocabulary, salt
         self.temperature = temperature / logits.scale
         self.softcap = logits.softcap and logits.softcap / logits.scale
 
@@ -52,7 +53,7 @@ class HeadForward:
                 raise NotImplementedError(
                     f"under tensor parallelism the head must be a Linear, not {type(head)}"
                 )
-            return _score(lambda states: type(head).forward(head, states), hidden, request.targets, request)
+            return _score_by_module(head, hidden, request)
         if isinstance(head.weight, DTensor):
             return _score_in_parts(head, hidden, request)
         hidden = hidden.full_tensor() if isinstance(hidden, DTensor) else hidden
@@ -79,6 +80,14 @@ def _in_chunks(of_chunk: Any, states: Tensor, targets: Tensor, rows: int) -> Ten
     makes them again."""
     chunks = zip(torch.split(states, rows), torch.split(targets, rows), strict=True)
     return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks], 1)[..., None]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _score_by_module(head: Any, hidden: Tensor, request: Request) -> Tensor:
+    """An adapter may have dropout, for which a rank without terms draws nothing."""
+    has_dropout = any(isinstance(x, nn.Dropout) and x.training and x.p > 0 for x in head.modules())
+    with forked(hidden.device, request.salt, others_may_draw=has_dropout):
+        return _score(lambda states: type(head).forward(head, states), hidden, request.targets, request)
 
 
 def _score_in_parts(head: Any, hidden: Tensor, request: Request) -> Tensor:

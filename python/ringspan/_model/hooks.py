@@ -3,16 +3,18 @@
 import copy
 import inspect
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ringspan._model import attention, families
+from ringspan._model.decoder import Decoder
 from ringspan._model.head import HeadForward, Request
 from ringspan._model.shard import KEYWORD, Shard
 from ringspan._model.surroundings import Surroundings
@@ -50,14 +52,23 @@ def install(model: Any, surroundings: Surroundings) -> "ModelForward":
     if isinstance(vars(model).get("forward"), ModelForward):
         remove(model, model.forward)
     families.check_model(model)
-    shared, own = model.config, copy.deepcopy(model.config)  # another model may have been made from it too
-    for module in model.modules():
-        if vars(module).get("config") is shared:
-            module.config = own
-    model.forward = forward = ModelForward(model, own._attn_implementation, surroundings)
-    own._attn_implementation = attention.NAME
-    hook_head(model)
+    copies: dict[int, Any] = {}  # since another model may have been made from the same config
+    for module in _configured(model):
+        module.config = copy.deepcopy(module.config, copies)
+    model.forward = forward = ModelForward(model, model.config._attn_implementation, surroundings)
+    _set_attention(model, attention.NAME)
+    forward.refresh()
     return forward
+
+
+def _configured(model: Any) -> list[Any]:
+    """Each module reads its attention from its own config, of which a copied layer has a copy."""
+    return [x for x in model.modules() if isinstance(vars(x).get("config"), PreTrainedConfig)]
+
+
+def _set_attention(model: Any, name: str) -> None:
+    for config in {id(module.config): module.config for module in _configured(model)}.values():
+        config._attn_implementation = name
 
 
 def hook_head(model: Any) -> Any:
@@ -75,7 +86,8 @@ def hook_head(model: Any) -> Any:
 
 def remove(model: Any, forward: "ModelForward") -> None:
     if model.config._attn_implementation == attention.NAME:
-        model.config._attn_implementation = forward.usual_attention
+        _set_attention(model, forward.usual_attention)
+    forward.decoder.remove()
     vars(model).pop("forward", None)
     forward.is_installed = False
     for module in model.modules():
@@ -89,6 +101,13 @@ class ModelForward:
     def __init__(self, model: Any, usual_attention: str, surroundings: Surroundings) -> None:
         self.model, self.usual_attention, self.surroundings = model, usual_attention, surroundings
         self.__name__, self.is_installed, self.is_whole = "forward", True, True
+        self.decoder = Decoder(model, surroundings)
+
+    def refresh(self) -> None:
+        """For what has changed in the model since the last batch."""
+        families.check_settings(self.model)
+        hook_head(self.model)
+        self.decoder.refresh()
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -105,13 +124,13 @@ class ModelForward:
         as_tuple = kwargs.pop("return_dict", None) is False
         arguments = self.checked(kwargs)
         if shard.targets is None:
-            output = type(model).forward(model, **arguments, return_dict=True)
+            output = self.decoder(partial(type(model).forward, model), arguments, "logits")
             logits = output.logits.full_tensor() if isinstance(output.logits, DTensor) else output.logits
             result = ShardOutput(
                 logits=logits[:, : shard.indices.size(0)], hidden_states=output.hidden_states
             )
         else:
-            result = self.score(model.base_model(**arguments, return_dict=True), shard)
+            result = self.score(self.decoder(model.base_model, arguments, "last_hidden_state"), shard)
         return result.to_tuple() if as_tuple else result
 
     def checked(self, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -133,10 +152,14 @@ class ModelForward:
         config = self.model.config
         assert shard.rows is not None and shard.targets is not None
         logits = families.FAMILIES[config.model_type](config)
-        request = Request(shard.rows, shard.targets, shard.temperature, logits, config.vocab_size)
+        request = Request(
+            shard.rows, shard.targets, shard.temperature, logits, config.vocab_size, self.surroundings.salt
+        )
         scores = hook_head(self.model)(decoded.last_hidden_state, ringspan_request=request)
         scores = scores.full_tensor() if isinstance(scores, DTensor) else scores
         logprobs, entropy = (scores[i, :, 0].clone() for i in range(2))  # FSDP warns of views
+        if shard.refusal is not None and logprobs.requires_grad:
+            raise ValueError(shard.refusal)
         loss = None if shard.weight is None else -logprobs.sum() * shard.weight
         return ShardOutput(loss=loss, logprobs=logprobs, entropy=entropy, hidden_states=decoded.hidden_states)
 
@@ -145,8 +168,9 @@ class ModelForward:
         model = self.model
         if torch.is_grad_enabled():
             raise RuntimeError(f"{attention.UNSHARDED}, or under torch.no_grad() for a run that is not split")
-        split, model.config._attn_implementation = model.config._attn_implementation, self.usual_attention
+        split = model.config._attn_implementation
+        _set_attention(model, self.usual_attention)
         try:
             return type(model).forward(model, *args, **kwargs)
         finally:
-            model.config._attn_implementation = split
+            _set_attention(model, split)

@@ -25,6 +25,8 @@ class Shard:
         self.indices = next(iter(plans.values())).indices  # its length is a size that torch.compile can vary
         self.backend, self.has_filler = backend, has_filler
         self.temperature = 1.0
+        self.columns = 0  # of the whole batch
+        self.refusal: str | None = None  # why this shard's gradients would be scaled wrongly
         self.rows: Tensor | None = None  # by term, like the targets
         self.targets: Tensor | None = None
         self.weight: Tensor | None = None  # of each term in the loss, if the model is to take it
@@ -42,6 +44,7 @@ class Batch(dict[str, Any]):
     ) -> None:
         self.plan, self.terms, self.shard = plan, terms, shard
         self._shape, self._places = stream.shape, stream.places
+        shard.columns = stream.shape[1]
 
         def filled(whole: Tensor, value: int) -> Tensor:
             own = plan.shard(whole)

@@ -1,0 +1,161 @@
+"""A call of the model's decoder on a shard: its random draws are this rank's own, and each of its layers must
+attend through ringspan."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ringspan._agreement import refuse
+from ringspan._layer import source_of
+from ringspan._model import randomness
+from ringspan._model.shard import KEYWORD, Shard
+from ringspan._model.surroundings import Surroundings
+
+
+class Decoder:
+    def __init__(self, model: Any, surroundings: Surroundings) -> None:
+        self.model, self.surroundings = model, surroundings
+        self.attending_layers, self.has_custom_layers = 0, False
+
+    def refresh(self) -> None:
+        """Layers may be replaced at any time. One with a forward of the user's may decide at random whether
+        to run, which all ranks must decide alike. So then only the modules inside it get a fork."""
+        base = self.model.base_model
+        stack = base.layers if hasattr(base, "layers") else base.h
+        layers = [_unwrapped(x) for x in stack[: self.model.config.num_hidden_layers] if list(x.parameters())]
+        self.attending_layers, self.has_custom_layers = len(layers), any(map(_is_custom, layers))
+        if self.has_custom_layers:
+            for part in (x for module in (base, *layers) for x in _parts(module, stack)):
+                vars(part)["_call_impl"] = _ForkedCall(part, self.surroundings)
+            for layer in layers:
+                if _count_if_skipped not in layer._forward_hooks.values():
+                    layer.register_forward_hook(_count_if_skipped, with_kwargs=True)
+
+    def remove(self) -> None:
+        for module in self.model.modules():
+            if isinstance(vars(module).get("_call_impl"), _ForkedCall):
+                del module._call_impl
+            for key in [key for key, hook in module._forward_hooks.items() if hook is _count_if_skipped]:
+                del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
+
+    def __call__(self, forward: Callable[..., Any], arguments: dict[str, Any], result: str) -> Any:
+        """`forward` is the decoder's or the whole model's, and `result` names its last tensor."""
+        shard: Shard = arguments[KEYWORD]
+        embedding = self.model.get_input_embeddings()
+        alpha = getattr(embedding, "neftune_noise_alpha", None)
+        if alpha is None:
+            return self._run(forward, arguments, result)
+        # NEFTune's hook divides alpha by the root of the length that it sees, which should be the batch's.
+        embedding.neftune_noise_alpha = alpha * (arguments["position_ids"].size(1) / shard.columns) ** 0.5
+        try:
+            return self._run(forward, arguments, result)
+        finally:
+            embedding.neftune_noise_alpha = alpha
+
+    def _run(self, forward: Callable[..., Any], arguments: dict[str, Any], result: str) -> Any:
+        handles, device = list(arguments[KEYWORD].handles.values()), arguments["position_ids"].device
+        salt = None if self.has_custom_layers else self.surroundings.salt
+        if not torch.compiler.is_compiling():
+            shared = _before(handles, device, salt)
+            try:
+                output = forward(**arguments, return_dict=True)
+            finally:
+                if salt is not None:
+                    randomness.join(device, salt, shared)
+            _check_calls(handles, self.attending_layers)
+            return output
+        # The same as two operators. Each gives a 0 to add, which keeps it in its place in the graph.
+        name = "input_ids" if arguments.get("input_ids") is not None else "inputs_embeds"
+        zero, shared = _before_operator(handles, arguments["position_ids"], salt)
+        output = forward(**arguments | {name: arguments[name] + zero}, return_dict=True)
+        last = output[result].to_local() if isinstance(output[result], DTensor) else output[result]
+        zero = _after_operator(handles, last.detach(), salt, shared, self.attending_layers)
+        setattr(output, result, output[result] + zero)
+        return output
+
+
+def _before(handles: list[Tensor], device: torch.device, salt: int | None) -> Tensor:
+    for handle in handles:
+        source_of(handle).forward_calls = 0
+    if salt is None:
+        return torch.zeros(randomness.state_bytes(device), dtype=torch.uint8, device="cpu")
+    return randomness.fork(device, salt)
+
+
+def _check_calls(handles: list[Tensor], layers: int) -> None:
+    calls = sum(source_of(handle).forward_calls for handle in handles)
+    if calls < layers:
+        error = NotImplementedError(
+            f"only {calls} of the model's {layers} layers attended through transformers' attention "
+            "interface; a layer that computes attention itself sees only this rank's tokens, so make it call "
+            "ALL_ATTENTION_FUNCTIONS[config._attn_implementation] with its keyword arguments"
+        )
+        refuse(source_of(handles[0]).peers, error)
+
+
+@torch.library.custom_op("ringspan::before_decoder", mutates_args=())
+def _before_operator(handles: list[Tensor], positions: Tensor, salt: int | None) -> tuple[Tensor, Tensor]:
+    return positions.new_zeros(()), _before(handles, positions.device, salt)
+
+
+@_before_operator.register_fake
+def _(handles: list[Tensor], positions: Tensor, salt: int | None) -> tuple[Tensor, Tensor]:
+    state = torch.empty(randomness.state_bytes(positions.device), dtype=torch.uint8, device="cpu")
+    return positions.new_zeros(()), state
+
+
+@torch.library.custom_op("ringspan::after_decoder", mutates_args=())
+def _after_operator(
+    handles: list[Tensor], last: Tensor, salt: int | None, shared: Tensor, layers: int
+) -> Tensor:
+    if salt is not None:
+        randomness.join(last.device, salt, shared)
+    _check_calls(handles, layers)
+    return last.new_zeros(())
+
+
+_after_operator.register_fake(lambda handles, last, *others: last.new_zeros(()))
+
+
+class _ForkedCall:
+    """A module's call with its hooks, on a fork of the generator."""
+
+    def __init__(self, module: nn.Module, surroundings: Surroundings) -> None:
+        self.module, self.surroundings = module, surroundings
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = type(self.module)._call_impl
+        if torch.compiler.is_compiling():
+            return call(self.module, *args, **kwargs)
+        with randomness.forked(self.surroundings.device, self.surroundings.salt):
+            return call(self.module, *args, **kwargs)
+
+
+def _count_if_skipped(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    """A layer that hands back its input, as under layer drop, has mixed no tokens."""
+    if KEYWORD in kwargs and args and not torch.compiler.is_compiling():
+        is_plain = type(output) is Tensor and type(args[0]) is Tensor
+        if output is args[0] or (is_plain and output.is_set_to(args[0])):
+            source_of(kwargs[KEYWORD].handles[None]).forward_calls += 1
+
+
+def _unwrapped(layer: nn.Module) -> nn.Module:
+    """Inside PyTorch's wrappers for checkpointing and compiling."""
+    inner = layer._modules.get("_checkpoint_wrapped_module") or layer._modules.get("_orig_mod")
+    return layer if inner is None else _unwrapped(inner)
+
+
+def _is_custom(layer: nn.Module) -> bool:
+    return "forward" in vars(layer) or not type(layer).forward.__module__.startswith("transformers.")
+
+
+def _parts(module: nn.Module, stack: nn.Module) -> list[nn.Module]:
+    """The children that are called, but for the stack of layers."""
+    children = [child for child in module.children() if child is not stack]
+    containers = nn.ModuleList, nn.ModuleDict
+    return [
+        x for child in children for x in (_parts(child, stack) if isinstance(child, containers) else [child])
+    ]
