@@ -82,6 +82,7 @@ static rsp_status name_output(const options *given, const char *wanted, char pat
 rsp_status run_folder_check(run_folder *folder, const options *given) {
     char own[OWN][PATH_MAX], resolved[OUTPUTS][PATH_MAX];
     const char *paths[OUTPUTS] = {[OWN] = folder->trace, folder->gradients};
+    folder->had_settings = has(given->out, SETTINGS_FILE);
     RSP_TRY(name_output(given, given->trace, folder->trace));
     RSP_TRY(name_output(given, given->save_gradients, folder->gradients));
     for (int i = 0; i < OWN; paths[i] = own[i], i++) RSP_TRY(path_join(own[i], given->out, OWN_NAMES[i]));

@@ -7,7 +7,7 @@
 /* Starts zeroed. */
 typedef struct run_folder {
     checkpoint start;
-    bool is_finished, only_converts, is_locked;
+    bool is_finished, only_converts, had_settings, is_locked;
     int lock;
     char trace[PATH_MAX], gradients[PATH_MAX]; /* where they go, if they are wanted */
 } run_folder;

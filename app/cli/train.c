@@ -45,7 +45,8 @@ static rsp_status describe_model(job *j) {
     RSP_TRY(rope_lengthen(data->longest_piece, model->json, &model->config));
     RSP_TRY(description_read(model->folder, model->json, &j->description));
     RSP_TRY(description_set_length(&j->description, model->own_positions,
-                                   rsp_max(model->config.max_positions, data->longest_piece)));
+                                   rsp_max(model->config.max_positions, data->longest_piece),
+                                   data->longest_piece));
     RSP_TRY(add_stop_tokens(&j->description, data, model->config.vocabulary));
     RSP_TRY(find_chat_template(data, &template));
     return template ? description_set_chat_template(&j->description, template) : RSP_OK;
@@ -83,6 +84,7 @@ static training make_training(const job *j) {
                     .trace_path = given->trace ? j->folder.trace : NULL,
                     .resumes = given->resume,
                     .start = &j->folder.start,
+                    .had_settings = j->folder.had_settings,
                     .only_converts = j->folder.only_converts,
                     .description = &j->description,
                     .settings = j->settings};

@@ -165,12 +165,11 @@ static rsp_status set_limit(model_description *d, const char *name, const char *
     return status;
 }
 
-rsp_status description_set_length(model_description *d, int64_t before, int64_t now) {
-    if (now == before) return RSP_OK;
-    rsp_range as_before = {before, before + 1};
-    RSP_TRY(set_limit(d, TOKENIZER_CONFIG_FILE, "model_max_length",
-                      now > before ? (rsp_range){0, now} : as_before, now));
-    return set_limit(d, GENERATION_FILE, "max_length", as_before, now);
+rsp_status description_set_length(model_description *d, int64_t before, int64_t now, int64_t trained) {
+    rsp_range too_short = {0, now > before ? now : trained}, as_before = {before, before + (now != before)};
+    RSP_TRY(set_limit(d, TOKENIZER_CONFIG_FILE, "model_max_length", too_short, now));
+    RSP_TRY(set_limit(d, TOKENIZER_CONFIG_FILE, "model_max_length", as_before, now));
+    return now == before ? RSP_OK : set_limit(d, GENERATION_FILE, "max_length", as_before, now);
 }
 
 static bool lists(json_object *list, int32_t id) {

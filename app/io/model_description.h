@@ -22,8 +22,9 @@ typedef struct model_description {
 rsp_status description_read(const char *source, json_object *config, model_description *made);
 void description_free(model_description *d);
 
-/* The tokenizer and generate() get the config's new length, where they would stop short of it. */
-rsp_status description_set_length(model_description *d, int64_t before, int64_t now);
+/* The tokenizer and generate() get the config's length, where that has changed from `before` or they would
+ * cut a document of `trained` tokens. */
+rsp_status description_set_length(model_description *d, int64_t before, int64_t now, int64_t trained);
 
 /* generate() stops at these too. */
 rsp_status description_add_stops(model_description *d, const token_list *stops);

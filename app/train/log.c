@@ -21,7 +21,7 @@ void log_close(run_log *log) {
     fclose(log->stream);
     if (!is_empty || path_join(path, log->run->out, MODEL_FOLDER) != RSP_OK || path_exists(path)) return;
     path_remove(log->path);
-    if (path_join(path, log->run->out, SETTINGS_FILE) == RSP_OK) path_remove(path);
+    if (!log->run->had_settings && path_join(path, log->run->out, SETTINGS_FILE) == RSP_OK) path_remove(path);
 }
 
 /* Steps */

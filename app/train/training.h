@@ -36,6 +36,7 @@ typedef struct training {
     const char *gradients_path, *trace_path; /* may be NULL */
     bool resumes;                            /* what is in `out` is this run's own */
     const checkpoint *start;                 /* other ranks than 0 know only its step */
+    bool had_settings;                       /* before this start; they may be a file of the user's */
     bool only_converts;                   /* the finished model, which no checkpoint holds, to `save_type` */
     const model_description *description; /* for rank 0 */
     json_object *settings;                /* for rank 0 */

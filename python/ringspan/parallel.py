@@ -12,7 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Dataset, DistributedSampler
 
 from ringspan._agreement import Facts, Hashed, agree_in_turn
+from ringspan._fields import Fields
 from ringspan._model import families
+from ringspan._model.columns import with_columns
 from ringspan._model.cutter import Cutter
 from ringspan._model.replicas import Replicas
 from ringspan._model.sampler import GroupSampler
@@ -35,6 +37,7 @@ def parallelize(
     *,
     data_parallel: Group | Literal[False] = None,
     backend: str = "auto",
+    fields: Mapping[str, str] | None = None,
     **plan_options: Any,
 ) -> "Parallelized":
     """Splits a causal language model's sequences over `group`, in place. Call it as `model(**cp.shard(...))`.
@@ -45,13 +48,14 @@ def parallelize(
         data_parallel: this rank and its counterparts in the other groups, whose batches then count as one.
             False says that there are none. By default they are the ranks over which DDP or FSDP reduces.
         backend: as for `attention`.
+        fields: what fields of other names mean in a batch, as {"keep": "loss_mask", "ranks": "ignore"}.
         plan_options: `strategy`, `layout` and the others of `Plan`.
     """
     counterparts = (
         None if data_parallel is None else peers_of(None if data_parallel is False else data_parallel)
     )
     return Parallelized(
-        model, Surroundings(peers_of(group), counterparts, grad_reduce), backend, plan_options
+        model, Surroundings(peers_of(group), counterparts, grad_reduce), backend, plan_options, Fields(fields)
     )
 
 
@@ -59,11 +63,17 @@ class Parallelized:
     """What `parallelize` gives. Its methods are collective, but for `scale`, `sampler` and `remove`."""
 
     def __init__(
-        self, model: nn.Module, around: Surroundings, backend: str, plan_options: dict[str, Any]
+        self,
+        model: nn.Module,
+        around: Surroundings,
+        backend: str,
+        plan_options: dict[str, Any],
+        fields: Fields,
     ) -> None:
         from ringspan._model import hooks  # the rest of the package needs no transformers
 
         self._hooks, self._around, self._model = hooks, around, hooks.find_model(model)
+        self._fields = fields
         self._roots = [model]  # or a pipeline's stages
         self._compared: set[tuple[Hashed, bool]] = set()  # sets of weights, and whether with the replicas
         self._counts: set[int] = set()  # all that were taken over the replicas
@@ -82,7 +92,8 @@ class Parallelized:
 
         Args:
             batch: `input_ids` or `inputs_embeds`; `labels` or `shift_labels`; padding by `attention_mask`;
-                and packed documents by `lengths`, `position_ids`, `cu_seq_lens_q` or `seq_idx`.
+                packed documents by `lengths`, `position_ids`, `cu_seq_lens_q` or `seq_idx`; and masks such
+                as `completion_mask`. Metadata is passed over, and any other field is an error.
             num_items_in_batch: the targets of the whole optimizer step, as `count_targets` gives them. By
                 default, those of this batch and of the other replicas'.
         """
@@ -112,7 +123,7 @@ class Parallelized:
         def count(placement: Placement) -> tuple[int, Facts]:
             if self._lacks_wrapper():
                 raise ValueError(f"count_targets cannot count all replicas: {self._around.why_unknown()}")
-            own = sum(read_batch(dict(batch)).target_count for batch in batches)
+            own = sum(self._read(batch).target_count for batch in batches)
             return own, {"the number of targets": own}
 
         return self._total(self._together("count_targets", count, has_targets=True, counts=True))
@@ -145,16 +156,19 @@ class Parallelized:
         if self._forward.is_installed:
             self._hooks.remove(self._model, self._forward)
 
+    def _read(self, batch: Mapping[str, Any]) -> Stream:
+        return read_batch(with_columns(batch, self._fields), self._fields)
+
     def _shard(
         self, batch: dict[str, Any], step_targets: float | Tensor | None, temperature: float, length: int
     ) -> Batch:
         def make(placement: Placement) -> tuple[tuple[Batch, int, float | None], Facts]:
-            stream = read_batch(batch)
+            stream = self._read(batch)
             given = None if step_targets is None else _as_count(step_targets, stream, self._around)
             made, facts = self._cutter.cut(stream, placement, temperature, length)
             return (made, stream.target_count, given), facts | {"num_items_in_batch": given}
 
-        has_targets = any(batch.get(name) is not None for name in ("labels", "shift_labels"))
+        has_targets = bool(self._fields.by_meaning(batch).keys() & {"labels", "shift_labels", "loss_mask"})
         made, own, given = self._together(
             "shard", make, has_targets, counts=has_targets and step_targets is None
         )

@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader
 
 from ringspan._head.predictions import NO_TARGET
 from ringspan._library import integer
-from ringspan._model.stream import FIELDS
+from ringspan._model.columns import ColumnKeeper
 from ringspan._peers import peers_of
 from ringspan.parallel import parallelize
 
+_PACKING = ("lengths", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "max_length_q", "max_length_k")
 _ROWS = "ringspan_rows"  # in an evaluation batch: how many of the dataset's rows it has
 
 
@@ -144,10 +145,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _gather_over_replicas(self, tensor: Tensor) -> Tensor:
         return self._replicas.gather(tensor.reshape(-1, *tensor.shape[1:]).contiguous()).flatten(0, 1)
 
-    def _set_signature_columns_if_needed(self) -> None:
-        """Or else a dataset's packed documents would be dropped as unused columns."""
-        super()._set_signature_columns_if_needed()
-        self._signature_columns += [name for name in FIELDS if name not in self._signature_columns]
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        """Columns that the model's forward does not name would be dropped, masks among them."""
+        collate = self.data_collator
+        if self.args.remove_unused_columns:
+            self._set_signature_columns_if_needed()
+            self.data_collator: Any = ColumnKeeper(
+                collate, {*self._signature_columns, *_PACKING}, self.cp._fields
+            )
+        try:
+            return super()._get_dataloader(*args, **kwargs)
+        finally:
+            self.data_collator = collate
+
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        return dataset
+
+    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
+        return data_collator
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.cp.reduce(super().training_step(*args, **kwargs))

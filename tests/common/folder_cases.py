@@ -18,7 +18,15 @@ FOLDERS = [
     (["extra.jsonl", "test.jsonl", "train.jsonl"], "extra.jsonl of none"),
 ]
 
-CARD = "---\nconfigs:\n- data_files:\n  - split: train\n    path: a.jsonl\n  - split: test\n    path: b.jsonl\n---\n"
+CARD = """---
+configs:
+- data_files:
+  - split: train
+    path: a.jsonl
+  - split: test
+    path: b.jsonl
+---
+"""
 
 
 def write_folder(folder, names, content):

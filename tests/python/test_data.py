@@ -58,7 +58,7 @@ def test_the_ending_marks_records_in_any_case(read, name):
 
 
 def test_any_other_file_is_one_document(read):
-    assert records(read(LINES, "a.jsonl.txt")) == encoded(LINES)
+    assert records(read("a\n" + LINES, "a.jsonl.txt")) == encoded("a\n" + LINES)
     assert records(read("", "empty")) == encoded("")
 
 
@@ -131,7 +131,7 @@ def test_a_line_may_be_megabytes_long(read):
         ('{"input_ids": [1], "labels": [-1]}', "has the label -100"),
         ('{"input_ids": [1], "labels": [300]}', "label 300"),
         ('{"input_ids": [1, 0], "attention_mask": [1, 0]}', "padding"),
-        ('{"text": "a", "labels": [1]}', "labels go with input_ids"),
+        ('{"text": "a", "labels": [1]}', "labels must go with input_ids"),
         ('{"text": 7}', "text is 7"),
         ('{"text": null}', '"text" or "input_ids"'),
         ('{"messages": []}', "messages"),

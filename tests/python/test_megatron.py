@@ -94,10 +94,8 @@ def test_documents_may_lie_in_any_order_and_have_the_mode_of_text(tmp_path, toke
     assert records(tokenize(prefix)) == [{"input_ids": [2]}, {"input_ids": [1]}]
 
 
-def test_ids_that_no_document_holds_are_reported(tmp_path, tokenize):
-    result = tokenize(write_pair(tmp_path / "a", [[[1, 2, 3]]], lengths=[1]))
-    assert records(result) == [{"input_ids": [1]}]
-    assert "the last 4 bytes" in result.stderr
+def test_ids_that_no_document_holds_are_refused(tmp_path, tokenize):
+    assert_fails(tokenize(write_pair(tmp_path / "a", [[[1, 2, 3]]], lengths=[1])), "the last 4 bytes")
 
 
 @pytest.mark.parametrize(

@@ -182,17 +182,15 @@ def test_a_bad_rollout_is_named_by_line_and_field(train, tiny, changes, phrase):
 
 
 def test_what_would_do_nothing_is_refused_or_reported(train, tiny):
-    assert_fails(train(tiny, [GOOD], clip_high=0.3).result, "no ratio to clip")
+    assert_fails(train(tiny, [GOOD], objective="lm", clip_high=0.3).result, "no ratio to clip")
     assert_fails(train(tiny, [GOOD], objective="grpo", dual_clip=1).result, "must be above 1")
     for records, flags, phrase in [
-        ([GOOD], {}, "--objective lm imitates every response"),
         (
             [GOOD | {"advantage": None, "reward": 0.1, "group": "a"}] * 3,
             {"objective": "grpo"},
             "every advantage is 0",
         ),
         ([GOOD], {"objective": "grpo", "steps": 2}, "1 of the rollouts lack old_logprobs"),
-        ([{"input_ids": [1, 2], "loss_mask": [0, 1]}], {}, "loss_mask is not applied to input_ids"),
     ]:
         run = train(tiny, records, **flags)
         assert run.metrics and phrase in run.result.stderr

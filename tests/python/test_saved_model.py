@@ -1,4 +1,4 @@
-"""What a run leaves behind: the model that was trained, in a folder that works, and all that a user put there."""
+"""What a run leaves behind: the trained model, in a folder that works, and all that a user put there."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import oracle
 import pytest
 import torch
 from byte_model import VOCABULARY, write_model
-from program import PROGRAM, as_words, assert_fails, run
+from program import PROGRAM, as_words, run
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
@@ -303,5 +303,5 @@ def test_a_run_of_the_first_release_resumes_with_the_settings_that_it_had(go, tm
     assert len(go("--resume", steps=3, **flags).metrics) == 3
     resumed = go("--resume", steps=4, **flags)
     assert (resumed.untimed, resumed.weights) == (whole.untimed, whole.weights)
-    if not mpi:
-        assert_fails(go("--resume", steps=5, conventions=2, **flags).result, "--objective")
+    refused = go("--resume", steps=5, conventions=2, objective="lm", **flags).result
+    assert refused.returncode == 2 and "--conventions is 2" in refused.stderr

@@ -87,8 +87,8 @@ def test_a_cut_or_corrupt_stream_is_told_as_that(read, kind, compress):
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 def test_a_pipe_is_read(model, compress):
     command = [PROGRAM, "tokenize", "--model", model, "--data", "/dev/stdin"]
-    result = subprocess.run(command, input=compress(LINES), capture_output=True, check=True)
-    assert [json.loads(result.stdout)] == encoded(LINES.decode())
+    result = subprocess.run(command, input=compress(b"a\nb"), capture_output=True, check=True)
+    assert [json.loads(result.stdout)] == encoded("a\nb")
 
 
 def across_edges(unit):

@@ -105,8 +105,8 @@ def test_progress_goes_to_standard_error(train, tiny):
     assert re.search(r"step 2/2 +loss \d\.\d+ .* \d+ tokens/s .*0:00:00 left", result.stderr)
 
 
-@pytest.mark.parametrize(("flags", "dtype"), [({}, torch.bfloat16), ({"save_type": "fp32"}, torch.float32)])
-def test_transformers_loads_the_saved_model_in_the_sources_type(train, tmp_path, flags, dtype):
+@pytest.mark.parametrize(("flags", "dtype"), [({"save_type": "source"}, torch.bfloat16), ({}, torch.float32)])
+def test_transformers_loads_the_saved_model_in_its_type(train, tmp_path, flags, dtype):
     source = oracle.make_model(tmp_path / "source", torch.bfloat16, "20KB", tie_word_embeddings=True)
     records = oracle.random_records(40)
     saved = train(source, records, cp=2, steps=4, lr=1e-2, **flags).out / "model"

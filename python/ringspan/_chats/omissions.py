@@ -1,8 +1,8 @@
 """Checks a rendered chat against the whole record, since templates drop what they do not know without a word.
 
-A part that is dropped whole is found by rendering the chat with a probe in each part's place. A part that is cut
-is found by looking for its words, in order: templates trim, quote and escape, but leave those alone. Only the
-reasoning of earlier turns may be missing, as that is how many models are meant to see a chat.
+A part that is dropped whole is found by rendering the chat with a probe in each part's place. A part that is
+cut is found by looking for its words, in order: templates trim, quote and escape, but leave those alone. Only
+the reasoning of earlier turns may be missing, as that is how many models are meant to see a chat.
 """
 
 import json
@@ -121,7 +121,7 @@ def _first_missing(piece: str, text: str) -> str | None:
 def _pieces(chat: Chat, message: Message, is_earlier: bool) -> Iterator[tuple[str, str]]:
     """The texts of a message, each with what it is."""
     content = message.get("content")
-    parts = [part["text"] for part in content] if is_text_parts(content) else list(_texts(content))
+    parts = list(_texts([part["text"] for part in message["content"]] if is_text_parts(content) else content))
     if is_earlier and message["role"] == "assistant":
         parts = [_REASONING.sub("", " ".join(parts))]
     yield from (("text", part) for part in parts)
@@ -158,7 +158,8 @@ def check_words(chat: Chat, text: str, spans: list[tuple[int, int]]) -> None:
             if word := _first_missing(piece, own.get(index, whole)):
                 fate = "leaves out" if _first_missing(piece, whole) else "does not train"
                 raise BadInput(
-                    f"message {index + 1}: the template {fate} a part of its {what}, at {word[:40]!r}; {WAY_OUT}"
+                    f"message {index + 1}: the template {fate} a part of its {what}, at {word[:40]!r}; "
+                    f"{WAY_OUT}"
                 )
     for number, tool in enumerate(chat.tools or [], 1):
         if any(_first_missing(piece, whole) for piece in _tool_texts(tool)):

@@ -2,24 +2,20 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ringspan._fields import Fields
 from ringspan._head.predictions import NO_TARGET
 from ringspan._library import integers
+from ringspan._model.batch_fields import Groups, check_usable, only, plain, refusal
 from ringspan.mask import Integers, Mask
 from ringspan.rollouts import lay_out_rollouts
 from ringspan.terms import ByResponse, Response
-
-_DERIVED = ("max_length_q", "max_length_k")
-FIELDS = (
-    *("input_ids", "inputs_embeds", "attention_mask", "labels", "shift_labels", "position_ids"),
-    *("lengths", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", *_DERIVED),
-)
 
 
 @dataclass
@@ -80,23 +76,22 @@ def read_rollouts(
     )
 
 
-def read_batch(given: dict[str, Any]) -> Stream:
-    batch = {name: value for name, value in given.items() if value is not None}
-    if unknown := sorted(set(batch) - set(FIELDS)):
-        raise TypeError(
-            f"a batch with {', '.join(unknown)} cannot be split; its fields may be {', '.join(FIELDS)}"
-        )
+def read_batch(given: Mapping[str, Any], fields: Fields) -> Stream:
+    batch = fields.by_meaning(given)
     if ("input_ids" in batch) == ("inputs_embeds" in batch):
         raise TypeError("a batch has either input_ids or inputs_embeds")
-    name, dims = ("input_ids", 2) if "input_ids" in batch else ("inputs_embeds", 3)
-    tokens = torch.as_tensor(batch[name])
+    meaning, dims = ("input_ids", 2) if "input_ids" in batch else ("inputs_embeds", 3)
+    name, value = only(batch, meaning)
+    tokens = torch.as_tensor(value)
     tokens = tokens[None] if tokens.dim() == dims - 1 else tokens
     if tokens.dim() != dims or tokens.is_floating_point() != (dims == 3) or 0 in tokens.shape:
         raise ValueError(f"{name} is {tuple(tokens.shape)} of {tokens.dtype}, not a batch of rows of tokens")
     shape = tuple(tokens.shape[:2])
-    real = _real_tokens(_field(batch, "attention_mask", shape), shape)
-    positions = _field(batch, "position_ids", shape, shared=True)
-    starts = _starts(batch, real, positions)
+    check_usable(batch, fields, *shape)
+    mask = _field(*only(batch, "attention_mask"), shape)
+    real = _real_tokens(mask, shape)
+    positions = _field(*only(batch, "position_ids"), shape, shared=True)
+    starts = _starts(batch, mask, real, positions)
     bounds = [*starts.nonzero().flatten().tolist(), len(starts)]
     if (
         positions is None
@@ -117,42 +112,56 @@ def read_batch(given: dict[str, Any]) -> Stream:
     return stream
 
 
-def _field(batch: dict[str, Any], name: str, shape: tuple[int, ...], shared: bool = False) -> Tensor | None:
-    if name not in batch:
+def _field(name: str, given: Any, shape: tuple[int, ...], shared: bool = False) -> Tensor | None:
+    if given is None:
         return None
-    values = torch.as_tensor(batch[name], device="cpu")
+    values = torch.as_tensor(given, device="cpu")
     values = values[None] if values.dim() == 1 else values
     if values.shape != shape and not (shared and values.shape == (1, shape[1])):
         raise ValueError(f"{name} is {tuple(values.shape)}, but the batch is {shape}")
-    if values.is_floating_point() and name != "attention_mask":
+    if values.is_floating_point() and (values != values.round()).any():
         raise TypeError(f"{name} must be whole numbers, not {values.dtype}")
-    return values.expand(shape) if values.is_floating_point() else values.long().expand(shape)
+    return values.long().expand(shape)
 
 
 def _real_tokens(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     if mask is None:
         return torch.ones(shape, dtype=torch.bool, device="cpu")
-    if not ((mask == 0) | (mask == 1)).all():
-        raise ValueError("attention_mask must hold only 0 and 1; give packed documents as lengths")
-    real = mask == 1
+    if ((mask < 0) | (mask > shape[1])).any():
+        raise ValueError("attention_mask must hold 0 for padding, and else 1 or the number of the document")
+    real = mask > 0
     runs = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
     if (runs > 1).any():
         raise ValueError(f"attention_mask has padding between the tokens of row {int(runs.argmax())}")
     return real
 
 
-def _starts(batch: dict[str, Any], real: Tensor, positions: Tensor | None) -> Tensor:
+def _starts(batch: Groups, mask: Tensor | None, real: Tensor, positions: Tensor | None) -> Tensor:
     """Which tokens of the stream start a document. All fields that tell of it must agree."""
     row_starts = (real & (real.cumsum(1) == 1))[real]
 
     def where(changes: Tensor) -> Tensor:
         return row_starts | torch.cat([changes.new_ones(1), changes])[: len(row_starts)]
 
-    told = {name: _starts_at(name, batch[name], row_starts) for name in _BOUNDS if name in batch}
-    if (documents := _field(batch, "seq_idx", tuple(real.shape))) is not None:
-        told["seq_idx"] = where(documents[real].diff() != 0)
-    if not told:
-        return row_starts if positions is None else where(positions[real].diff() != 1)
+    told = {
+        name: _starts_at(name, meaning == "lengths", value, row_starts)
+        for meaning in ("lengths", "cu_seq_lens")
+        for name, value in batch.get(meaning, {}).items()
+    }
+    numbered = {
+        name: _field(name, value, tuple(real.shape)) for name, value in batch.get("seq_idx", {}).items()
+    }
+    if mask is not None and (mask > 1).any():
+        numbered["attention_mask"] = mask
+    told |= {
+        name: where(numbers[real].diff() != 0) for name, numbers in numbered.items() if numbers is not None
+    }
+    if not told and positions is None:
+        return row_starts
+    if not told and positions is not None:
+        # As in transformers, a jump ahead starts a document only where there is no mask.
+        steps = positions[real].diff()
+        return where(steps != 1 if mask is None else steps <= 0)
     (first, starts), *others = told.items()
     for name, theirs in others:
         if not torch.equal(starts, theirs):
@@ -162,16 +171,13 @@ def _starts(batch: dict[str, Any], real: Tensor, positions: Tensor | None) -> Te
     return starts
 
 
-_BOUNDS = ("lengths", "cu_seq_lens_q", "cu_seq_lens_k")
-
-
-def _starts_at(name: str, given: Any, row_starts: Tensor) -> Tensor:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    nested = (
-        name == "lengths" and isinstance(given, (list, tuple)) and all(hasattr(x, "__iter__") for x in given)
+def _starts_at(name: str, are_lengths: bool, given: Any, row_starts: Tensor) -> Tensor:
+    given = plain(given)
+    nested = isinstance(given, (list, tuple)) and all(hasattr(x, "__iter__") for x in given)
+    numbers = integers(
+        name, [x for row in given for x in row] if nested and (are_lengths or len(given) == 1) else given
     )
-    numbers = integers(name, [x for row in given for x in row] if nested else given)
-    bounds = [0, *itertools.accumulate(numbers)] if name == "lengths" else numbers
+    bounds = [0, *itertools.accumulate(numbers)] if are_lengths else numbers
     if bounds[:1] != [0] or bounds != sorted(bounds) or bounds[-1] != len(row_starts):
         raise ValueError(
             f"{name} must cover the batch's {len(row_starts)} tokens without padding, in order, "
@@ -184,15 +190,55 @@ def _starts_at(name: str, given: Any, row_starts: Tensor) -> Tensor:
     return starts[:-1]
 
 
-def _add_targets(stream: Stream, batch: dict[str, Any], real: Tensor, starts: Tensor) -> None:
+def _loss_masks(batch: Groups, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    """Each is true where a token may be a target. It has a column for each token, or one for the row."""
+    masks = {}
+    for meaning in ("loss_mask", "masked", "label"):
+        for name, given in batch.get(meaning, {}).items():
+            try:
+                values = torch.as_tensor(given, device="cpu")
+            except (TypeError, ValueError, RuntimeError):
+                values = torch.tensor(torch.nan, device="cpu")
+            if meaning == "label" and values.dtype != torch.bool:
+                continue
+            if not ((values == 0) | (values == 1)).all():
+                raise refusal(name, "must hold only 0 and 1, since a target has no other weight")
+            if values.dim() < 2 and values.numel() in (1, shape[0]):
+                masks[name] = values.reshape(-1, 1) == (meaning != "masked")
+            elif (by_token := _field(name, values, shape)) is not None:
+                masks[name] = by_token == (meaning != "masked")
+    return masks
+
+
+def _labels(batch: Groups, shape: tuple[int, ...], real: Tensor) -> tuple[str, Tensor | None]:
+    """With the masks applied. Without labels, a mask picks from the ids."""
+    is_shifted = "shift_labels" in batch
+    name, given = only(batch, "shift_labels" if is_shifted else "labels")
+    labels = _field(name, given, shape)
+    for mask_name, mask in _loss_masks(batch, shape).items():
+        if is_shifted and mask.shape[1] > 1:
+            raise refusal(mask_name, "stands beside shift_labels, so it is unclear whether it is shifted too")
+        if labels is None and (mask.shape[1] > 1 or not mask.all()):
+            if (ids := _field(*only(batch, "input_ids"), shape)) is None:
+                raise refusal(mask_name, "needs labels")
+            labels = ids.where(real, NO_TARGET)
+        labels = None if labels is None else labels.where(mask, NO_TARGET)
+    if "prompt_length" in batch and (labels is None or (labels[real] != NO_TARGET).all()):
+        raise refusal(
+            next(iter(batch["prompt_length"])),
+            "would not keep the prompt out of the loss, as labels of -100 do",
+        )
+    return name, labels
+
+
+def _add_targets(stream: Stream, batch: Groups, real: Tensor, starts: Tensor) -> None:
     """As in transformers, shift_labels come before labels. Of labels, a document's first is no target."""
-    name = "shift_labels" if "shift_labels" in batch else "labels"
-    labels = _field(batch, name, stream.shape)
+    name, labels = _labels(batch, stream.shape, real)
     if labels is None:
         return
     if (labels[~real] != NO_TARGET).any():
         raise ValueError(f"{name} has targets on padding; set them to -100")
-    firsts, is_shifted = starts.nonzero().flatten().tolist(), name == "shift_labels"
+    firsts, is_shifted = starts.nonzero().flatten().tolist(), "shift_labels" in batch
     stream.responses = [
         Response(first + 1, length - (not is_shifted), first)
         for first, length in zip(firsts, stream.lengths, strict=True)
