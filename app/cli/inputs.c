@@ -12,7 +12,6 @@ rsp_status inputs_launch(const options *given, unsigned subcommand, inputs *in) 
 rsp_status inputs_open_model(const options *given, unsigned subcommand, inputs *in) {
     model_request wanted = {.name = given->model,
                             .files = subcommand == VERIFY ? 0 : HUB_TOKENIZER,
-                            .trains = subcommand == TRAIN,
                             .is_random = given->random_init,
                             .seed = given->packing.seed,
                             .rope = given->rope,
@@ -42,6 +41,9 @@ reading inputs_reading(const options *given, const inputs *in) {
 learner_settings inputs_learner(const options *given, const inputs *in) {
     learner_settings settings = options_learner(given, &in->launch);
     settings.config = &in->model.config, settings.parameters = &in->model.parameters;
+    /* A policy's ratio and KL compare with log-probs that were taken without dropout. */
+    settings.drops = config_has_dropout(settings.config) && !given->no_dropout &&
+                     given->objective.kind == RSP_OBJECTIVE_LM;
     settings.weights = &in->model.weights;
     settings.rows.most_row_tokens = inventory_most_row_tokens(&in->data);
     if (given->temperature > 0) settings.rows.temperature = given->temperature;

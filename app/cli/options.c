@@ -40,6 +40,8 @@ const option OPTIONS[] = {
     {"--init", NULL, OPTION_CHOICE, FIELD(random_init), "pretrained",
      .choices = NAMES("pretrained", "random"), .taken_by = TRAIN | VERIFY,
      .help = "random needs only the model's config.json"},
+    {"--no-dropout", NULL, OPTION_SWITCH, FIELD(no_dropout), .taken_by = TRAIN | VERIFY,
+     .help = "leave out the dropout of the model's config, as grpo and gspo do"},
     {"--rope-theta", "X", OPTION_REAL, FIELD(rope.theta), NULL, 2, 1e30, .taken_by = LAUNCHES,
      .help = "RoPE's base, in place of the model's"},
     {"--rope-scaling", "KIND:FACTOR", OPTION_TEXT, FIELD(rope.scaling), .taken_by = LAUNCHES,
@@ -54,7 +56,7 @@ const option OPTIONS[] = {
     {"--global-batch-size", "ROWS", OPTION_INTEGER, FIELD(packing.rows_per_step), "1", 1, INFINITY,
      .taken_by = TRAIN, .help = "rows in a step, whose gradients are accumulated"},
     {"--seed", "N", OPTION_INTEGER, FIELD(packing.seed), "0", 0, INFINITY, .taken_by = TRAIN | VERIFY,
-     .help = "for shuffling and random weights, and for verify's random tokens"},
+     .help = "for shuffling, dropout and random weights, and for verify's random tokens"},
     {"--no-shuffle", NULL, OPTION_SWITCH, FIELD(packing.in_order), .taken_by = TRAIN,
      .help = "take documents in the data's order"},
     {"--overlong", NULL, OPTION_CHOICE, FIELD(packing.overlong), "error",
@@ -236,6 +238,7 @@ splitting options_splitting(const options *given) {
 
 learner_settings options_learner(const options *given, const launch *l) {
     learner_settings settings = {.replicas = l->dp,
+                                 .seed = given->packing.seed,
                                  .rows = {options_splitting(given), .temperature = 1},
                                  .kernels = {sizeof settings.kernels, l->threads, given->isa},
                                  .objective = RSP_OBJECTIVE_DEFAULTS};

@@ -24,6 +24,7 @@ typedef struct options {
     int64_t conventions;
 
     int random_init;
+    bool no_dropout;
     rope_change rope;
     value_list sources, source_weights, eval_data;
     int64_t eval_seq_len;

@@ -36,7 +36,7 @@ typedef struct outcome {
 
 static rsp_status learn(outcome *o, rsp_group *group, const learner_settings *settings, const check *c) {
     RSP_TRY(learner_init(&o->learner, group, settings));
-    return learner_step(&o->learner, c->rows.rows.items, 1, &o->result);
+    return learner_step(&o->learner, 1, c->rows.rows.items, 1, &o->result);
 }
 
 /* A tensor's largest difference counts as a share of its largest element. For a bias, its weight's counts

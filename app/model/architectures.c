@@ -8,8 +8,8 @@
 #define SWITCH(name, member) READ(name, SETTING_SWITCH, member)
 #define FIXED(name, json) \
     { name, SETTING_FIXED, .value = (json) }
-#define DROPOUT(name, usual) \
-    { name, SETTING_DROPOUT, .value = (usual) }
+#define DROPOUT(name, site, usual) \
+    { name, SETTING_DROPOUT, offsetof(model_config, dropout[site]), usual }
 #define ELSEWHERE(name) \
     { name, .kind = SETTING_ELSEWHERE }
 
@@ -56,7 +56,7 @@ const setting_row COMMON_SETTINGS[] = {
 
 static const setting_row WITH_ROPE[] = {
     SIZE("intermediate_size", intermediate),
-    DROPOUT("attention_dropout", "0"),
+    DROPOUT("attention_dropout", DROP_ATTENTION, "0"),
     ELSEWHERE("rope_theta"),
     ELSEWHERE("rope_scaling"),
     ELSEWHERE("rope_parameters"),
@@ -101,7 +101,9 @@ static const setting_row GPT_NEOX[] = {
     SWITCH("attention_bias", attention_bias),
     SWITCH("use_parallel_residual", side_by_side),
     READ("hidden_act", SETTING_ACTIVATION, activation),
-    DROPOUT("hidden_dropout", "0"),
+    DROPOUT("hidden_dropout", DROP_EMBEDDING, "0"),
+    DROPOUT("hidden_dropout", DROP_ATTENTION_OUT, "0"),
+    DROPOUT("hidden_dropout", DROP_MLP_OUT, "0"),
     ELSEWHERE("rotary_emb_base"),
     ELSEWHERE("rotary_pct"),
     ELSEWHERE("classifier_dropout"),
@@ -118,9 +120,10 @@ static const setting_row GPT2[] = {
     SWITCH("scale_attn_weights", scales_by_head_dim),
     SWITCH("scale_attn_by_inverse_layer_idx", scales_by_layer),
     READ("activation_function", SETTING_ACTIVATION, activation),
-    DROPOUT("attn_pdrop", "0.1"),
-    DROPOUT("embd_pdrop", "0.1"),
-    DROPOUT("resid_pdrop", "0.1"),
+    DROPOUT("attn_pdrop", DROP_ATTENTION, "0.1"),
+    DROPOUT("embd_pdrop", DROP_EMBEDDING, "0.1"),
+    DROPOUT("resid_pdrop", DROP_ATTENTION_OUT, "0.1"),
+    DROPOUT("resid_pdrop", DROP_MLP_OUT, "0.1"),
     ELSEWHERE("n_ctx"),
     ELSEWHERE("reorder_and_upcast_attn"),
     ELSEWHERE("summary_type"),

@@ -13,7 +13,7 @@ typedef enum setting_kind {
     SETTING_SWITCH,        /* bool */
     SETTING_ACTIVATION,    /* an activation without a gate */
     SETTING_FIXED,         /* must be absent, null, or `value` */
-    SETTING_DROPOUT,       /* is reported; `value` if absent */
+    SETTING_DROPOUT,       /* float, from 0 and below 1; `value` if absent */
     SETTING_ELSEWHERE,     /* has code of its own, or changes nothing in training */
 } setting_kind;
 

@@ -49,6 +49,15 @@ static rsp_status read_activation(json_object *value, const char *name, activati
                     name, json_show(value));
 }
 
+static rsp_status read_probability(json_object *value, const setting_row *row, float *field) {
+    double probability = strtod(row->value, NULL);
+    if (value && !(json_as_real(value, &probability) && probability >= 0 && (float)probability < 1))
+        return RSP_FAIL(RSP_INVALID, "%s is %.60s; it must be at least 0 and below 1", row->name,
+                        json_show(value));
+    *field = (float)probability;
+    return RSP_OK;
+}
+
 static rsp_status read_setting(json_object *root, const setting_row *row, model_config *c) {
     void *field = (char *)c + row->field;
     json_object *value = NULL;
@@ -64,6 +73,7 @@ static rsp_status read_setting(json_object *root, const setting_row *row, model_
     case SETTING_POSITIVE: return setting_positive(root, row->name, field);
     case SETTING_SWITCH: return setting_switch(root, row->name, field);
     case SETTING_ACTIVATION: return read_activation(value, row->name, field);
+    case SETTING_DROPOUT: return read_probability(value, row, field);
     case SETTING_FIXED: return check_fixed(value, row);
     default: return RSP_OK;
     }
@@ -157,22 +167,11 @@ static bool is_known(const architecture *a, const char *name) {
     return false;
 }
 
-static void print_dropout(json_object *root, const char *path, const setting_row *row) {
-    json_object *given = json_get(root, row->name);
-    const char *value = given ? json_show(given) : row->value;
-    char *end;
-    if (strtod(value, &end) != 0 || *end)
-        message_print("warning: %s: %s is %.40s, but training applies no dropout", path, row->name, value);
-}
-
-void config_print_unused(json_object *root, const char *path, const model_config *config, bool trains) {
+void config_print_unused(json_object *root, const char *path, const model_config *config) {
     json_object_object_foreach (root, name, value) {
         if (value && !is_known(config->architecture, name))
             message_print("note: %s: the setting %.80s is unknown, and is not used", path, name);
     }
-    for (int list = 0; trains && list < SETTING_LISTS; list++)
-        for (const setting_row *row = setting_list(config->architecture, list); row->name; row++)
-            if (row->kind == SETTING_DROPOUT) print_dropout(root, path, row);
 }
 
 /* Other questions */
@@ -226,5 +225,6 @@ uint64_t config_hash(const model_config *c) {
     float reals[2 + RSP_COUNT(c->rope.per_position)] = {(float)c->norm_epsilon, (float)c->rope.amplitude};
     for (int64_t i = 0; i < c->rope.count; i++) reals[2 + i] = (float)c->rope.per_position[i];
     uint64_t hash = rsp_hash_bytes(rsp_hash_bytes(0, integers, sizeof integers), reals, sizeof reals);
+    hash = rsp_hash_bytes(hash, c->dropout, sizeof c->dropout);
     return rsp_hash_bytes(hash, c->reach_of_layer, c->layers);
 }

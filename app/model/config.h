@@ -14,6 +14,16 @@ typedef enum qk_norm { QK_NORM_NONE, QK_NORM_BY_HEAD, QK_NORM_WHOLE } qk_norm;
 /* What a layer's queries see of their document. */
 typedef enum reach { REACH_ALL, REACH_WINDOW, REACHES } reach;
 
+/* Where dropout may act: on the embeddings, on attention's weights, and on what each branch adds to the
+ * stream. */
+typedef enum dropout_site {
+    DROP_EMBEDDING,
+    DROP_ATTENTION,
+    DROP_ATTENTION_OUT,
+    DROP_MLP_OUT,
+    DROPOUT_SITES
+} dropout_site;
+
 typedef struct model_config {
     const struct architecture *architecture;
     int64_t layers, hidden, intermediate, vocabulary;
@@ -29,6 +39,7 @@ typedef struct model_config {
     qk_norm qk_norm;
     activation activation;
     bool scales_by_head_dim, scales_by_layer; /* the scores */
+    float dropout[DROPOUT_SITES];             /* probabilities */
 
     rope_frequencies rope; /* without any, positions have an embedding */
     int64_t window;        /* counts the token itself */
@@ -41,9 +52,8 @@ typedef struct model_config {
  * messages. */
 rsp_status config_read(struct json_object *root, const char *path, model_config *config);
 
-/* Lists on standard error the settings that are unknown, and with `trains` the dropout, which is not applied.
- */
-void config_print_unused(struct json_object *root, const char *path, const model_config *config, bool trains);
+/* Lists on standard error the settings that transformers' class does not read either. */
+void config_print_unused(struct json_object *root, const char *path, const model_config *config);
 
 /* Only the heads, of any architecture. */
 rsp_status config_read_shape(const char *folder, rsp_shape *shape);
@@ -56,6 +66,12 @@ static inline rsp_shape config_shape(const model_config *config) {
 }
 
 static inline bool config_embeds_positions(const model_config *config) { return config->rope.count == 0; }
+
+static inline bool config_has_dropout(const model_config *config) {
+    for (dropout_site site = 0; site < DROPOUT_SITES; site++)
+        if (config->dropout[site] > 0) return true;
+    return false;
+}
 
 /* Of the MLP's first product. */
 static inline int64_t config_up_width(const model_config *config) {

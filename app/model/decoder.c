@@ -18,9 +18,13 @@ void decoder_free(decoder *d) {
 
 /* Layers */
 
+static layer_work work_on(const decoder *d, const shard *s, int64_t index) {
+    return (layer_work){d->config, d->attention->cpu, &d->memory, index, s->tokens, .dropout = s->dropout};
+}
+
 static rsp_status acquire_layer(const decoder *d, const shard *s, int64_t index, bool backward,
                                 layer_work *l) {
-    *l = (layer_work){d->config, d->attention->cpu, &d->memory, index, .tokens = s->tokens};
+    *l = work_on(d, s, index);
     return unit_acquire(d->model, layer_unit(index), UNIT_VALUES | (backward ? UNIT_GRADIENTS : 0),
                         &l->weights);
 }
@@ -32,6 +36,8 @@ static rsp_status attend(decoder *d, const shard *s, const layer_work *l, bool b
     rsp_scores scores = RSP_SCORES_DEFAULTS;
     scores.scale = (float)(1 / (c->scales_by_head_dim ? sqrt((double)c->head_dim) : 1) /
                            (double)(c->scales_by_layer ? l->index + 1 : 1));
+    dropout_mask mask = layer_dropout(l, DROP_ATTENTION);
+    scores.dropout = mask.probability, scores.dropout_seed = mask.seed;
     rsp_status watched =
         d->watcher.at_layer ? d->watcher.at_layer(d->watcher.context, l->index, backward) : RSP_OK;
     d->is_called_off = watched != RSP_OK;
@@ -82,12 +88,16 @@ static rsp_status embedding_forward(const decoder *d, const shard *s) {
         if (w.value[POSITION_EMBEDDING])
             add_row(state, w.value[POSITION_EMBEDDING] + s->positions[token] * hidden, hidden);
     }
+    layer_work first = work_on(d, s, 0);
+    embedding_dropout(&first, d->memory.layers[0].input);
     return RSP_OK;
 }
 
 static rsp_status embedding_backward(const decoder *d, const shard *s) {
     unit_view w;
     int64_t hidden = d->config->hidden;
+    layer_work first = work_on(d, s, 0);
+    embedding_dropout(&first, d->memory.d_stream);
     RSP_TRY(unit_acquire(d->model, EMBEDDING_UNIT, UNIT_GRADIENTS, &w));
     for (int64_t token = 0; token < s->tokens; token++) {
         const float *d_state = d->memory.d_stream.data + token * hidden;

@@ -14,6 +14,7 @@ typedef struct shard {
     const int32_t *ids;
     const int64_t *positions;
     rsp_predictions predictions; /* but for the model's part */
+    row_dropout dropout;
 } shard;
 
 /* Who follows a pass. All may be NULL. */

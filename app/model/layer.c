@@ -66,6 +66,18 @@ static table zeroed(const layer_work *l, table t) {
     return kernels(l)->start_rows(l->cpu->pool, t, NO_TABLE, NULL), t;
 }
 
+/* Dropout */
+
+dropout_mask layer_dropout(const layer_work *l, dropout_site site) {
+    return (dropout_mask){l->dropout.is_on ? l->config->dropout[site] : 0,
+                          rsp_hash(rsp_hash(l->dropout.seed, (uint64_t)l->index), site), l->dropout.indices};
+}
+
+void embedding_dropout(const layer_work *l, table x) {
+    dropout_mask mask = layer_dropout(l, DROP_EMBEDDING);
+    if (mask.probability > 0) kernels(l)->drop(l->cpu->pool, own(l, x), NO_TABLE, own(l, x), mask);
+}
+
 /* A branch's two ends, one of which has its norm */
 
 static table branch_input(const layer_work *l, table x, slot weight) {
@@ -85,16 +97,23 @@ static void branch_input_backward(const layer_work *l, table d_x, table d_out, t
     if (has_norm) norm_backward(l, d_x, d_normed, x, weight);
 }
 
-/* out = stream + matrix(x), which goes through `branch` where a norm follows. */
+/* out = stream + matrix(x), which goes through `branch` where a norm follows. No family has both that norm
+ * and dropout. */
 static void add_branch(const layer_work *l, table out, table stream, table branch, table x, slot matrix,
-                       slot weight) {
-    bool has_norm = l->config->norms_after;
-    linear_forward(l, has_norm ? branch : out, has_norm ? NO_TABLE : stream, x, matrix);
+                       slot weight, dropout_mask mask) {
+    bool has_norm = l->config->norms_after, drops = mask.probability > 0;
+    linear_forward(l, has_norm ? branch : out, has_norm || drops ? NO_TABLE : stream, x, matrix);
     if (has_norm) norm_forward(l, out, stream, branch, weight);
+    if (drops) kernels(l)->drop(l->cpu->pool, out, stream, out, mask);
 }
 
 /* The gradient of that matrix's output. */
-static table branch_gradient(const layer_work *l, table d_stream, table branch, slot weight) {
+static table branch_gradient(const layer_work *l, table d_stream, table branch, slot weight,
+                             dropout_mask mask) {
+    if (mask.probability > 0) {
+        table d_branch = first_rows(l->memory->normed, d_stream.rows);
+        return kernels(l)->drop(l->cpu->pool, d_branch, NO_TABLE, d_stream, mask), d_branch;
+    }
     if (!l->config->norms_after) return d_stream;
     table copy = first_rows(l->memory->d_normed, d_stream.rows),
           d_branch = zeroed(l, first_rows(l->memory->normed, d_stream.rows));
@@ -169,13 +188,13 @@ void layer_backward_from_attention(const layer_work *l) {
 static void add_attention(const layer_work *l) {
     const kept *k = kept_of(l);
     add_branch(l, own(l, k->middle), own(l, k->input), own(l, k->attention_branch), own(l, k->attended),
-               ATTENTION_OUT, ATTENTION_NORM);
+               ATTENTION_OUT, ATTENTION_NORM, layer_dropout(l, DROP_ATTENTION_OUT));
 }
 
 static void add_attention_backward(const layer_work *l) {
     const kept *k = kept_of(l);
-    table d_branch =
-        branch_gradient(l, own(l, l->memory->d_stream), own(l, k->attention_branch), ATTENTION_NORM);
+    table d_branch = branch_gradient(l, own(l, l->memory->d_stream), own(l, k->attention_branch),
+                                     ATTENTION_NORM, layer_dropout(l, DROP_ATTENTION_OUT));
     linear_backward_weight(l, own(l, k->attended), d_branch, ATTENTION_OUT);
     linear_backward_input(l, own(l, l->memory->d_attended), d_branch, ATTENTION_OUT, false);
 }
@@ -185,6 +204,7 @@ static void add_attention_backward(const layer_work *l) {
 typedef struct mlp_tile {
     rsp_range rows;
     table input, up, inner, branch;
+    dropout_mask mask;
 } mlp_tile;
 
 static int64_t mlp_tiles(const layer_work *l) { return rsp_divide_up(l->tokens, MLP_TILE_TOKENS); }
@@ -192,9 +212,14 @@ static int64_t mlp_tiles(const layer_work *l) { return rsp_divide_up(l->tokens, 
 static mlp_tile tile_of(const layer_work *l, int64_t tile) {
     const kept *k = kept_of(l);
     rsp_range rows = {rsp_cut(l->tokens, mlp_tiles(l), tile), rsp_cut(l->tokens, mlp_tiles(l), tile + 1)};
-    return (mlp_tile){rows, table_rows(l->config->side_by_side ? k->input : k->middle, rows),
+    dropout_mask mask = layer_dropout(l, DROP_MLP_OUT);
+    mask.indices += rows.start;
+    return (mlp_tile){rows,
+                      table_rows(l->config->side_by_side ? k->input : k->middle, rows),
                       l->memory->recompute ? first_rows(k->up, rsp_length(rows)) : table_rows(k->up, rows),
-                      first_rows(l->memory->inner, rsp_length(rows)), table_rows(k->mlp_branch, rows)};
+                      first_rows(l->memory->inner, rsp_length(rows)),
+                      table_rows(k->mlp_branch, rows),
+                      mask};
 }
 
 static void project_up(const layer_work *l, mlp_tile t) {
@@ -209,7 +234,7 @@ static void mlp_forward(const layer_work *l, mlp_tile t) {
     project_up(l, t);
     activate(l, t);
     add_branch(l, table_rows(kept_of(l)[1].input, t.rows), table_rows(kept_of(l)->middle, t.rows), t.branch,
-               t.inner, DOWN, MLP_NORM);
+               t.inner, DOWN, MLP_NORM, t.mask);
 }
 
 static void mlp_backward(const layer_work *l, mlp_tile t) {
@@ -219,7 +244,7 @@ static void mlp_backward(const layer_work *l, mlp_tile t) {
         activate(l, t);
         linear_forward(l, t.branch, NO_TABLE, t.inner, DOWN);
     }
-    table d_branch = branch_gradient(l, d_stream, t.branch, MLP_NORM);
+    table d_branch = branch_gradient(l, d_stream, t.branch, MLP_NORM, t.mask);
     linear_backward_input(l, t.inner, d_branch, DOWN, false);
     kernels(l)->activate_backward(l->cpu->pool, l->config->activation, t.inner, t.up);
     linear_backward_weight(l, t.inner, d_branch, DOWN);

@@ -3,8 +3,8 @@
  *     middle = input + out(attention(rotate(qk_norm(qkv(norm(input))))))
  *     output = middle + down(activate(up(norm(middle))))
  *
- * A config may put each norm at its branch's end, or let the MLP read `input`. Norms and the activation are
- * cheap, so backward always computes them again. */
+ * A config may put each norm or dropout at its branch's end, or let the MLP read `input`. Norms and the
+ * activation are cheap, so backward always computes them again. */
 #ifndef APP_MODEL_LAYER_H
 #define APP_MODEL_LAYER_H
 
@@ -13,11 +13,19 @@
 #include "model/activations.h"
 #include "model/sharded_model.h"
 
+/* What decides a row's dropout, however the row is split. */
+typedef struct row_dropout {
+    bool is_on;             /* only in training */
+    uint64_t seed;          /* another for each row and step */
+    const int64_t *indices; /* of the rank's tokens in the whole row */
+} row_dropout;
+
 typedef struct layer_work {
     const model_config *config;
     rsp_cpu *cpu;
     const activations *memory;
     int64_t index, tokens;
+    row_dropout dropout;
     unit_view weights;
 } layer_work;
 
@@ -28,6 +36,12 @@ typedef struct attention_tensors {
 } attention_tensors;
 
 attention_tensors layer_attention_tensors(const layer_work *l);
+
+/* The probability is 0 where nothing is dropped. */
+dropout_mask layer_dropout(const layer_work *l, dropout_site site);
+
+/* In place, on the embeddings or their gradient, for which `index` is 0. */
+void embedding_dropout(const layer_work *l, table x);
 
 void layer_forward_to_attention(const layer_work *l);
 void layer_forward_from_attention(const layer_work *l);

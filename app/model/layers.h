@@ -28,6 +28,13 @@ typedef struct norm_weights {
     float epsilon;
 } norm_weights;
 
+/* Whether an element is dropped follows from the seed, its token's index and its column. */
+typedef struct dropout_mask {
+    float probability;
+    uint64_t seed;
+    const int64_t *indices; /* by row of the matrix */
+} dropout_mask;
+
 typedef struct adamw_step {
     float gradient_scale, beta1, beta2, rest1, rest2; /* rest = 1 - beta, taken in double precision */
     float kept;                                       /* 1 - lr weight_decay */
@@ -47,6 +54,10 @@ typedef struct layer_kernels {
 
     /* Turns the start of each of a token's heads by its row of angles; backward turns by direction -1. */
     void (*rotate)(rsp_pool *pool, rsp_tensor x, int64_t heads, table angles, float direction);
+
+    /* out = residual + dropout(x), where the residual may have no data and `out` may be x. It is its own
+     * backward. */
+    void (*drop)(rsp_pool *pool, table out, table residual, table x, dropout_mask mask);
 
     /* out = x + bias. Either may be missing. */
     void (*start_rows)(rsp_pool *pool, table out, table x, const float *bias);

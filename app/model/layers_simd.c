@@ -1,6 +1,7 @@
 /* Each kernel is a function on one row, or one stretch of a flat array, and a line that runs it on all. */
 #include "model/layers.h"
 
+#include "base/dropout.h"
 #include "kernel/vector/vector.h"
 
 enum {
@@ -18,6 +19,7 @@ struct job {
     float number;
     norm_weights norm;
     activation activation;
+    dropout_mask mask;
     int64_t heads, head_stride;
     const adamw_step *step;
     double *sums;
@@ -207,6 +209,24 @@ static void rotate(rsp_pool *pool, rsp_tensor x, int64_t heads, table angles, fl
               .head_stride = x.head_stride, .number = direction});
 }
 
+static void drop_row(const job *j, int64_t row) {
+    uint64_t stream = rsp_dropout_stream(j->mask.seed, 0, j->mask.indices[row]);
+    uint32_t low = (uint32_t)stream, high = (uint32_t)(stream >> 32),
+             threshold = rsp_dropout_threshold(j->mask.probability);
+    float kept = 1 / (1 - j->mask.probability), factors[LANES];
+    for (int64_t i = 0, n = j->a.width; i < n; i += LANES) {
+        for (uint32_t lane = 0; lane < LANES; lane++)
+            factors[lane] = rsp_dropout_draw(low, high, (uint32_t)i + lane) < threshold ? 0 : kept;
+        vec y = vec_mul(vec_get(row_of(j->c, row) + i, n - i), vec_load(factors));
+        vec_put(row_of(j->a, row) + i, n - i,
+                j->b.data ? vec_add(y, vec_get(row_of(j->b, row) + i, n - i)) : y);
+    }
+}
+
+static void drop(rsp_pool *pool, table out, table residual, table x, dropout_mask mask) {
+    run(pool, x.rows, x.width, (job){drop_row, .a = out, .b = residual, .c = x, .mask = mask});
+}
+
 static void start_row(const job *j, int64_t row) {
     int64_t n = j->a.width;
     for (int64_t i = 0; i < n; i += LANES) {
@@ -295,7 +315,8 @@ static void adamw(rsp_pool *pool, float *values, const float *gradients, float *
 }
 
 const layer_kernels FOR_THIS_ISA(layer_kernels) = {
-    norm_forward,   norm_backward, activate_forward, activate_backward,
-    rotate,         start_rows,    add_column_sums,  add,
-    sum_of_squares, adamw,
+    norm_forward,      norm_backward,   activate_forward,
+    activate_backward, rotate,          drop,
+    start_rows,        add_column_sums, add,
+    sum_of_squares,    adamw,
 };

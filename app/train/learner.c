@@ -32,7 +32,9 @@ rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *se
     *l = (learner){.group = group,
                    .replica = group->rank / cp,
                    .replicas = settings->replicas,
-                   .objective = settings->objective};
+                   .objective = settings->objective,
+                   .drops = settings->drops,
+                   .seed = settings->seed};
     RSP_TRY(rsp_group_agree(group, rsp_group_part(group, l->replica * cp, cp, &l->replica_group)));
     RSP_TRY(
         rsp_group_agree(group, rsp_attention_create(l->replica_group, &settings->kernels, &l->attention)));
@@ -47,10 +49,10 @@ void learner_free(learner *l) {
     rsp_group_destroy(l->replica_group);
 }
 
-static rsp_status deal(learner *l, const row_runner *runner, const row *rows, int64_t count) {
+static rsp_status deal(learner *l, const row_runner *runner, const row *rows, int64_t count, bool joins) {
     l->round = 0;
     return rsp_group_agree(l->group, rounds_deal(&l->rounds, runner->decoder.config, rows, count, l->replicas,
-                                                 runner->settings.most_row_tokens));
+                                                 joins ? runner->settings.most_row_tokens : 0));
 }
 
 static rsp_status start_round(learner *l, row_runner *runner) {
@@ -80,12 +82,20 @@ static rsp_status measure_gradient(learner *l, double *norm) {
     return RSP_OK;
 }
 
+/* Of the row that this replica has in the running round. Checkpoints rely on these masks. */
+static uint64_t dropout_seed(const learner *l, int64_t step, const row *rows) {
+    const row *own = rounds_first_row(&l->rounds, l->round, l->replica);
+    return rsp_hash(rsp_hash(rsp_hash(1, (uint64_t)l->seed), (uint64_t)step),
+                    own ? (uint64_t)(own - rows) : 0);
+}
+
 /* A term's weight comes from the whole step, so losses and gradients are plain sums over rows and ranks. */
-rsp_status learner_step(learner *l, const row *rows, int64_t count, step_result *result) {
+rsp_status learner_step(learner *l, int64_t step, const row *rows, int64_t count, step_result *result) {
     timeline *phases = l->runner.decoder.watcher.phases;
     timeline_mark(phases, "clear gradients", -1);
     clear_floats(l->model.cpu, l->model.gradients, l->model.slices.count);
-    RSP_TRY(deal(l, &l->runner, rows, count));
+    /* Joining rows would move their tokens, and so their dropout, by the number of replicas. */
+    RSP_TRY(deal(l, &l->runner, rows, count, !l->drops));
     *result = (step_result){.rows = count, .flops = l->rounds.work};
     rsp_objective objective = l->objective;
     for (int64_t i = 0; i < count; i++) {
@@ -96,6 +106,7 @@ rsp_status learner_step(learner *l, const row *rows, int64_t count, step_result 
     }
     for (; l->round < l->rounds.count; l->round++) {
         RSP_TRY(start_round(l, &l->runner));
+        if (l->drops) runner_drop(&l->runner, dropout_seed(l, step, rows));
         RSP_TRY(runner_learn(&l->runner, &objective, &result->metrics));
         double slope;
         const document *steepest = row_loss_steepest(&l->runner.loss, &slope);
@@ -109,7 +120,7 @@ rsp_status learner_step(learner *l, const row *rows, int64_t count, step_result 
 
 rsp_status learner_evaluate(learner *l, row_runner *runner, const row *rows, int64_t count, double *sum) {
     double own = 0;
-    RSP_TRY(deal(l, runner, rows, count));
+    RSP_TRY(deal(l, runner, rows, count, true));
     for (; l->round < l->rounds.count; l->round++) {
         RSP_TRY(start_round(l, runner));
         RSP_TRY(runner_predict(runner));

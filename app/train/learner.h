@@ -12,6 +12,8 @@ typedef struct learner_settings {
     const parameters *parameters;
     const first_weights *weights; /* NULL if a checkpoint will give them */
     int replicas;
+    bool drops; /* in learner_step, as the config says */
+    int64_t seed;
     rsp_attention_options kernels;
     runner_settings rows;
     rsp_objective objective;
@@ -24,6 +26,8 @@ typedef struct learner {
     sharded_model model;
     row_runner runner;
     rsp_objective objective;
+    bool drops;
+    int64_t seed;
     rounds rounds;
     int64_t round; /* that is running */
 } learner;
@@ -45,7 +49,7 @@ typedef struct step_result {
 } step_result;
 
 /* Collective. The loss is reduced over all the rows. Leaves its gradient in the model's slices. */
-rsp_status learner_step(learner *l, const row *rows, int64_t count, step_result *result);
+rsp_status learner_step(learner *l, int64_t step, const row *rows, int64_t count, step_result *result);
 
 /* Collective. Adds the cross-entropy of all the rows' targets to `*sum`. `runner` is on the learner's model.
  */

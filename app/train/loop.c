@@ -94,7 +94,7 @@ static rsp_status learn(rank_state *r, step_report *report) {
     r->group->seconds_waited = 0;
     *report = (step_report){.step = step, .rate = optimizer_rate(&run->optimizer, step)};
     RSP_TRY(rsp_group_agree(r->group, packer_next_step(&r->rows)));
-    RSP_TRY(learner_step(&state->learner, r->rows.rows.items, r->rows.rows.count, &report->result));
+    RSP_TRY(learner_step(&state->learner, step, r->rows.rows.items, r->rows.rows.count, &report->result));
     report->is_skipped = !is_sound(run, &report->result);
     if (report->is_skipped) {
         rsp_status status = explain_bad_step(r, step, &report->result);

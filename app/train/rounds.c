@@ -71,11 +71,14 @@ void rounds_free(rounds *r) {
     free(r->own_pieces.items);
 }
 
+static int64_t first_of_round(const rounds *r, int64_t round) {
+    return RSP_FIRST_ABOVE(r->dealt.items, r->dealt.count, round, round - 1);
+}
+
 rsp_status rounds_join(rounds *r, int64_t round, int64_t replica, row *joined) {
     *joined = (row){0};
     r->own_pieces.count = 0;
-    for (int64_t i = RSP_FIRST_ABOVE(r->dealt.items, r->dealt.count, round, round - 1);
-         i < r->dealt.count && r->dealt.items[i].round == round; i++) {
+    for (int64_t i = first_of_round(r, round); i < r->dealt.count && r->dealt.items[i].round == round; i++) {
         const row *whole = r->dealt.items[i].whole;
         if (r->dealt.items[i].replica != replica) continue;
         for (int64_t j = 0; j < whole->piece_count; j++) RSP_TRY(RSP_PUSH(r->own_pieces, whole->pieces[j]));
@@ -83,4 +86,10 @@ rsp_status rounds_join(rounds *r, int64_t round, int64_t replica, row *joined) {
     }
     joined->pieces = r->own_pieces.items, joined->piece_count = r->own_pieces.count;
     return RSP_OK;
+}
+
+const row *rounds_first_row(const rounds *r, int64_t round, int64_t replica) {
+    for (int64_t i = first_of_round(r, round); i < r->dealt.count && r->dealt.items[i].round == round; i++)
+        if (r->dealt.items[i].replica == replica) return r->dealt.items[i].whole;
+    return NULL;
 }

@@ -21,12 +21,15 @@ typedef struct rounds {
     RSP_LIST(piece) own_pieces; /* of the row that was joined last */
 } rounds;
 
-/* No replica gets more than `most_tokens` in a round. */
+/* A replica takes further rows in a round up to `most_tokens` in all, and so none at 0. */
 rsp_status rounds_deal(rounds *r, const model_config *config, const row *rows, int64_t count,
                        int64_t replicas, int64_t most_tokens);
 void rounds_free(rounds *r);
 
 /* A replica's rows of a round as one, which may be empty. It is valid until the next call. */
 rsp_status rounds_join(rounds *r, int64_t round, int64_t replica, row *joined);
+
+/* The first of them, or NULL. */
+const row *rounds_first_row(const rounds *r, int64_t round, int64_t replica);
 
 #endif

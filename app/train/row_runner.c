@@ -29,6 +29,8 @@ rsp_status runner_prepare(row_runner *r, const row *whole) {
     return rsp_head_reserve(&r->decoder.head, config->hidden, config->vocabulary, r->own.predictions.count);
 }
 
+void runner_drop(row_runner *r, uint64_t seed) { r->own.dropout.is_on = true, r->own.dropout.seed = seed; }
+
 /* Other replicas cannot be told of a failure in the middle of a pass, and weights are on their way. Only the
  * watcher's failures are those of all ranks at once. */
 static rsp_status end_pass(row_runner *r, rsp_status status) {

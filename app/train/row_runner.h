@@ -29,6 +29,9 @@ void runner_free(row_runner *r);
 /* Fetches and cuts a row. Not collective: the ranks agree on its status before the decoder runs on `own`. */
 rsp_status runner_prepare(row_runner *r, const row *whole);
 
+/* Turns on the config's dropout for the row that has been prepared. */
+void runner_drop(row_runner *r, uint64_t seed);
+
 /* Collective. Runs the forward pass, and fills the loss's `logprobs` and `entropy`. */
 rsp_status runner_predict(row_runner *r);
 

@@ -12,6 +12,7 @@ rsp_status sharder_init(sharder *s, int rank, int degree, const model_config *co
     *s = (sharder){.rank = rank, .degree = degree, .config = config, .how = how};
     int64_t tokens = most_shard_tokens(most_row_tokens, degree);
     RSP_TRY(RSP_NEW(s->ids, tokens));
+    RSP_TRY(RSP_NEW(s->indices, tokens));
     return RSP_NEW(s->positions, tokens);
 }
 
@@ -33,6 +34,7 @@ void sharder_free(sharder *s) {
     free(s->loss_mask.items);
     free(s->ids);
     free(s->positions);
+    free(s->indices);
     free(s->targets.items);
 }
 
@@ -66,6 +68,7 @@ static void take_run(sharder *s, const row_content *content, rsp_run run, shard 
     for (int64_t index = run.start; index < run.end; index++, made->tokens++) {
         while (index == at->tokens.end) at++;
         s->ids[made->tokens] = content->ids.items[index];
+        s->indices[made->tokens] = index;
         s->positions[made->tokens] = at->position + index - at->tokens.start;
     }
 }
@@ -114,8 +117,12 @@ rsp_status sharder_cut(sharder *s, const row *whole, const row_content *content,
     rsp_layout *layout = NULL;
     rsp_status status;
     RSP_TRY_OR_DONE(make_plans(s, masks, &layout));
-    *made = (shard){
-        {s->plans[REACH_ALL], s->plans[REACH_WINDOW]}, 0, s->ids, s->positions, RSP_PREDICTIONS_DEFAULTS};
+    *made = (shard){{s->plans[REACH_ALL], s->plans[REACH_WINDOW]},
+                    0,
+                    s->ids,
+                    s->positions,
+                    RSP_PREDICTIONS_DEFAULTS,
+                    {.indices = s->indices}};
     int64_t run_count;
     const rsp_run *runs = rsp_layout_runs(layout, s->rank, &run_count);
     for (int64_t i = 0; i < run_count; i++) take_run(s, content, runs[i], made);

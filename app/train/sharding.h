@@ -32,12 +32,12 @@ typedef struct sharder {
     rsp_plan *plans[REACHES]; /* those that the layers have */
     rsp_terms *terms;
     int32_t *ids;
-    int64_t *positions;
-    RSP_LIST(int64_t) targets; /* by term */
+    int64_t *positions, *indices; /* in its document, and in the row */
+    RSP_LIST(int64_t) targets;    /* by term */
 } sharder;
 
-/* A token's id and position, and what the sharder, the terms and the loss hold for a term. */
-enum { SHARD_TOKEN_BYTES = 12 + 8 + 24 + 24 };
+/* A token's id, position and index, and what the sharder, the terms and the loss hold for a term. */
+enum { SHARD_TOKEN_BYTES = 20 + 8 + 24 + 24 };
 
 /* No built-in layout gives a rank more of a row. */
 int64_t most_shard_tokens(int64_t row_tokens, int degree);

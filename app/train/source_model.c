@@ -65,7 +65,7 @@ static rsp_status open_here(const model_request *wanted, bool notes, source_mode
     if (!wanted->is_random) RSP_TRY(weights_open(model->folder, &model->stored));
     model->weights = (first_weights){&model->config, model->stored, wanted->seed};
     RSP_TRY(first_weights_check(&model->weights, &model->parameters));
-    if (notes) config_print_unused(model->json, path, &model->config, wanted->trains);
+    if (notes) config_print_unused(model->json, path, &model->config);
     return model->stored ? hash_weights(model) : RSP_OK;
 }
 

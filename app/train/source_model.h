@@ -9,7 +9,7 @@
 typedef struct model_request {
     const char *name; /* a folder or a hub name; for random weights, also a config's file */
     int files;        /* what else to fetch */
-    bool trains, is_random;
+    bool is_random;
     int64_t seed;
     rope_change rope;
     int64_t positions; /* that a change of RoPE is to allow */

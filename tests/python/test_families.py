@@ -19,6 +19,7 @@ ROWS = {"seq_len": 52, "global_batch_size": 9}
 
 NEOX = {"vocab_size": 101, "hidden_size": 36, "intermediate_size": 53, "num_attention_heads": 3}
 GPT2 = {"vocab_size": 101, "n_embd": 42, "n_head": 3, "n_positions": 60, "bos_token_id": 0, "eos_token_id": 0}
+GPT2 |= {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 7}
 MIXED = ["sliding_attention", "full_attention", "full_attention", "sliding_attention", "full_attention"]
 
@@ -138,6 +139,7 @@ def test_old_files_without_the_bodys_prefix_and_with_masks(train, tmp_path):
     [
         ("gpt2", {"activation_function": "relu"}, 'activation_function is "relu"'),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"resid_pdrop": 1}, "resid_pdrop is 1; it must be at least 0 and below 1"),
         ("gpt2", {"n_head": 4}, "do not divide"),
         ("gpt_neox", {"rope_theta": 5}, "rope_theta is 5, but"),
         ("qwen2", {"layer_types": MIXED[:2]}, "each of the 5 layers"),
@@ -157,28 +159,11 @@ def test_positions_without_an_embedding_are_refused(train, tmp_path):
         make(tmp_path, "gpt2"),
         oracle.write_records(tmp_path / "d.jsonl", oracle.random_records(61)),
     )
-    oracle.edit_config(model, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
     assert_fails(train(model, data).result, "61 positions", "--seq-len 60")
     assert_fails(train(model, data, seq_len=60, eval_data=data).result, "--eval-seq-len 60")
     assert_fails(run("score", "--model", model, "--data", data), "--seq-len 60")
     assert_fails(train(model, data, rope_theta=1e6).result, "has no RoPE")
     assert train(model, data, seq_len=60).metrics
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "reported"),
-    [
-        ("llama", {"attention_dropout": 0.25}, ["attention_dropout is 0.25"]),
-        ("gpt_neox", {"hidden_dropout": 0.5}, ["hidden_dropout is 0.5"]),
-        ("gpt2", {"attn_pdrop": ..., "embd_pdrop": 0.0}, ["attn_pdrop is 0.1", "resid_pdrop is 0.1"]),
-    ],
-)
-def test_dropout_is_reported(train, tmp_path, name, changes, reported):
-    model = make(tmp_path, name)
-    oracle.edit_config(model, **changes)
-    result = train(model, RECORDS).result
-    assert result.returncode == 0 and result.stderr.count("applies no dropout") == len(reported)
-    assert all(phrase in result.stderr for phrase in reported)
 
 
 def test_random_weights_are_the_same_at_every_degree_and_drawn_as_in_transformers(train, family, tmp_path):
