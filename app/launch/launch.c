@@ -11,22 +11,24 @@
 #include "launch/threads.h"
 
 typedef struct launcher {
-    const char *variable; /* that holds the number of ranks */
-    long fewest_ranks;    /* `srun --pty bash` is one task, and no launch */
-    const char *unbind;   /* the flag that gives a rank more cores */
+    const char *variable;  /* that holds the number of ranks */
+    bool may_be_inherited; /* from the shell of `srun --pty`, so that one rank says nothing of this process */
+    const char *unbind;    /* the flag that gives a rank more cores */
 } launcher;
 
 static const launcher LAUNCHERS[] = {
-    {"OMPI_COMM_WORLD_SIZE", 1, "mpirun --bind-to none"},
-    {"PMI_SIZE", 1, "mpiexec -bind-to none, or srun --cpus-per-task"},
-    {"SLURM_STEP_NUM_TASKS", 2, "srun --cpus-per-task"},
+    {"OMPI_COMM_WORLD_SIZE", false, "mpirun --bind-to none"},
+    {"PMI_SIZE", true, "mpiexec -bind-to none, or srun --cpus-per-task"},
+    {"SLURM_STEP_NUM_TASKS", true, "srun --cpus-per-task"},
 };
 
+/* `*ranks` is 1 without a launcher. */
 static const launcher *find_launcher(long *ranks) {
     for (const launcher *row = LAUNCHERS; row < LAUNCHERS + RSP_COUNT(LAUNCHERS); row++) {
         const char *value = getenv(row->variable);
-        if (value && (*ranks = strtol(value, NULL, 10)) >= row->fewest_ranks) return row;
+        if (value && (*ranks = strtol(value, NULL, 10)) >= (row->may_be_inherited ? 2 : 1)) return row;
     }
+    *ranks = 1;
     return NULL;
 }
 
@@ -65,9 +67,9 @@ static rsp_status join_launcher(launch *l, const launcher *row, long started, in
 rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, int64_t timeout, launch *l) {
     *l = (launch){
         .dp = (int)rsp_max(dp, 1), .cp = (int)rsp_max(cp, 1), .timeout = (double)timeout, .leads = true};
-    long ranks = 0;
+    long ranks;
     const launcher *row = find_launcher(&ranks);
-    if (row)
+    if (ranks > 1)
         RSP_TRY(join_launcher(l, row, ranks, cp));
     else if ((int64_t)l->dp * l->cp > RSP_MOST_THREAD_RANKS)
         return RSP_FAIL(RSP_INVALID, "--dp times --cp is over %d, the most as threads; use mpirun",
@@ -78,6 +80,7 @@ rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, int64_t timeout
     /* A launcher's rank may have cores of its own, or share all of the machine's. */
     int64_t cores = rsp_available_cores(),
             share = (row ? sysconf(_SC_NPROCESSORS_ONLN) : cores) / l->ranks_here;
+    if (!l->group) cores = rsp_max(cores / l->ranks_here, 1);
     l->threads = (int)(threads ? threads : rsp_clamp(rsp_min(cores, share), 1, RSP_MAX_THREADS));
     if (row && l->leads && cores < (threads ? threads : share))
         message_print("warning: a rank is bound to %" PRId64 " core%s, where it could use %" PRId64
@@ -101,7 +104,8 @@ rsp_status launch_refuse(rsp_status status) {
     launch l = {.timeout = LAUNCH_USUAL_TIMEOUT};
     char reason[RSP_ERROR_BYTES];
     snprintf(reason, sizeof reason, "%s", rsp_last_error());
-    if (find_launcher(&(long){0})) processes_join(&l);
+    long ranks;
+    if (find_launcher(&ranks) && ranks > 1) processes_join(&l);
     status = rsp_group_agree(l.group, RSP_FAIL(status, "%s", reason));
     launch_free(&l);
     return status;

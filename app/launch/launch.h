@@ -14,12 +14,13 @@ typedef struct launch {
     int ranks_per_node; /* the most on any machine: the same on all ranks */
     double timeout;     /* for a rank that gives no sign of life, in seconds; 0 for none */
     bool leads;         /* this process has rank 0 */
-    rsp_group *group;   /* under a launcher; else NULL, which rsp_group_agree takes too */
+    rsp_group *group;   /* of a launcher's processes; else NULL, which rsp_group_agree takes too */
 } launch;
 
 static inline int launch_ranks(const launch *l) { return l->dp * l->cp; }
 
-/* `cp` or a thread count of 0 is left open, and `dp` of 0 is 1. MPI is started only under a launcher. */
+/* `cp` or a thread count of 0 is left open, and `dp` of 0 is 1. MPI is started only if a launcher has started
+ * several processes. */
 rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, int64_t timeout, launch *l);
 rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context);
 void launch_free(launch *l);
