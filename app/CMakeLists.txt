@@ -5,15 +5,15 @@ pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>
 
 include(${PROJECT_SOURCE_DIR}/cmake/FieldTable.cmake)
 add_library(ringspan_io STATIC
-  io/catalog.c io/corpus.c io/durable.c io/file.c io/json.c io/json_parse.c io/json_prepare.c io/megatron.c
-  io/megatron_write.c io/message.c io/model_files.c io/model_folder.c io/prose.c io/reader.c io/records.c
-  io/rollouts.c io/safetensors.c io/safetensors_write.c io/spool.c io/stream.c io/system_memory.c io/text.c
-  io/timeline.c io/walk.c
-  io/boundaries.c io/data_folder.c io/fields.c io/id_records.c io/loss_masks.c io/draft.c io/model_description.c io/reward_groups.c
-  io/hub/blob.c io/hub/client.c io/hub/hub.c io/hub/settings.c
-  io/tokenizer/added_tokens.c io/tokenizer/bpe.c io/tokenizer/cut.c io/tokenizer/nfc.c io/tokenizer/pattern.c
-  io/tokenizer/rewrite.c io/tokenizer/split.c io/tokenizer/step.c io/tokenizer/template.c
-  io/tokenizer/tokenizer.c)
+  io/boundaries.c io/catalog.c io/corpus.c io/data_folder.c io/draft.c io/durable.c io/fields.c io/file.c
+  io/id_records.c io/json.c io/json_parse.c io/json_prepare.c io/loss_masks.c io/megatron.c
+  io/megatron_write.c io/message.c io/model_description.c io/model_files.c io/model_folder.c
+  io/model_location.c io/prose.c io/reader.c io/records.c io/reward_groups.c io/rollouts.c io/safetensors.c
+  io/safetensors_write.c io/spool.c io/stream.c io/system_memory.c io/text.c io/timeline.c io/walk.c
+  io/hub/blob.c io/hub/cache.c io/hub/client.c io/hub/hub.c io/hub/settings.c
+  io/tokenizer/added_tokens.c io/tokenizer/auto_tokenizer.c io/tokenizer/auto_tokens.c io/tokenizer/bpe.c
+  io/tokenizer/cut.c io/tokenizer/nfc.c io/tokenizer/pattern.c io/tokenizer/rewrite.c io/tokenizer/split.c
+  io/tokenizer/step.c io/tokenizer/template.c io/tokenizer/tokenizer.c)
 target_include_directories(ringspan_io PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ringspan_io PUBLIC ringspan_static PkgConfig::IO_LIBRARIES)
 
@@ -23,6 +23,7 @@ foreach(isa IN LISTS RINGSPAN_ISAS)
 endforeach()
 
 add_library(ringspan_trainer STATIC ${layers}
+  model/adapted_tensor.c model/adapter.c model/adapter_config.c
   model/activations.c model/architectures.c model/config.c model/decoder.c model/first_weights.c model/layer.c
   model/layers.c model/parameters.c model/rope.c model/rope_change.c model/settings.c model/sharded_model.c
   model/slices.c cli/arguments.c

@@ -11,8 +11,9 @@ rsp_status inputs_launch(const options *given, unsigned subcommand, inputs *in) 
 
 rsp_status inputs_open_model(const options *given, unsigned subcommand, inputs *in) {
     model_request wanted = {.name = given->model,
-                            .files = subcommand == VERIFY ? 0 : HUB_TOKENIZER,
+                            .files = subcommand == VERIFY ? 0 : HUB_TOKENIZER | HUB_TEMPLATES,
                             .is_random = given->random_init,
+                            .no_adapter = given->no_adapter,
                             .seed = given->packing.seed,
                             .rope = given->rope,
                             .positions = given->packing.seq_len};
@@ -66,6 +67,9 @@ void inputs_describe(const inputs *in) {
     packing_summary packed = in->packed;
     char rows[96] = "rows", replicas[48] = "";
     double fill = (double)packed.tokens / (double)rsp_max(packed.rows, 1) / (double)data->packing.seq_len;
+    const char *weights_from = !in->model.stored          ? " from random weights"
+                               : in->model.adapter.stored ? " with an adapter merged in"
+                                                          : "";
     double millions = (double)in->model.parameters.count / 1e6;
     if (!inventory_blends(data))
         snprintf(rows, sizeof rows, "%s%" PRId64 " row%s a pass,", packed.is_estimate ? "about " : "",
@@ -74,9 +78,9 @@ void inputs_describe(const inputs *in) {
     message_print("%.*fM parameters%s; %" PRId64 " tokens in %" PRId64
                   " document%s, %s %.1f%% full; %s%d rank%s of %d "
                   "thread%s%s",
-                  millions < 1 ? 3 : 1, millions, in->model.stored ? "" : " from random weights",
-                  data->tokens, data->documents, plural(data->documents), rows, 100 * fill, replicas, l->cp,
-                  plural(l->cp), l->threads, plural(l->threads), l->group ? " over MPI" : "");
+                  millions < 1 ? 3 : 1, millions, weights_from, data->tokens, data->documents,
+                  plural(data->documents), rows, 100 * fill, replicas, l->cp, plural(l->cp), l->threads,
+                  plural(l->threads), l->group ? " over MPI" : "");
     if (inventory_blends(data))
         describe_blend(data);
     else if (!packed.is_estimate && packed.tokens < data->tokens)

@@ -40,6 +40,11 @@ const option OPTIONS[] = {
     {"--init", NULL, OPTION_CHOICE, FIELD(random_init), "pretrained",
      .choices = NAMES("pretrained", "random"), .taken_by = TRAIN | VERIFY,
      .help = "random needs only the model's config.json"},
+    {"--no-adapter", NULL, OPTION_SWITCH, FIELD(no_adapter), .taken_by = LAUNCHES,
+     .help = "take the base model alone, without the adapter that --model holds"},
+    {"--tokenizer-json-only", NULL, OPTION_SWITCH, FIELD(tokenizer_json_only),
+     .taken_by = TRAIN | SCORE | TOKENIZE,
+     .help = "read tokenizer.json alone, without what AutoTokenizer adds to it"},
     {"--no-dropout", NULL, OPTION_SWITCH, FIELD(no_dropout), .taken_by = TRAIN | VERIFY,
      .help = "leave out the dropout of the model's config, as grpo and gspo do"},
     {"--rope-theta", "X", OPTION_REAL, FIELD(rope.theta), NULL, 2, 1e30, .taken_by = LAUNCHES,
@@ -218,7 +223,8 @@ bool options_have(const options *given, const char *name) {
 }
 
 reading options_reading(const options *given) {
-    return (reading){.renamings = given->renamings.texts,
+    return (reading){.tokenizer_json_only = given->tokenizer_json_only,
+                     .renamings = given->renamings.texts,
                      .renaming_count = given->renamings.count,
                      .grouping = GROUP_BY_NAME,
                      .split = given->split,

@@ -24,7 +24,7 @@ typedef struct options {
     int64_t conventions;
 
     int random_init;
-    bool no_dropout;
+    bool no_dropout, no_adapter, tokenizer_json_only;
     rope_change rope;
     value_list sources, source_weights, eval_data;
     int64_t eval_seq_len;

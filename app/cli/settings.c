@@ -139,7 +139,7 @@ rsp_status settings_make(const options *given, unsigned subcommand, json_object 
 /* Resuming */
 
 /* Those whose default is not what the earliest runs did. Each is a switch or an integer. */
-static const char *const INHERITED[] = {"conventions"};
+static const char *const INHERITED[] = {"conventions", "no-dropout", "no-adapter", "tokenizer-json-only"};
 
 rsp_status settings_inherit(rsp_group *group, json_object *earlier, options *given) {
     for (int64_t i = 0; i < RSP_COUNT(INHERITED); i++) {

@@ -2,10 +2,10 @@
 #include "cli/options.h"
 #include "io/corpus.h"
 #include "io/draft.h"
-#include "io/hub.h"
 #include "io/megatron.h"
 #include "io/message.h"
 #include "io/model_files.h"
+#include "io/model_location.h"
 
 enum { BLOCK_TOKENS = 4096 };
 
@@ -88,18 +88,19 @@ static rsp_status check_out(const options *given, megatron_pair *pair) {
 rsp_status run_tokenize(const options *given) {
     rsp_status status;
     megatron_pair pair;
-    char *folder;
+    model_location at;
     corpus *data = NULL;
     RSP_TRY(check_out(given, &pair));
-    RSP_TRY(hub_resolve(given->model, HUB_CONFIG | HUB_TOKENIZER, &folder));
+    RSP_TRY_OR_DONE(model_locate(given->model, HUB_TOKENIZER, &at));
+    RSP_TRY_OR_DONE(model_fetch_rest(&at));
     reading how = options_reading(given);
-    how.model_folder = folder;
-    RSP_TRY_OR_DONE(read_vocabulary(folder, &how.vocabulary));
+    how.model_folder = at.tokenizer;
+    RSP_TRY_OR_DONE(read_vocabulary(at.base, &how.vocabulary));
     RSP_TRY_OR_DONE(corpus_open(&given->data, 1, how, &data));
     status =
         given->as_megatron ? megatron_write(&pair, data, how.vocabulary) : write_records(given->out, data);
 done:
     corpus_close(data);
-    free(folder);
+    model_location_free(&at);
     return status;
 }

@@ -43,7 +43,7 @@ static rsp_status describe_model(job *j) {
     const inventory *data = &j->in.data;
     const char *template;
     RSP_TRY(rope_lengthen(data->longest_piece, model->json, &model->config));
-    RSP_TRY(description_read(model->folder, model->json, &j->description));
+    RSP_TRY(description_read(model->folder, model->base_folder, model->json, &j->description));
     RSP_TRY(description_set_length(&j->description, model->own_positions,
                                    rsp_max(model->config.max_positions, data->longest_piece),
                                    data->longest_piece));

@@ -39,8 +39,9 @@ typedef enum data_split { SPLIT_TRAIN, SPLIT_VALIDATION, SPLIT_TEST, SPLIT_ALL, 
 
 typedef struct reading {
     const char *model_folder; /* whose tokenizer is loaded at the first record that is text */
-    int64_t vocabulary;       /* ids and labels must lie below it */
-    bool rollouts_first;      /* a record that also has input_ids or text is read as a rollout */
+    bool tokenizer_json_only;
+    int64_t vocabulary;  /* ids and labels must lie below it */
+    bool rollouts_first; /* a record that also has input_ids or text is read as a rollout */
     unsigned replacing;  /* a bit for each policy whose log-probs are not read; with any, records are kept */
     bool reads_unwanted; /* or else a record that is marked as not for training is an empty document */
     const char *const *renamings; /* of fields, as "NAME=MEANING" */

@@ -7,7 +7,6 @@
 #include "io/message.h"
 #include "io/model_files.h"
 
-#define TEMPLATE_FILE "chat_template.jinja"
 #define STOPS "eos_token_id"
 
 /* All that transformers may read beside the config and the weights. A model's folder can hold anything else,
@@ -86,9 +85,12 @@ static rsp_status take_if_side_file(void *context, const char *folder, const cha
     return RSP_OK;
 }
 
-rsp_status description_read(const char *source, json_object *config, model_description *made) {
+rsp_status description_read(const char *source, const char *base, json_object *config,
+                            model_description *made) {
+    visit top = {made, ""};
     *made = (model_description){.config = config};
-    return folder_visit(source, take_if_side_file, &(visit){made, ""});
+    RSP_TRY(folder_visit(source, take_if_side_file, &top));
+    return find(made, GENERATION_FILE) ? RSP_OK : take_if_side_file(&top, base, GENERATION_FILE);
 }
 
 void description_free(model_description *d) {

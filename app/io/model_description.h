@@ -18,8 +18,10 @@ typedef struct model_description {
     RSP_LIST(side_file) files;
 } model_description;
 
-/* Free `made`, also after a failure. */
-rsp_status description_read(const char *source, json_object *config, model_description *made);
+/* `base` is `source`, or the model that an adapter there names, which has the generation settings. Free
+ * `made`, also after a failure. */
+rsp_status description_read(const char *source, const char *base, json_object *config,
+                            model_description *made);
 void description_free(model_description *d);
 
 /* The tokenizer and generate() get the config's length, where that has changed from `before` or they would

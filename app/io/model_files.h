@@ -2,18 +2,42 @@
 #ifndef APP_IO_MODEL_FILES_H
 #define APP_IO_MODEL_FILES_H
 
+#include "io/file.h"
 #include "io/json.h"
 
 #define CONFIG_FILE "config.json"
 #define GENERATION_FILE "generation_config.json"
 #define TOKENIZER_FILE "tokenizer.json"
 #define TOKENIZER_CONFIG_FILE "tokenizer_config.json"
+#define SPECIAL_TOKENS_FILE "special_tokens_map.json"
+#define ADDED_TOKENS_FILE "added_tokens.json"
+#define VOCABULARY_FILE "vocab.json"
+#define MERGES_FILE "merges.txt"
+#define TEMPLATE_FILE "chat_template.jinja"
 #define TEMPLATES_FOLDER "additional_chat_templates"
+#define ADAPTER_CONFIG_FILE "adapter_config.json"
+#define ADAPTER_WEIGHTS_FILE "adapter_model.safetensors"
 #define WEIGHTS_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
 
-/* All that transformers may read for a tokenizer, ended by NULL. A model has only some. */
+/* All that transformers may read for a tokenizer, besides TEMPLATES_FOLDER, ended by NULL. A model has only
+ * some. */
 extern const char *const TOKENIZER_FILES[];
+
+bool folder_has(const char *folder, const char *name);
+
+/* Whether it has a vocabulary, in any form. */
+bool folder_has_tokenizer(const char *folder);
+
+/* A file that is absent gives NULL. */
+rsp_status folder_read_json(const char *folder, const char *name, json_object **root);
+
+/* A config may name the weights' file or index. `*name` is NULL if it does not, and else the config's. */
+#define WEIGHTS_SETTING "transformers_weights"
+rsp_status weights_name_read(json_object *config, const char **name);
+static inline bool names_an_index(const char *name) {
+    return path_has_ending(name, ".safetensors.index.json");
+}
 
 typedef struct shard_index {
     RSP_LIST(const char *) shards; /* each once; names of files in the index's folder */

@@ -1,5 +1,7 @@
 #include "io/model_folder.h"
 
+#include <libgen.h>
+
 #include "io/file.h"
 #include "io/model_files.h"
 
@@ -51,6 +53,16 @@ static rsp_status open_shards(weights *all, const char *folder, const shard_inde
     return RSP_OK;
 }
 
+static rsp_status open_index(weights *all, const char *path) {
+    char folder[PATH_MAX];
+    shard_index index;
+    RSP_TRY(path_format(folder, "%s", path));
+    rsp_status status = shard_index_read(path, &index);
+    if (status == RSP_OK) status = open_shards(all, dirname(folder), &index);
+    shard_index_free(&index);
+    return status;
+}
+
 static rsp_status open_folder(weights *all, const char *folder) {
     char path[PATH_MAX];
     RSP_TRY(path_join(path, folder, WEIGHTS_FILE));
@@ -63,11 +75,7 @@ static rsp_status open_folder(weights *all, const char *folder) {
                         "those of another format with transformers' save_pretrained. To train from none, "
                         "give --init random",
                         folder);
-    shard_index index;
-    rsp_status status = shard_index_read(path, &index);
-    if (status == RSP_OK) status = open_shards(all, folder, &index);
-    shard_index_free(&index);
-    return status;
+    return open_index(all, path);
 }
 
 static rsp_status open_new(rsp_status (*open)(weights *, const char *), const char *path, weights **opened) {
@@ -83,7 +91,9 @@ static rsp_status open_new(rsp_status (*open)(weights *, const char *), const ch
 rsp_status weights_open(const char *folder, weights **opened) {
     return open_new(open_folder, folder, opened);
 }
-rsp_status weights_open_file(const char *path, weights **opened) { return open_new(open_file, path, opened); }
+rsp_status weights_open_file(const char *path, weights **opened) {
+    return open_new(names_an_index(path) ? open_index : open_file, path, opened);
+}
 
 void weights_close(weights *opened) {
     if (!opened) return;

@@ -8,7 +8,7 @@ typedef struct weights weights; /* read-only once open: threads may share it */
 
 /* Opens model.safetensors, or every shard that model.safetensors.index.json names. */
 rsp_status weights_open(const char *folder, weights **opened);
-rsp_status weights_open_file(const char *path, weights **opened);
+rsp_status weights_open_file(const char *path, weights **opened); /* or an index */
 void weights_close(weights *opened);
 
 int64_t weights_count(const weights *opened);

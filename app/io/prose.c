@@ -6,7 +6,8 @@ enum { PART_BYTES = 2 << 20 };
 
 /* Sets how many bytes it used, which may be none unless they hold the text's end. */
 static rsp_status read_part(reader *in, byte_span text, unsigned holds, int64_t *used) {
-    if (!in->encoder) RSP_TRY(tokenizer_load(in->how.model_folder, &in->encoder));
+    if (!in->encoder)
+        RSP_TRY(tokenizer_load(in->how.model_folder, in->how.tokenizer_json_only, &in->encoder));
     *used = text.length;
     RSP_TRY(holds & TEXT_END ? tokenizer_encode_part(in->encoder, text, holds, &in->ids)
                              : tokenizer_encode_to_cut(in->encoder, text, holds, &in->ids, used));

@@ -1,5 +1,5 @@
-/* Byte-level BPE as a model's tokenizer.json describes it. Ids are those of `encode` in Hugging Face's
- * tokenizers. A tokenizer of any other kind is refused by name. */
+/* Byte-level BPE as a model's folder describes it. Ids are those of transformers' AutoTokenizer. A tokenizer
+ * of any other kind is refused by name. */
 #ifndef APP_IO_TOKENIZER_H
 #define APP_IO_TOKENIZER_H
 
@@ -8,7 +8,8 @@
 typedef RSP_LIST(int32_t) token_list;
 typedef struct tokenizer tokenizer; /* it holds scratch memory: one thread at a time */
 
-rsp_status tokenizer_load(const char *model_folder, tokenizer **loaded);
+/* With `file_only`, ids are those of Hugging Face's tokenizers for tokenizer.json alone. */
+rsp_status tokenizer_load(const char *model_folder, bool file_only, tokenizer **loaded);
 void tokenizer_free(tokenizer *encoder);
 
 /* Appends the ids of `text`, which must be valid UTF-8. */

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "io/draft.h"
 #include "io/message.h"
 
 enum { SECONDS_TO_EXIT = 5 };
@@ -69,6 +70,7 @@ static void exit_now(int number) {
 }
 
 void watchdog_bark(int rank, const char *fault, double timeout) {
+    drafts_remove();
     signal(SIGALRM, exit_now);
     alarm(SECONDS_TO_EXIT);
     message_print("rank %d %s for %g seconds, so the job ends; --timeout sets that limit", rank, fault,

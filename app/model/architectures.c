@@ -8,8 +8,10 @@
 #define SWITCH(name, member) READ(name, SETTING_SWITCH, member)
 #define FIXED(name, json) \
     { name, SETTING_FIXED, .value = (json) }
+#define REFUSED(name, advice) \
+    { name, SETTING_FIXED, .value = "null", .way_out = (advice) }
 #define DROPOUT(name, site, usual) \
-    { name, SETTING_DROPOUT, offsetof(model_config, dropout[site]), usual }
+    { name, SETTING_DROPOUT, offsetof(model_config, dropout[site]), .value = (usual) }
 #define ELSEWHERE(name) \
     { name, .kind = SETTING_ELSEWHERE }
 
@@ -28,9 +30,16 @@ const setting_row COMMON_SETTINGS[] = {
     FIXED("add_cross_attention", "false"),
     FIXED("attn_logit_softcapping", "null"),
     FIXED("final_logit_softcapping", "null"),
-    FIXED("quantization_config", "null"),
-    FIXED("auto_map", "null"),
+    REFUSED("quantization_config",
+            "use the model from before it was quantized, or dequantize it with transformers"),
+    REFUSED(
+        "auto_map",
+        "the model's own code cannot be run; remove the setting if transformers' class computes the same"),
     FIXED("num_local_experts", "null"),
+    FIXED("per_layer_config", "{}"),
+    FIXED("configuration_files", "[]"),
+    ELSEWHERE("transformers_weights"),
+    ELSEWHERE("tokenizer_class"),
     ELSEWHERE("model_type"),
     ELSEWHERE("architectures"),
     ELSEWHERE("initializer_range"),
@@ -99,6 +108,7 @@ static const setting_row OLMO2[] = {SWITCH("attention_bias", attention_bias), {0
 static const setting_row GPT_NEOX[] = {
     POSITIVE("layer_norm_eps", norm_epsilon),
     SWITCH("attention_bias", attention_bias),
+    OPTIONAL_SIZE("head_dim", head_dim),
     SWITCH("use_parallel_residual", side_by_side),
     READ("hidden_act", SETTING_ACTIVATION, activation),
     DROPOUT("hidden_dropout", DROP_EMBEDDING, "0"),

@@ -20,8 +20,9 @@ typedef enum setting_kind {
 typedef struct setting_row {
     const char *name;
     setting_kind kind;
-    size_t field;      /* its offset in model_config */
-    const char *value; /* as JSON */
+    size_t field;        /* its offset in model_config */
+    const char *value;   /* as JSON */
+    const char *way_out; /* for a model that is refused; may be NULL */
 } setting_row;
 
 typedef enum width {
@@ -58,6 +59,9 @@ typedef struct architecture {
     bool shrinks_outputs;   /* random weights that write to the stream start smaller in a deeper model */
     bool has_windows, has_pad_token;
 } architecture;
+
+/* transformers 5 calls every head so, also where files have another name for it. */
+#define USUAL_HEAD "lm_head"
 
 extern const architecture ARCHITECTURES[];
 extern const setting_row COMMON_SETTINGS[];

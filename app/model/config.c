@@ -34,8 +34,8 @@ static const setting_row *setting_list(const architecture *a, int list) {
 
 static rsp_status check_fixed(json_object *value, const setting_row *row) {
     if (!value || strcmp(json_show(value), row->value) == 0) return RSP_OK;
-    return RSP_FAIL(RSP_UNSUPPORTED, "the setting %s is %.80s, but only %s is supported", row->name,
-                    json_show(value), row->value);
+    return RSP_FAIL(RSP_UNSUPPORTED, "the setting %s is %.80s, but only %s is supported%s%s", row->name,
+                    json_show(value), row->value, row->way_out ? "; " : "", row->way_out ? row->way_out : "");
 }
 
 static rsp_status read_activation(json_object *value, const char *name, activation *kind) {
@@ -144,8 +144,10 @@ static rsp_status read_settings(json_object *root, model_config *c) {
         c->initial_deviation = 0.02;
     RSP_TRY(complete_heads(c));
     if (c->layer_norm && c->heads * c->head_dim != c->hidden)
-        return RSP_FAIL(RSP_INVALID, "the %" PRId64 " heads do not divide the hidden size, %" PRId64,
-                        c->heads, c->hidden);
+        return RSP_FAIL(RSP_INVALID,
+                        "the %" PRId64 " heads do not divide the hidden size, %" PRId64
+                        ", into parts of head_dim, %" PRId64,
+                        c->heads, c->hidden, c->head_dim);
     RSP_TRY(read_reaches(root, c));
     RSP_TRY(read_pad_token(root, c));
     if (a->rope) return rope_read(root, a->rope, c->head_dim, c->max_positions, &c->rope);

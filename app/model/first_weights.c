@@ -7,46 +7,10 @@
 /* Stored weights */
 
 /* A model that was saved without its head lacks the body's prefix. */
-static const stored_tensor *find(const first_weights *from, const char *name) {
-    const architecture *a = from->config->architecture;
-    const stored_tensor *found = weights_find(from->stored, name);
+static const stored_tensor *find(const weights *stored, const architecture *a, const named_tensor *tensor) {
+    const stored_tensor *found = weights_find(stored, tensor->name);
     if (found) return found;
-    if (strncmp(name, a->body, strlen(a->body)) == 0)
-        return weights_find(from->stored, name + strlen(a->body));
-    return weights_find(from->stored, "lm_head.weight");
-}
-
-static rsp_status check_shape(const stored_tensor *stored, tensor_shape wanted) {
-    tensor_shape got = stored->shape;
-    if (!stored->readable)
-        return RSP_FAIL(RSP_UNSUPPORTED, "%s: %s has type %.20s; F32, F16 and BF16 are supported",
-                        stored->path, stored->name, stored->type_name);
-    if (got.dims == wanted.dims && memcmp(got.sizes, wanted.sizes, (size_t)got.dims * sizeof *got.sizes) == 0)
-        return RSP_OK;
-    return RSP_FAIL(RSP_INVALID,
-                    "%s: %s is %" PRId64 " by %" PRId64 " in %d dimensions, but config.json makes it %" PRId64
-                    " by %" PRId64 " in %d",
-                    stored->path, stored->name, got.sizes[0], got.dims > 1 ? got.sizes[1] : 1, got.dims,
-                    wanted.sizes[0], wanted.sizes[1], wanted.dims);
-}
-
-/* Some files store a tied head all the same. If it is no copy, the model is not tied after all. */
-static rsp_status check_tied_copy(const stored_tensor *head, const stored_tensor *embedding) {
-    enum { PIECE = 4096 };
-    RSP_TRY(check_shape(head, embedding->shape));
-    for (int64_t first = 0; first < head->elements; first += PIECE) {
-        float a[PIECE], b[PIECE];
-        int64_t count = rsp_min(head->elements - first, PIECE);
-        RSP_TRY(safetensors_read(head, first, count, a));
-        RSP_TRY(safetensors_read(embedding, first, count, b));
-        for (int64_t i = 0; i < count; i++)
-            if (a[i] != b[i])
-                return RSP_FAIL(RSP_INVALID,
-                                "%s: %s differs from the embedding, but config.json ties them; "
-                                "set tie_word_embeddings to false",
-                                head->path, head->name);
-    }
-    return RSP_OK;
+    return weights_find(stored, tensor->slot == HEAD ? USUAL_HEAD ".weight" : tensor->name + strlen(a->body));
 }
 
 /* Old files store RoPE's frequencies and the causal mask. */
@@ -57,46 +21,77 @@ static bool is_buffer(const char *name) {
     return false;
 }
 
-static rsp_status check_extra(const first_weights *from, const parameters *all, const stored_tensor *extra) {
-    char head[32];
-    snprintf(head, sizeof head, "%s.weight", from->config->architecture->head);
-    if (is_buffer(extra->name)) return RSP_OK;
-    if (from->config->tied_head && extra == find(from, head))
-        return check_tied_copy(extra, find(from, all->tensors.items[0].name));
-    return RSP_FAIL(RSP_INVALID, "%s: the tensor %.200s has no place in the model that config.json describes",
-                    extra->path, extra->name);
-}
-
-static rsp_status check_stored(const first_weights *from, parameters *all, bool *is_used) {
-    const stored_tensor *stored = weights_at(from->stored, 0);
-    for (named_tensor *tensor = all->tensors.items; tensor < all->tensors.items + all->tensors.count;
-         tensor++) {
-        const stored_tensor *found = find(from, tensor->name);
+/* Of a tied head and embedding, the file may have either. */
+static rsp_status find_all(first_weights *w, const weights *stored, bool is_tied, parameters *all,
+                           bool *is_used) {
+    const architecture *a = w->config->architecture;
+    const stored_tensor *first = weights_at(stored, 0);
+    for (int64_t i = 0; i < w->count; i++) {
+        named_tensor *tensor = &all->tensors.items[i];
+        const stored_tensor *found = find(stored, a, tensor);
+        if (!found && is_tied && (tensor->slot == EMBEDDING || tensor->slot == HEAD))
+            found = find(stored, a, &all->tensors.items[w->count - 1 - i]);
         if (!found)
-            return RSP_FAIL(RSP_INVALID, "%s: the weights lack %s, which config.json calls for", stored->path,
+            return RSP_FAIL(RSP_INVALID, "%s: the weights lack %s, which config.json calls for", first->path,
                             tensor->name);
-        RSP_TRY(check_shape(found, tensor->shape));
-        tensor->stored_type = found->type;
-        is_used[found - stored] = true;
+        RSP_TRY(stored_check_shape(found, tensor->shape));
+        w->tensors[i].stored = found, tensor->stored_type = found->type;
+        is_used[found - first] = true;
     }
-    for (int64_t i = 0; i < weights_count(from->stored); i++)
-        if (!is_used[i]) RSP_TRY(check_extra(from, all, stored + i));
+    for (int64_t i = 0; i < weights_count(stored); i++)
+        if (!is_used[i] && !is_buffer(first[i].name))
+            return RSP_FAIL(RSP_INVALID,
+                            "%s: the tensor %.200s has no place in the model that config.json describes",
+                            first[i].path, first[i].name);
     return RSP_OK;
 }
 
-rsp_status first_weights_check(const first_weights *from, parameters *all) {
-    double deviation = from->config->initial_deviation;
-    if (!from->stored && !(deviation > 0 && isfinite(deviation)))
-        return RSP_FAIL(RSP_INVALID, "initializer_range is %g; it must be a positive number", deviation);
-    if (!from->stored) return RSP_OK;
-    bool *is_used;
-    RSP_TRY(RSP_NEW(is_used, weights_count(from->stored)));
-    rsp_status status = check_stored(from, all, is_used);
+static rsp_status compare(const adapted_tensor *a, const adapted_tensor *b, bool *are_equal) {
+    enum { CHUNK = 4096 };
+    *are_equal = true;
+    if (a->stored == b->stored && a->rank == 0 && b->rank == 0) return RSP_OK;
+    for (int64_t first = 0; *are_equal && first < a->stored->elements; first += CHUNK) {
+        float left[CHUNK], right[CHUNK];
+        rsp_range part = {first, rsp_min(first + CHUNK, a->stored->elements)};
+        RSP_TRY(adapted_read(a, part, left));
+        RSP_TRY(adapted_read(b, part, right));
+        for (int64_t i = 0; i < rsp_length(part); i++) *are_equal &= left[i] == right[i];
+    }
+    return RSP_OK;
+}
+
+/* The head is the last tensor, so the others have their places whether or not it turns out to be tied. */
+rsp_status first_weights_stored(first_weights *w, model_config *config, const weights *stored,
+                                const adapter *changes, parameters *all) {
+    bool is_tied = config->tied_head, *is_used;
+    *w = (first_weights){.config = config, .all = all};
+    config->tied_head = false;
+    RSP_TRY(parameters_describe(config, all));
+    RSP_TRY(RSP_NEW(w->tensors, all->tensors.count));
+    w->count = all->tensors.count;
+    RSP_TRY(RSP_NEW(is_used, weights_count(stored)));
+    rsp_status status = find_all(w, stored, is_tied, all, is_used);
     free(is_used);
-    return status;
+    RSP_TRY(status);
+    if (changes) RSP_TRY(adapter_apply(changes, config, all, w->tensors));
+    if (is_tied) RSP_TRY(compare(&w->tensors[0], &w->tensors[w->count - 1], &config->tied_head));
+    if (config->tied_head) parameters_drop_head(all);
+    return RSP_OK;
+}
+
+void first_weights_free(first_weights *w) {
+    for (int64_t i = 0; i < w->count; i++) adapted_free(&w->tensors[i]);
+    free(w->tensors);
 }
 
 /* Random weights */
+
+rsp_status first_weights_random(first_weights *w, const model_config *config, int64_t seed, parameters *all) {
+    double deviation = config->initial_deviation;
+    *w = (first_weights){config, all, .seed = seed};
+    if (deviation > 0 && isfinite(deviation)) return parameters_describe(config, all);
+    return RSP_FAIL(RSP_INVALID, "initializer_range is %g; it must be a positive number", deviation);
+}
 
 /* Box and Muller's transform makes two neighbours of one hash. */
 static void draw_normal(uint64_t key, double deviation, rsp_range part, float *values) {
@@ -127,7 +122,7 @@ static void draw(const first_weights *from, const named_tensor *tensor, rsp_rang
 
 rsp_status first_weights_read(const first_weights *from, const named_tensor *tensor, rsp_range part,
                               float *values) {
-    if (from->stored) return safetensors_read(find(from, tensor->name), part.start, rsp_length(part), values);
+    if (from->tensors) return adapted_read(&from->tensors[tensor - from->all->tensors.items], part, values);
     draw(from, tensor, part, values);
     return RSP_OK;
 }

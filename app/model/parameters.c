@@ -72,6 +72,11 @@ rsp_status parameters_describe(const model_config *config, parameters *all) {
     return add_tensor(all, config, "", &(module_row){a->head, HEAD, VOCABULARY, HIDDEN}, HEAD);
 }
 
+void parameters_drop_head(parameters *all) {
+    all->count -= all->units.items[--all->units.count].count;
+    all->tensors.count--;
+}
+
 void parameters_free(parameters *all) {
     free(all->units.items);
     free(all->tensors.items);

@@ -64,4 +64,7 @@ static inline int64_t head_unit(const model_config *c) {
 rsp_status parameters_describe(const model_config *config, parameters *all);
 void parameters_free(parameters *all);
 
+/* Leaves those of the same model with a tied head. */
+void parameters_drop_head(parameters *all);
+
 #endif

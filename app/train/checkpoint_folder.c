@@ -160,7 +160,10 @@ static rsp_status check_sums(const char *folder, json_object *sums) {
 
 /* The earliest runs had no flags for what they did. */
 static rsp_status complete_settings(json_object *settings) {
+    static const char *const SWITCHES[] = {"no-dropout", "no-adapter", "tokenizer-json-only"};
     if (json_get(settings, "conventions")) return RSP_OK;
+    for (int64_t i = 0; i < RSP_COUNT(SWITCHES); i++)
+        RSP_TRY(json_set(settings, SWITCHES[i], json_object_new_boolean(true)));
     return json_set(settings, "conventions", json_object_new_int(1));
 }
 

@@ -2,21 +2,9 @@
 
 #include <libgen.h>
 
-#include "io/file.h"
-#include "io/hub.h"
+#include "io/message.h"
 #include "io/model_files.h"
-#include "io/safetensors.h"
-
-static rsp_status find_config(const model_request *wanted, bool is_file, source_model *model,
-                              char path[PATH_MAX]) {
-    if (!is_file) {
-        RSP_TRY(hub_resolve(wanted->name, HUB_CONFIG, &model->folder));
-        return path_join(path, model->folder, CONFIG_FILE);
-    }
-    RSP_TRY(path_format(path, "%s", wanted->name));
-    RSP_TRY(string_copy(&model->folder, dirname(path)));
-    return path_format(path, "%s", wanted->name);
-}
+#include "io/model_location.h"
 
 static rsp_status hash_weights(source_model *model) {
     enum { SAMPLE = 4096 };
@@ -45,28 +33,76 @@ static rsp_status check_nothing_is_discarded(const char *folder) {
                     folder, step);
 }
 
-/* The config comes first, so that a model that would be refused is not downloaded. */
-static rsp_status open_here(const model_request *wanted, bool notes, source_model *model) {
-    char path[PATH_MAX];
-    bool is_file = wanted->is_random && path_exists(wanted->name) && !path_is_folder(wanted->name);
-    RSP_TRY(find_config(wanted, is_file, model, path));
+static rsp_status read_config(const model_request *wanted, const char *path, source_model *model) {
     RSP_TRY(json_read_file(path, &model->json));
     RSP_TRY(config_read(model->json, path, &model->config));
     model->own_positions = model->config.max_positions;
-    RSP_TRY(rope_change_apply(wanted->rope, wanted->positions, model->json, &model->config));
-    RSP_TRY(parameters_describe(&model->config, &model->parameters));
-    if (!is_file) {
-        free(model->folder);
-        model->folder = NULL;
-        RSP_TRY(hub_resolve(wanted->name, HUB_CONFIG | (wanted->is_random ? 0 : HUB_WEIGHTS) | wanted->files,
-                            &model->folder));
+    return rope_change_apply(wanted->rope, wanted->positions, model->json, &model->config);
+}
+
+static rsp_status open_stored(source_model *model) {
+    const char *name;
+    char path[PATH_MAX];
+    RSP_TRY(weights_name_read(model->json, &name));
+    if (!name) return weights_open(model->base_folder, &model->stored);
+    RSP_TRY(path_join(path, model->base_folder, name));
+    return weights_open_file(path, &model->stored);
+}
+
+static rsp_status load_weights(const model_location *at, bool notes, source_model *model) {
+    bool was_tied = model->config.tied_head;
+    RSP_TRY(open_stored(model));
+    if (at->adapter) RSP_TRY(adapter_open_weights(at->adapter, &model->adapter));
+    RSP_TRY(first_weights_stored(&model->weights, &model->config, model->stored,
+                                 at->adapter ? &model->adapter : NULL, &model->parameters));
+    if (was_tied && !model->config.tied_head) {
+        if (notes) message_print("note: the head differs from the embedding, so they are not tied");
+        RSP_TRY(json_set(model->json, "tie_word_embeddings", json_object_new_boolean(false)));
     }
-    if (wanted->is_random && !is_file) RSP_TRY(check_nothing_is_discarded(model->folder));
-    if (!wanted->is_random) RSP_TRY(weights_open(model->folder, &model->stored));
-    model->weights = (first_weights){&model->config, model->stored, wanted->seed};
-    RSP_TRY(first_weights_check(&model->weights, &model->parameters));
-    if (notes) config_print_unused(model->json, path, &model->config);
-    return model->stored ? hash_weights(model) : RSP_OK;
+    return hash_weights(model);
+}
+
+/* The configs come first, so that the weights of a model that would be refused are not downloaded. */
+static rsp_status open_located(const model_request *wanted, model_location *at, bool notes,
+                               char path[PATH_MAX], source_model *model) {
+    RSP_TRY(string_copy(&model->folder, at->tokenizer));
+    RSP_TRY(string_copy(&model->base_folder, at->base));
+    RSP_TRY(path_join(path, at->base, CONFIG_FILE));
+    RSP_TRY(read_config(wanted, path, model));
+    if (at->adapter) RSP_TRY(adapter_read_config(at->adapter, &model->adapter));
+    RSP_TRY(model_fetch_rest(at));
+    return wanted->is_random ? check_nothing_is_discarded(at->base) : load_weights(at, notes, model);
+}
+
+static rsp_status open_named(const model_request *wanted, bool notes, char path[PATH_MAX],
+                             source_model *model) {
+    int files = HUB_CONFIG | wanted->files;
+    if (!wanted->is_random) files |= wanted->no_adapter ? HUB_WEIGHTS : HUB_WEIGHTS | HUB_ADAPTER;
+    model_location at;
+    rsp_status status = model_locate(wanted->name, files, &at);
+    if (status == RSP_OK) status = open_located(wanted, &at, notes, path, model);
+    model_location_free(&at);
+    return status;
+}
+
+static rsp_status open_config_file(const model_request *wanted, char path[PATH_MAX], source_model *model) {
+    RSP_TRY(path_format(path, "%s", wanted->name));
+    RSP_TRY(string_copy(&model->folder, dirname(path)));
+    RSP_TRY(string_copy(&model->base_folder, model->folder));
+    RSP_TRY(path_format(path, "%s", wanted->name));
+    return read_config(wanted, path, model);
+}
+
+static rsp_status open_here(const model_request *wanted, bool notes, source_model *model) {
+    char config_path[PATH_MAX];
+    bool is_file = wanted->is_random && path_exists(wanted->name) && !path_is_folder(wanted->name);
+    RSP_TRY(is_file ? open_config_file(wanted, config_path, model)
+                    : open_named(wanted, notes, config_path, model));
+    if (wanted->is_random)
+        RSP_TRY(first_weights_random(&model->weights, &model->config, wanted->seed, &model->parameters));
+    json_object_object_del(model->json, WEIGHTS_SETTING); /* saved weights have the usual name */
+    if (notes) config_print_unused(model->json, config_path, &model->config);
+    return RSP_OK;
 }
 
 /* Rank 0 goes first, so that the others find its downloads in a shared cache. */
@@ -85,9 +121,12 @@ rsp_status source_model_open(const launch *l, const model_request *wanted, sourc
 
 void source_model_close(source_model *model) {
     parameters_free(&model->parameters);
+    first_weights_free(&model->weights);
+    adapter_close(&model->adapter);
     weights_close(model->stored);
     json_object_put(model->json);
     free(model->folder);
+    free(model->base_folder);
 }
 
 rsp_status source_model_check_length(const source_model *model, int64_t tokens, const char *flag) {

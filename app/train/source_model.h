@@ -9,21 +9,24 @@
 typedef struct model_request {
     const char *name; /* a folder or a hub name; for random weights, also a config's file */
     int files;        /* what else to fetch */
-    bool is_random;
+    bool is_random, no_adapter;
     int64_t seed;
     rope_change rope;
     int64_t positions; /* that a change of RoPE is to allow */
 } model_request;
 
 typedef struct source_model {
-    char *folder;
+    char *folder;      /* of the tokenizer and the chat templates */
+    char *base_folder; /* of the configs and the weights; another only for an adapter that names its base
+                          model */
     json_object *json; /* config.json, with the changes */
     model_config config;
     int64_t own_positions; /* before the changes */
     parameters parameters;
     weights *stored;
+    adapter adapter;
     first_weights weights;
-    uint64_t fingerprint; /* of a sample of each stored tensor, which tells one model from another; else 0 */
+    uint64_t fingerprint; /* of a sample of each loaded tensor, which tells one model from another; else 0 */
 } source_model;
 
 /* Collective over the launch's processes. Close `model`, also after a failure. */

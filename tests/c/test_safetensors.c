@@ -217,7 +217,7 @@ static void a_written_folder_has_the_new_type_and_the_sources_other_files(void *
     assert_ok(json_read_file(CONFIG_FILE, &config));
     assert_ok(folder_make("run/model"));
     model_description described;
-    assert_ok(description_read(".", config, &described));
+    assert_ok(description_read(".", ".", config, &described));
     assert_ok(description_write(&described, "run/model/", RSP_BF16));
     description_free(&described);
     json_object_put(config);

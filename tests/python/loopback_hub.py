@@ -1,6 +1,7 @@
 """A hub on the loopback interface that serves one model, and the storage host behind it."""
 
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
@@ -14,7 +15,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append((self.command, self.path, self.headers))
-        code, headers, body = self.server.answer(self)
+        code, headers, body = self.server.hiccup(self) or self.server.answer(self)
+        if code is None:
+            return
         self.send_response(code)
         for name, value in ({"Content-Length": len(body)} | headers).items():
             if value is not None:
@@ -37,17 +40,26 @@ class Storage(ThreadingHTTPServer):
         self.requests = []
         self.cut_after = None  # bytes of each body
         self.honours_ranges = True
+        self.hiccups = {}  # by method and file: replies that come before the right one; a status of None hangs up
         threading.Thread(target=self.serve_forever, args=[0.005], daemon=True).start()
 
     def stop(self):
         self.shutdown()
         self.server_close()
 
-    def downloads(self):
-        return [unquote(path.split("/")[-1]) for method, path, _ in self.requests if method == "GET"]
+    def hiccup(self, request):
+        replies = self.hiccups.get((request.command, request.path.partition("?")[0].split("/")[-1]))
+        return replies.pop(0) if replies else None
 
-    def answer(self, request):
-        content = self.files[unquote(request.path.split("/")[-1])]
+    def downloads(self):
+        return [
+            unquote(path.split("/")[-1])
+            for method, path, _ in self.requests
+            if method == "GET" and "/api/" not in path
+        ]
+
+    def answer(self, request, name=None):
+        content = self.files[name or unquote(request.path[1:].partition("?")[0])]
         if not request.headers["Range"] or not self.honours_ranges:
             return 200, {}, content
         start = int(request.headers["Range"].removeprefix("bytes=").removesuffix("-"))
@@ -62,9 +74,17 @@ class Hub(Storage):
         self.failure = None  # the status of every reply
         self.overrides = {}  # headers; None removes one
 
+    def listing(self, folder):
+        entries = [{"type": "file", "path": name} for name in self.files if name.startswith(folder + "/")]
+        if not entries:
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+        return 200, {}, json.dumps(entries).encode()
+
     def answer(self, request):
         if self.failure:
-            return self.failure, {}, b"no"
+            return self.failure, {"Retry-After": 0}, b"no"
+        if request.path.startswith(f"/api/models/{MODEL}/tree/{self.commit}/"):
+            return self.listing(request.path.split("/")[-1])
         model, _, rest = request.path[1:].partition("/resolve/")
         revision, _, name = unquote(rest).partition("/")
         if model == "old/name":
@@ -81,6 +101,12 @@ class Hub(Storage):
                 "X-Linked-Size": len(self.files[name]),
                 "ETag": '"of-the-redirect"',
             }
-            return 302, headers | {"Location": f"{self.storage.url}/{quote(name)}"} | self.overrides, b"found"
-        code, ranges, body = super().answer(request)
+            return (
+                302,
+                headers
+                | {"Location": f"{self.storage.url}/{quote(name)}?signed={len(self.requests)}"}
+                | self.overrides,
+                b"found",
+            )
+        code, ranges, body = super().answer(request, name)
         return code, headers | ranges | {"ETag": "W/" + etag} | self.overrides, body

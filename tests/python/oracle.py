@@ -4,6 +4,7 @@ import json
 import random
 
 import formulas
+import peft
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -32,9 +33,20 @@ def make_model(folder, dtype=torch.float32, shard_size="1GB", family="llama", ba
     return folder
 
 
-def edit_config(folder, **changes):
+def make_adapter(folder, base, **settings):
+    """A LoRA adapter in which all that it trains has moved."""
+    torch.manual_seed(1)
+    settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings
+    model = peft.get_peft_model(load(base, torch.float32), peft.LoraConfig(**settings))
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+    model.save_pretrained(folder)
+    return folder
+
+
+def edit_config(folder, file="config.json", **changes):
     """A value of ... removes the setting."""
-    path = folder / "config.json"
+    path = folder / file
     config = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({name: value for name, value in config.items() if value is not ...}))
 

@@ -47,7 +47,10 @@ def assert_refused_on_each(ranks, training, phrase):
         ({"intermediate_size": 54}, "gate_proj.weight is 53 by 42"),
         ({"num_hidden_layers": 3}, "lack model.layers.2."),
         ({"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight has no place"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs from the embedding"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ({"transformers_weights": "../other.safetensors"}, "transformers_weights"),
     ],
 )
 @pytest.mark.sanitized
@@ -104,6 +107,17 @@ def test_a_degree_that_is_not_the_launchers(train, tiny):
 def test_the_launcher_of_another_mpi(train, tiny):
     env = {"PMI_SIZE": 2, "PMI_RANK": 0, "OMPI_MCA_btl": "self", "OMPI_MCA_oob_tcp_if_include": "lo"}
     assert_refused(train(tiny, RECORDS, cp=2, env=env), "started 2 ranks", "MPI sees 1")
+
+
+@pytest.mark.parametrize(
+    ("mpi", "env"),
+    [(0, {"PMI_SIZE": 1, "PMI_RANK": 0, "SLURM_STEP_NUM_TASKS": 1}), (0, {"SLURM_NTASKS": 4}), (1, {})],
+    ids=["srun --pty", "sbatch", "mpirun -n 1"],
+)
+def test_one_process_of_a_launcher_runs_its_ranks_as_threads(train, tiny, mpi, env):
+    training = train(tiny, RECORDS, dp=2, cp=3, mpi=mpi, env=env)
+    assert training.metrics and "2 replicas of 3 ranks" in training.result.stderr
+    assert "MPI" not in training.result.stderr
 
 
 def test_ranks_with_different_flags(tiny, tmp_path):

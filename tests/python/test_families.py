@@ -125,6 +125,15 @@ def test_windows_measure_positions_behind_a_shared_prompt(train, tmp_path, strat
     training.assert_matches(*oracle.loss_and_gradients(model, whole))
 
 
+@pytest.mark.parametrize("name", FAMILIES if FULL else ["qwen3"])
+def test_a_config_with_only_the_sizes_gets_transformers_defaults(train, tmp_path, name):
+    sizes = {"vocab_size": 101, "hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 32}
+    sizes |= {} if name == "gpt2" else {"intermediate_size": 53}
+    model = oracle.make_model(tmp_path / "model", family=name, base=sizes)
+    (model / "config.json").write_text(json.dumps(sizes | {"model_type": name}))
+    train(model, RECORDS, "--no-dropout", cp=3).assert_matches(*oracle.loss_and_gradients(model, RECORDS))
+
+
 def test_old_files_without_the_bodys_prefix_and_with_masks(train, tmp_path):
     model = make(tmp_path, "gpt2")
     expected = oracle.loss_and_gradients(model, RECORDS)
@@ -141,6 +150,7 @@ def test_old_files_without_the_bodys_prefix_and_with_masks(train, tmp_path):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"resid_pdrop": 1}, "resid_pdrop is 1; it must be at least 0 and below 1"),
         ("gpt2", {"n_head": 4}, "do not divide"),
+        ("gpt_neox", {"head_dim": 8}, "head_dim, 8"),
         ("gpt_neox", {"rope_theta": 5}, "rope_theta is 5, but"),
         ("qwen2", {"layer_types": MIXED[:2]}, "each of the 5 layers"),
         ("qwen3", {"use_sliding_window": False}, "layer_types[0]"),

@@ -2,11 +2,14 @@
 
 import fcntl
 import hashlib
+import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub
+import oracle
 import pytest
 from byte_model import FILES, encoded
 from loopback_hub import MODEL, Hub, Storage
@@ -38,18 +41,28 @@ def cache(tmp_path):
 
 
 @pytest.fixture
-def tokenize(tmp_path, hub):
+def ringspan(tmp_path, hub):
     """Runs in a home of its own, with none of the user's hub settings."""
-    (tmp_path / "data.txt").write_text("hi")
     unset = {
         name: None for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_", "XDG_"))
     }
     own = {"HOME": tmp_path, "HF_ENDPOINT": hub.url, "no_proxy": "*"}
+    return lambda *words, **env: run(*words, env=unset | own | env)
 
-    def run_tokenize(model=MODEL, **env):
-        return run("tokenize", "--model", model, "--data", tmp_path / "data.txt", env=unset | own | env)
 
-    return run_tokenize
+@pytest.fixture
+def tokenize(tmp_path, ringspan):
+    data = tmp_path / "data.txt"
+    data.write_text("hi")
+    return lambda model=MODEL, **env: ringspan("tokenize", "--model", model, "--data", data, **env)
+
+
+@pytest.fixture
+def score(tmp_path, ringspan, hub, tiny):
+    """The hub then has a whole model."""
+    hub.files |= {path.name: path.read_bytes() for path in tiny.iterdir()}
+    data = oracle.write_records(tmp_path / "ids.jsonl", oracle.random_records(9))
+    return lambda model=MODEL, **env: ringspan("score", "--model", model, "--data", data, **env)
 
 
 def assert_works(result):
@@ -175,8 +188,14 @@ def test_a_malformed_token_is_neither_sent_nor_shown(tokenize, hub):
 def test_a_cut_download_resumes(tokenize, storage):
     storage.cut_after = 1000
     assert_works(tokenize())
-    ranges = [headers["Range"] for _, path, headers in storage.requests if path == "/tokenizer.json"]
+    ranges = [headers["Range"] for _, path, headers in storage.requests if "/tokenizer.json" in path]
     assert ranges == [None, *(f"bytes={start}-" for start in range(1000, len(FILES["tokenizer.json"]), 1000))]
+
+
+def test_a_server_may_ignore_the_range(tokenize, storage):
+    content, storage.honours_ranges = FILES["tokenizer.json"], False
+    storage.hiccups["GET", "tokenizer.json"] = [(200, {"Content-Length": len(content)}, content[:1000])]
+    assert_works(tokenize())
 
 
 def test_an_update_that_fails_leaves_the_old_snapshot_in_use_and_the_next_run_goes_on(
@@ -184,10 +203,10 @@ def test_an_update_that_fails_leaves_the_old_snapshot_in_use_and_the_next_run_go
 ):
     assert_works(tokenize())
     hub.commit, hub.files["tokenizer.json"] = "2" * 40, FILES["tokenizer.json"] + b" "
-    storage.cut_after, storage.honours_ranges = 1000, False
+    storage.cut_after, hub.hiccups["GET", "tokenizer.json"] = 1000, [None, (410, {}, b"")]
     assert_fails(tokenize(), "tokenizer.json", code=1)
     assert_works(tokenize(HF_HUB_OFFLINE=1))
-    storage.cut_after, storage.honours_ranges, storage.requests = None, True, []
+    storage.cut_after, storage.requests = None, []
     assert_works(tokenize())
     assert [headers["Range"] for _, _, headers in storage.requests] == ["bytes=1000-"]
     snapshot = cache / IN_CACHE / "snapshots" / hub.commit
@@ -243,3 +262,130 @@ def test_several_processes_download_at_once(tokenize, hub, cache):
             assert_works(result)
     assert len(files_in(cache / IN_CACHE / "blobs")) == len(FILES)
     assert not [*cache.rglob("*.incomplete"), *cache.rglob("*.partial")]
+
+
+@pytest.mark.parametrize("code", [408, 429, 500, 502, 503, 504])
+def test_a_busy_hub_is_asked_again(score, hub, storage, tiny, code):
+    for server, *request in [
+        (hub, "HEAD", "config.json"),
+        (hub, "HEAD", "tokenizer_config.json"),
+        (hub, "GET", "additional_chat_templates"),
+        (hub, "GET", "model.safetensors"),
+        (storage, "GET", "tokenizer.json"),
+    ]:
+        server.hiccups[tuple(request)] = [(code, {"Retry-After": 0}, b"busy")] * 5
+    assert records(score()) == records(score(tiny))
+    assert not any((hub.hiccups | storage.hiccups).values())
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [(429, {"Retry-After": 2}, b""), (429, {"RateLimit": '"resolvers";r=0;t=1', "Retry-After": 0}, b"")],
+    ids=["Retry-After", "RateLimit"],
+)
+def test_the_wait_is_as_long_as_the_hub_asks(tokenize, hub, reply):
+    hub.hiccups["HEAD", "config.json"], start = [reply], time.monotonic()
+    result = tokenize()
+    assert_works(result)
+    assert time.monotonic() - start > 2 and "HTTP 429; retry 1 of 5 in 2 s" in result.stderr
+
+
+def test_a_wait_of_hours_is_not_begun(tokenize, hub):
+    hub.hiccups["HEAD", "config.json"] = [(429, {"Retry-After": 86400}, b"")]
+    assert_fails(tokenize(), "try again in 86400 s", code=1)
+
+
+def test_a_lost_connection_is_made_again_after_a_wait(tokenize, hub):
+    hub.hiccups["HEAD", "tokenizer.json"] = [(None, {}, b"")]
+    result = tokenize()
+    assert_works(result)
+    assert "retry 1 of 5 in 1 s" in result.stderr
+
+
+@pytest.mark.parametrize("code", [400, 401, 403, 410])
+def test_an_address_that_expires_is_resolved_again(tokenize, storage, code):
+    storage.cut_after = 1000
+    storage.hiccups["GET", "tokenizer.json"] = [None, (code, {"Retry-After": 0}, b"expired")]
+    assert_works(tokenize())
+    addresses = [path for _, path, _ in storage.requests]
+    assert len(set(addresses)) == len(addresses)
+
+
+def test_a_busy_hub_is_waited_for_when_the_cache_lacks_the_weights(ringspan, score, hub):
+    assert ringspan("plan", "--model", MODEL, "--tokens", 64, "--cp", 3).returncode == 0
+    hub.hiccups["HEAD", "config.json"] = [(503, {"Retry-After": 0}, b"")]
+    assert records(score())
+
+
+def test_only_a_commit_with_all_that_the_last_had_is_used_offline(tokenize, score, ringspan, hub, cache):
+    before, config = records(score()), json.loads(hub.files["config.json"])
+    hub.commit, hub.files["config.json"] = "2" * 40, json.dumps(config | {"vocab_size": 256}).encode()
+    hub.files["model.safetensors"] += b" "
+    hub.hiccups["GET", "model.safetensors"] = [(410, {}, b"")]
+    assert_fails(score(), "model.safetensors", code=1)
+    assert_works(tokenize())
+    assert ringspan("plan", "--model", MODEL, "--tokens", 64, "--cp", 3).returncode == 0
+    assert records(score(HF_HUB_OFFLINE=1)) == before
+
+    hub.commit, hub.files["config.json"] = "3" * 40, json.dumps(config | {"rms_norm_eps": 1}).encode()
+    hub.files["model.safetensors"] = hub.files["model.safetensors"][:-1]
+    assert records(score()) == records(score(HF_HUB_OFFLINE=1)) != before
+
+
+def test_an_interrupted_download_leaves_no_tokenizer_without_its_config(tokenize, ringspan, hub):
+    hub.files |= {
+        "config.json": b'{"hidden_size": 8, "num_attention_heads": 2}',
+        "tokenizer_config.json": b"{}",
+    }
+    assert ringspan("plan", "--model", MODEL, "--tokens", 64, "--cp", 3).returncode == 0
+    hub.hiccups["GET", "tokenizer_config.json"] = [(410, {}, b"")]
+    assert_fails(tokenize(), "tokenizer_config.json", code=1)
+    assert_fails(tokenize(HF_HUB_OFFLINE=1), "tokenizer.json")
+
+
+def test_a_snapshot_that_is_known_to_be_partial_is_refused_offline(tokenize, hub, cache):
+    for name in FILES:
+        huggingface_hub.hf_hub_download(MODEL, name, cache_dir=cache, endpoint=hub.url, token=False)
+    tree = cache / IN_CACHE / "trees" / f"{hub.commit}.json"
+    tree.parent.mkdir()
+    listed = {name: {"size": 1} for name in [*FILES, "README.md", "merges.txt"]}
+    tree.write_text(json.dumps({"format_version": 1, "files": listed}))
+    assert_works(tokenize(HF_HUB_OFFLINE=1))
+    tree.write_text(json.dumps({"format_version": 1, "files": listed | {"added_tokens.json": {"size": 1}}}))
+    assert_fails(tokenize(HF_HUB_OFFLINE=1), "lacks added_tokens.json", "HF_HUB_OFFLINE")
+
+
+def test_chat_templates_come_with_the_model(score, hub, cache):
+    names = ["chat_template.jinja", "additional_chat_templates/tool use.jinja", "generation_config.json"]
+    hub.files |= {name: json.dumps({"is": name}).encode() for name in names}
+    assert records(score())
+    for name in names:
+        path = huggingface_hub.hf_hub_download(MODEL, name, cache_dir=cache, local_files_only=True)
+        assert Path(path).read_bytes() == hub.files[name]
+
+
+def test_a_cached_model_without_further_templates_is_not_listed_again(score, hub):
+    assert records(score())
+    hub.requests.clear()
+    assert records(score()) and len(hub.requests) == 1
+
+
+def test_the_weights_that_the_config_names_are_downloaded(score, hub, tiny):
+    config = json.loads(hub.files["config.json"]) | {"transformers_weights": "new.safetensors"}
+    hub.files |= {
+        "config.json": json.dumps(config).encode(),
+        "new.safetensors": hub.files["model.safetensors"],
+    }
+    hub.files["model.safetensors"] = b"stale"
+    assert records(score()) == records(score(tiny))
+    assert "model.safetensors" not in hub.downloads()
+
+
+def test_an_adapter_or_its_base_may_be_on_the_hub(score, hub, tiny, tmp_path):
+    adapter = oracle.make_adapter(tmp_path / "adapter", tiny)
+    expected = records(score(adapter))
+    files = {path.name: path.read_bytes() for path in adapter.iterdir()}
+    oracle.edit_config(adapter, "adapter_config.json", base_model_name_or_path=MODEL)
+    assert records(score(adapter)) == expected != records(score())
+    hub.commit, hub.files = "2" * 40, files
+    assert records(score()) == records(score(HF_HUB_OFFLINE=1)) == expected

@@ -263,8 +263,8 @@ def test_the_model_stops_where_its_answers_ended(go, base, tmp_path, data, remov
     )
 
 
-LATER_SETTINGS = ["conventions", "split", "group-by", "save-minutes", "skip-bad-steps"]
-EARLIEST = ["--conventions", "1"]
+EARLIEST = ["--no-dropout", "--no-adapter", "--tokenizer-json-only", "--conventions", "1"]
+LATER_SETTINGS = [flag[2:] for flag in EARLIEST] + ["split", "group-by", "save-minutes", "skip-bad-steps"]
 
 
 def as_the_first_release_wrote_it(out):
@@ -288,6 +288,7 @@ def test_a_run_of_the_first_release_resumes_with_the_settings_that_it_had(go, tm
     oracle.make_model(
         model,
         vocab_size=256,
+        attention_dropout=0.3,
         max_position_embeddings=128,
         rope_scaling={"rope_type": "linear", "factor": 2.0},
     )

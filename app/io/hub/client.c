@@ -6,17 +6,23 @@
 #include <curl/curl.h>
 #include <inttypes.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/integer.h"
 #include "io/message.h"
 
-enum { MAX_REDIRECTS = 10, FRUITLESS_ATTEMPTS = 3, PROGRESS_SECONDS = 5, ANNOUNCED_BYTES = 1000000 };
+enum { MAX_REDIRECTS = 10, PROGRESS_SECONDS = 5, ANNOUNCED_BYTES = 1000000, MOST_LISTING_BYTES = 1 << 24 };
+
+/* All but the last are huggingface_hub's. */
+enum { RETRIES = 5, LONGEST_BACKOFF_SECONDS = 8, RETRY_REPLY_SECONDS = 60, LONGEST_WAIT_SECONDS = 3600 };
+
 enum {
     HTTP_OK = 200,
     HTTP_PARTIAL = 206,
     HTTP_UNAUTHORIZED = 401,
     HTTP_FORBIDDEN = 403,
-    HTTP_NOT_FOUND = 404
+    HTTP_NOT_FOUND = 404,
+    HTTP_TOO_MANY_REQUESTS = 429,
 };
 
 struct hub_client {
@@ -25,6 +31,7 @@ struct hub_client {
     struct curl_slist *authorization;
     char problem[CURL_ERROR_SIZE];
     char url[PATH_MAX];
+    bool is_transient; /* the last failure may pass */
 };
 
 rsp_status hub_client_create(const hub_settings *settings, hub_client **client) {
@@ -56,18 +63,27 @@ void hub_client_free(hub_client *client) {
 
 /* Requests */
 
-static rsp_status aim(hub_client *client, const remote_file *file, bool body) {
+static void start_request(hub_client *client, bool body) {
     long seconds = body ? client->settings->download_seconds : client->settings->reply_seconds;
-    curl_easy_setopt(client->curl, CURLOPT_NOBODY, (long)!body);
     curl_easy_setopt(client->curl, CURLOPT_CONNECTTIMEOUT, seconds);
+    if (client->is_transient && !body) seconds = rsp_max(seconds, RETRY_REPLY_SECONDS);
+    curl_easy_setopt(client->curl, CURLOPT_NOBODY, (long)!body);
     curl_easy_setopt(client->curl, CURLOPT_LOW_SPEED_TIME, seconds);
     curl_easy_setopt(client->curl, CURLOPT_TIMEOUT, body ? 0 : seconds);
     curl_easy_setopt(client->curl, CURLOPT_RANGE, NULL);
-    char *name = curl_easy_escape(client->curl, file->name, 0);
-    if (!name) return RSP_FAIL(RSP_NO_MEMORY, "out of memory for a request");
-    rsp_status status = path_format(client->url, "%s%s/resolve/%s/%s", client->settings->endpoint,
-                                    file->model, file->revision, name);
-    curl_free(name);
+    client->is_transient = false;
+}
+
+/* Always at the hub, since the address that it redirects to expires. */
+static rsp_status aim(hub_client *client, const remote_file *file, bool body) {
+    start_request(client, body);
+    const char *slash = strrchr(file->name, '/'), *last_part = slash ? slash + 1 : file->name;
+    char *escaped = curl_easy_escape(client->curl, last_part, 0);
+    if (!escaped) return RSP_FAIL(RSP_NO_MEMORY, "out of memory for a request");
+    rsp_status status =
+        path_format(client->url, "%s%s/resolve/%s/%.*s%s", client->settings->endpoint, file->model,
+                    file->revision, (int)(last_part - file->name), file->name, escaped);
+    curl_free(escaped);
     return status;
 }
 
@@ -87,6 +103,31 @@ static const char *reply_header(const hub_client *client, const char *name) {
                                                                                            : NULL;
 }
 
+static bool is_network_failure(CURLcode result) {
+    static const CURLcode RESULTS[] = {CURLE_COULDNT_RESOLVE_PROXY,
+                                       CURLE_COULDNT_RESOLVE_HOST,
+                                       CURLE_COULDNT_CONNECT,
+                                       CURLE_SSL_CONNECT_ERROR,
+                                       CURLE_OPERATION_TIMEDOUT,
+                                       CURLE_SEND_ERROR,
+                                       CURLE_RECV_ERROR,
+                                       CURLE_GOT_NOTHING,
+                                       CURLE_PARTIAL_FILE,
+                                       CURLE_WEIRD_SERVER_REPLY,
+                                       CURLE_HTTP2,
+                                       CURLE_HTTP2_STREAM};
+    for (int64_t i = 0; i < RSP_COUNT(RESULTS); i++)
+        if (result == RESULTS[i]) return true;
+    return false;
+}
+
+static bool says_busy(long code) {
+    static const long CODES[] = {408, HTTP_TOO_MANY_REQUESTS, 500, 502, 503, 504};
+    for (int64_t i = 0; i < RSP_COUNT(CODES); i++)
+        if (code == CODES[i]) return true;
+    return false;
+}
+
 /* Sends one request. If the reply is a redirect, the client then aims where it leads. A URL may be signed,
  * so no message quotes one. */
 static rsp_status request(hub_client *client, int hop, bool *redirected) {
@@ -94,6 +135,7 @@ static rsp_status request(hub_client *client, int hop, bool *redirected) {
     curl_easy_setopt(client->curl, CURLOPT_URL, client->url);
     curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, authorized ? client->authorization : NULL);
     CURLcode result = curl_easy_perform(client->curl);
+    client->is_transient = is_network_failure(result);
     if (result != CURLE_OK)
         return RSP_FAIL(RSP_SYSTEM, "%s", client->problem[0] ? client->problem : curl_easy_strerror(result));
     char *next = NULL;
@@ -104,8 +146,9 @@ static rsp_status request(hub_client *client, int hop, bool *redirected) {
     return RSP_OK;
 }
 
-static rsp_status refusal(const hub_client *client) {
+static rsp_status refusal(hub_client *client) {
     long code = reply_code(client);
+    client->is_transient = says_busy(code);
     if (code != HTTP_UNAUTHORIZED && code != HTTP_FORBIDDEN)
         return RSP_FAIL(RSP_SYSTEM, "the hub answers HTTP %ld", code);
     return RSP_FAIL(
@@ -113,6 +156,35 @@ static rsp_status refusal(const hub_client *client) {
         "the hub answers HTTP %ld; check the name, and for a private or gated model set HF_TOKEN to a "
         "token that has access",
         code);
+}
+
+/* Retrying */
+
+/* What the last reply asks for, as in `RateLimit: "api";r=0;t=55` or `Retry-After: 55`. Else -1. */
+static int64_t seconds_asked(const hub_client *client) {
+    const char *limit = reply_header(client, "RateLimit");
+    const char *left = limit ? strstr(limit, "r=") : NULL, *reset = left ? strstr(left, "t=") : NULL;
+    if (reply_code(client) == HTTP_TOO_MANY_REQUESTS && reset && strtoll(left + 2, NULL, 10) == 0)
+        return rsp_clamp(strtoll(reset + 2, NULL, 10), 0, INT32_MAX) + 1;
+    curl_off_t seconds = 0;
+    curl_easy_getinfo(client->curl, CURLINFO_RETRY_AFTER, &seconds);
+    return reply_header(client, "Retry-After") ? rsp_max(seconds, 0) : -1;
+}
+
+/* After a failure that has had so many retries. Returns whether to try once more. */
+static bool wait_to_retry(const hub_client *client, const remote_file *file, int retries) {
+    if (!client->is_transient || retries == RETRIES) return false;
+    int64_t seconds = seconds_asked(client);
+    if (seconds < 0) seconds = rsp_min(1 << retries, LONGEST_BACKOFF_SECONDS);
+    if (seconds > LONGEST_WAIT_SECONDS) {
+        rsp_set_error("%s, and asks to try again in %" PRId64 " s", rsp_last_error(), seconds);
+        return false;
+    }
+    if (seconds > 0)
+        message_print("%s/%s: %s; retry %d of %d in %" PRId64 " s", file->model, file->name, rsp_last_error(),
+                      retries + 1, RETRIES, seconds);
+    sleep((unsigned)seconds);
+    return true;
 }
 
 /* Describing */
@@ -133,8 +205,8 @@ static void learn_size(const hub_client *client, const char *header, int64_t *si
     if (value && *size < 0 && isdigit((uint8_t)value[0])) *size = strtoll(value, NULL, 10);
 }
 
-rsp_status hub_describe(hub_client *client, remote_file *file) {
-    file->size = -1;
+static rsp_status describe(hub_client *client, remote_file *file) {
+    *file = (remote_file){file->model, file->revision, file->name, .size = -1};
     RSP_TRY(aim(client, file, false));
     bool redirected = true;
     for (int hop = 0; redirected && (aims_at_endpoint(client) || !file->etag[0]); hop++) {
@@ -153,6 +225,54 @@ rsp_status hub_describe(hub_client *client, remote_file *file) {
     if (file->commit[0] && file->etag[0]) return RSP_OK;
     return RSP_FAIL(RSP_SYSTEM,
                     "the reply lacks X-Repo-Commit or ETag, so it is not a hub's; check HF_ENDPOINT");
+}
+
+rsp_status hub_describe(hub_client *client, remote_file *file, bool retries) {
+    for (int retried = 0;; retried++) {
+        rsp_status status = describe(client, file);
+        if (status == RSP_OK || !retries || !wait_to_retry(client, file, retried)) return status;
+    }
+}
+
+/* Listing */
+
+static size_t collect(const char *bytes, size_t one, size_t count, void *context) {
+    byte_list *text = context;
+    return text->count < MOST_LISTING_BYTES && bytes_append(text, bytes, (int64_t)(one * count)) == RSP_OK
+               ? count
+               : 0;
+}
+
+/* The reply is an array, and is read as an object's one member. */
+static rsp_status list(hub_client *client, const remote_file *folder, byte_list *text, json_object **root) {
+    static const char OPENING[] = "{\"" HUB_ENTRIES "\":";
+    start_request(client, true);
+    RSP_TRY(path_format(client->url, "%sapi/models/%s/tree/%s/%s", client->settings->endpoint, folder->model,
+                        folder->revision, folder->name));
+    curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, collect);
+    curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, text);
+    bool redirected = true;
+    for (int hop = 0; redirected; hop++) {
+        text->count = 0;
+        RSP_TRY(bytes_append(text, OPENING, sizeof OPENING - 1));
+        RSP_TRY(request(client, hop, &redirected));
+    }
+    if (says_busy(reply_code(client))) return refusal(client);
+    const char *error = reply_header(client, "X-Error-Code");
+    if (error && strcmp(error, "EntryNotFound") == 0) *root = json_object_new_object();
+    if (reply_code(client) != HTTP_OK) return RSP_OK;
+    RSP_TRY(bytes_append(text, "}", 1));
+    return json_parse("the hub's reply", text, root) == RSP_OK ? RSP_OK : RSP_SYSTEM;
+}
+
+rsp_status hub_list(hub_client *client, const remote_file *folder, json_object **root) {
+    byte_list text = {0};
+    rsp_status status;
+    *root = NULL;
+    for (int retried = 0; (status = list(client, folder, &text, root)) != RSP_OK; retried++)
+        if (!wait_to_retry(client, folder, retried)) break;
+    free(text.items);
+    return status;
 }
 
 /* Downloading */
@@ -208,24 +328,33 @@ static rsp_status attempt(download *job) {
     if (job->written > 0) curl_easy_setopt(client->curl, CURLOPT_RANGE, range);
     curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, receive);
     curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, job);
-    bool redirected = true;
-    for (int hop = 0; redirected; hop++) RSP_TRY(request(client, hop, &redirected));
-    return reply_code(client) == HTTP_OK || reply_code(client) == HTTP_PARTIAL ? RSP_OK : refusal(client);
+    int hop = 0;
+    for (bool redirected = true; redirected; hop++) RSP_TRY(request(client, hop, &redirected));
+    long code = reply_code(client);
+    if (code == HTTP_OK || code == HTTP_PARTIAL) return RSP_OK;
+    if (hop == 1) return refusal(client);
+    client->is_transient = true; /* hosts differ in how they refuse an address that has expired */
+    return RSP_FAIL(RSP_SYSTEM, "the address that the hub gave answers HTTP %ld", code);
 }
 
 rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream) {
     download job = {.client = client, .file = file, .stream = stream, .written = ftello(stream)};
-    rsp_status status = RSP_SYSTEM;
     report(&job);
-    for (int fruitless = 0; status == RSP_SYSTEM && fruitless < FRUITLESS_ATTEMPTS;) {
+    for (int retried = 0;;) {
         int64_t before = job.written;
-        status = attempt(&job);
+        rsp_status status = attempt(&job);
         if (ferror(stream)) return FILE_FAIL("write into", client->settings->cache);
+        /* A body without a stated length ends with its connection, and may be cut without an error. */
+        if (status == RSP_OK && job.reach < 0 && job.written < file->size)
+            status = RSP_FAIL(RSP_SYSTEM, "the transfer was cut"), client->is_transient = true;
         if (job.written > file->size || status == RSP_OK) job.reach = job.written;
         if (is_of_other_size(&job))
             return RSP_FAIL(RSP_SYSTEM, "the hub announced %" PRId64 " bytes and sent %s; try again",
                             file->size, job.reach > file->size ? "more" : "fewer");
-        fruitless = job.written > before ? 0 : fruitless + 1;
+        if (status == RSP_OK) return RSP_OK;
+        if (job.written > before)
+            retried = 0;
+        else if (!wait_to_retry(client, file, retried++))
+            return status;
     }
-    return status;
 }

@@ -1,8 +1,10 @@
-/* The two requests that the hub is asked: what a file is, and its bytes. */
+/* What the hub is asked: what a file is, its bytes, and what a folder holds. A request that fails because the
+ * hub is busy or the network is down is sent again, after a wait. */
 #ifndef APP_IO_HUB_CLIENT_H
 #define APP_IO_HUB_CLIENT_H
 
 #include "io/hub/settings.h"
+#include "io/json.h"
 
 enum { HUB_NAME_BYTES = 128 };
 
@@ -20,7 +22,12 @@ typedef struct remote_file {
 rsp_status hub_client_create(const hub_settings *settings, hub_client **client);
 void hub_client_free(hub_client *client);
 
-rsp_status hub_describe(hub_client *client, remote_file *file);
+rsp_status hub_describe(hub_client *client, remote_file *file, bool retries);
+
+/* `*root` has the folder's entries, if any, under HUB_ENTRIES. It is NULL if this is a mirror that lists
+ * nothing. */
+#define HUB_ENTRIES "entries"
+rsp_status hub_list(hub_client *client, const remote_file *folder, json_object **root);
 
 /* Writes the rest of a described file from the stream's position. A transfer that is cut resumes. */
 rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream);

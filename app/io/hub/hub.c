@@ -1,31 +1,178 @@
-/* Fills huggingface_hub's cache, in which a model is
- *
- *     models--ORG--NAME/blobs/ETAG               a file's bytes
- *                       snapshots/COMMIT/FILE    a link to them; this is the folder that callers get
- *                       .no_exist/COMMIT/FILE    a note that the commit has no such file
- *                       refs/main                the latest commit
- *
- * Everything is written under another name and then renamed. That lets any number of processes download at
- * once without waiting for locks, which do nothing on some cluster file systems. */
+/* Chooses a commit and the files to take from it. What changes a file's meaning is fetched before that file,
+ * and the branch moves last, so whatever interrupts a download leaves nothing that loads as another model. */
 #include "io/hub.h"
 
 #include <ctype.h>
-#include <unistd.h>
 
-#include "io/hub/blob.h"
+#include "io/hub/cache.h"
 #include "io/message.h"
 #include "io/model_files.h"
-#include "io/text.h"
 
-#define BRANCH "main"
-
-typedef struct repository {
-    const char *model;
+struct hub_model {
+    char name[PATH_MAX];
     hub_settings settings;
-    hub_client *client;
-    char root[PATH_MAX];
-    char commit[HUB_NAME_BYTES]; /* empty until the first reply; all files then come from this one */
-} repository;
+    hub_client *client; /* NULL for a folder */
+    snapshot cached, chosen;
+    bool uses_cache_alone;
+    int fetched;
+};
+
+/* One file */
+
+static remote_file file_named(const hub_model *hub, const char *name) {
+    return (remote_file){.model = hub->name, .revision = hub->chosen.commit, .name = name};
+}
+
+/* An absence is noted only on the hub's own word, since a mirror may merely lack the file. */
+static rsp_status store(hub_model *hub, const remote_file *file) {
+    if (file->exists) return snapshot_add(&hub->chosen, hub->client, file);
+    if (file->commit[0]) snapshot_note_absence(&hub->chosen, file->name);
+    return RSP_OK;
+}
+
+static rsp_status name_failure(rsp_status status, const char *name) {
+    return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "cannot fetch %s: %s", name, rsp_last_error());
+}
+
+static rsp_status fetch(hub_model *hub, const char *name) {
+    if (snapshot_knows(&hub->chosen, name)) return RSP_OK;
+    if (hub->uses_cache_alone) return snapshot_check_listed(&hub->chosen, name);
+    remote_file file = file_named(hub, name);
+    rsp_status status = hub_describe(hub->client, &file, true);
+    return name_failure(status == RSP_OK ? store(hub, &file) : status, name);
+}
+
+/* Each kind of file */
+
+/* Offline, a copy may do without a tokenizer, and without the other forms of its vocabulary. */
+static rsp_status fetch_tokenizer(hub_model *hub) {
+    static const char *const NEEDED[] = {TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE, ADDED_TOKENS_FILE,
+                                         TOKENIZER_FILE, NULL};
+    if (hub->uses_cache_alone && !folder_has_tokenizer(hub->chosen.folder)) return RSP_OK;
+    for (const char *const *name = hub->uses_cache_alone ? NEEDED : TOKENIZER_FILES; *name; name++)
+        RSP_TRY(fetch(hub, *name));
+    return RSP_OK;
+}
+
+static bool is_template(const char *path) {
+    static const char FOLDER[] = TEMPLATES_FOLDER "/";
+    return path && strncmp(path, FOLDER, strlen(FOLDER)) == 0 && path_is_plain_name(path + strlen(FOLDER)) &&
+           path_has_ending(path, ".jinja");
+}
+
+static rsp_status fetch_templates(hub_model *hub) {
+    const snapshot *s = &hub->chosen;
+    if (hub->uses_cache_alone && !folder_has_tokenizer(s->folder)) return RSP_OK;
+    RSP_TRY(fetch(hub, TEMPLATE_FILE));
+    if (hub->uses_cache_alone) return snapshot_check_listed(s, TEMPLATES_FOLDER);
+    if (snapshot_knows(s, TEMPLATES_FOLDER) && !snapshot_has(s, TEMPLATES_FOLDER)) return RSP_OK;
+    remote_file folder = file_named(hub, TEMPLATES_FOLDER);
+    json_object *listing;
+    rsp_status status = name_failure(hub_list(hub->client, &folder, &listing), TEMPLATES_FOLDER);
+    json_object *entries = json_get(listing, HUB_ENTRIES);
+    if (listing && json_length(entries) <= 0) snapshot_note_absence(s, TEMPLATES_FOLDER);
+    for (int64_t i = 0; status == RSP_OK && i < json_length(entries); i++) {
+        const char *path = json_as_text(json_get(json_at(entries, i), "path")).bytes;
+        if (is_template(path)) status = fetch(hub, path);
+    }
+    json_object_put(listing);
+    return status;
+}
+
+static rsp_status fetch_with_shards(hub_model *hub, const char *name) {
+    RSP_TRY(fetch(hub, name));
+    if (!names_an_index(name) || !snapshot_has(&hub->chosen, name)) return RSP_OK;
+    char path[PATH_MAX];
+    shard_index index;
+    RSP_TRY(path_join(path, hub->chosen.folder, name));
+    rsp_status status = shard_index_read(path, &index);
+    for (int64_t i = 0; status == RSP_OK && i < index.shards.count; i++) {
+        const char *shard = index.shards.items[i];
+        status = fetch(hub, shard);
+        if (status == RSP_OK && !snapshot_has(&hub->chosen, shard))
+            status = RSP_FAIL(RSP_INVALID, "%s lacks %.200s",
+                              hub->uses_cache_alone ? "the cached copy" : "the hub", shard);
+    }
+    shard_index_free(&index);
+    return status;
+}
+
+static rsp_status fetch_weights(hub_model *hub) {
+    json_object *config;
+    const char *name;
+    rsp_status status;
+    RSP_TRY(folder_read_json(hub->chosen.folder, CONFIG_FILE, &config));
+    RSP_TRY_OR_DONE(weights_name_read(config, &name));
+    RSP_TRY_OR_DONE(fetch_with_shards(hub, name ? name : WEIGHTS_FILE));
+    if (!name && !snapshot_has(&hub->chosen, WEIGHTS_FILE)) status = fetch_with_shards(hub, INDEX_FILE);
+done:
+    json_object_put(config);
+    return status;
+}
+
+static rsp_status fetch_files(hub_model *hub, int files) {
+    if (files & HUB_CONFIG) {
+        RSP_TRY(fetch(hub, CONFIG_FILE));
+        RSP_TRY(fetch(hub, GENERATION_FILE));
+        RSP_TRY(fetch(hub, ADAPTER_CONFIG_FILE));
+    }
+    if (files & HUB_TEMPLATES) RSP_TRY(fetch_templates(hub));
+    if (files & HUB_TOKENIZER) RSP_TRY(fetch_tokenizer(hub));
+    if (files & HUB_ADAPTER) RSP_TRY(fetch(hub, ADAPTER_WEIGHTS_FILE));
+    return files & HUB_WEIGHTS ? fetch_weights(hub) : RSP_OK;
+}
+
+rsp_status hub_fetch(hub_model *hub, int files) {
+    rsp_status status = hub->client ? fetch_files(hub, files) : RSP_OK;
+    if (status == RSP_OK) return hub->fetched |= files, RSP_OK;
+    return RSP_FAIL(status, "%s: %s%s", hub->name, rsp_last_error(),
+                    !hub->uses_cache_alone  ? ""
+                    : hub->settings.offline ? "; unset HF_HUB_OFFLINE to download it"
+                                            : "; try again when the hub answers");
+}
+
+/* Choosing the commit */
+
+static bool cache_has(hub_model *hub, int files) {
+    const snapshot *s = &hub->chosen;
+    hub->uses_cache_alone = true;
+    bool has = snapshot_has(s, "") && fetch_files(hub, files) == RSP_OK &&
+               (!(files & HUB_TOKENIZER) || snapshot_knows(s, TOKENIZER_FILE)) &&
+               (!(files & HUB_WEIGHTS) || snapshot_has_weights(s));
+    hub->uses_cache_alone = false;
+    return has;
+}
+
+/* Any reply names the commit, but a mirror's may not if the file is absent. */
+static rsp_status ask_for_commit(hub_model *hub, bool retries, remote_file *file) {
+    static const char *const NAMES[] = {CONFIG_FILE, ADAPTER_CONFIG_FILE, TOKENIZER_FILE};
+    for (int64_t i = 0; i < RSP_COUNT(NAMES); i++) {
+        *file = (remote_file){.model = hub->name, .revision = HUB_BRANCH, .name = NAMES[i]};
+        RSP_TRY(name_failure(hub_describe(hub->client, file, retries), NAMES[i]));
+        if (file->commit[0]) return RSP_OK;
+    }
+    return RSP_FAIL(RSP_INVALID, "the hub has no such model; check the name");
+}
+
+/* As in huggingface_hub, a hub that is down is waited for only if the cache cannot serve. */
+static rsp_status choose_commit(hub_model *hub, int files) {
+    remote_file file;
+    rsp_status status = hub->settings.offline
+                            ? RSP_FAIL(RSP_INVALID, "it is not in %s; unset HF_HUB_OFFLINE to download it",
+                                       hub->settings.cache)
+                            : ask_for_commit(hub, !cache_has(hub, files), &file);
+    if (status == RSP_OK) {
+        RSP_TRY(snapshot_set_commit(&hub->chosen, file.commit));
+        file.revision = hub->chosen.commit;
+        if (!snapshot_knows(&hub->chosen, file.name)) status = name_failure(store(hub, &file), file.name);
+        return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s: %s", hub->name, rsp_last_error());
+    }
+    if (!snapshot_has(&hub->cached, ""))
+        return RSP_FAIL(status, "%s is no folder here, and as a hub name: %s", hub->name, rsp_last_error());
+    if (!hub->settings.offline) message_print("using the cached %s: %s", hub->name, rsp_last_error());
+    hub->uses_cache_alone = true;
+    return RSP_OK;
+}
 
 /* NAME or ORG/NAME, where neither part starts with a dot. */
 static bool is_hub_name(const char *model) {
@@ -35,151 +182,46 @@ static bool is_hub_name(const char *model) {
     return slash != model && model[0] != '.' && name[0] && name[0] != '.' && !strstr(model, "--");
 }
 
-static rsp_status find_root(repository *hub) {
-    const char *model = hub->model, *slash = strchr(model, '/');
-    if (!slash) return path_format(hub->root, "%s/models--%s", hub->settings.cache, model);
-    return path_format(hub->root, "%s/models--%.*s--%s", hub->settings.cache, (int)(slash - model), model,
-                       slash + 1);
-}
-
-static rsp_status commit_path(char path[PATH_MAX], const repository *hub, const char *area,
-                              const char *name) {
-    return path_format(path, "%s/%s/%s/%s", hub->root, area, hub->commit, name);
-}
-
-static bool holds(const repository *hub, const char *area, const char *name) {
-    char path[PATH_MAX];
-    return hub->commit[0] && commit_path(path, hub, area, name) == RSP_OK && path_exists(path);
-}
-
-/* Writing into the cache */
-
-static rsp_status start_draft(char draft[PATH_MAX], const char *path) {
-    RSP_TRY(folder_make_parent(path));
-    return path_private(draft, path);
-}
-
-static rsp_status store_text(const char *path, const char *text) {
-    char draft[PATH_MAX];
-    RSP_TRY(start_draft(draft, path));
-    RSP_TRY(file_write(draft, (byte_span){text, (int64_t)strlen(text)}));
-    return file_rename(path, draft);
-}
-
-static rsp_status store_blob(repository *hub, const remote_file *file) {
-    char path[PATH_MAX];
-    RSP_TRY(path_format(path, "%s/blobs/%s", hub->root, file->etag));
-    return blob_store(hub->client, file, path);
-}
-
-static rsp_status store_link(const repository *hub, const remote_file *file) {
-    char path[PATH_MAX], draft[PATH_MAX], blob[PATH_MAX];
-    RSP_TRY(commit_path(path, hub, "snapshots", file->name));
-    RSP_TRY(path_format(blob, "../../blobs/%s", file->etag));
-    RSP_TRY(start_draft(draft, path));
-    return symlink(blob, draft) == 0 ? file_rename(path, draft) : FILE_FAIL("create the link", path);
-}
-
-/* Fetching */
-
-static rsp_status bring(repository *hub, const char *name) {
-    if (holds(hub, "snapshots", name) || holds(hub, ".no_exist", name)) return RSP_OK;
-    remote_file file = {.model = hub->model, .revision = hub->commit[0] ? hub->commit : BRANCH, .name = name};
-    RSP_TRY(hub_describe(hub->client, &file));
-    if (!hub->commit[0] && file.commit[0]) {
-        memcpy(hub->commit, file.commit, sizeof hub->commit);
-        file.revision = hub->commit;
-        if (holds(hub, "snapshots", name) || holds(hub, ".no_exist", name)) return RSP_OK;
-    }
-    if (file.exists) {
-        RSP_TRY(store_blob(hub, &file));
-        return store_link(hub, &file);
-    }
-    /* Only the hub's own word is kept, since a mirror may merely lack the file. The note just saves a
-     * request, so a cache that is read-only may go without. */
-    char path[PATH_MAX];
-    if (file.commit[0] && commit_path(path, hub, ".no_exist", name) == RSP_OK) store_text(path, "");
-    return RSP_OK;
-}
-
-static rsp_status fetch(repository *hub, const char *name) {
-    rsp_status status = bring(hub, name);
-    return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "cannot fetch %s: %s", name, rsp_last_error());
-}
-
-static rsp_status fetch_weights(repository *hub) {
-    if (!holds(hub, "snapshots", INDEX_FILE)) RSP_TRY(fetch(hub, WEIGHTS_FILE));
-    if (holds(hub, "snapshots", WEIGHTS_FILE)) return RSP_OK;
-    RSP_TRY(fetch(hub, INDEX_FILE));
-    if (!holds(hub, "snapshots", INDEX_FILE)) return RSP_OK;
-    char path[PATH_MAX];
-    shard_index index;
-    RSP_TRY(commit_path(path, hub, "snapshots", INDEX_FILE));
-    rsp_status status = shard_index_read(path, &index);
-    for (int64_t i = 0; status == RSP_OK && i < index.shards.count; i++)
-        status = fetch(hub, index.shards.items[i]);
-    shard_index_free(&index);
-    return status;
-}
-
-static rsp_status fetch_files(repository *hub, int files) {
-    RSP_TRY(hub_client_create(&hub->settings, &hub->client));
-    if (files & HUB_CONFIG) {
-        RSP_TRY(fetch(hub, CONFIG_FILE));
-        RSP_TRY(fetch(hub, GENERATION_FILE));
-    }
-    if (files & HUB_TOKENIZER)
-        for (const char *const *name = TOKENIZER_FILES; *name; name++) RSP_TRY(fetch(hub, *name));
-    if (files & HUB_WEIGHTS) RSP_TRY(fetch_weights(hub));
-    return hub->commit[0] ? RSP_OK : RSP_FAIL(RSP_INVALID, "the hub has no such model; check the name");
-}
-
-/* Resolving */
-
-/* The commit that the branch names in the cache, or "". */
-static void read_cached_commit(const char *branch_file, char commit[HUB_NAME_BYTES]) {
-    byte_list text = {0};
-    commit[0] = '\0';
-    if (path_exists(branch_file) && text_read_file(branch_file, &text) == RSP_OK &&
-        path_is_plain_name(text.items))
-        snprintf(commit, HUB_NAME_BYTES, "%.*s", (int)strcspn(text.items, "\n"), text.items);
-    free(text.items);
-}
-
-static rsp_status update(repository *hub, int files) {
-    char branch_file[PATH_MAX], cached[HUB_NAME_BYTES];
-    RSP_TRY(path_join(branch_file, hub->root, "refs/" BRANCH));
-    read_cached_commit(branch_file, cached);
-    rsp_status status = hub->settings.offline
-                            ? RSP_FAIL(RSP_INVALID, "it is not in %s; unset HF_HUB_OFFLINE to download it",
-                                       hub->settings.cache)
-                            : fetch_files(hub, files);
-    /* The branch moves last, so that an update that fails leaves the old snapshot usable offline. */
-    if (status == RSP_OK)
-        return strcmp(cached, hub->commit) == 0 ? RSP_OK : store_text(branch_file, hub->commit);
-    if (hub->commit[0]) return RSP_FAIL(status, "%s: %s", hub->model, rsp_last_error());
-
-    memcpy(hub->commit, cached, sizeof hub->commit);
-    if (!holds(hub, "snapshots", ""))
-        return RSP_FAIL(status, "%s is no folder here, and as a hub name: %s", hub->model, rsp_last_error());
-    if (!hub->settings.offline) message_print("using the cached %s: %s", hub->model, rsp_last_error());
-    return RSP_OK;
-}
-
-rsp_status hub_resolve(const char *model, int files, char **folder) {
-    *folder = NULL;
-    if (path_is_folder(model)) return string_copy(folder, model);
+rsp_status hub_open(const char *model, int files, hub_model **opened) {
+    RSP_TRY(RSP_NEW(*opened, 1));
+    hub_model *hub = *opened;
+    RSP_TRY(path_format(hub->name, "%s", model));
+    if (path_is_folder(model)) return RSP_OK;
     if (path_exists(model)) return RSP_FAIL(RSP_INVALID, "%s is a file; give the model's folder", model);
     if (!is_hub_name(model))
         return RSP_FAIL(RSP_INVALID, "%s is neither a folder nor a hub name of the form ORG/NAME", model);
+    RSP_TRY(hub_settings_read(&hub->settings));
+    RSP_TRY(hub_client_create(&hub->settings, &hub->client));
+    RSP_TRY(snapshot_of_branch(hub->settings.cache, model, &hub->cached));
+    hub->chosen = hub->cached;
+    return choose_commit(hub, files);
+}
 
-    repository hub = {.model = model};
-    RSP_TRY(hub_settings_read(&hub.settings));
-    RSP_TRY(find_root(&hub));
-    rsp_status status = update(&hub, files);
-    hub_client_free(hub.client);
-    RSP_TRY(status);
-    char snapshot[PATH_MAX];
-    RSP_TRY(path_format(snapshot, "%s/snapshots/%s", hub.root, hub.commit));
-    return string_copy(folder, snapshot);
+void hub_close(hub_model *hub) {
+    if (hub) hub_client_free(hub->client);
+    free(hub);
+}
+
+const char *hub_folder(const hub_model *hub) { return hub->client ? hub->chosen.folder : hub->name; }
+
+rsp_status hub_finish(hub_model *hub) {
+    const snapshot *old = &hub->cached;
+    if (strcmp(old->commit, hub->chosen.commit) == 0) return RSP_OK;
+    bool loses_weights = snapshot_has_weights(old) && !(hub->fetched & (HUB_WEIGHTS | HUB_ADAPTER));
+    bool loses_tokenizer =
+        old->commit[0] && folder_has_tokenizer(old->folder) && !(hub->fetched & HUB_TOKENIZER);
+    return loses_weights || loses_tokenizer ? RSP_OK : snapshot_move_branch(&hub->chosen);
+}
+
+rsp_status hub_resolve(const char *model, int files, char **folder) {
+    hub_model *hub;
+    rsp_status status;
+    *folder = NULL;
+    RSP_TRY_OR_DONE(hub_open(model, files, &hub));
+    RSP_TRY_OR_DONE(hub_fetch(hub, files));
+    RSP_TRY_OR_DONE(hub_finish(hub));
+    status = string_copy(folder, hub_folder(hub));
+done:
+    hub_close(hub);
+    return status;
 }

@@ -15,6 +15,7 @@ typedef struct added_token {
     int64_t length;      /* 0 in a node at which no token ends */
     bool single_word;    /* it does not match beside a letter or digit */
     bool lstrip, rstrip; /* it swallows the white space on that side */
+    bool is_special;
 } added_token;
 
 typedef struct trie_node {
@@ -27,6 +28,7 @@ typedef struct added_step {
     step base;
     RSP_LIST(trie_node) nodes;
     pattern space, word;
+    bool splits_special;
 } added_step;
 
 static int64_t find_child(const added_step *self, int64_t node, char byte) {
@@ -62,7 +64,7 @@ static rsp_status run(step *base, byte_span text, token_list *ids) {
         const added_token *token = longest_at(self, text, at);
         int64_t start = at, bytes;
         at += token ? token->length : 1;
-        if (!token) continue;
+        if (!token || (token->is_special && self->splits_special)) continue;
         if (token->single_word && (before(&self->word, text, start) || after(&self->word, text, at)))
             continue;
         while (token->lstrip && start > done && (bytes = before(&self->space, text, start))) start -= bytes;
@@ -93,9 +95,12 @@ static rsp_status insert(added_step *self, byte_span content, json_object *setti
         }
         node = child;
     }
-    self->nodes.items[node].token =
-        (added_token){id, content.length, setting_is_on(settings, "single_word"),
-                      setting_is_on(settings, "lstrip"), setting_is_on(settings, "rstrip")};
+    self->nodes.items[node].token = (added_token){id,
+                                                  content.length,
+                                                  setting_is_on(settings, "single_word"),
+                                                  setting_is_on(settings, "lstrip"),
+                                                  setting_is_on(settings, "rstrip"),
+                                                  setting_is_on(settings, "special")};
     return RSP_OK;
 }
 
@@ -123,10 +128,11 @@ static rsp_status read_id(json_object *settings, json_object *vocabulary, int32_
                     *id, expected);
 }
 
-rsp_status add_added_tokens(step **chain, json_object *root, bool normalized, bool nfc) {
+rsp_status add_added_tokens(step **chain, json_object *root, added_matching how) {
     step *base;
     RSP_TRY(step_add(chain, sizeof(added_step), (step){run, release, NULL}, &base));
     added_step *self = (added_step *)base;
+    self->splits_special = how.splits_special;
     RSP_TRY(RSP_PUSH(self->nodes, (trie_node){0}));
     RSP_TRY(pattern_compile_pcre2(&self->space, "\\p{White_Space}", 0));
     RSP_TRY(pattern_compile_pcre2(&self->word, "[\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\p{Join_Control}]", 0));
@@ -139,8 +145,8 @@ rsp_status add_added_tokens(step **chain, json_object *root, bool normalized, bo
         json_object *settings = json_at(tokens, i);
         RSP_TRY(settings_check("an added token", settings, SETTINGS));
         RSP_TRY(read_id(settings, vocabulary, &next_id, &id));
-        if (setting_is_on(settings, "normalized") == normalized)
-            RSP_TRY(insert_token(self, settings, id, nfc));
+        if (setting_is_on(settings, "normalized") == how.normalized)
+            RSP_TRY(insert_token(self, settings, id, how.nfc));
     }
     return RSP_OK;
 }

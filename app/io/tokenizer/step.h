@@ -41,8 +41,12 @@ rsp_status add_template(step **chain, json_object *settings);
 bool template_has_text_once(const step *base);
 rsp_status template_run_part(step *base, byte_span text, unsigned holds, token_list *ids);
 
-/* added_tokens.c: those of the file's `root` that are matched after normalizing, or else those before. */
-rsp_status add_added_tokens(step **chain, json_object *root, bool normalized, bool nfc);
+/* added_tokens.c: some of those of the file's `root`. */
+typedef struct added_matching {
+    bool normalized, nfc; /* the tokens that are matched after normalizing, or else those before */
+    bool splits_special;  /* a special token in the text is plain text */
+} added_matching;
+rsp_status add_added_tokens(step **chain, json_object *root, added_matching how);
 
 /* rewrite.c and nfc.c: a rewriter appends its form of `text` to a list. */
 typedef rsp_status rewriter(byte_span text, byte_list *rewritten);

@@ -4,6 +4,7 @@
 #include "io/file.h"
 #include "io/message.h"
 #include "io/model_files.h"
+#include "io/tokenizer/auto_tokenizer.h"
 #include "io/tokenizer/step.h"
 
 struct tokenizer {
@@ -134,7 +135,7 @@ static rsp_status add_section(tokenizer *made, const section *part, json_object 
     return settings ? add_component(made, part, settings) : RSP_OK;
 }
 
-static rsp_status build(tokenizer *made, json_object *root) {
+static rsp_status build(tokenizer *made, json_object *root, bool splits_special) {
     json_object *model = json_get(root, "model");
     RSP_TRY(settings_check("a tokenizer", root, FILE_SETTINGS));
     RSP_TRY(settings_check("a model", model, MODEL_SETTINGS));
@@ -142,9 +143,9 @@ static rsp_status build(tokenizer *made, json_object *root) {
         return RSP_FAIL(RSP_INVALID, "the model has no vocab of tokens and their ids");
 
     RSP_TRY(add_section(made, &POST_PROCESSOR, root));
-    RSP_TRY(add_added_tokens(&made->chain, root, false, false));
+    RSP_TRY(add_added_tokens(&made->chain, root, (added_matching){.splits_special = splits_special}));
     RSP_TRY(add_section(made, &NORMALIZER, root));
-    RSP_TRY(add_added_tokens(&made->chain, root, true, made->nfc));
+    RSP_TRY(add_added_tokens(&made->chain, root, (added_matching){true, made->nfc, splits_special}));
     RSP_TRY(add_section(made, &PRE_TOKENIZER, root));
     if (made->byte_levels != 1)
         return RSP_FAIL(RSP_UNSUPPORTED, "BPE needs one ByteLevel pre_tokenizer, and this has %d",
@@ -152,23 +153,26 @@ static rsp_status build(tokenizer *made, json_object *root) {
     return add_bpe(&made->chain, model);
 }
 
-static rsp_status load(tokenizer *made, const char *path) {
-    json_object *root;
-    RSP_TRY(json_read_file(path, &root));
-    rsp_status status = build(made, root);
-    if (status != RSP_OK) rsp_set_error("%s: %s", path, rsp_last_error());
+static rsp_status load(tokenizer *made, const char *folder, bool file_only) {
+    char path[PATH_MAX];
+    json_object *root = NULL;
+    bool splits_special = false;
+    rsp_status status;
+    RSP_TRY(path_join(path, folder, TOKENIZER_FILE));
+    RSP_TRY_OR_DONE(file_only ? json_read_file(path, &root)
+                              : auto_tokenizer_describe(folder, &root, &splits_special));
+    status = build(made, root, splits_special);
+    if (status != RSP_OK) rsp_set_error("%s: %s", path_exists(path) ? path : folder, rsp_last_error());
     for (int64_t i = 0; status == RSP_OK && i < RSP_COUNT(NOT_APPLIED); i++)
         if (json_get(root, NOT_APPLIED[i])) message_print("%s: its %s is not applied", path, NOT_APPLIED[i]);
+done:
     json_object_put(root);
     return status;
 }
 
-rsp_status tokenizer_load(const char *model_folder, tokenizer **loaded) {
-    char path[PATH_MAX];
-    *loaded = NULL;
-    RSP_TRY(path_join(path, model_folder, TOKENIZER_FILE));
+rsp_status tokenizer_load(const char *model_folder, bool file_only, tokenizer **loaded) {
     RSP_TRY(RSP_NEW(*loaded, 1));
-    rsp_status status = load(*loaded, path);
+    rsp_status status = load(*loaded, model_folder, file_only);
     if (status == RSP_OK) return RSP_OK;
     tokenizer_free(*loaded);
     *loaded = NULL;
