@@ -31,7 +31,7 @@ cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_T
 	MAKEFLAGS=-s cmake --build $1 -j $(JOBS) $(if $3,--target $3)
 
 .PHONY: all demo test test-full checked-build lint test-c test-python test-package test-address test-thread \
-	test-emulated test-qemu test-clang cuda cuda-tools cuda-build gpu-build emulator test-cuda test-emulator lint-emulator test-gpu \
+	test-oldest test-emulated test-qemu test-clang cuda cuda-tools cuda-build gpu-build emulator test-cuda test-emulator lint-emulator test-gpu \
 	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package test-gpu-stock bench curves format clean
 
 all:
@@ -68,7 +68,7 @@ test:
 	@scripts/install-python $(VENV)
 	@$(MAKE) checked-build
 	@$(MAKE) -j 2 --output-sync=target test-python test-cuda test-emulator test-package lint test-address test-c test-thread test-emulated \
-		$(if $(RINGSPAN_TEST_FULL),test-qemu test-clang)
+		$(if $(RINGSPAN_TEST_FULL),test-qemu test-clang test-oldest)
 	@echo "ringspan: all tests passed" >&2
 
 test-full:
@@ -100,6 +100,14 @@ test-python:
 
 test-package:
 	$(PYTEST) tests/package
+
+# The oldest transformers and Accelerate that pyproject.toml allows, in a folder ahead of the environment's own.
+OLDEST ?= $(CACHE)/oldest
+ON_TRANSFORMERS = $(addprefix tests/package/test_,models.py layers.py replicas.py composing.py trainer.py prepare.py)
+
+test-oldest:
+	@scripts/install-python $(VENV) $(OLDEST)
+	RINGSPAN_TEST_FULL= PYTHONPATH=$(OLDEST) $(PYTEST) $(ON_TRANSFORMERS)
 
 # Open MPI leaks by design, so the sanitized builds leave it out.
 SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF

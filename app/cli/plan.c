@@ -8,6 +8,7 @@
 #include "io/file.h"
 #include "io/hub.h"
 #include "io/text.h"
+#include "plan/team.h"
 
 enum { MOST_DOCUMENTS = 1 << 24 };
 
@@ -103,16 +104,42 @@ static rsp_status plan_share(rsp_group *threads, void *context) {
     return RSP_OK;
 }
 
+/* A real rank makes one plan. This makes all, and each goes through the whole mask and layout. */
+static rsp_status check_count(int64_t count, const char *what, int degree) {
+    int64_t most = RSP_MAX_WORK / degree;
+    if (count <= most) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID,
+                    "%" PRId64 " %s are over plan's limit of %" PRId64
+                    " on %d ranks; use fewer documents, larger blocks or fewer ranks",
+                    count, what, most, degree);
+}
+
+static rsp_status check_rounds(const preview *p) {
+    rsp_teams teams = rsp_teams_of(p->degree, &p->chosen);
+    int64_t most = (int64_t)RSP_MAX_DEGREE * RSP_MAX_DEGREE / p->degree / p->degree;
+    int64_t count = rsp_rounds(&teams, p->layout, &p->shape, p->chosen.key_budget, true);
+    if (count <= most) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID,
+                    "%s in %" PRId64 " rounds is over plan's limit of %" PRId64
+                    " on %d ranks; give a larger --key-budget",
+                    STRATEGY_NAMES[p->chosen.strategy], count, most, p->degree);
+}
+
 /* Rank 0 is timed doing all that a real rank does. The others are spared the choice of a strategy. */
 static rsp_status make_plans(preview *p, rsp_layout_kind kind) {
-    RSP_TRY(RSP_NEW(p->ranks, p->degree));
+    RSP_TRY(check_count(p->mask->blocks.count, "slices", p->degree));
     double start = rsp_seconds();
     RSP_TRY(rsp_layout_create(kind, (const rsp_mask *[]){p->mask}, 1, p->degree, &p->shape, &p->asked,
                               &p->layout));
-    RSP_TRY(plan_rank(p, 0, &p->asked));
     p->planning_seconds = rsp_seconds() - start;
+    RSP_TRY(check_count(p->layout->run_count, "runs", p->degree));
     p->chosen = p->asked;
     RSP_TRY(rsp_predict(p->mask, p->layout, &p->shape, &p->chosen, &p->predicted_seconds));
+    RSP_TRY(check_rounds(p));
+    RSP_TRY(RSP_NEW(p->ranks, p->degree));
+    start = rsp_seconds();
+    RSP_TRY(plan_rank(p, 0, &p->asked));
+    p->planning_seconds += rsp_seconds() - start;
     return rsp_run_threads((int)rsp_min(rsp_available_cores(), p->degree), plan_share, p);
 }
 

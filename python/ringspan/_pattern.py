@@ -1,5 +1,6 @@
 """One row's mask in the C library."""
 
+import functools
 from collections.abc import Callable
 from ctypes import byref
 from enum import IntEnum
@@ -32,8 +33,12 @@ class Pattern(Owned):
         self.causal: bool = facts.causal
         self.demand = Demand(facts.demand)
         self.has_offsets = False  # of the caller's own, which positions do not tell
-        self.positions = torch.empty(self.tokens, dtype=torch.int64, device="cpu")
-        c.rsp_mask_positions(self, self.positions.data_ptr())
+
+    @functools.cached_property
+    def positions(self) -> torch.Tensor:
+        positions = torch.empty(self.tokens, dtype=torch.int64, device="cpu")
+        c.rsp_mask_positions(self, positions.data_ptr())
+        return positions
 
     def filter(self, table: Table) -> "Pattern":
         """ctypes swallows a callback's exception, so it is carried out by hand."""

@@ -48,7 +48,7 @@ def _checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
 
 def _checksum(tensor: Tensor) -> Tensor:
     """Each value's bits times an odd number for its place, summed modulo 2^64 and so in any order."""
-    values = tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    values = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
     total = torch.zeros((), dtype=torch.int64, device="cpu" if values.is_meta else values.device)
     if type(values) is not Tensor or values.is_meta or not values.numel():  # quantized, offloaded or empty
         return total

@@ -16,6 +16,7 @@ from ringspan._pattern import Pattern
 
 Integers = Iterable[int] | Tensor
 _UNCUT = (1 << 63) - 1
+_MOST_ROWS = 1 << 16
 
 
 class Slice(NamedTuple):
@@ -36,6 +37,7 @@ class Mask:
     The settings combine, and all measure in positions.
 
     Args:
+        causal: True unless given. It must be given beside a window that looks ahead.
         sliding_window: counts the token itself, as in transformers. A query sees no key more than N - 1
             positions before it, nor, without `causal`, more than N - 1 after it.
         window_size: keys with `-left <= k - q <= right`, as in FlashAttention. -1 is unbounded.
@@ -51,7 +53,7 @@ class Mask:
     def __init__(
         self,
         lengths: Integers | int,
-        causal: bool = True,
+        causal: bool | None = None,
         sliding_window: int | None = None,
         window_size: tuple[int, int] | None = None,
         *,
@@ -61,6 +63,13 @@ class Mask:
         parents: Integers | None = None,
     ) -> None:
         documents = integers("lengths", [lengths] if isinstance(lengths, int) else lengths)
+        if causal is None:
+            causal, (_, ahead) = True, _window(True, sliding_window, window_size)
+            if ahead > 0 and not block and prefixes is None:
+                raise ValueError(
+                    f"window_size sees {ahead} keys ahead, but a mask is causal by default; "
+                    "pass causal=False to see them, or causal=True not to"
+                )
         if causal not in (True, False):
             raise TypeError(f"causal must be True or False, not {causal!r}")
         options = _library.MaskOptions(
@@ -147,6 +156,10 @@ class Mask:
         """
         if integer("batch", batch) < 1 or (self._by_row and batch not in (1, len(self._rows))):
             raise ValueError(f"batch is {batch}, and the mask has {len(self._rows)} rows")
+        if batch > _MOST_ROWS:
+            raise ValueError(
+                f"a batch of {batch} rows is over the limit of {_MOST_ROWS}; pack them as documents"
+            )
         by_row = (self.tokens > 0 and reads_row(mask_mod, device)) or self._by_row
         rows = self._rows * (batch if by_row and not self._by_row else 1)
         return Mask._of([row.filter(mask_table(mask_mod, b, device)) for b, row in enumerate(rows)], by_row)

@@ -85,9 +85,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _prepare_for_replica(self, loader: Any, device_placement: object = None) -> Any:
         """Batches stay on the CPU, where `shard` reads them."""
         own = self.accelerator
-        if self._evaluated is not None and loader.batch_size is not None:
-            return self._for_evaluation(loader)
         if not getattr(loader, "_is_accelerate_prepared", False):
+            if self._evaluated is not None and loader.batch_size is not None:
+                return self._for_evaluation(loader)
             self._make_alike_in_group(loader)
             loader = prepare_data_loader(
                 loader,

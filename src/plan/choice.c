@@ -43,19 +43,27 @@ static int64_t gathering_budget(const rsp_teams *teams, const rsp_layout *layout
     return rounds > 1 ? rsp_budget_for(teams, shape, rsp_divide_up(layout->largest_shard, rounds)) : 0;
 }
 
+/* Each round has messages of its own, and goes through the rank's slices and runs. */
+static int64_t most_rounds(const rsp_mask *mask, const rsp_layout *layout) {
+    return rsp_min(RSP_MAX_MESSAGES / rsp_max(layout->degree - 1, 1),
+                   RSP_MAX_WORK / rsp_max(mask->blocks.count + layout->run_count, 1));
+}
+
 static rsp_status choose(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
                          const candidate_list *candidates, double bound, rsp_plan_options *best,
                          double *seconds) {
     const rsp_plan_options asked = *best;
-    int64_t least_budget = INT64_MAX;
+    int64_t least_budget = INT64_MAX, rounds = most_rounds(mask, layout);
+    int64_t fewest_tokens = rsp_max(rsp_divide_up(layout->largest_shard, rounds), 1); /* in a message */
     rsp_estimate estimate = {0};
     for (int64_t i = 0; i < candidates->count; i++) {
         rsp_plan_options trial = asked;
         trial.strategy = candidates->items[i].strategy;
         trial.ulysses_degree = candidates->items[i].team;
         rsp_teams teams = rsp_teams_of(layout->degree, &trial);
-        least_budget = rsp_min(least_budget, layout->degree > 1 ? rsp_budget_for(&teams, shape, 1) : 0);
-        if (rsp_rounds(&teams, layout, shape, asked.key_budget, true) == 0) continue;
+        int64_t needed = layout->degree > 1 ? rsp_budget_for(&teams, shape, fewest_tokens) : 0;
+        least_budget = rsp_min(least_budget, needed);
+        if (asked.key_budget > 0 && asked.key_budget < needed) continue;
         if (!seconds && candidates->count == 1) {
             *best = trial;
             break;
@@ -64,6 +72,7 @@ static rsp_status choose(const rsp_mask *mask, const rsp_layout *layout, const r
          */
         bool after_ring = teams.all_at_once && asked.strategy == RSP_STRATEGY_AUTO && asked.key_budget == 0;
         if (after_ring) trial.key_budget = gathering_budget(&teams, layout, shape, estimate.gathered_keys);
+        if (trial.key_budget > 0 && trial.key_budget < needed) continue;
         if (!after_ring || trial.key_budget > 0)
             RSP_TRY(rsp_estimate_seconds(mask, layout, shape, &trial, bound, &estimate));
 
@@ -74,10 +83,10 @@ static rsp_status choose(const rsp_mask *mask, const rsp_layout *layout, const r
         if (seconds) *seconds = predicted;
     }
     if (asked.key_budget == 0 || asked.key_budget >= least_budget) return RSP_OK;
-    return RSP_FAIL(RSP_INVALID,
-                    "a key budget of %" PRId64
-                    " bytes is too small: these heads at this degree need %" PRId64,
-                    asked.key_budget, least_budget);
+    return RSP_FAIL(
+        RSP_INVALID,
+        "a key budget of %" PRId64 " bytes is too small: these heads at this degree need %" PRId64 "%s",
+        asked.key_budget, least_budget, fewest_tokens > 1 ? ", to stay within the limit on rounds" : "");
 }
 
 rsp_status rsp_choose_strategy(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,

@@ -54,5 +54,6 @@ rsp_status rsp_take_all_inputs(const rsp_mask *mask, const rsp_layout *layout, c
     if (mask->tokens != layout->tokens)
         return RSP_FAIL(RSP_INVALID, "the mask has %" PRId64 " tokens, but the layout %" PRId64, mask->tokens,
                         layout->tokens);
+    RSP_TRY(rsp_check_owners(mask, layout->degree));
     return rsp_take_plan_inputs(shape, given, layout->degree, options);
 }

@@ -1,14 +1,35 @@
 /* A layout from its runs, and the questions that it answers. */
 #include "plan/layout.h"
 
+rsp_status rsp_check_degree(int degree) {
+    if (degree > RSP_MAX_DEGREE)
+        return RSP_FAIL(RSP_INVALID,
+                        "a degree of %d is over the limit of %d ranks on one sequence; use the others for "
+                        "data parallelism",
+                        degree, RSP_MAX_DEGREE);
+    return degree < 1 ? RSP_FAIL(RSP_INVALID, "the degree is 1 to %d, not %d", RSP_MAX_DEGREE, degree)
+                      : RSP_OK;
+}
+
+rsp_status rsp_check_owners(const rsp_mask *mask, int degree) {
+    int64_t shard = rsp_max(rsp_divide_up(mask->tokens, degree), 1);
+    if (mask->slice_keys / shard <= RSP_MAX_SLICE_OWNERS) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID,
+                    "on %d ranks, the keys of the mask's %" PRId64 " slices span %" PRId64
+                    " shards in all, over the limit of %d; use larger blocks, a window or fewer ranks",
+                    degree, mask->blocks.count, mask->slice_keys / shard, RSP_MAX_SLICE_OWNERS);
+}
+
 static rsp_status check_runs(int64_t tokens, int degree, const rsp_run *runs, int64_t count) {
-    if (degree < 1 || degree > RSP_MAX_DEGREE)
-        return RSP_FAIL(RSP_INVALID, "the degree is 1 to %d, not %d", RSP_MAX_DEGREE, degree);
+    RSP_TRY(rsp_check_degree(degree));
     if (tokens < 0 || tokens > RSP_MAX_TOKENS)
         return RSP_FAIL(RSP_INVALID, "a layout has 0 to %" PRId64 " tokens, not %" PRId64, RSP_MAX_TOKENS,
                         tokens);
     if (count < 0 || (count > 0 && !runs))
         return RSP_FAIL(RSP_INVALID, "the runs are NULL or their count is negative");
+    if (count > RSP_MAX_RUNS)
+        return RSP_FAIL(RSP_INVALID, "%" PRId64 " runs are over the limit of %d; use longer ones", count,
+                        RSP_MAX_RUNS);
     for (int64_t i = 0; i < count; i++) {
         if (runs[i].rank < 0 || runs[i].rank >= degree)
             return RSP_FAIL(RSP_INVALID, "run %" PRId64 " is on rank %d, but the degree is %d", i,

@@ -6,8 +6,6 @@
 
 #include "plan/mask.h"
 
-enum { RSP_MAX_DEGREE = 1 << 20 };
-
 typedef RSP_LIST(rsp_run) rsp_run_list;
 
 struct rsp_layout {
@@ -21,6 +19,17 @@ struct rsp_layout {
     int64_t largest_shard;
     uint64_t hash;
 };
+
+rsp_status rsp_check_degree(int degree);
+
+/* Fails if cutting the mask's slices by the owners of their keys would take too long. */
+rsp_status rsp_check_owners(const rsp_mask *mask, int degree);
+
+/* The most documents that zigzag-documents takes: each has two runs a rank, and each run sees all the others.
+ */
+static inline int64_t rsp_most_zigzag_documents(int64_t degree) {
+    return rsp_min(RSP_MAX_RUNS / 2 / degree, RSP_MAX_WORK / degree / degree);
+}
 
 /* The tokens of a range of ranks. */
 static inline int64_t rsp_tokens_of(const rsp_layout *layout, rsp_range ranks) {

@@ -36,7 +36,12 @@ static rsp_status add_zigzag(const request *r, rsp_run_list *runs) {
 }
 
 static rsp_status add_zigzag_documents(const request *r, rsp_run_list *runs) {
-    int64_t turn = 0;
+    int64_t turn = 0, most = rsp_most_zigzag_documents(r->degree);
+    if (r->first->documents.count > most)
+        return RSP_FAIL(RSP_INVALID,
+                        "%" PRId64 " documents are over zigzag-documents' limit of %" PRId64
+                        " on %d ranks; use the balanced layout",
+                        r->first->documents.count, most, r->degree);
     for (int64_t i = 0; i < r->first->documents.count; i++)
         RSP_TRY(add_zigzag_over(r->first->documents.items[i].tokens, r->degree, &turn, runs));
     return RSP_OK;
@@ -82,7 +87,8 @@ static bool is_candidate(const request *r, rsp_layout_kind kind) {
     enum { SHORTEST_MEAN_RUN = 256 };
     int64_t documents = r->first->documents.count;
     return kind != RSP_LAYOUT_ZIGZAG_DOCUMENTS ||
-           (documents > 1 && r->first->tokens / documents / 2 / r->degree >= SHORTEST_MEAN_RUN);
+           (documents > 1 && documents <= rsp_most_zigzag_documents(r->degree) &&
+            r->first->tokens / documents / 2 / r->degree >= SHORTEST_MEAN_RUN);
 }
 
 static rsp_status choose(const request *r, const rsp_shape *shape, const rsp_plan_options *given,
@@ -116,6 +122,7 @@ static rsp_status gather_masks(request *r, const rsp_mask *const *masks, int64_t
         if (masks[i]->tokens != masks[0]->tokens)
             return RSP_FAIL(RSP_INVALID, "mask %" PRId64 " has %" PRId64 " tokens, but mask 0 has %" PRId64,
                             i, masks[i]->tokens, masks[0]->tokens);
+        RSP_TRY(rsp_check_owners(masks[i], r->degree));
         int64_t known = 0;
         while (known < r->masks.count && r->masks.items[known].mask->hash != masks[i]->hash) known++;
         if (known == r->masks.count) RSP_TRY(RSP_PUSH(r->masks, (rsp_weighted_mask){masks[i], 0}));
@@ -131,8 +138,7 @@ rsp_status rsp_layout_create(rsp_layout_kind kind, const rsp_mask *const *masks,
     *layout = NULL;
     if ((uint64_t)kind >= (uint64_t)RSP_COUNT(kinds))
         return RSP_FAIL(RSP_INVALID, "%d is not a built-in kind of layout", (int)kind);
-    if (degree < 1 || degree > RSP_MAX_DEGREE)
-        return RSP_FAIL(RSP_INVALID, "the degree is 1 to %d, not %d", RSP_MAX_DEGREE, degree);
+    RSP_TRY(rsp_check_degree(degree));
     request r = {.degree = degree};
     rsp_status status = gather_masks(&r, masks, mask_count);
     if (status == RSP_OK)

@@ -28,6 +28,7 @@ rsp_status rsp_mask_end(rsp_mask **mask, rsp_status status) {
     for (int64_t i = 0; i < made->blocks.count; i++) {
         const rsp_block *block = &made->blocks.items[i];
         made->pairs += rsp_block_pairs(block);
+        made->slice_keys += rsp_length(rsp_key_rows(block));
         made->hash = rsp_hash_bytes(made->hash + (block->bits != NULL), &block->slice, sizeof block->slice);
     }
     return RSP_OK;
@@ -77,12 +78,27 @@ rsp_status rsp_check_disjoint(const rsp_block *blocks, int64_t count) {
     return RSP_OK;
 }
 
+/* Any two slices that share a query must be compared. */
+static rsp_status check_comparisons(const rsp_block *blocks, int64_t count) {
+    int64_t comparisons = 0;
+    for (int64_t i = 0; i < count; i++)
+        comparisons += RSP_FIRST_ABOVE(blocks, count, q_row, blocks[i].slice.q1 - 1) - i - 1;
+    if (comparisons <= RSP_MAX_WORK) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID,
+                    "%" PRId64 " pairs of slices share a query, over the limit of %" PRId64
+                    "; join neighbouring slices, or filter a mask",
+                    comparisons, RSP_MAX_WORK);
+}
+
 static rsp_status add_slices(rsp_mask *mask, int64_t tokens, const rsp_slice *slices, int64_t count) {
     if (tokens < 0 || tokens > RSP_MAX_TOKENS)
         return RSP_FAIL(RSP_INVALID, "a mask has 0 to %" PRId64 " tokens, not %" PRId64, RSP_MAX_TOKENS,
                         tokens);
     if (count < 0 || (count > 0 && !slices))
         return RSP_FAIL(RSP_INVALID, "the slices are NULL or their count is negative");
+    if (count > RSP_MAX_SLICES)
+        return RSP_FAIL(RSP_INVALID, "%" PRId64 " slices are over the limit of %d; join neighbouring ones",
+                        count, RSP_MAX_SLICES);
     mask->tokens = tokens;
     if (tokens > 0) RSP_TRY(RSP_PUSH(mask->documents, (rsp_document){{0, tokens}, 0}));
     for (int64_t i = 0; i < count; i++) {
@@ -102,6 +118,7 @@ static rsp_status add_slices(rsp_mask *mask, int64_t tokens, const rsp_slice *sl
         RSP_TRY(rsp_mask_add(mask, s));
     }
     rsp_blocks_sort(mask->blocks.items, mask->blocks.count);
+    RSP_TRY(check_comparisons(mask->blocks.items, mask->blocks.count));
     return rsp_check_disjoint(mask->blocks.items, mask->blocks.count);
 }
 

@@ -5,9 +5,7 @@
 #include "base/block.h"
 #include "base/memory.h"
 #include "base/sorted.h"
-
-/* So that every count of pairs fits 63 bits. */
-#define RSP_MAX_TOKENS ((int64_t)1 << 31)
+#include "plan/limits.h"
 
 typedef RSP_LIST(rsp_block) rsp_block_list;
 typedef RSP_LIST(rsp_range) rsp_range_list;
@@ -20,6 +18,7 @@ typedef struct rsp_document {
 struct rsp_mask {
     _Atomic int64_t owners; /* plans point into `words` */
     int64_t tokens, pairs;
+    int64_t slice_keys;    /* the sum of the blocks' widths */
     rsp_block_list blocks; /* sorted */
     RSP_LIST(rsp_document) documents;
     RSP_LIST(uint64_t) words; /* of the blocks that have bits */

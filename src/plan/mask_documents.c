@@ -54,7 +54,7 @@ static rsp_status check_options(rsp_mask_options *options) {
         return RSP_FAIL(RSP_INVALID, "blocks and prefixes widen a causal mask, but this one is not causal");
     options->window_left = rsp_min(options->window_left, RSP_MAX_TOKENS);
     options->sink_tokens = rsp_min(options->sink_tokens, RSP_MAX_TOKENS);
-    options->block = rsp_min(options->block, RSP_MAX_TOKENS);
+    options->block = options->block == 1 ? 0 : rsp_min(options->block, RSP_MAX_TOKENS); /* 1 widens nothing */
     return RSP_OK;
 }
 
@@ -88,6 +88,25 @@ static rsp_status add_document(rsp_mask *mask, const rsp_mask_options *options, 
     return add_own_keys(mask, options, &document, prefix);
 }
 
+/* Before anything is allocated. Bad lengths and parents are left to add_document. */
+static rsp_status check_size(const int64_t *lengths, int64_t documents, const rsp_mask_options *options) {
+    int64_t slices = 0;
+    for (int64_t i = 0; i < documents && slices <= RSP_MAX_SLICES; i++) {
+        bool has_blocks = options->block > 0 && lengths[i] > 0 && lengths[i] <= RSP_MAX_TOKENS;
+        slices += has_blocks ? rsp_divide_up(lengths[i], options->block) : 1;
+        for (int64_t at = i; options->parents && options->parents[at] >= 0 && options->parents[at] < at;
+             at = options->parents[at])
+            slices++;
+    }
+    if (slices <= RSP_MAX_SLICES) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID,
+                    "the mask is over the limit of %d slices, one for each document, block and ancestor of a "
+                    "document; use %s",
+                    RSP_MAX_SLICES,
+                    options->block > 0 ? "larger blocks or a shorter sequence"
+                                       : "a sequence of fewer documents");
+}
+
 static rsp_status add_documents(rsp_mask *mask, const int64_t *lengths, int64_t documents,
                                 const rsp_mask_options *given) {
     rsp_mask_options options = RSP_MASK_DEFAULTS;
@@ -95,6 +114,7 @@ static rsp_status add_documents(rsp_mask *mask, const int64_t *lengths, int64_t 
     RSP_TRY(check_options(&options));
     if (documents < 0 || (documents > 0 && !lengths))
         return RSP_FAIL(RSP_INVALID, "the lengths are NULL or their count is negative");
+    RSP_TRY(check_size(lengths, documents, &options));
     for (int64_t i = 0; i < documents; i++) RSP_TRY(add_document(mask, &options, i, lengths[i]));
 
     /* Empty documents kept the parents' indices right, and from here on change nothing. */

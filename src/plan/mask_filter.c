@@ -26,6 +26,12 @@ static fill fill_of(const filter *f, const rsp_block *row, rsp_range keys) {
 static rsp_status add_tiles(const filter *f, const rsp_block *row, rsp_range keys, fill kind) {
     rsp_block block;
     if (kind == EMPTY || !rsp_block_clip(row, RSP_ALL_ROWS, keys, &block)) return RSP_OK;
+    if (f->mask->blocks.count == RSP_MAX_SLICES ||
+        (kind == PARTIAL && f->mask->words.count + rsp_length(keys) > RSP_MAX_MASK_WORDS))
+        return RSP_FAIL(RSP_INVALID,
+                        "what the predicate keeps is over the limit of %d slices or %d partial tiles; give "
+                        "its regular part as a window, blocks or slices",
+                        RSP_MAX_SLICES, RSP_MAX_MASK_WORDS / RSP_BIT_TILE);
     block.bits = kind == PARTIAL ? f->words : NULL;
     for (int64_t key = block.slice.k0; kind == PARTIAL && key < block.slice.k1; key++)
         RSP_TRY(RSP_PUSH(f->mask->words, f->words[key]));
@@ -52,6 +58,11 @@ static rsp_status add_row(const filter *f, const rsp_block *row) {
 
 static rsp_status add_filtered(filter *f, const rsp_mask *base) {
     rsp_mask *mask = f->mask;
+    if (base->pairs > RSP_MAX_FILTERED_PAIRS)
+        return RSP_FAIL(RSP_INVALID,
+                        "a predicate on %" PRId64 " pairs is over the limit of %" PRId64
+                        "; filter a narrower mask, such as a window or documents",
+                        base->pairs, RSP_MAX_FILTERED_PAIRS);
     mask->tokens = base->tokens;
     RSP_TRY(RSP_NEW(f->words, base->tokens));
     for (int64_t i = 0; i < base->documents.count; i++)

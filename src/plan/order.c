@@ -104,6 +104,11 @@ rsp_status rsp_order_find(const rsp_mask *mask, const rsp_layout *layout, const 
     RSP_TRY_OR_DONE(RSP_NEW(counts, layout->degree));
     merge_documents(mask, order, merged);
     cut_into_rounds(layout, merged, most, counts, order);
+    if (budget > 0 && order->rounds * order->tiles.count > RSP_MAX_WORK)
+        status = RSP_FAIL(RSP_INVALID,
+                          "exact mode in %" PRId64 " rounds is over the limit of %" PRId64
+                          " for this many tokens; give a larger key budget",
+                          order->rounds, RSP_MAX_WORK / order->tiles.count);
 done:
     free(merged);
     free(counts);

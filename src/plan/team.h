@@ -15,10 +15,10 @@ typedef struct rsp_teams {
     bool all_at_once;
 } rsp_teams;
 
-/* `options` has its strategy and its Ulysses degree chosen. */
-static inline rsp_teams rsp_teams_of(int degree, const rsp_plan_options *options) {
-    return (rsp_teams){degree, options->ulysses_degree, rsp_divide_up(degree, options->ulysses_degree),
-                       options->strategy == RSP_STRATEGY_ALLGATHER};
+/* `chosen` has its strategy and its Ulysses degree. */
+static inline rsp_teams rsp_teams_of(int degree, const rsp_plan_options *chosen) {
+    return (rsp_teams){degree, chosen->ulysses_degree, rsp_divide_up(degree, chosen->ulysses_degree),
+                       chosen->strategy == RSP_STRATEGY_ALLGATHER};
 }
 
 static inline rsp_range rsp_members(const rsp_teams *teams, int64_t team) {

@@ -9,6 +9,9 @@ import traceback
 # Most are no prefix of the world, so that a rank in a group differs from its rank in the world.
 MEMBERS = {1: [[2]], 2: [[1, 3]], 3: [[0, 2, 3]], 4: [[0, 1, 2, 3]], "two pairs": [[0, 2], [1, 3]]}
 
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor.parallel", "peft"])
+
 _processes, _pipes, _folder = [], [], None
 
 
@@ -47,11 +50,9 @@ def torchrun_variables():
 def _start():
     global _folder
     _folder = tempfile.TemporaryDirectory()
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor.parallel", "peft"])
     for rank in range(4):
-        ours, theirs = context.Pipe()
-        _processes.append(context.Process(target=_serve, args=(rank, f"{_folder.name}/store", theirs)))
+        ours, theirs = CONTEXT.Pipe()
+        _processes.append(CONTEXT.Process(target=_serve, args=(rank, f"{_folder.name}/store", theirs)))
         _processes[-1].start()
         _pipes.append(ours)
 

@@ -2,6 +2,7 @@
 
 import pickle
 
+import gloo_ranks
 import pytest
 import torch
 import unsplit
@@ -48,6 +49,47 @@ def test_documents_in_every_spelling(make):
     assert torch.equal(
         visible(make(sliding_window=5))[0], unsplit.dense([130, 1, 170], window_size=(4, 0))[0]
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "sees"),
+    [
+        ({"causal": False}, lambda q, k: (q - k).abs() < 3),
+        ({"block": 4}, lambda q, k: (k // 4 <= q // 4) & (q - k < 3)),
+        ({"prefixes": [7]}, lambda q, k: ((k <= q) | (k < 7)) & (q - k < 3)),
+    ],
+)
+def test_a_sliding_window_makes_no_mask_causal(settings, sees):
+    tokens = torch.arange(10)
+    assert torch.equal(visible(Mask(10, sliding_window=3, **settings))[0], sees(tokens[:, None], tokens))
+
+
+PAST_LIMITS = """
+import resource
+import pytest
+from ringspan import Mask
+
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 29),) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+assert Mask(2**31).pairs == 2**30 * (2**31 + 1)
+for make, phrase in [
+    (lambda: Mask(2**31, block=2), "limit of 4194304 slices"),
+    (lambda: Mask([1] * 3000, parents=range(-1, 2999)), "limit of 4194304 slices"),
+    (lambda: Mask.from_slices(70000, [(0, 9, k, k + 1) for k in range(70000)]), "share a query, over"),
+    (lambda: Mask.from_mask_mod(lambda b, h, q, k: k <= q, 2**31), "limit of 4398046511104"),
+    (lambda: Mask.from_mask_mod(lambda b, h, q, k: k <= q + b, 9, batch=10**9), "limit of 65536"),
+]:
+    with pytest.raises(ValueError, match=phrase):
+        make()
+"""
+
+
+def test_a_mask_past_a_limit_is_refused_under_a_cap_on_memory_and_time():
+    process = gloo_ranks.CONTEXT.Process(target=exec, args=(PAST_LIMITS, {}))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 @pytest.mark.parametrize(
@@ -118,6 +160,7 @@ def fails_late(b, h, q, k, calls=[]):  # noqa: B006
         (lambda: Mask([3], sliding_window=0), ValueError, "counts the token itself"),
         (lambda: Mask([3], sliding_window=2, window_size=(1, 0)), ValueError, "not both"),
         (lambda: Mask([3], window_size=(1, 0, 0)), ValueError, r"\(left, right\)"),
+        (lambda: Mask([3], window_size=(1, 1)), ValueError, "pass causal=False to see them"),
         (lambda: Mask([3, 4], prefixes=[1]), ValueError, "1 entries for 2 documents"),
         (lambda: Mask.from_cu_seqlens([3, 5]), ValueError, "start with 0"),
         (lambda: Mask.from_cu_seqlens([0, 5, 3]), ValueError, "never fall"),

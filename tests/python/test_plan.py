@@ -7,7 +7,7 @@ import xml.etree.ElementTree as ElementTree
 import numpy as np
 import oracle
 import pytest
-from program import assert_fails, run
+from program import FULL, assert_fails, run, run_limited
 from safetensors.torch import load_file, save_file
 
 LENGTHS = [130, 1, 0, 57, 300, 9]
@@ -32,6 +32,7 @@ MASKS = {
     ("--mask", "full", "--sliding-window", 20): lambda q, k: abs(q - k) < 20,
     ("--sliding-window", 20, "--sink-tokens", 4): lambda q, k: (k <= q) & ((q - k < 20) | (k < 4)),
     ("--block", 16): lambda q, k: k // 16 <= q // 16,
+    ("--block", 16, "--sliding-window", 20): lambda q, k: (k // 16 <= q // 16) & (q - k < 20),
 }
 
 
@@ -138,3 +139,31 @@ def test_verify_fails_on_numbers_that_cannot_be_compared(tmp_path):
     save_file(weights, model / "model.safetensors")
     result = run("verify", "--model", model, "--cp", 2)
     assert result.returncode == 1 and "differs" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrases"),
+    [
+        ("--tokens 1000 --cp 1000000", ["limit of 16384 ranks", "data parallelism"]),
+        ("--tokens 2147483648 --block 2 --cp 2", ["limit of 4194304 slices", "larger blocks"]),
+        ("--tokens 1000000 --block 4 --cp 4096", ["limit of 268435456", "fewer ranks"]),
+        ("--tokens 2147483648 --block 8192 --sliding-window 9 --cp 16384", ["plan's limit of 131072"]),
+        ("--tokens 2147483648 --cp 2 --key-budget 70000", ["key budget", "limit on rounds"]),
+        ("--tokens 4194304 --cp 2048 --strategy ring --layout zigzag --key-budget 1100000", ["limit of 64"]),
+        ("--docs DOCS --cp 4096 --layout zigzag-documents", ["limit of 128", "balanced"]),
+    ],
+)
+def test_a_size_past_a_limit_is_refused_at_once(tmp_path, flags, phrases):
+    (tmp_path / "docs").write_text("10000\n" * 129)
+    words = [tmp_path / "docs" if word == "DOCS" else word for word in flags.split()]
+    assert_fails(run_limited("-v 400000 && ulimit -t 5", "plan", *words), *phrases)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--cp 64 --block 1", "--cp 8 --block 65536", "--cp 4096 --sliding-window 4096"][: None if FULL else 2],
+)
+def test_the_most_tokens_are_planned_in_little_memory(flags):
+    words = ["plan", "--tokens", 2**31, "--json", *flags.split()]
+    result = run_limited("-v 1500000 && ulimit -t 120", *words, MALLOC_ARENA_MAX=1)
+    assert sum(rank["tokens"] for rank in json.loads(result.stdout)["ranks"]) == 2**31

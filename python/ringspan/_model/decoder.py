@@ -127,7 +127,7 @@ class _ForkedCall:
         self.module, self.surroundings = module, surroundings
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = type(self.module)._call_impl
+        call: Callable[..., Any] = type(self.module)._call_impl
         if torch.compiler.is_compiling():
             return call(self.module, *args, **kwargs)
         with randomness.forked(self.surroundings.device, self.surroundings.salt):
