@@ -146,13 +146,10 @@ def check_words(chat: Chat, text: str, spans: list[tuple[int, int]]) -> None:
     whole, last = text.casefold(), _last_exchange(chat)
     answers = [text[start:end].casefold() for start, end in spans]
     trained = [index for index, wanted in chat.trained.items() if wanted]
-    own = dict(
-        zip(
-            trained,
-            answers if len(answers) == len(trained) else [" ".join(answers)] * len(trained),
-            strict=True,
-        )
-    )
+    own = dict.fromkeys(trained, " ".join(answers))
+    # The text beside a tool call may be written after its result, in the next span.
+    for place, index in enumerate(trained if len(answers) == len(trained) else ()):
+        own[index] = " ".join(answers[place : place + 1 + ("tool_calls" in chat.messages[index])])
     for index, message in enumerate(chat.messages):
         for what, piece in _pieces(chat, message, index < last):
             if word := _first_missing(piece, own.get(index, whole)):
