@@ -48,7 +48,8 @@ class Fields:
         groups: dict[str, dict[str, Any]] = {}
         for name, value in record.items():
             if value is not None and (meaning := self.meaning(name)) != IGNORE:
-                groups.setdefault(meaning, {})[name] = value
+                says_false = meaning == "label" and isinstance(value, str) and value.lower() == "false"
+                groups.setdefault(meaning, {})[name] = False if says_false else value
         return groups
 
     def leaves(self, record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

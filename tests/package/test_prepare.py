@@ -326,7 +326,7 @@ def test_a_chat_that_cannot_be_labelled_is_refused_with_its_line(run, template, 
 
 
 @pytest.mark.parametrize(
-    "mark", [{"step_loss_mask": 0}, {"loss_weight": 0.0}, {"label": False}, {"Masked": 1}]
+    "mark", [{"step_loss_mask": 0}, {"loss_weight": 0.0}, {"label": False}, {"label": "False"}, {"Masked": 1}]
 )
 def test_a_mark_under_another_name_leaves_out_its_turn_or_record(run, mark):
     messages = turns("a", "b", "c", "d")

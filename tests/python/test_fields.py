@@ -72,7 +72,9 @@ def test_a_list_that_has_the_tokens_length_by_chance_is_metadata(read):
     assert records(read(data)) == encoded("aaaa", "a" * 9, "aa")
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"label": False}, {"masked": True}, {"sample_weight": 0.0}])
+@pytest.mark.parametrize(
+    "mark", [{"weight": 0}, {"label": False}, {"label": "FALSE"}, {"masked": True}, {"sample_weight": 0.0}]
+)
 def test_a_record_that_is_marked_as_unwanted_is_left_out(train, tiny, mark):
     good, bad = oracle.random_records(9, 7)
     training = train(tiny, [bad | mark, good | {"label": True}])
