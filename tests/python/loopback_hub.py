@@ -40,7 +40,8 @@ class Storage(ThreadingHTTPServer):
         self.requests = []
         self.cut_after = None  # bytes of each body
         self.honours_ranges = True
-        self.hiccups = {}  # by method and file: replies that come before the right one; a status of None hangs up
+        # By method and file: replies to use up first. None is the right one, and a status of None hangs up.
+        self.hiccups = {}
         threading.Thread(target=self.serve_forever, args=[0.005], daemon=True).start()
 
     def stop(self):

@@ -36,7 +36,7 @@ def assert_agrees(folder):
 
 
 def draw_folder(draw):
-    """A tokenizer.json of one of the styles from which no class drops a step, and other files that add to it."""
+    """A tokenizer.json from which no class drops a step, and other files that add to it."""
 
     def token(**fields):
         flags = draw.sample(["lstrip", "rstrip", "single_word", "normalized"], draw.randrange(5))

@@ -13,7 +13,7 @@ from test_families import FAMILIES, GPT2, make
 ROWS = [[52], [3, 1, 7], [45], [9], [44], [11, 2]]
 RECORDS = oracle.random_records(*itertools.chain(*ROWS))
 FLAGS = {"seq_len": 52, "global_batch_size": len(ROWS), "seed": 5}
-SETTINGS = dict.fromkeys(FAMILIES, {"attention_dropout": 0.3}) | {
+SETTINGS = {name: {"attention_dropout": 0.3} for name in FAMILIES} | {
     "gpt_neox": {"attention_dropout": 0.3, "hidden_dropout": 0.2},
     "gpt2": {"attn_pdrop": 0.3, "embd_pdrop": 0.2, "resid_pdrop": 0.15},
 }
@@ -46,7 +46,7 @@ def kept(seed, heads, tokens, columns, probability):
 
 
 class Masks:
-    """Stands in for PyTorch's dropout in one document, so transformers says where it acts and how strongly."""
+    """Stands in for PyTorch's dropout in one document, so transformers gives its places and rates."""
 
     def __init__(self, step, row, first_token):
         self.step, self.row, self.first_token = step, row, first_token

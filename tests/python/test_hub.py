@@ -13,7 +13,7 @@ import oracle
 import pytest
 from byte_model import FILES, encoded
 from loopback_hub import MODEL, Hub, Storage
-from program import assert_fails, records, run
+from program import FULL, assert_fails, records, run
 
 pytestmark = pytest.mark.sanitized
 
@@ -47,7 +47,7 @@ def ringspan(tmp_path, hub):
         name: None for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_", "XDG_"))
     }
     own = {"HOME": tmp_path, "HF_ENDPOINT": hub.url, "no_proxy": "*"}
-    return lambda *words, **env: run(*words, env=unset | own | env)
+    return lambda *words, mpi=0, **env: run(*words, mpi=mpi, env=unset | own | env)
 
 
 @pytest.fixture
@@ -288,6 +288,12 @@ def test_the_wait_is_as_long_as_the_hub_asks(tokenize, hub, reply):
     result = tokenize()
     assert_works(result)
     assert time.monotonic() - start > 2 and "HTTP 429; retry 1 of 5 in 2 s" in result.stderr
+
+
+@pytest.mark.skipif(not FULL, reason="seconds")
+def test_a_wait_does_not_count_as_a_blocked_mpi_rank(score, ringspan, hub):
+    hub.hiccups["HEAD", "config.json"] = [(429, {"Retry-After": 3}, b"")]
+    assert ringspan("verify", "--model", MODEL, "--timeout", 1, mpi=3).stdout.endswith("ok\n")
 
 
 def test_a_wait_of_hours_is_not_begun(tokenize, hub):

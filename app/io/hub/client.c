@@ -13,6 +13,8 @@
 
 enum { MAX_REDIRECTS = 10, PROGRESS_SECONDS = 5, ANNOUNCED_BYTES = 1000000, MOST_LISTING_BYTES = 1 << 24 };
 
+enum { NAPS_A_SECOND = 10 };
+
 /* All but the last are huggingface_hub's. */
 enum { RETRIES = 5, LONGEST_BACKOFF_SECONDS = 8, RETRY_REPLY_SECONDS = 60, LONGEST_WAIT_SECONDS = 3600 };
 
@@ -183,7 +185,8 @@ static bool wait_to_retry(const hub_client *client, const remote_file *file, int
     if (seconds > 0)
         message_print("%s/%s: %s; retry %d of %d in %" PRId64 " s", file->model, file->name, rsp_last_error(),
                       retries + 1, RETRIES, seconds);
-    sleep((unsigned)seconds);
+    /* In naps, since the watchdog takes a rank that never wakes for one that is blocked. */
+    for (int64_t nap = 0; nap < seconds * NAPS_A_SECOND; nap++) usleep(1000000 / NAPS_A_SECOND);
     return true;
 }
 
