@@ -19,13 +19,13 @@ typedef struct hub_model hub_model;
 /* `files` are all that may be fetched later: when the hub is busy, a cached commit that has them is taken.
  * Close `*opened`, also after a failure. */
 rsp_status hub_open(const char *model, int files, hub_model **opened);
-void hub_close(hub_model *opened);
+void hub_close(hub_model *hub);
 
-const char *hub_folder(const hub_model *opened);
-rsp_status hub_fetch(hub_model *opened, int files);
+const char *hub_folder(const hub_model *hub);
+rsp_status hub_fetch(hub_model *hub, int files);
 
 /* After the last fetch. Makes this the commit that is used offline, unless the one before has more. */
-rsp_status hub_finish(hub_model *opened);
+rsp_status hub_finish(hub_model *hub);
 
 /* All of those in turn. Free `*folder`. */
 rsp_status hub_resolve(const char *model, int files, char **folder);

@@ -22,9 +22,9 @@ enum { AS_THE_FILE, GPT2, GPT_NEOX, QWEN2 };
 static const tokenizer_class CLASSES[] = {
     [AS_THE_FILE] = {.name = "TokenizersBackend"},
     [GPT2] = {"GPT2Tokenizer", GPT2_STEPS, .text_end = TEXT_END_TOKEN, .starts_with_text_end = true},
-    [GPT_NEOX] = {"GPTNeoXTokenizer", GPT2_STEPS, true, TEXT_END_TOKEN, "<|padding|>",
+    [GPT_NEOX] = {"GPTNeoXTokenizer", GPT2_STEPS, TEXT_END_TOKEN, "<|padding|>", .has_nfc = true,
                   .starts_with_text_end = true},
-    [QWEN2] = {"Qwen2Tokenizer", QWEN2_STEPS, true, TEXT_END_TOKEN, TEXT_END_TOKEN,
+    [QWEN2] = {"Qwen2Tokenizer", QWEN2_STEPS, TEXT_END_TOKEN, TEXT_END_TOKEN, .has_nfc = true,
                .resets_special_tokens = true},
     {"CodeGenTokenizer", GPT2_STEPS, .text_end = TEXT_END_TOKEN, .starts_with_text_end = true},
     {.name = "PreTrainedTokenizer"},

@@ -12,10 +12,9 @@ rsp_status auto_tokenizer_describe(const char *folder, json_object **root, bool 
 typedef struct tokenizer_class {
     const char *name;
     /* All of these are for a class that takes only the vocabulary and the merges from the file. */
-    const char *pre_tokenizer; /* as JSON */
-    bool has_nfc;
+    const char *pre_tokenizer;      /* as JSON */
     const char *text_end, *padding; /* its special tokens where the files name none */
-    bool starts_with_text_end;
+    bool has_nfc, starts_with_text_end;
     bool resets_special_tokens; /* they lose lstrip and the like */
 } tokenizer_class;
 
