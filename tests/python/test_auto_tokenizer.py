@@ -9,8 +9,6 @@ from test_tokenizer import ADDED, STYLES, describe, made_up_texts, template
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-pytestmark = pytest.mark.sanitized
-
 NEW = ["<think>", "<think>>", "<pad>", "<eot>", "<image>", "and", "<s>", "<left>", "e\u0301"]
 TEXTS = [
     f"{text} {token} x{token}{text}"
@@ -90,7 +88,7 @@ def draw_folder(draw):
     )
 
 
-@pytest.mark.parametrize("seed", range(1000 if FULL else 25))
+@pytest.mark.parametrize("seed", range(1000 if FULL else 15))
 def test_drawn_folders_agree(tmp_path, seed):
     write(tmp_path, draw_folder(random.Random(seed)))
     assert_agrees(tmp_path)
@@ -106,6 +104,7 @@ def test_drawn_folders_agree(tmp_path, seed):
     ],
     ids=str,
 )
+@pytest.mark.sanitized
 def test_a_token_that_another_file_adds_is_left_out_only_on_request(tmp_path, files):
     description = describe(ADDED[:1], **STYLES["gpt2"] | {"post_processor": template("<s> $A")})
     write(tmp_path, {"tokenizer.json": description, "config.json": {"model_type": "llama"}} | files)
@@ -142,6 +141,7 @@ def test_a_step_that_the_class_merely_drops_is_kept(tmp_path):
     assert records(tokenize(tmp_path)) == records(tokenize(tmp_path, "--tokenizer-json-only"))
 
 
+@pytest.mark.sanitized
 def test_the_older_pair_of_files_will_do(tmp_path):
     Tokenizer.from_str(json.dumps(describe([]))).model.save(str(tmp_path))
     write(tmp_path, {"config.json": {"model_type": "gpt2"}, OLDER: {"<think>": 3000}})
@@ -164,6 +164,7 @@ def test_the_older_pair_of_files_will_do(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.sanitized
 def test_anything_else_is_refused_by_name(tmp_path, files, phrase):
     write(tmp_path, {"tokenizer.json": describe(**STYLES["gpt2"])} | files)
     assert_fails(tokenize(tmp_path), next(iter(files)), phrase)

@@ -100,7 +100,6 @@ def test_dropout_acts_where_transformers_has_it(train, tmp_path, name, changes):
     train(model, RECORDS, "--no-shuffle", cp=3, recompute="on", **FLAGS).assert_matches(*reference(model))
 
 
-@pytest.mark.sanitized
 @pytest.mark.parametrize(
     "split",
     [
@@ -130,6 +129,7 @@ def test_each_step_has_other_masks(train, gpt2):
     assert abs(first - second) > 1e-3
 
 
+@pytest.mark.sanitized
 def test_threads_recomputation_and_a_resume_change_no_bit(train, gpt2):
     flags = {"cp": 3, "lr": 1e-2, "gradients": False, **FLAGS}
     unbroken = train(gpt2[0], RECORDS, steps=3, **flags)

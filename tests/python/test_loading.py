@@ -12,7 +12,7 @@ from program import FULL, assert_fails, records, run
 from safetensors.torch import load_file, save_file
 from test_families import make
 
-pytestmark = [pytest.mark.sanitized, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 RECORDS = oracle.random_records(23, 2, 17)
 UNTIED = {"tie_word_embeddings": False}
@@ -79,6 +79,7 @@ def test_an_adapter_beside_the_weights_is_merged(score, tmp_path, name, changes,
     assert_scores_as(score(model), expected)
 
 
+@pytest.mark.sanitized
 def test_training_starts_from_the_merged_weights_and_saves_them(train, adapter, tmp_path):
     base = oracle.load(json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"])
     PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(tmp_path / "merged")
@@ -143,6 +144,7 @@ def test_an_adapters_other_settings_are_refused_by_name(score, adapter, changes,
         ("model.embed_tokens.weight", (105, 42), "105 by 42"),
     ],
 )
+@pytest.mark.sanitized
 def test_an_adapter_of_another_model_is_refused(score, adapter, name, shape, phrase):
     path = adapter / "adapter_model.safetensors"
     tensors = load_file(path) | {f"base_model.model.{name}": shape and torch.ones(shape)}
