@@ -188,13 +188,26 @@ def test_a_layer_that_attends_by_itself_is_refused(group, case):
         model(**cp.shard(**BATCH | ({"labels": None} if case == "logits" else {})))
 
 
+def test_so_is_one_that_reads_its_mask_or_mixes_tokens_in_another_way():
+    model = models.make()
+    cp = ringspan.parallelize(model, None, "sum")
+    model.model.layers[1].self_attn.forward = lambda hidden_states, attention_mask, **_: (
+        hidden_states + attention_mask
+    )
+    with pytest.raises(NotImplementedError, match="computes attention itself"):
+        learn(model, cp)
+    model.model.layers[0].mlp.norm = torch.nn.BatchNorm1d(32)
+    with pytest.raises(NotImplementedError, match="wrong on a shard: BatchNorm1d"):
+        learn(model, cp)
+
+
 @pytest.mark.skipif(not FULL, reason="it compiles two models")
 @pytest.mark.parametrize("group", [3])
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_model_is_checked_and_draws_in_the_same_way(group, backend):
     torch._dynamo.reset()
     model = models.make("gpt2", embd_pdrop=0.5, num_hidden_layers=1).train()
-    model.transformer.h[0].register_forward_hook(lambda _, args, x: args[0] + 0 * x)
+    model.transformer.h[0].register_forward_hook(lambda _, args, x: x * (args[0] != 0))
     model.transformer.ln_f = torch.nn.Identity()
     model.set_output_embeddings(torch.nn.Identity())
     cp, compiled = (

@@ -128,15 +128,18 @@ def test_evaluation_counts_each_row_once_and_no_batch_without_a_target(group, de
     assert [losses["eval_list_loss"], losses["eval_stream_loss"]] == [pytest.approx(want, rel=1e-5)] * 2
 
 
+WORKERS = {"dataloader_num_workers": 2, "dataloader_multiprocessing_context": "fork"}
+
+
 def with_random_targets(rows):
     batch = collate(rows)
     return batch | {"labels": batch["labels"].masked_fill(torch.rand(batch["labels"].shape) < 0.2, -100)}
 
 
 @pytest.mark.parametrize("group", [4])
-@pytest.mark.parametrize("workers", [0, 1] if FULL else [0])
+@pytest.mark.parametrize("workers", [False, True] if FULL else [False])
 def test_a_collator_may_draw_beside_dropout_and_neftune(group, workers, tmp_path):
-    settings = {"neftune_noise_alpha": 5, "dataloader_num_workers": workers, "dataloader_in_order": False}
+    settings = {"neftune_noise_alpha": 5} | (WORKERS | {"dataloader_in_order": False} if workers else {})
     trainer = on_ranks(tmp_path, 2, 1, settings, models.make("gpt2", resid_pdrop=0.1))
     trainer.data_collator = with_random_targets
     assert logs_of(trainer)[-1]["epoch"] == 2
@@ -155,7 +158,7 @@ FLAGS = [
     {"train_sampling_strategy": "group_by_length"},
     {"train_sampling_strategy": "sequential", "max_steps": 3, "max_grad_norm": 0.0},
     {"accelerator_config": {"split_batches": True, "even_batches": False}},
-    {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    WORKERS | {"dataloader_persistent_workers": True},
     {"save_strategy": "epoch", "load_best_model_at_end": True, "save_total_limit": 1},
     {"optim": "adafactor", "learning_rate": 0.01},
     {"bf16": True},
@@ -177,7 +180,8 @@ def usual_logs(flags, tmp_path):
 @pytest.mark.parametrize("flags", FLAGS, ids="+".join)
 def test_flags_do_what_they_do_in_transformers(group, flags, usual_logs, tmp_path):
     try:
-        logs = logs_of(on_ranks(tmp_path, 2, 2 if "accelerator_config" in flags else 1, flags))
+        degree = 4 if "group_by_length" in flags.values() else 2  # its order depends on the batch size
+        logs = logs_of(on_ranks(tmp_path, degree, 2 if "accelerator_config" in flags else degree // 2, flags))
     finally:
         torch.use_deterministic_algorithms(False)
     for got, want in zip(logs, usual_logs, strict=True):

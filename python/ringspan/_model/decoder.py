@@ -2,7 +2,7 @@
 attend through ringspan."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from ringspan._agreement import refuse
 from ringspan._layer import source_of
 from ringspan._model import randomness
+from ringspan._model.attention import LayerMask
 from ringspan._model.shard import KEYWORD, Shard
 from ringspan._model.surroundings import Surroundings
 
@@ -62,6 +63,10 @@ class Decoder:
             shared = _before(handles, device, salt)
             try:
                 output = forward(**arguments, return_dict=True)
+            except (TypeError, AttributeError) as error:
+                if LayerMask.__name__ in str(error):
+                    _refuse_own_attention(handles, "a layer took its mask for a tensor, and did not attend")
+                raise
             finally:
                 if salt is not None:
                     randomness.join(device, salt, shared)
@@ -88,12 +93,16 @@ def _before(handles: list[Tensor], device: torch.device, salt: int | None) -> Te
 def _check_calls(handles: list[Tensor], layers: int) -> None:
     calls = sum(source_of(handle).forward_calls for handle in handles)
     if calls < layers:
-        error = NotImplementedError(
-            f"only {calls} of the model's {layers} layers attended through transformers' attention "
-            "interface; a layer that computes attention itself sees only this rank's tokens, so make it call "
-            "ALL_ATTENTION_FUNCTIONS[config._attn_implementation] with its keyword arguments"
-        )
-        refuse(source_of(handles[0]).peers, error)
+        _refuse_own_attention(handles, f"only {calls} of the model's {layers} layers attended")
+
+
+def _refuse_own_attention(handles: list[Tensor], finding: str) -> NoReturn:
+    error = NotImplementedError(
+        f"{finding} through transformers' attention interface; a layer that computes attention itself sees "
+        "only this rank's tokens, so make it call ALL_ATTENTION_FUNCTIONS[config._attn_implementation] "
+        "with its keyword arguments"
+    )
+    refuse(source_of(handles[0]).peers, error)
 
 
 @torch.library.custom_op("ringspan::before_decoder", mutates_args=())

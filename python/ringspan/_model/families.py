@@ -36,16 +36,12 @@ FAMILIES: dict[str, Callable[[Any], Logits]] = {
 }
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_MIX_TOKENS = nn.Conv1d, nn.RNNBase, nn.MultiheadAttention, nn.modules.batchnorm._NormBase
 
 
 def check_model(model: Any) -> None:
     name, config = type(model).__name__, model.config
-    others = sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES)
-    others += sorted({type(x).__name__ for x in model.modules() if isinstance(x, (nn.Conv1d, nn.RNNBase))})
-    if others or getattr(model, "_is_stateful", False):
-        raise NotImplementedError(
-            f"{name} has layers that are wrong on a shard: {', '.join(others) or 'recurrent ones'}"
-        )
+    _check_layers(model)
     if config.model_type not in FAMILIES:
         raise NotImplementedError(
             f"{name} is of the family {config.model_type!r}, which is not known to be right on shards; "
@@ -61,6 +57,14 @@ def check_model(model: Any) -> None:
     check_settings(model)
 
 
+def _check_layers(model: Any) -> None:
+    others = sorted(set(getattr(model.config, "layer_types", None) or ()) - _LAYER_TYPES)
+    others += sorted({type(x).__name__ for x in model.modules() if isinstance(x, _MIX_TOKENS)})
+    if others or getattr(model, "_is_stateful", False):
+        names = ", ".join(others) or "recurrent ones"
+        raise NotImplementedError(f"{type(model).__name__} has layers that are wrong on a shard: {names}")
+
+
 def check_settings(model: Any) -> None:
     """Those that may change at any time."""
     config = model.config
@@ -68,6 +72,7 @@ def check_settings(model: Any) -> None:
         raise NotImplementedError("the model's own loss_function needs logits; use the output's logprobs")
     if getattr(config, "output_router_logits", False):
         raise NotImplementedError(ROUTER_LOSS)
+    _check_layers(model)
     check_adapters(model)
     for hook in model.get_output_embeddings()._forward_hooks.values():
         if not is_pytorchs(hook):
