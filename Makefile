@@ -102,12 +102,13 @@ test-package:
 	$(PYTEST) tests/package
 
 # The oldest transformers and Accelerate that pyproject.toml allows, in a folder ahead of the environment's own.
+# The newer packages behind them announce pytest plugins that the older ones lack.
 OLDEST ?= $(CACHE)/oldest
 ON_TRANSFORMERS = $(addprefix tests/package/test_,models.py layers.py replicas.py composing.py trainer.py prepare.py)
 
 test-oldest:
 	@scripts/install-python $(VENV) $(OLDEST)
-	RINGSPAN_TEST_FULL= PYTHONPATH=$(OLDEST) $(PYTEST) $(ON_TRANSFORMERS)
+	RINGSPAN_TEST_FULL= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(OLDEST) $(PYTEST) $(ON_TRANSFORMERS)
 
 # Open MPI leaks by design, so the sanitized builds leave it out.
 SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF
