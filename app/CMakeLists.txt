@@ -8,7 +8,7 @@ add_library(ringspan_io STATIC
   io/boundaries.c io/catalog.c io/corpus.c io/data_folder.c io/draft.c io/durable.c io/fields.c io/file.c
   io/id_records.c io/json.c io/json_parse.c io/json_prepare.c io/loss_masks.c io/megatron.c
   io/megatron_write.c io/message.c io/model_description.c io/model_files.c io/model_folder.c
-  io/model_location.c io/prose.c io/reader.c io/records.c io/reward_groups.c io/rollouts.c io/safetensors.c
+  io/model_location.c io/model_update.c io/prose.c io/reader.c io/records.c io/reward_groups.c io/rollouts.c io/safetensors.c
   io/safetensors_write.c io/spool.c io/stream.c io/system_memory.c io/text.c io/timeline.c io/walk.c
   io/hub/blob.c io/hub/cache.c io/hub/client.c io/hub/hub.c io/hub/settings.c
   io/tokenizer/added_tokens.c io/tokenizer/auto_tokenizer.c io/tokenizer/auto_tokens.c io/tokenizer/bpe.c
@@ -29,7 +29,7 @@ add_library(ringspan_trainer STATIC ${layers}
   model/slices.c cli/arguments.c
   launch/launch.c launch/stop.c launch/threads.c launch/watchdog.c
   rows/inventory.c rows/row_content.c rows/rows.c
-  train/attention_memory.c train/checkpoint_folder.c train/evaluation.c train/learner.c train/log.c train/loop.c
+  train/attention_memory.c train/checkpoint_folder.c train/checksums.c train/evaluation.c train/learner.c train/log.c train/loop.c
   train/memory.c train/optimizer.c train/outputs.c train/rounds.c train/row_loss.c train/row_runner.c
   train/rewind.c train/saving.c train/sharding.c train/source_model.c train/stop_tokens.c
   score/perplexity.c score/printing.c score/scoring.c)

@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 #include "io/file.h"
-#include "io/hub.h"
+#include "io/model_location.h"
 #include "io/text.h"
 #include "plan/team.h"
 
@@ -76,10 +76,11 @@ static rsp_status make_mask(const options *given, preview *p) {
 static rsp_status find_shape(const options *given, rsp_shape *shape) {
     *shape = (rsp_shape){32, given->shape.heads ? given->shape.heads : 8, 128, 128, RSP_F32};
     if (given->model) {
-        char *folder;
-        RSP_TRY(hub_resolve(given->model, HUB_CONFIG, &folder));
-        rsp_status status = config_read_shape(folder, shape);
-        free(folder);
+        model_location at;
+        rsp_status status = model_locate(given->model, HUB_CONFIG, &at);
+        if (status == RSP_OK) status = model_fetch_rest(&at);
+        if (status == RSP_OK) status = config_read_shape(at.base, shape);
+        model_location_free(&at);
         RSP_TRY(status);
     }
     if (given->shape.heads) shape->heads = given->shape.heads;

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "cli/plan.h"
-#include "io/file.h"
+#include "io/draft.h"
 #include "plan/layout.h"
 
 enum {
@@ -97,9 +97,9 @@ static void print_bars(FILE *svg, const preview *p) {
 }
 
 rsp_status preview_draw(const preview *p, const char *path) {
-    FILE *svg;
-    RSP_TRY(folder_make_parent(path));
-    RSP_TRY(file_create(path, &svg));
+    draft_file draft;
+    RSP_TRY(draft_start(path, &draft));
+    FILE *svg = draft.stream;
     fprintf(svg,
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"%d\" height=\"%d\" viewBox=\"0 0 %d %d\" "
             "font-family=\"sans-serif\" font-size=\"13\" fill=\"#222\">\n",
@@ -113,5 +113,5 @@ rsp_status preview_draw(const preview *p, const char *path) {
     print_mask(svg, p);
     print_bars(svg, p);
     fprintf(svg, "</svg>\n");
-    return file_finish(svg, path, RSP_OK);
+    return draft_finish(&draft, RSP_OK);
 }

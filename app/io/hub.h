@@ -27,7 +27,4 @@ rsp_status hub_fetch(hub_model *hub, int files);
 /* After the last fetch. Makes this the commit that is used offline, unless the one before has more. */
 rsp_status hub_finish(hub_model *hub);
 
-/* All of those in turn. Free `*folder`. */
-rsp_status hub_resolve(const char *model, int files, char **folder);
-
 #endif

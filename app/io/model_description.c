@@ -3,8 +3,7 @@
 #include <fnmatch.h>
 
 #include "base/block.h"
-#include "io/durable.h"
-#include "io/message.h"
+#include "io/file.h"
 #include "io/model_files.h"
 
 #define STOPS "eos_token_id"
@@ -25,15 +24,13 @@ static const char *const SIDE_FILES[] = {
     "chat_template.*",
     "*processor_config.json",
     "tokenization_*.py",
-    "configuration_*.py",
-    "modeling_*.py",
     TEMPLATES_FOLDER,
-    TEMPLATES_FOLDER "/*.jinja",
+    "additional_chat_templates/*.jinja",
 };
 
 /* Reading */
 
-static rsp_status read_whole(const char *path, byte_list *content) {
+rsp_status side_file_read(const char *path, byte_list *content) {
     FILE *stream = fopen(path, "rb");
     if (!stream) return FILE_FAIL("open", path);
     rsp_status status = file_read_until(stream, path, TEXT_MOST_BYTES, content);
@@ -42,7 +39,7 @@ static rsp_status read_whole(const char *path, byte_list *content) {
     return RSP_FAIL(RSP_UNSUPPORTED, "%s is over the limit of %d MiB", path, TEXT_MOST_MIB);
 }
 
-static uint64_t hash_of(const byte_list *content) {
+uint64_t side_file_hash(const byte_list *content) {
     return rsp_hash_bytes(0, content->items, content->count);
 }
 
@@ -80,8 +77,8 @@ static rsp_status take_if_side_file(void *context, const char *folder, const cha
                    ? folder_visit(path, take_if_side_file, &(visit){v->d, TEMPLATES_FOLDER "/"})
                    : RSP_OK;
     RSP_TRY(find_or_add(v->d, name, &file));
-    RSP_TRY(read_whole(path, &file->content));
-    file->source_hash = hash_of(&file->content);
+    RSP_TRY(side_file_read(path, &file->content));
+    file->source_hash = side_file_hash(&file->content);
     return RSP_OK;
 }
 
@@ -241,61 +238,4 @@ rsp_status description_write(const model_description *d, const char *folder, rsp
         RSP_TRY(file_write(path, span_of(&file->content)));
     }
     return RSP_OK;
-}
-
-/* Updating */
-
-static rsp_status move_in(const char *folder, const char *draft, const char *name) {
-    char to[PATH_MAX], from[PATH_MAX];
-    RSP_TRY(path_join(to, folder, name));
-    RSP_TRY(path_join(from, draft, name));
-    RSP_TRY(folder_make_parent(to));
-    return path_replace(to, from);
-}
-
-static rsp_status update_side_file(const side_file *file, const char *folder, const char *draft) {
-    char path[PATH_MAX];
-    byte_list old = {0};
-    RSP_TRY(path_join(path, folder, file->name));
-    if (!path_exists(path)) return move_in(folder, draft, file->name);
-    rsp_status status = read_whole(path, &old);
-    uint64_t hash = hash_of(&old);
-    free(old.items);
-    if (status != RSP_OK || hash == hash_of(&file->content)) return status;
-    if (hash == file->source_hash) return move_in(folder, draft, file->name);
-    message_print("note: %s has been edited, and stays as it is", path);
-    return RSP_OK;
-}
-
-/* Whether the configs differ in no more than saving may change. */
-static bool is_unedited(const char *path, const char *new_path) {
-    static const char *const DERIVED[] = {"dtype", "torch_dtype"};
-    json_object *configs[2] = {0};
-    bool equal =
-        json_read_file(path, &configs[0]) == RSP_OK && json_read_file(new_path, &configs[1]) == RSP_OK;
-    for (int64_t i = 0; equal && i < 2 * RSP_COUNT(DERIVED); i++)
-        json_object_object_del(configs[i % 2], DERIVED[i / 2]);
-    equal = equal && json_object_equal(configs[0], configs[1]);
-    json_object_put(configs[0]), json_object_put(configs[1]);
-    return equal;
-}
-
-/* The config has to describe the weights, so another one is kept beside it. */
-static rsp_status update_config(const char *folder, const char *draft) {
-    char path[PATH_MAX], new_path[PATH_MAX], wanted[PATH_MAX], aside[PATH_MAX];
-    RSP_TRY(path_join(path, folder, CONFIG_FILE));
-    RSP_TRY(path_join(new_path, draft, CONFIG_FILE));
-    if (path_exists(path) && !is_unedited(path, new_path)) {
-        RSP_TRY(path_join(wanted, folder, "earlier-" CONFIG_FILE));
-        RSP_TRY(path_choose_unused(aside, wanted));
-        RSP_TRY(file_copy(aside, path));
-        message_print("note: %s was not this run's config, and is kept as %s", path, aside);
-    }
-    return move_in(folder, draft, CONFIG_FILE);
-}
-
-rsp_status description_update(const model_description *d, const char *folder, const char *draft) {
-    for (int64_t i = 0; i < d->files.count; i++) RSP_TRY(update_side_file(&d->files.items[i], folder, draft));
-    RSP_TRY(update_config(folder, draft));
-    return move_in(folder, draft, WEIGHTS_FILE);
 }

@@ -13,6 +13,9 @@ typedef struct side_file {
     uint64_t source_hash; /* of the content before any change */
 } side_file;
 
+rsp_status side_file_read(const char *path, byte_list *content);
+uint64_t side_file_hash(const byte_list *content);
+
 typedef struct model_description {
     json_object *config; /* not its own */
     RSP_LIST(side_file) files;
@@ -39,9 +42,5 @@ rsp_status description_special_ids(const model_description *d, token_list *ids);
 
 /* Writes all but the weights into `folder`, with the config's type set to `type`. */
 rsp_status description_write(const model_description *d, const char *folder, rsp_type type);
-
-/* Moves a model from `draft`, where it was written from `d`, into a folder that holds an earlier one of the
- * same run. What a user has added or edited there stays. The weights come last. */
-rsp_status description_update(const model_description *d, const char *folder, const char *draft);
 
 #endif

@@ -1,15 +1,13 @@
 #include "train/checkpoint_folder.h"
 
-#include <dirent.h>
-
 #include "io/durable.h"
 #include "io/file.h"
 #include "io/message.h"
 #include "io/model_files.h"
 #include "model/settings.h"
+#include "train/checksums.h"
 
 #define STATE_FILE "state.json"
-#define CHECKSUMS_FILE "checksums.json"
 #define FORMAT "ringspan checkpoint"
 
 enum { VERSION = 1, HEX_TEXT = 17 };
@@ -89,44 +87,18 @@ static rsp_status fill_state(json_object *state, int64_t step, json_object *sett
     return json_set(state, "settings", json_object_get(settings));
 }
 
-static rsp_status checksum_of(const char *folder, const char *name, char text[HEX_TEXT]) {
-    char path[PATH_MAX];
-    uint32_t sum;
-    RSP_TRY(path_join(path, folder, name));
-    RSP_TRY(file_checksum(path, &sum));
-    snprintf(text, HEX_TEXT, "%08" PRIx32, sum);
-    return RSP_OK;
-}
-
-typedef struct listing {
-    const char *root;
-    json_object *sums;
-} listing;
-
-static rsp_status add_checksum(void *context, const char *folder, const char *name) {
-    const listing *to = context;
-    char path[PATH_MAX], text[HEX_TEXT];
-    RSP_TRY(path_join(path, folder, name));
-    if (path_is_folder(path)) return folder_visit(path, add_checksum, context);
-    RSP_TRY(checksum_of(folder, name, text));
-    return json_set(to->sums, path + strlen(to->root) + 1, json_object_new_string(text));
-}
-
 rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settings, uint64_t origin,
                            const inventory *data, const data_position *positions) {
     char path[PATH_MAX], text[HEX_TEXT];
-    json_object *state = json_object_new_object(), *sums = json_object_new_object();
+    json_object *state = json_object_new_object();
     rsp_status status;
     RSP_TRY_OR_DONE(fill_state(state, step, settings, data, positions));
     RSP_TRY_OR_DONE(json_set(state, "origin", json_object_new_string(as_hex(origin, text))));
     RSP_TRY_OR_DONE(path_join(path, folder, STATE_FILE));
     RSP_TRY_OR_DONE(json_write_file(path, state));
-    RSP_TRY_OR_DONE(folder_visit(folder, add_checksum, &(listing){folder, sums}));
-    RSP_TRY_OR_DONE(path_join(path, folder, CHECKSUMS_FILE));
-    status = json_write_file(path, sums);
+    status = checksums_write(folder);
 done:
     json_object_put(state);
-    json_object_put(sums);
     return status;
 }
 
@@ -139,23 +111,12 @@ static rsp_status read_json(const char *folder, const char *name, json_object **
     return status == RSP_UNSUPPORTED ? RSP_INVALID : status;
 }
 
-static bool stays_inside(const char *name) {
-    bool is_template = strncmp(name, TEMPLATES_FOLDER "/", strlen(TEMPLATES_FOLDER "/")) == 0;
-    return path_is_plain_name(is_template ? name + strlen(TEMPLATES_FOLDER "/") : name);
-}
-
 static rsp_status check_sums(const char *folder, json_object *sums) {
     static const char *const NEEDED[] = {STATE_FILE, CONFIG_FILE, WEIGHTS_FILE, FIRST_MOMENTS_FILE,
                                          SECOND_MOMENTS_FILE};
     for (int64_t i = 0; i < RSP_COUNT(NEEDED); i++)
         if (!json_get(sums, NEEDED[i])) return RSP_FAIL(RSP_INVALID, CHECKSUMS_FILE " lacks %s", NEEDED[i]);
-    json_object_object_foreach (sums, name, wanted) {
-        char text[HEX_TEXT];
-        if (!stays_inside(name)) return RSP_FAIL(RSP_INVALID, CHECKSUMS_FILE " lists %.80s", name);
-        RSP_TRY(checksum_of(folder, name, text));
-        if (!json_is_text(wanted, text)) return RSP_FAIL(RSP_INVALID, "%s does not match its checksum", name);
-    }
-    return RSP_OK;
+    return checksums_check(folder, sums);
 }
 
 /* The earliest runs had no flags for what they did. */
@@ -263,42 +224,12 @@ rsp_status checkpoints_set_aside(const char *out, int64_t step) {
     return status;
 }
 
-/* Nobody edits tensors in place, and they are too large to read again. */
-static bool is_as_written(const char *folder, const char *name, json_object *sums) {
-    char text[HEX_TEXT];
-    if (!json_get(sums, name) || !stays_inside(name)) return false;
-    return path_has_ending(name, ".safetensors") ||
-           (checksum_of(folder, name, text) == RSP_OK && json_is_text(json_get(sums, name), text));
-}
-
-/* Counts hidden ones too, and those in the folder of templates. */
-static int64_t count_files(const char *folder) {
-    DIR *entries = opendir(folder);
-    int64_t count = 0;
-    char inner[PATH_MAX];
-    for (const struct dirent *entry; entries && (entry = readdir(entries));) {
-        if (strcmp(entry->d_name, TEMPLATES_FOLDER) == 0 && path_join(inner, folder, entry->d_name) == RSP_OK)
-            count += count_files(inner);
-        else
-            count += path_is_plain_name(entry->d_name);
-    }
-    if (entries) closedir(entries);
-    return count;
-}
-
 /* The folder loses its name first, so that it is never found with a part of its files. */
 static rsp_status remove_own_files(const char *out, int64_t step, const char *folder, json_object *sums) {
-    char kept[PATH_MAX], path[PATH_MAX];
-    int64_t own = 1;
-    json_object_object_foreach (sums, counted, sum) own += sum && is_as_written(folder, counted, sums);
-    if (own == count_files(folder)) return path_withdraw(folder);
+    char kept[PATH_MAX];
+    if (checksums_cover(folder, sums)) return path_withdraw(folder);
     RSP_TRY(set_aside(out, step, "kept", kept));
-    json_object_object_foreach (sums, name, value) {
-        if (value && is_as_written(kept, name, sums) && path_join(path, kept, name) == RSP_OK)
-            path_remove(path);
-    }
-    RSP_TRY(path_join(path, kept, CHECKSUMS_FILE));
-    path_remove(path);
+    checksums_remove_covered(kept, sums);
     message_print("note: %s is removed, but for the files that were added or edited; they are in %s", folder,
                   kept);
     return RSP_OK;
@@ -306,7 +237,7 @@ static rsp_status remove_own_files(const char *out, int64_t step, const char *fo
 
 rsp_status checkpoint_remove(const char *out, int64_t step) {
     char folder[PATH_MAX], kept[PATH_MAX];
-    json_object *sums;
+    json_object *sums = NULL;
     RSP_TRY(checkpoint_path(folder, out, step));
     if (!path_exists(folder)) return RSP_OK;
     rsp_status status = read_json(folder, CHECKSUMS_FILE, &sums);

@@ -58,7 +58,7 @@ static rsp_status watch_evaluation(void *context, int64_t layer, bool backward) 
 /* AdamW squares the gradient in fp32. */
 static bool is_sound(const training *run, const step_result *result) {
     return isfinite(result->metrics.loss) && isfinite(result->gradient_norm) &&
-           (run->optimizer.max_gradient_norm > 0 || result->gradient_norm < sqrt(FLT_MAX));
+           (run->optimizer.max_gradient_norm > 0 || result->gradient_norm < sqrtf(FLT_MAX));
 }
 
 /* Collective. A term's gradient is about its advantage over the step's targets, unless its ratio has run

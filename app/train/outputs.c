@@ -3,6 +3,7 @@
 #include "io/durable.h"
 #include "io/message.h"
 #include "io/model_files.h"
+#include "io/model_update.h"
 #include "io/system_memory.h"
 #include "train/saving.h"
 
@@ -27,8 +28,7 @@ static rsp_status finish_draft(draft *d, rsp_status status) {
     bool leads = d->group->rank == 0;
     rsp_status own = status;
     if (status == RSP_OK && leads)
-        own = d->updates ? description_update(d->updates, d->final, d->folder)
-                         : path_replace(d->final, d->folder);
+        own = d->updates ? model_update(d->updates, d->final, d->folder) : path_replace(d->final, d->folder);
     if (leads && (status != RSP_OK || d->updates)) path_remove(d->folder);
     return status == RSP_OK ? rsp_group_agree(d->group, own) : status;
 }

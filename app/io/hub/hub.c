@@ -212,16 +212,3 @@ rsp_status hub_finish(hub_model *hub) {
         old->commit[0] && folder_has_tokenizer(old->folder) && !(hub->fetched & HUB_TOKENIZER);
     return loses_weights || loses_tokenizer ? RSP_OK : snapshot_move_branch(&hub->chosen);
 }
-
-rsp_status hub_resolve(const char *model, int files, char **folder) {
-    hub_model *hub;
-    rsp_status status;
-    *folder = NULL;
-    RSP_TRY_OR_DONE(hub_open(model, files, &hub));
-    RSP_TRY_OR_DONE(hub_fetch(hub, files));
-    RSP_TRY_OR_DONE(hub_finish(hub));
-    status = string_copy(folder, hub_folder(hub));
-done:
-    hub_close(hub);
-    return status;
-}
