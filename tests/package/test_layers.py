@@ -69,7 +69,10 @@ def dropping(kind):
 
 @pytest.mark.parametrize("group", [3])
 @pytest.mark.parametrize(
-    "kind", ["lora", "lora on the head", "lora in a custom layer", "gpt2", "starcoder2", "hook"]
+    "kind",
+    ["lora", "lora on the head", "lora in a custom layer", "starcoder2", "gpt2", "hook"][
+        : None if FULL else 4
+    ],
 )
 def test_equal_seeds_give_shards_and_steps_independent_masks_and_stay_equal(group, kind):
     model, behind = dropping(kind)
@@ -94,7 +97,7 @@ def test_the_generator_moves_on_all_ranks_or_on_none(group):
 
 
 @pytest.mark.parametrize("group", [3])
-@pytest.mark.parametrize("recomputes", [None, "reentrant", "non-reentrant"])
+@pytest.mark.parametrize("recomputes", ["non-reentrant", "reentrant", None][: None if FULL else 1])
 @pytest.mark.parametrize("is_custom", [False, True])
 def test_gradients_are_those_of_the_masks_that_forward_drew(group, recomputes, is_custom):
     model, reference, masks = models.make("phi3", resid_pdrop=0.3).train(), models.exact("phi3"), {}
@@ -141,6 +144,7 @@ def test_all_ranks_drop_the_same_layers(group):
     assert not any(x._forward_hooks or "_call_impl" in vars(x) for x in model.modules())
 
 
+@pytest.mark.skipif(not FULL, reason="tensor parallelism is slow to start")
 @pytest.mark.parametrize("group", [4])
 def test_ranks_of_tensor_parallelism_draw_alike(group):
     mesh = mesh_of("cp", "tp")
@@ -174,7 +178,9 @@ def attending_by_itself(model, number):
 
 
 @pytest.mark.parametrize("group", [3])
-@pytest.mark.parametrize("case", ["loss", "logits", "checkpointing", "after a step", "on one rank"])
+@pytest.mark.parametrize(
+    "case", ["after a step", "on one rank", "loss", "logits", "checkpointing"][: None if FULL else 2]
+)
 def test_a_layer_that_attends_by_itself_is_refused(group, case):
     model = models.make().train()
     cp = ringspan.parallelize(model, group, "sum")
@@ -245,7 +251,7 @@ def with_variant(model, name):
 
 @pytest.mark.parametrize("group", [3])
 @pytest.mark.parametrize("split_first", [True, False])
-@pytest.mark.parametrize("name", list(VARIANTS)[: None if FULL else 2])
+@pytest.mark.parametrize("name", list(VARIANTS)[: None if FULL else 1])
 def test_lora_variants_that_treat_each_token_alone(group, name, split_first):
     model = models.make()
     cp = ringspan.parallelize(model, group, "sum") if split_first else None

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import assert_gradients, documents, gradients_of, packed, summed
+from program import FULL
 from test_composing import ALL, STEP, check, learn, mesh_of, with_fsdp, with_lora
 from thread_ranks import on_threads
 from torch.distributed.device_mesh import init_device_mesh
@@ -27,12 +28,12 @@ WRAPPERS = {
 @pytest.mark.parametrize(
     ("kind", "order", "names"),
     [
+        ("ddp", "wrapped later", ("dp", "cp")),
+        ("hsdp", "wrapper given", ("cp", "dp")),
         ("ddp", "wrapper given", ("dp", "cp")),
         ("ddp", "inner model given", ("cp", "dp")),
-        ("ddp", "wrapped later", ("cp", "dp")),
         ("fsdp", "wrapped later", ("dp", "cp")),
-        ("hsdp", "wrapper given", ("cp", "dp")),
-    ],
+    ][: None if FULL else 2],
     ids=str,
 )
 def test_replicas_are_found_from_the_wrapper(group, kind, order, names):
@@ -183,7 +184,7 @@ def test_weights_are_compared_once_and_again_with_a_new_adapter(monkeypatch):
 
 
 @pytest.mark.parametrize("group", [4])
-@pytest.mark.parametrize("kind", ["named", "hsdp", "ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["named", "hsdp", "ddp", "fsdp"][: None if FULL else 3])
 def test_replicas_with_different_weights_are_refused_unless_the_wrapper_makes_them_one(group, kind):
     mesh, model = mesh_of("dp", "cp"), models.make()
     model.model.norm.weight.data += dist.get_rank() // 2

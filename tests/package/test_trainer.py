@@ -117,7 +117,7 @@ class Streamed(torch.utils.data.IterableDataset):
 
 @pytest.mark.parametrize("group", [4])
 @pytest.mark.parametrize(
-    ("degree", "rows"), [(4, 2), (2, 2), (1, 1), (4, 1), (2, 1), (1, 2)][: None if FULL else 3]
+    ("degree", "rows"), [(2, 2), (4, 2), (1, 1), (4, 1), (2, 1), (1, 2)][: None if FULL else 2]
 )
 def test_evaluation_counts_each_row_once_and_no_batch_without_a_target(group, degree, rows, tmp_path):
     docs = [(ids, ids) for ids, _ in models.documents(*[13] * 5)]
@@ -136,8 +136,9 @@ def with_random_targets(rows):
     return batch | {"labels": batch["labels"].masked_fill(torch.rand(batch["labels"].shape) < 0.2, -100)}
 
 
+@pytest.mark.skipif(not FULL, reason="two runs")
 @pytest.mark.parametrize("group", [4])
-@pytest.mark.parametrize("workers", [False, True] if FULL else [False])
+@pytest.mark.parametrize("workers", [False, True])
 def test_a_collator_may_draw_beside_dropout_and_neftune(group, workers, tmp_path):
     settings = {"neftune_noise_alpha": 5} | (WORKERS | {"dataloader_in_order": False} if workers else {})
     trainer = on_ranks(tmp_path, 2, 1, settings, models.make("gpt2", resid_pdrop=0.1))

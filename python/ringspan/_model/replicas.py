@@ -69,6 +69,10 @@ def _index_of(places: list[int], ranks: int) -> int | None:
 
 
 def ddp_around(model: nn.Module) -> list[DistributedDataParallel]:
-    """Nothing leads from a module to its wrapper, so this searches all objects, which is slow."""
-    wrappers = [x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel)]
+    """Nothing leads from a module to its wrapper, but the garbage collector finds a class's instances, in
+    some tens of milliseconds."""
+    kinds = [DistributedDataParallel]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    wrappers = [x for x in gc.get_referrers(*kinds) if type(x) in kinds]
     return [ddp for ddp in wrappers if "reducer" in vars(ddp) and any(x is model for x in ddp.modules())]
