@@ -11,18 +11,17 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Dataset, DistributedSampler
 
-from ringspan._agreement import Facts, Hashed, agree_in_turn
+from ringspan._agreement import Facts, agree_in_turn
 from ringspan._fields import Fields
-from ringspan._model import families
 from ringspan._model.columns import with_columns
+from ringspan._model.comparison import Comparison
 from ringspan._model.cutter import Cutter
 from ringspan._model.replicas import Replicas
 from ringspan._model.sampler import GroupSampler
 from ringspan._model.shard import Batch
 from ringspan._model.stream import Stream, read_batch, read_rollouts
 from ringspan._model.surroundings import NAME_REPLICAS, Placement, Surroundings
-from ringspan._peers import peers_of
-from ringspan._weights import SAME_MODEL, compare_weights
+from ringspan._peers import Peers, peers_of
 from ringspan.mask import Integers
 from ringspan.terms import ByResponse
 
@@ -51,12 +50,11 @@ def parallelize(
         fields: what fields of other names mean in a batch, as {"keep": "loss_mask", "ranks": "ignore"}.
         plan_options: `strategy`, `layout` and the others of `Plan`.
     """
-    counterparts = (
-        None if data_parallel is None else peers_of(None if data_parallel is False else data_parallel)
-    )
-    return Parallelized(
-        model, Surroundings(peers_of(group), counterparts, grad_reduce), backend, plan_options, Fields(fields)
-    )
+    counterparts = None
+    if data_parallel is not None:
+        counterparts = Peers() if data_parallel is False else peers_of(data_parallel)
+    around = Surroundings(peers_of(group), counterparts, grad_reduce)
+    return Parallelized(model, around, backend, plan_options, Fields(fields))
 
 
 class Parallelized:
@@ -75,7 +73,7 @@ class Parallelized:
         self._hooks, self._around, self._model = hooks, around, hooks.find_model(model)
         self._fields = fields
         self._roots = [model]  # or a pipeline's stages
-        self._compared: set[tuple[Hashed, bool]] = set()  # sets of weights, and whether with the replicas
+        self._comparison = Comparison(self._model, around)
         self._counts: set[int] = set()  # all that were taken over the replicas
         self._is_given_means = False
         Cutter(self._model.config, around.peers, backend, plan_options).plans(
@@ -147,9 +145,8 @@ class Parallelized:
         `DistributedSampler`."""
         if self._around.counterparts is None:
             return GroupSampler(dataset, self._replicas_for_sampler, **options)
-        return DistributedSampler(
-            dataset, self._around.replicas.degree, self._around.replicas.index, **options
-        )
+        replicas = self._around.replicas
+        return DistributedSampler(dataset, replicas.degree, replicas.index, **options)
 
     def remove(self) -> None:
         """Gives the model its own forward and attention back."""
@@ -169,9 +166,8 @@ class Parallelized:
             return (made, stream.target_count, given), facts | {"num_items_in_batch": given}
 
         has_targets = bool(self._fields.by_meaning(batch).keys() & {"labels", "shift_labels", "loss_mask"})
-        made, own, given = self._together(
-            "shard", make, has_targets, counts=has_targets and step_targets is None
-        )
+        counts = has_targets and step_targets is None
+        made, own, given = self._together("shard", make, has_targets, counts)
         if made.terms is not None:
             count = self._around.replicas.total(own) if given is None else self._of_all_replicas(given, own)
             if count == 0:
@@ -229,12 +225,11 @@ class Parallelized:
         if not self._forward.is_installed:
             raise RuntimeError("this model is not split any more, or by another call of parallelize")
         around = self._around
-        if not self._compared or (
-            self._lacks_wrapper() and any(x.requires_grad for x in self._model.parameters())
-        ):
+        awaits_wrapper = self._lacks_wrapper() and any(x.requires_grad for x in self._model.parameters())
+        if awaits_wrapper or not self._comparison.done:
             around.look_for_ddp(self._model)
         placement = around.inspect(self._roots, self._model)
-        self._compare_models_once(placement, with_replicas=has_targets)
+        self._comparison.run_once(placement.tensor_peers, with_replicas=has_targets)
         outcome: Facts | Exception
         try:
             self._forward.refresh()
@@ -247,34 +242,6 @@ class Parallelized:
         except Exception as error:
             agree_in_turn(around.replicas.across if counts else (), error)
         return result
-
-    def _compare_models_once(self, placement: Placement, with_replicas: bool) -> None:
-        """At the first batch, when DDP or the caller has broadcast the weights, and again if others are
-        added. A batch without targets may be one replica's alone."""
-        model, around = self._model, self._around
-        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-        if families.rope_reads_the_length(model.config):  # it follows each call's length
-            tensors = {name: x for name, x in tensors.items() if "inv_freq" not in name or "original" in name}
-        names, with_replicas = Hashed.of(list(tensors)), with_replicas and around.replicas.degree > 1
-        if self._compared & {(names, True), (names, with_replicas)}:
-            return
-        copies = around.peers, placement.tensor_peers, *(around.replicas.across if with_replicas else ())
-
-        def agree(facts: Facts) -> None:
-            outcome: Facts | Exception = {}
-            try:
-                agree_in_turn(copies, {"the call": "comparing the model", **facts})
-            except Exception as error:
-                outcome = error
-            agree_in_turn([around.stage_peers], outcome)  # they hold other weights, but must hear of a fault
-
-        settings = {"grad_reduce": around.grad_reduce, **families.settings_of(model)}
-        agree(
-            {f"which settings the model has ({SAME_MODEL})": Hashed.of(list(settings))}
-            | {f"{name} ({SAME_MODEL})": value for name, value in settings.items()}
-        )
-        compare_weights(tensors, agree)
-        self._compared.add((names, with_replicas))
 
 
 def _as_count(given: float | Tensor, stream: Stream, around: Surroundings) -> float:

@@ -95,22 +95,6 @@ ROUTER_LOSS = (
 )
 
 
-def settings_of(model: Any) -> dict[str, object]:
-    """What bears on the result beside the weights. Loading and saving write the others, maybe on one rank."""
-    idle = {"architectures", "dtype", "transformers_version", "use_cache", "inference_mode"}
-    settings = {
-        f"the config's {name}": x
-        for name, x in model.config.to_dict().items()
-        if name not in idle and name[0] != "_"
-    }
-    for adapter, config in getattr(model, "peft_config", {}).items():
-        numbers = {
-            name: x for name, x in vars(config).items() if isinstance(x, (int, float)) and name not in idle
-        }
-        settings |= {f"{name} of the adapter {adapter!r}": x for name, x in numbers.items()}
-    return dict(sorted(settings.items()))
-
-
 def is_pytorchs(function: Any) -> bool:
     return str(getattr(getattr(function, "func", function), "__module__", "")).startswith("torch.")
 
