@@ -228,6 +228,7 @@ reading options_reading(const options *given) {
                      .renaming_count = given->renamings.count,
                      .grouping = GROUP_BY_NAME,
                      .split = given->split,
+                     .out = given->out,
                      .takes_lone_split = !options_have(given, "--split"),
                      .version = given->conventions};
 }

@@ -40,17 +40,13 @@ static bool lies_in(const char *path, const char *folder) {
     return realpath(path, inner) && realpath(folder, outer) && holds(outer, inner);
 }
 
-/* At a restart, the run's own files would be read as data, unless a dot hides them. */
-static rsp_status check_outside(const value_list *data, const char *out, const char *resolved) {
-    for (int64_t i = 0; i < data->count; i++) {
-        char folder[PATH_MAX];
-        if (realpath(data->texts[i], folder) && holds(folder, resolved) &&
-            !strstr(resolved + strlen(folder), "/."))
-            return RSP_FAIL(
-                RSP_INVALID,
-                "--out %s lies in the data folder %s, so the run could not resume; choose another --out", out,
-                data->texts[i]);
-    }
+/* At a restart, the run's own files would be read as data. A subfolder is passed over. */
+static rsp_status check_is_no_data(const value_list *data, const char *out) {
+    for (int64_t i = 0; i < data->count; i++)
+        if (lies_in(out, data->texts[i]) && lies_in(data->texts[i], out))
+            return RSP_FAIL(RSP_INVALID,
+                            "--out %s is the data folder, so the run could not resume; give a subfolder",
+                            out);
     return RSP_OK;
 }
 
@@ -94,10 +90,8 @@ rsp_status run_folder_check(run_folder *folder, const options *given) {
                 return RSP_FAIL(RSP_INVALID, "%s would be in the way of %s; choose another name", paths[i],
                                 paths[j]);
     }
-    if (given->resume || given->routine.save_every > 0) {
-        RSP_TRY(check_outside(&given->sources, given->out, resolved[0]));
-        RSP_TRY(check_outside(&given->eval_data, given->out, resolved[0]));
-    }
+    RSP_TRY(check_is_no_data(&given->sources, given->out));
+    RSP_TRY(check_is_no_data(&given->eval_data, given->out));
     if (path_exists(given->out) && !given->dry_run) RSP_TRY(run_folder_claim(folder, given));
     return given->resume ? checkpoint_find(given->out, &folder->start) : RSP_OK;
 }

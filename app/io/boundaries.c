@@ -60,8 +60,7 @@ static rsp_status read_starts(field list, int64_t tokens, index_list *starts) {
         double value;
         if (!field_as_number(json_at(list.value, s.index), &value) || !(value >= 0 && value < 0x1p32) ||
             value != (double)(int64_t)value)
-            return RSP_FAIL(RSP_INVALID, "%.80s[%" PRId64 "] is %.40s; it must be a whole number from 0",
-                            list.name, s.index, json_show(json_at(list.value, s.index)));
+            return field_refuse(list, "must hold whole numbers from 0");
         s.value = (int64_t)value;
         RSP_TRY(SCANNERS[list.meaning](&s));
         if (s.start > (starts->count ? starts->items[starts->count - 1] : 0) && s.start != tokens)

@@ -49,6 +49,7 @@ typedef struct reading {
     grouping grouping;
     data_split split;
     bool takes_lone_split; /* a folder with one split is read, whichever it is */
+    const char *out;       /* a run's folder, which is no data if it lies in a folder of data; may be NULL */
     bool is_quiet;
     int64_t version; /* 1 reads as the runs that have "conventions": 1 did */
 } reading;

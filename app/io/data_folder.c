@@ -19,11 +19,34 @@ static const char *const SPLIT_WORDS[SPLITS][5] = {
 };
 
 /* What describes a dataset, and is not a part of it. */
-static const char *const NOT_DATA[] = {
-    "readme",         "readme.md",          "readme.txt",        "licen[cs]e",
-    "licen[cs]e.md",  "licen[cs]e.txt",     "citation.*",        "config.json",
-    "dummy_data.zip", "dataset_info*.json", "dataset_dict.json", "thumbs.db",
-    "desktop.ini"};
+static const char *const NOT_DATA[] = {"readme",
+                                       "readme[._-]*",
+                                       "licen[cs]e",
+                                       "licen[cs]e.*",
+                                       "licen[cs]e-*",
+                                       "citation.*",
+                                       "config.json",
+                                       "dummy_data.zip",
+                                       "dataset_info*.json",
+                                       "dataset_dict.json",
+                                       "dataset_card.*",
+                                       "thumbs.db",
+                                       "desktop.ini",
+                                       NULL};
+
+static const char *const RECORDS[] = {"*.json",   "*.json.*z*",   "*.jsonl", "*.jsonl.*z*",
+                                      "*.ndjson", "*.ndjson.*z*", "*.idx",   NULL};
+
+/* What made a dataset or was left by that. It names no split, and is no data beside records. */
+static const char *const TOOLS[] = {
+    "*.py", "*.sh",  "*.ipynb", "*.yaml",     "*.yml",    "*.toml",           "*.log", "*.bak",
+    "*~",   "*.png", "*.jpg",   "changelog*", "makefile", "requirements.txt", NULL};
+
+static bool is_among(const char *const *patterns, const char *path) {
+    const char *name = strrchr(path, '/') + 1;
+    while (*patterns && fnmatch(*patterns, name, FNM_CASEFOLD) != 0) patterns++;
+    return *patterns;
+}
 
 void path_list_free(path_list *files) {
     for (int64_t i = 0; i < files->count; i++) free(files->items[i]);
@@ -37,11 +60,12 @@ typedef struct walk {
     path_list *files;
 } walk;
 
-static bool is_data(const char *name, bool is_folder) {
-    if (is_folder) return strncmp(name, "__", 2) != 0;
-    for (int64_t i = 0; i < RSP_COUNT(NOT_DATA); i++)
-        if (fnmatch(NOT_DATA[i], name, FNM_CASEFOLD) == 0) return false;
-    return true;
+static bool is_data(const reading *how, const char *path, const struct stat *about) {
+    struct stat out;
+    if (!S_ISDIR(about->st_mode)) return how->version == 1 || !is_among(NOT_DATA, path);
+    if (how->out && stat(how->out, &out) == 0 && out.st_dev == about->st_dev && out.st_ino == about->st_ino)
+        return false;
+    return how->version == 1 || strncmp(strrchr(path, '/'), "/__", 3) != 0;
 }
 
 static rsp_status add_entry(void *context, const char *folder, const char *name) {
@@ -50,12 +74,25 @@ static rsp_status add_entry(void *context, const char *folder, const char *name)
     struct stat about;
     RSP_TRY(path_join(path, folder, name));
     if (stat(path, &about) != 0) return FILE_FAIL("open", path);
-    if (w->how->version != 1 && !is_data(name, S_ISDIR(about.st_mode))) return RSP_OK;
+    if (!is_data(w->how, path, &about)) return RSP_OK;
     if (S_ISDIR(about.st_mode)) return folder_visit(path, add_entry, context);
     if (!S_ISREG(about.st_mode))
         return RSP_FAIL(RSP_INVALID, "%s is a pipe, socket or device; move it out of the data folder", path);
     RSP_TRY(RSP_PUSH(*w->files, NULL));
     return string_copy(&w->files->items[w->files->count - 1], path);
+}
+
+static void drop_tools_beside_records(path_list *files) {
+    bool has_records = false;
+    int64_t kept = 0;
+    for (int64_t i = 0; i < files->count; i++) has_records |= is_among(RECORDS, files->items[i]);
+    for (int64_t i = 0; i < files->count; i++) {
+        if (has_records && is_among(TOOLS, files->items[i]))
+            free(files->items[i]);
+        else
+            files->items[kept++] = files->items[i];
+    }
+    files->count = kept;
 }
 
 /* Splits */
@@ -70,6 +107,7 @@ static int split_of_word(const char *word, size_t length) {
 /* By the words of its path. A held-out split outranks "train", as in training_set/test.jsonl. */
 static int split_of(const char *relative) {
     int found = NO_SPLIT;
+    if (is_among(TOOLS, relative)) return NO_SPLIT;
     for (const char *word = relative; *word;) {
         size_t length = strcspn(word, "/-._ 0123456789");
         int split = split_of_word(word, length);
@@ -80,11 +118,11 @@ static int split_of(const char *relative) {
     return found;
 }
 
-/* Whether the second has the first's ending, or both are JSON of any kind. */
+/* Whether the second has the first's ending, or both hold records. */
 static bool have_one_format(const char *a, const char *b) {
     const char *names[] = {strrchr(a, '/'), strrchr(b, '/')}, *ending = strrchr(names[0], '.');
     if (!ending) return !strchr(names[1], '.');
-    return strcasestr(names[1], ending) || (strcasestr(names[0], ".json") && strcasestr(names[1], ".json"));
+    return strcasestr(names[1], ending) || (is_among(RECORDS, a) && is_among(RECORDS, b));
 }
 
 /* A card may give a split to files of any name, in YAML that is not read here. */
@@ -94,8 +132,10 @@ static rsp_status check_card(const char *folder) {
     bool holds_out = false;
     RSP_TRY(path_join(path, folder, "README.md"));
     if (path_exists(path) && text_read_file(path, &card) == RSP_OK && card.items)
-        for (const char *at = card.items; !holds_out && (at = strstr(at, "- split: ")); at++) {
-            int split = split_of_word(at + strlen("- split: "), strcspn(at + strlen("- split: "), "\n_"));
+        for (const char *at = card.items; !holds_out && (at = strstr(at, " split:")); at++) {
+            const char *word = at + strlen(" split:") + strspn(at + strlen(" split:"), " \"'");
+            bool is_key = at > card.items && strchr("- ", at[-1]);
+            int split = is_key ? split_of_word(word, strcspn(word, "\n_\"' ")) : NO_SPLIT;
             holds_out = split == SPLIT_VALIDATION || split == SPLIT_TEST;
         }
     free(card.items);
@@ -124,7 +164,7 @@ static const char *inside(const char *folder, const char *path) {
     return path + length;
 }
 
-/* A file of no split is left out if its format shows that it is something else, such as a script. */
+/* A file of no split is left out if its format shows that it is something else, as it is by datasets. */
 static rsp_status keep_split(const char *folder, const reading *how, path_list *files) {
     const char *examples[SPLITS + 1] = {0};
     int chosen;
@@ -135,7 +175,7 @@ static rsp_status keep_split(const char *folder, const reading *how, path_list *
     if (!holds_out && !examples[SPLIT_TRAIN]) return RSP_OK;
     RSP_TRY(choose_split(folder, how, examples, &chosen));
     /* Without a held-out split, "train" may only be a word in some book's name. */
-    if (!holds_out && !strcasestr(strrchr(examples[chosen], '/'), ".json")) return RSP_OK;
+    if (!holds_out && !is_among(RECORDS, examples[chosen])) return RSP_OK;
     int64_t kept = 0, all = files->count;
     for (int64_t i = 0; i < all; i++) {
         if (split_of(inside(folder, files->items[i])) != NO_SPLIT ||
@@ -160,5 +200,7 @@ static rsp_status keep_split(const char *folder, const reading *how, path_list *
 
 rsp_status data_folder_list(const char *folder, const reading *how, path_list *files) {
     RSP_TRY(folder_visit(folder, add_entry, &(walk){how, files}));
-    return how->version == 1 || how->split == SPLIT_ALL ? RSP_OK : keep_split(folder, how, files);
+    if (how->version == 1 || how->split == SPLIT_ALL) return RSP_OK;
+    drop_tools_beside_records(files);
+    return keep_split(folder, how, files);
 }

@@ -121,13 +121,27 @@ bool field_as_number(json_object *value, double *number) {
     return true;
 }
 
+bool field_holds_numbers(json_object *value) {
+    json_object *first = json_at(value, 0);
+    return field_as_number(first, &(double){0}) || (json_length(first) > 0 && field_holds_numbers(first));
+}
+
 /* Shapes */
+
+/* Also of a list that a table holds as JSON in a string. */
+static int64_t count_items(json_object *list) {
+    byte_span text = json_as_text(list);
+    int64_t commas = 0;
+    if (!text.bytes || text.bytes[0] != '[') return json_length(list);
+    for (int64_t i = 0; i < text.length; i++) commas += text.bytes[i] == ',';
+    return commas + 1;
+}
 
 /* What the list would be to the tokens, or NULL. */
 static const char *likeness_of(json_object *list, record_shape shape) {
-    int64_t length = json_length(list), response = shape.prompt ? shape.tokens - shape.prompt : -1;
-    double first = 0, last = 0, sum = 0;
-    bool is_numeric = field_as_number(json_at(list, 0), &first), rises = first == 0;
+    int64_t length = count_items(list), response = shape.prompt ? shape.tokens - shape.prompt : -1;
+    double last = 0, sum = 0;
+    bool is_numeric = field_as_number(json_at(list, 0), &(double){0}), rises = true;
     if ((length == shape.tokens || length == response) && (is_numeric || length > 1))
         return "has a value for each token";
     if (is_numeric && length > 1 && length == shape.tokens - 1) return "has a value for each target";
@@ -135,7 +149,7 @@ static const char *likeness_of(json_object *list, record_shape shape) {
         if (!json_as_integer(json_at(list, i), &next) || next < 0) return NULL;
         rises &= (double)next >= last, last = (double)next, sum += last;
     }
-    bool divides = (length > 1 && sum == (double)shape.tokens) || (rises && last == (double)shape.tokens);
+    bool divides = length > 1 && (sum == (double)shape.tokens || (rises && last == (double)shape.tokens));
     return divides && shape.tokens > 0 ? "divides the tokens into parts" : NULL;
 }
 
@@ -152,26 +166,55 @@ static rsp_status note_list(field_history *known, const char *name, json_object 
     return string_copy(&known->objection, objection);
 }
 
-/* A field inside another is named as "meta.mask". */
-static rsp_status note_value(record_fields *all, const char *name, json_object *value, record_shape shape) {
-    field_history *known;
-    bool is_object = json_object_is_type(value, json_type_object);
-    if (!is_object && json_length(value) <= 0) return RSP_OK;
-    RSP_TRY(find_history(all, name, &known));
-    if (known->meaning == FIELD_IGNORE) return RSP_OK;
-    if (!is_object) return note_list(known, name, value, shape);
-    json_object_object_foreach (value, key, inner) {
+static rsp_status note_value(record_fields *all, const char *name, json_object *value, record_shape shape);
+
+/* A field inside another, or inside a list of others, is named as "meta.mask". */
+static rsp_status note_members(record_fields *all, const char *name, json_object *object,
+                               record_shape shape) {
+    if (!json_object_is_type(object, json_type_object)) return RSP_OK;
+    json_object_object_foreach (object, key, value) {
         char path[NAME_BYTES];
+        double number = 1;
+        field_history *known;
         snprintf(path, sizeof path, "%s.%s", name, key);
-        RSP_TRY(note_value(all, path, inner, shape));
+        field_as_number(value, &number);
+        if (number == 0 || field_holds_numbers(value)) {
+            RSP_TRY(find_history(all, key, &known));
+            if (known->meaning == FIELD_LOSS_MASK && look_up(all, path) != FIELD_IGNORE)
+                return field_refuse((field){.name = path}, FIELD_IS_UNCLEAR);
+        }
+        RSP_TRY(note_value(all, path, value, shape));
     }
     return RSP_OK;
 }
 
+static rsp_status note_value(record_fields *all, const char *name, json_object *value, record_shape shape) {
+    field_history *known;
+    bool is_object = json_object_is_type(value, json_type_object);
+    if (!is_object && count_items(value) <= 0) return RSP_OK;
+    RSP_TRY(find_history(all, name, &known));
+    if (known->meaning == FIELD_IGNORE) return RSP_OK;
+    if (is_object) return note_members(all, name, value, shape);
+    RSP_TRY(note_list(known, name, value, shape));
+    for (int64_t i = 0; json_object_is_type(json_at(value, i), json_type_object); i++)
+        RSP_TRY(note_members(all, name, json_at(value, i), shape));
+    return RSP_OK;
+}
+
+/* Those that are read, or that say again what is read: as a chat does beside the ids that it was turned into.
+ */
+static const bool IS_ACCOUNTED_FOR[FIELD_MEANINGS] = {
+    [FIELD_INPUT_IDS] = true,    [FIELD_TEXT] = true,           [FIELD_LABELS] = true,
+    [FIELD_SHIFT_LABELS] = true, [FIELD_ATTENTION_MASK] = true, [FIELD_LOSS_MASK] = true,
+    [FIELD_LENGTHS] = true,      [FIELD_CU_SEQ_LENS] = true,    [FIELD_SEQ_IDX] = true,
+    [FIELD_POSITION_IDS] = true, [FIELD_TOKEN_TYPE_IDS] = true, [FIELD_PROMPT_IDS] = true,
+    [FIELD_PROMPT_MASK] = true,  [FIELD_RESPONSE_IDS] = true,   [FIELD_OLD_LOGPROBS] = true,
+    [FIELD_REF_LOGPROBS] = true, [FIELD_MESSAGES] = true,       [FIELD_TOOLS] = true,
+};
+
 rsp_status fields_note_unknown(record_fields *all, record_shape shape) {
     for (const field *f = all->own.items; f < all->own.items + all->own.count; f++)
-        if (f->meaning == FIELD_UNKNOWN || f->meaning == FIELD_UNCLEAR || f->meaning == FIELD_LABEL ||
-            f->meaning == FIELD_REWARD)
+        if (!IS_ACCOUNTED_FOR[f->meaning] && !all->only_version_1)
             RSP_TRY(note_value(all, f->name, f->value, shape));
     return RSP_OK;
 }

@@ -44,6 +44,7 @@ typedef enum field_meaning {
     FIELD_ANSWER,
     FIELD_PREFERENCE,
     FIELD_MEDIA,
+    FIELD_RECIPE,
     FIELD_MODEL_ARGUMENT,
     FIELD_IGNORE,
     FIELD_UNCLEAR,
@@ -90,6 +91,11 @@ rsp_status field_refuse(field f, const char *cause);
 
 /* Whether a value is a number or a truth value, which counts as 0 or 1. */
 bool field_as_number(json_object *value, double *number);
+
+/* Whether it is a list of those, or of such lists. */
+bool field_holds_numbers(json_object *value);
+
+#define FIELD_IS_UNCLEAR "seems to bear on the loss, but ringspan does not know how"
 
 /* The lengths that a list would have if it described a record's tokens. */
 typedef struct record_shape {

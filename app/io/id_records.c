@@ -40,15 +40,27 @@ static rsp_status read_labels(reader *in, field labels) {
                     in->labels.count, in->ids.count);
 }
 
+/* A field that tells where a prompt ends. With both halves, the record is a rollout that is read whole. */
+static field find_prompt(const reader *in) {
+    field length = fields_find(&in->fields, FIELD_PROMPT_LENGTH),
+          prompt = fields_find(&in->fields, FIELD_PROMPT_IDS),
+          response = fields_find(&in->fields, FIELD_RESPONSE_IDS);
+    int64_t tokens = 0;
+    json_as_integer(length.value, &tokens);
+    if (length.value && tokens != in->ids.count) return length;
+    if (in->how.version == 1 || (prompt.value && response.value)) return (field){0};
+    return prompt.value ? prompt : response;
+}
+
 /* As in transformers, shift_labels come before labels. */
 static rsp_status read_targets(reader *in) {
-    field labels, shifted, prompt_length = fields_find(&in->fields, FIELD_PROMPT_LENGTH);
+    field labels, shifted, prompt = find_prompt(in);
     const field *mask = in->how.version == 1 ? NULL : find_token_mask(in);
     RSP_TRY(fields_find_one(&in->fields, FIELD_LABELS, &labels));
     RSP_TRY(fields_find_one(&in->fields, FIELD_SHIFT_LABELS, &shifted));
     in->open.has_labels = labels.value || shifted.value || mask;
-    if (!in->open.has_labels && prompt_length.value)
-        return field_refuse(prompt_length, "would not keep the prompt out of the loss, as labels of -100 do");
+    if (!in->open.has_labels && prompt.value)
+        return field_refuse(prompt, "would not keep the prompt out of the loss, as labels of -100 do");
     if (!in->open.has_labels) return RSP_OK;
     if (shifted.value) return read_shifted_labels(in, shifted, mask);
     RSP_TRY(read_labels(in, labels));

@@ -10,8 +10,7 @@ static bool as_flag(json_object *value, bool *flag) {
     return true;
 }
 
-/* Also in a string, as a spreadsheet leaves it. */
-static bool says_false(json_object *value) {
+bool field_says_false(json_object *value) {
     if (json_object_is_type(value, json_type_boolean)) return !json_object_get_boolean(value);
     return json_as_text(value).bytes && strcasecmp(json_as_text(value).bytes, "false") == 0;
 }
@@ -24,7 +23,7 @@ rsp_status record_is_wanted(const reader *in, bool *wanted) {
             f->meaning == FIELD_MASKED || (f->meaning == FIELD_LOSS_MASK && json_length(f->value) < 0);
         if (is_mark && !as_flag(f->value, &flag))
             return field_refuse(*f, "must be 0 or 1, since a target has no other weight");
-        if (f->meaning == FIELD_LABEL) flag = !says_false(f->value);
+        if (f->meaning == FIELD_LABEL) flag = !field_says_false(f->value);
         *wanted &= f->meaning == FIELD_MASKED ? !flag : flag;
     }
     return RSP_OK;

@@ -121,16 +121,47 @@ static rsp_status list_special(json_object *root, token_list *ids) {
     return RSP_OK;
 }
 
-rsp_status description_special_ids(const model_description *d, token_list *ids) {
-    static const char *const NAMES[] = {TOKENIZER_FILE, TOKENIZER_CONFIG_FILE};
+/* As byte-level BPE and SentencePiece spell a space or a line break. */
+static bool is_blank(const char *word) {
+    static const char *const BLANKS[] = {"Ġ", "Ċ", "▁", "\n", "<0x0A>"};
+    for (int64_t i = 0; i < RSP_COUNT(BLANKS); i++) {
+        size_t length = strlen(BLANKS[i]);
+        if (strncmp(word, BLANKS[i], length) == 0) word += length, i = -1;
+        if (!*word) return true;
+    }
+    return false;
+}
+
+static rsp_status list_blank(json_object *root, token_list *ids) {
+    json_object *words = json_get(json_get(root, "model"), "vocab");
+    if (!json_object_is_type(words, json_type_object)) return RSP_OK;
+    json_object_object_foreach (words, word, id) {
+        if (is_blank(word)) RSP_TRY(RSP_PUSH(*ids, json_object_get_int(id)));
+    }
+    return RSP_OK;
+}
+
+/* One id, or a list of them. */
+static rsp_status list_stops(json_object *settings, token_list *ids) {
+    json_object *stops = json_get(settings, STOPS);
+    for (int64_t i = 0, id; i < llabs(json_length(stops)); i++)
+        if (json_as_integer(json_length(stops) < 0 ? stops : json_at(stops, i), &id))
+            RSP_TRY(RSP_PUSH(*ids, (int32_t)id));
+    return RSP_OK;
+}
+
+rsp_status description_token_kinds(const model_description *d, token_kinds *kinds) {
+    static const char *const NAMES[] = {TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, GENERATION_FILE};
     for (int64_t i = 0; i < RSP_COUNT(NAMES); i++) {
         json_object *root;
         RSP_TRY(parse(d, NAMES[i], &root));
-        rsp_status status = list_special(root, ids);
+        rsp_status status = list_special(root, &kinds->special);
+        if (status == RSP_OK) status = list_blank(root, &kinds->blank);
+        if (status == RSP_OK) status = list_stops(root, &kinds->stops);
         json_object_put(root);
         RSP_TRY(status);
     }
-    return RSP_OK;
+    return kinds->stops.count > 0 ? RSP_OK : list_stops(d->config, &kinds->stops);
 }
 
 /* Changing */
@@ -149,59 +180,50 @@ static rsp_status set_json(model_description *d, const char *name, json_object *
     return set_content(d, name, text, "\n");
 }
 
-/* A tokenizer's limit below the new length would cut inputs. generate()'s may be a wish for short answers. */
-static rsp_status set_limit(model_description *d, const char *name, const char *key, rsp_range outdated,
-                            int64_t now) {
+/* The setting is inside `parent`, unless that is NULL. */
+static rsp_status set_limit(model_description *d, const char *name, const char *parent, const char *key,
+                            rsp_range outdated, int64_t now) {
+    const side_file *file = find(d, name);
     json_object *root;
     int64_t limit;
+    if (!file || outdated.end <= outdated.start || !strstr(file->content.items, key)) return RSP_OK;
     RSP_TRY(parse(d, name, &root));
+    json_object *holder = parent ? json_get(root, parent) : root;
     rsp_status status = RSP_OK;
-    if (json_as_integer(json_get(root, key), &limit) && limit >= outdated.start && limit < outdated.end) {
-        status = json_set(root, key, json_object_new_int64(now));
+    if (json_as_integer(json_get(holder, key), &limit) && limit >= outdated.start && limit < outdated.end) {
+        status = json_set(holder, key, json_object_new_int64(now));
         if (status == RSP_OK) status = set_json(d, name, root);
     }
     json_object_put(root);
     return status;
 }
 
+/* A tokenizer's limit below the new length would cut inputs. generate()'s may be a wish for short answers. */
 rsp_status description_set_length(model_description *d, int64_t before, int64_t now, int64_t trained) {
-    rsp_range too_short = {0, now > before ? now : trained}, as_before = {before, before + (now != before)};
-    RSP_TRY(set_limit(d, TOKENIZER_CONFIG_FILE, "model_max_length", too_short, now));
-    RSP_TRY(set_limit(d, TOKENIZER_CONFIG_FILE, "model_max_length", as_before, now));
-    return now == before ? RSP_OK : set_limit(d, GENERATION_FILE, "max_length", as_before, now);
+    const rsp_range outdated[] = {{0, now > before ? now : trained}, {before, before + (now != before)}};
+    for (int64_t i = 0; i < RSP_COUNT(outdated); i++) {
+        RSP_TRY(set_limit(d, TOKENIZER_CONFIG_FILE, NULL, "model_max_length", outdated[i], now));
+        RSP_TRY(set_limit(d, TOKENIZER_CONFIG_FILE, NULL, "max_length", outdated[i], now));
+        RSP_TRY(set_limit(d, TOKENIZER_FILE, "truncation", "max_length", outdated[i], now));
+    }
+    return set_limit(d, GENERATION_FILE, NULL, "max_length", outdated[1], now);
 }
 
-static bool lists(json_object *list, int32_t id) {
-    for (int64_t i = 0, listed; i < json_length(list); i++)
-        if (json_as_integer(json_at(list, i), &listed) && listed == id) return true;
-    return false;
-}
-
-static rsp_status add_stops(json_object *settings, json_object *old, const token_list *stops, bool *added) {
-    json_object *all = json_object_new_array();
-    rsp_status status = RSP_OK;
-    for (int64_t i = 0; old && status == RSP_OK && i < llabs(json_length(old)); i++)
-        status = json_append(all, json_object_get(json_length(old) < 0 ? old : json_at(old, i)));
-    for (int64_t i = 0; status == RSP_OK && i < stops->count; i++)
-        if (!lists(all, stops->items[i]))
-            status = json_append(all, json_object_new_int(stops->items[i])), *added = true;
-    if (status == RSP_OK && *added) return json_set(settings, STOPS, all);
-    json_object_put(all);
-    return status;
+static rsp_status set_stops(json_object *settings, const token_list *stops) {
+    RSP_TRY(json_set(settings, STOPS, json_object_new_array()));
+    for (int64_t i = 0; i < stops->count; i++)
+        RSP_TRY(json_append(json_get(settings, STOPS), json_object_new_int(stops->items[i])));
+    return RSP_OK;
 }
 
 /* Without a generation config, transformers takes the stop tokens from the model's. */
-rsp_status description_add_stops(model_description *d, const token_list *stops) {
+rsp_status description_set_stops(model_description *d, const token_list *stops) {
     json_object *generation;
-    bool added = false;
-    if (stops->count == 0) return RSP_OK;
     RSP_TRY(parse(d, GENERATION_FILE, &generation));
-    json_object *old = json_get(json_get(generation, STOPS) ? generation : d->config, STOPS);
-    rsp_status status = add_stops(generation ? generation : d->config, old, stops, &added);
-    if (status == RSP_OK && added && generation) {
-        json_object_object_del(generation, "_from_model_config"); /* or it might be derived again */
-        status = set_json(d, GENERATION_FILE, generation);
-    }
+    if (!generation) return set_stops(d->config, stops);
+    json_object_object_del(generation, "_from_model_config"); /* or it might be derived again */
+    rsp_status status = set_stops(generation, stops);
+    if (status == RSP_OK) status = set_json(d, GENERATION_FILE, generation);
     json_object_put(generation);
     return status;
 }

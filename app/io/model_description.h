@@ -31,14 +31,18 @@ void description_free(model_description *d);
  * cut a document of `trained` tokens. */
 rsp_status description_set_length(model_description *d, int64_t before, int64_t now, int64_t trained);
 
-/* generate() stops at these too. */
-rsp_status description_add_stops(model_description *d, const token_list *stops);
+/* Where generate() stops. */
+rsp_status description_set_stops(model_description *d, const token_list *stops);
 
 /* In place of all the source's. */
 rsp_status description_set_chat_template(model_description *d, const char *source);
 
-/* The ids of the tokenizer's special tokens. */
-rsp_status description_special_ids(const model_description *d, token_list *ids);
+typedef struct token_kinds {
+    token_list special, blank, stops; /* the second are white space, the third where generate() stops now */
+} token_kinds;
+
+/* `kinds` starts zeroed. Free its lists, also after a failure. */
+rsp_status description_token_kinds(const model_description *d, token_kinds *kinds);
 
 /* Writes all but the weights into `folder`, with the config's type set to `type`. */
 rsp_status description_write(const model_description *d, const char *folder, rsp_type type);

@@ -91,7 +91,8 @@ rsp_status read_text_file(reader *in);
 rsp_status read_records_file(reader *in);
 rsp_status read_megatron_file(reader *in, const char *index_path);
 
-/* Whether a text's first line is a record. One of over LONG_FIRST_LINE bytes need only start like one. */
+/* Whether a text is an array of objects, or its first line is a record. One of over LONG_FIRST_LINE bytes
+ * need only start like one. */
 enum { LONG_FIRST_LINE = 1 << 20 };
 bool starts_with_record(reader *in, byte_span text);
 
@@ -109,6 +110,7 @@ rsp_status keep_rollout(reader *in, json_object *record);
 
 /* loss_masks.c. The masks cover `labels` from `first` on. */
 rsp_status record_is_wanted(const reader *in, bool *wanted);
+bool field_says_false(json_object *value); /* also in a string, as a spreadsheet leaves it */
 const field *find_token_mask(const reader *in);
 rsp_status apply_token_masks(reader *in, int64_t first, const char *of_what);
 rsp_status check_list(field list, int64_t length, const char *of_what);

@@ -5,11 +5,6 @@
 
 /* Fields that cannot be honoured */
 
-static bool holds_numbers(json_object *value) {
-    json_object *first = json_at(value, 0);
-    return field_as_number(first, &(double){0}) || (json_length(first) > 0 && holds_numbers(first));
-}
-
 static bool is_filled(json_object *value) {
     return json_length(value) > 0 || json_as_text(value).length > 0 ||
            json_object_is_type(value, json_type_object);
@@ -17,8 +12,10 @@ static bool is_filled(json_object *value) {
 
 static bool could_be_a_mark(json_object *value) {
     double number = 1;
+    byte_span text = json_as_text(value);
+    if (text.length > 0) return (int64_t)strspn(text.bytes, "[]01, ") == text.length;
     json_as_real(value, &number);
-    return json_object_is_type(value, json_type_boolean) || number == 0 || holds_numbers(value);
+    return json_object_is_type(value, json_type_boolean) || number == 0 || field_holds_numbers(value);
 }
 
 static bool is_all_zeros(json_object *list) {
@@ -30,13 +27,13 @@ static bool is_all_zeros(json_object *list) {
 /* Why a field cannot stand in any record of tokens or text, or NULL. */
 static const char *objection_to(const field *f, bool is_text) {
     switch (f->meaning) {
-    case FIELD_UNCLEAR:
-        return could_be_a_mark(f->value) ? "seems to bear on the loss, but ringspan does not know how" : NULL;
+    case FIELD_UNCLEAR: return could_be_a_mark(f->value) ? FIELD_IS_UNCLEAR : NULL;
     case FIELD_PREFERENCE:
         return is_filled(f->value) ? "is a part of a preference pair, which the program does not train on"
                                    : NULL;
     case FIELD_MEDIA:
         return is_filled(f->value) && !is_text ? "is no text, and the program trains on text" : NULL;
+    case FIELD_RECIPE: return "is another trainer's way to say what to train; give a mask";
     case FIELD_INPUTS_EMBEDS: return "cannot take the place of ids in the program";
     case FIELD_TOKEN_TYPE_IDS:
         return is_all_zeros(f->value) ? NULL : "has several types, and the program has one";
@@ -58,15 +55,23 @@ static bool contains(byte_span text, byte_span part) {
     return part.length == 0 || memmem(text.bytes, (size_t)text.length, part.bytes, (size_t)part.length);
 }
 
+static byte_span last_content(json_object *messages) {
+    json_object *last = json_length(messages) > 0 ? json_at(messages, json_length(messages) - 1) : NULL;
+    return json_as_text(json_get(last, json_get(last, "content") ? "content" : "value"));
+}
+
+#define LOST "is not a part of the text, and would be lost"
+
 static const char *objection_beside_text(const field *f, byte_span text) {
     switch (f->meaning) {
     case FIELD_LABELS:
     case FIELD_SHIFT_LABELS:
-    case FIELD_LOSS_MASK: return holds_numbers(f->value) ? "must go with input_ids, not with text" : NULL;
+    case FIELD_LOSS_MASK:
+        return field_holds_numbers(f->value) ? "must go with input_ids, not with text" : NULL;
+    case FIELD_MESSAGES: return contains(text, last_content(f->value)) ? NULL : LOST;
     case FIELD_COMPLETION:
     case FIELD_RESPONSE:
-    case FIELD_ANSWER:
-        return contains(text, json_as_text(f->value)) ? NULL : "is not a part of the text, and would be lost";
+    case FIELD_ANSWER: return contains(text, json_as_text(f->value)) ? NULL : LOST;
     default: return NULL;
     }
 }
@@ -111,6 +116,9 @@ static rsp_status note_chat_template(reader *in) {
 static rsp_status read_plain_record(reader *in, int64_t *tokens) {
     bool wanted = true;
     if (in->how.version != 1) RSP_TRY(record_is_wanted(in, &wanted));
+    field label = fields_find(&in->fields, FIELD_LABEL);
+    if (!has(in, FIELD_INPUT_IDS) && !in->how.reads_unwanted && field_says_false(label.value))
+        return field_refuse(label, "is false, which beside text may be a class or mark a bad record");
     if (!wanted && !in->how.reads_unwanted) return in->data->unwanted++, RSP_OK;
     return has(in, FIELD_INPUT_IDS) ? read_id_record(in, tokens) : read_text_record(in, tokens);
 }
@@ -149,19 +157,22 @@ rsp_status read_records_file(reader *in) {
     return text_close(stream, status == RSP_OK ? read_records(in, stream, (byte_span){"", 0}) : status);
 }
 
+static const char *skip_space(const char *text) { return text + strspn(text, " \t\n"); }
+
+static bool opens_object(const char *text) { return text[0] == '{' && skip_space(text + 1)[0] == '"'; }
+
 bool starts_with_record(reader *in, byte_span text) {
     byte_list line = {0};
     json_object *first = NULL;
-    int64_t skipped = (int64_t)strspn(text.bytes, " \t\n");
-    if (text.bytes[skipped] != '{') return false;
-    const char *end = memchr(text.bytes + skipped, '\n', (size_t)(text.length - skipped));
+    const char *start = skip_space(text.bytes), *end = strchr(start, '\n');
+    if (start[0] == '[') return opens_object(skip_space(start + 1));
+    if (!opens_object(start)) return false;
     bool parses = bytes_append(&line, text.bytes, end ? end - text.bytes : text.length) == RSP_OK &&
                   json_parse(in->file, &line, &first) == RSP_OK && fields_take(&in->fields, first) == RSP_OK;
-    bool is_record = parses
-                         ? has(in, FIELD_TEXT) || has(in, FIELD_INPUT_IDS) || has(in, FIELD_RESPONSE_IDS) ||
-                               has(in, FIELD_MESSAGES) || has(in, FIELD_COMPLETION)
-                         : !end && text.length >= LONG_FIRST_LINE && text.bytes[skipped + 1] == '"';
+    bool is_known =
+        parses && (has(in, FIELD_TEXT) || has(in, FIELD_INPUT_IDS) || has(in, FIELD_RESPONSE_IDS) ||
+                   has(in, FIELD_MESSAGES) || has(in, FIELD_COMPLETION));
     json_object_put(first);
     free(line.items);
-    return is_record;
+    return is_known || (end ? parses && opens_object(skip_space(end)) : text.length >= LONG_FIRST_LINE);
 }

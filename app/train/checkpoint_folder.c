@@ -111,12 +111,12 @@ static rsp_status read_json(const char *folder, const char *name, json_object **
     return status == RSP_UNSUPPORTED ? RSP_INVALID : status;
 }
 
+/* Only what a resume reads. The tokenizer's files are the user's to edit. */
 static rsp_status check_sums(const char *folder, json_object *sums) {
-    static const char *const NEEDED[] = {STATE_FILE, CONFIG_FILE, WEIGHTS_FILE, FIRST_MOMENTS_FILE,
-                                         SECOND_MOMENTS_FILE};
-    for (int64_t i = 0; i < RSP_COUNT(NEEDED); i++)
-        if (!json_get(sums, NEEDED[i])) return RSP_FAIL(RSP_INVALID, CHECKSUMS_FILE " lacks %s", NEEDED[i]);
-    return checksums_check(folder, sums);
+    static const char *const NEEDED[] = {STATE_FILE,   CONFIG_FILE,        METRICS_FILE,
+                                         WEIGHTS_FILE, FIRST_MOMENTS_FILE, SECOND_MOMENTS_FILE};
+    for (int64_t i = 0; i < RSP_COUNT(NEEDED); i++) RSP_TRY(checksums_check(folder, sums, NEEDED[i]));
+    return RSP_OK;
 }
 
 /* The earliest runs had no flags for what they did. */

@@ -9,6 +9,7 @@
 #include "rows/rows.h"
 
 #define CHECKPOINTS_FOLDER "checkpoints"
+#define METRICS_FILE "metrics.jsonl"
 #define FIRST_MOMENTS_FILE "first_moments.safetensors"
 #define SECOND_MOMENTS_FILE "second_moments.safetensors"
 

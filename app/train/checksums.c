@@ -50,11 +50,9 @@ static rsp_status check_file(const char *folder, const char *name, json_object *
     return json_is_text(sum, text) ? RSP_OK : RSP_FAIL(RSP_INVALID, "%s does not match its checksum", name);
 }
 
-rsp_status checksums_check(const char *folder, json_object *sums) {
-    json_object_object_foreach (sums, name, sum) {
-        RSP_TRY(check_file(folder, name, sum, true));
-    }
-    return RSP_OK;
+rsp_status checksums_check(const char *folder, json_object *sums, const char *name) {
+    if (!json_get(sums, name)) return RSP_FAIL(RSP_INVALID, CHECKSUMS_FILE " lacks %s", name);
+    return check_file(folder, name, json_get(sums, name), true);
 }
 
 /* Nobody edits tensors in place, and they are too large to read again. */

@@ -11,7 +11,7 @@
 rsp_status checksums_write(const char *folder);
 
 /* These take the content of that file. Damage is RSP_INVALID. */
-rsp_status checksums_check(const char *folder, json_object *sums);
+rsp_status checksums_check(const char *folder, json_object *sums, const char *name);
 
 /* Whether no file has been added or edited. */
 bool checksums_cover(const char *folder, json_object *sums);

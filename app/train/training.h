@@ -9,7 +9,6 @@
 #include "train/source_model.h"
 
 #define MODEL_FOLDER "model"
-#define METRICS_FILE "metrics.jsonl"
 #define SETTINGS_FILE "settings.json"
 
 /* In steps. 0 is never, or for `keep`, all. */

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import Any
 
 UNKNOWN, IGNORE = "unknown", "ignore"
+UNCLEAR = "seems to bear on the loss, but ringspan does not know how"
 
 _TABLE = [
     (pattern, line.partition(":")[0])
@@ -53,14 +55,28 @@ class Fields:
         return groups
 
     def leaves(self, record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        """A field inside another is named as "meta.mask"."""
+        """A field inside another, or inside a list of others, is named as "meta.mask"."""
         for key, value in record.items():
             if self.meaning(name := f"{prefix}{key}") == IGNORE:
                 continue
-            if isinstance(value, Mapping):
-                yield from self.leaves(value, f"{name}.")
-            else:
+            if not (inner := list(_mappings(value))):
                 yield name, value
+            for each in inner:
+                yield from self.leaves(each, f"{name}.")
+
+
+def _mappings(value: Any) -> Iterator[Mapping[str, Any]]:
+    if isinstance(value, Mapping):
+        yield value
+    elif isinstance(value, list) and value and isinstance(value[0], (Mapping, list)):
+        for each in value:
+            yield from _mappings(each)
+
+
+def is_nested_mask(name: str, value: Any) -> bool:
+    """Whether a field inside another would keep something out of the loss, if it stood at the top."""
+    is_mask = "." in name and _usual_meaning(name.rpartition(".")[2]) == "loss_mask"
+    return is_mask and (holds_numbers(value) or (isinstance(value, (int, float)) and value == 0))
 
 
 def holds_numbers(value: Any) -> bool:
@@ -72,11 +88,15 @@ def holds_numbers(value: Any) -> bool:
 
 
 def could_be_a_mark(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(re.fullmatch(r"[\[01][\]\[01, ]*", value))
     return isinstance(value, bool) or (isinstance(value, (int, float)) and value == 0) or holds_numbers(value)
 
 
 def likeness(values: Any, tokens: int) -> str | None:
     """What a list would be to so many tokens, if anything."""
+    if isinstance(values, str) and values.startswith("[") and values.count(",") + 1 == tokens > 1:
+        return "has a value for each token"
     if not isinstance(values, (list, tuple)) or not values:
         return None
     if len(values) == 1 and isinstance(values[0], (list, tuple)):
@@ -88,6 +108,6 @@ def likeness(values: Any, tokens: int) -> str | None:
         return "has a value for each target"
     if not all(type(value) is int and value >= 0 for value in values):
         return None
-    rises = values[0] == 0 and all(a <= b for a, b in itertools.pairwise(values))
-    divides = (len(values) > 1 and sum(values) == tokens) or (rises and values[-1] == tokens)
+    rises = all(a <= b for a, b in itertools.pairwise(values))
+    divides = len(values) > 1 and (sum(values) == tokens or (rises and values[-1] == tokens))
     return "divides the tokens into parts" if divides else None

@@ -111,7 +111,9 @@ def labelled_chats(
                 summary.unwanted += 1
                 continue
             chat = labeller.label(parsed)
-            check_shapes(record, options.fields, len(parsed.messages), len(chat.input_ids))
+            check_shapes(
+                record, options.fields, [each["role"] for each in parsed.messages], len(chat.input_ids)
+            )
         except BadInput as error:
             if not options.skip_refused:
                 raise BadInput(f"{where}: {error} (--skip-refused leaves such chats out)") from None

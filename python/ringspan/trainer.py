@@ -148,11 +148,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """Columns that the model's forward does not name would be dropped, masks among them."""
         collate = self.data_collator
-        if self.args.remove_unused_columns:
-            self._set_signature_columns_if_needed()
-            self.data_collator: Any = ColumnKeeper(
-                collate, {*self._signature_columns, *_PACKING}, self.cp._fields
-            )
+        self._set_signature_columns_if_needed()
+        names = {*self._signature_columns, *_PACKING} if self.args.remove_unused_columns else None
+        self.data_collator: Any = ColumnKeeper(collate, names, self.cp._fields)
         try:
             return super()._get_dataloader(*args, **kwargs)
         finally:

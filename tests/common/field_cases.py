@@ -33,7 +33,7 @@ HONOURED = {
     ),
     "metadata": (
         {"id": 0, "source": "web", "tags": ["a", "b"], "label": 0, "score": 0.5, "meta": {"votes": [3, 9]}}
-        | {"special_tokens_mask": LAST_TWO, "length": 8, "weight": 1, "molecular_weight": 180.2},
+        | {"special_tokens_mask": LAST_TWO, "input_length": 8, "weight": 1, "molecular_weight": 180.2},
         [8],
         IDS[1:],
     ),
@@ -46,6 +46,13 @@ REFUSED = [
     ({"parts": [3, 5]}, "parts"),
     ({"cuts": [0, 3, 8]}, "cuts"),
     ({"meta": {"keep": LAST_TWO}}, "meta.keep"),
+    ({"turns": [{"mask": LAST_TWO}]}, "turns.mask"),
+    ({"meta": {"weight": 0}}, "meta.weight"),
+    ({"target": MASKED}, "target"),
+    ({"keep": str(LAST_TWO)}, "keep"),
+    ({"mask": "00000011"}, "mask"),
+    ({"ends": [3, 8]}, "ends"),
+    ({"train_on": "last"}, "train_on"),
     ({"answer_spans": [[6, 8]]}, "answer_spans"),
     ({"use_for_training": False}, "use_for_training"),
     ({"weight": 0.5}, "weight"),

@@ -13,6 +13,7 @@ FOLDERS = [
         ["latest.jsonl", "restrain.jsonl", "the train.jsonl"],
         ["latest.jsonl", "restrain.jsonl", "the train.jsonl"],
     ),
+    (["data.jsonl", "train.sh", "eval.py", "README_zh.md", "data.jsonl.bak", "run.log"], ["data.jsonl"]),
     (["test.jsonl"], "has no train split"),
     (["all.jsonl", "test.jsonl"], "has no train split"),
     (["extra.jsonl", "test.jsonl", "train.jsonl"], "extra.jsonl of none"),
@@ -23,8 +24,8 @@ configs:
 - data_files:
   - split: train
     path: a.jsonl
-  - split: test
-    path: b.jsonl
+  - path: b.jsonl
+    split: "test"
 ---
 """
 

@@ -8,6 +8,7 @@ from field_cases import HONOURED, IDS, LAST_TWO, MASKED, REFUSED
 
 import ringspan
 from ringspan._fields import Fields
+from ringspan._model.columns import ColumnKeeper, with_columns
 from ringspan._model.stream import read_batch
 from ringspan.trainer import Trainer
 
@@ -23,7 +24,7 @@ def stacked(value):
         return {name: stacked(inner) for name, inner in value.items()}
     try:
         return torch.tensor([value, value])
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):
         return [value, value]
 
 
@@ -48,7 +49,12 @@ def test_a_field_that_cannot_be_honoured_is_refused_unless_called_harmless(field
 def test_a_mask_needs_no_labels_and_a_mark_leaves_out_its_row():
     assert lengths_and_targets({"input_ids": IDS, "keep": LAST_TWO}, {"keep": "loss_mask"}) == [[8], [17, 18]]
     rows = {"input_ids": [IDS, IDS[::-1]], "labels": [MASKED, IDS[::-1]]}
-    for mark in ({"label": [True, False]}, {"sample_weight": torch.tensor([1.0, 0.0])}):
+    for mark in (
+        {"label": [True, False]},
+        {"label": [None, "false"]},
+        {"weight": [None, 0]},
+        {"sample_weight": torch.tensor([1.0, 0.0])},
+    ):
         assert lengths_and_targets(rows | mark) == [[8, 8], [17, 18]]
 
 
@@ -63,6 +69,16 @@ def test_a_jump_in_positions_means_what_it_does_to_transformers():
     torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:]).backward()
     models.assert_gradients({name: x.grad for name, x in model.named_parameters()}, reference)
     assert lengths_and_targets(batch | {"attention_mask": None})[0] == [11, 12]
+    for positions in ([index // 2 for index in range(23)], [*range(900, 911), *range(100, 112)]):
+        assert lengths_and_targets(batch | {"position_ids": positions})[0] == [23]
+    assert lengths_and_targets(batch | {"position_ids": [*range(5, 16), *range(12)]})[0] == [11, 12]
+
+
+def test_a_field_is_compared_with_each_rows_own_tokens():
+    batch = {"input_ids": [IDS, IDS], "attention_mask": [[1] * 8, [1] * 5 + [0] * 3]}
+    for value in ([LAST_TWO, [0, 0, 0, 1, 1]], [[4, 4], [3, 2]], [[4, 4], [5]], [0, 4, 8, 11, 13]):
+        with pytest.raises(TypeError, match=r"other .* would not be used"):
+            read_batch(batch | {"other": value}, Fields())
 
 
 def padded_on_the_left(rows):
@@ -92,3 +108,29 @@ def test_the_trainer_drops_no_column_that_bears_on_the_loss(tmp_path, collate):
         evaluate([{"input_ids": IDS, "keep": LAST_TWO}], collate)
     with pytest.raises(ValueError, match="the collator changes its tokens"):
         evaluate(rows, lambda some: collate([{"input_ids": row["input_ids"][:4]} for row in some]))
+
+
+FLATTEN = transformers.DataCollatorWithFlattening()
+
+
+@pytest.mark.parametrize(
+    ("columns", "collate", "expected"),
+    [
+        ({"position_ids": [0, 1, 2, 0, 1, 2, 3, 4]}, FLATTEN, [[3, 5], [12, 13, 15, 16, 17, 18]]),
+        ({"attention_mask": [1, 1, 1, 2, 2, 2, 2, 2]}, FLATTEN, [[3, 5], [12, 13, 15, 16, 17, 18]]),
+        ({"shift_labels": [*MASKED[1:], -100]}, FLATTEN, [[8], [17, 18]]),
+        ({"labels": MASKED}, lambda rows: {"input_ids": [IDS], "labels": [IDS]}, [[8], [17, 18]]),
+        ({"label": False, "labels": IDS}, transformers.default_data_collator, [[8], []]),
+        ({"completion_mask": [1] * 8}, transformers.default_data_collator, [[8], IDS[1:]]),
+        ({"token_type_ids": [0] * 8, "id": 3}, FLATTEN, [[8], IDS[1:]]),
+        (
+            {"labels": [1, 2], "id": 3},
+            lambda rows: {"input_ids": [[5, 1, 2]], "labels": [[-100, 1, 2]]},
+            [[3], [1, 2]],
+        ),
+    ],
+)
+def test_what_a_collator_drops_is_laid_over_its_batch(columns, collate, expected):
+    for names in ({"label"}, None) if collate is FLATTEN else ({"label"},):
+        batch = ColumnKeeper(collate, names, Fields())([{"input_ids": IDS} | columns])
+        assert lengths_and_targets(with_columns(batch, Fields())) == expected

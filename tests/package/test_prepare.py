@@ -268,7 +268,13 @@ REFUSALS = [
     (STRIPS_REASONING, answered(content="<think>Twelve</think>Twelve."), "a part of its text, at 'twelve'"),
     (CUTS, {"messages": turns(SENTENCE, "b")}, "message 1: the template leaves out a part of its text"),
     (CHATML, answered(reasoning_content="b"), "leaves out its `reasoning_content`"),
-    (CHATML, answered(scratchpad=SENTENCE), "leaves out its `scratchpad`"),
+    (CHATML, answered(aside=SENTENCE), "leaves out its `aside`"),
+    (CHATML, answered(draft="先数一数鸡蛋然后再数一遍看看对不对"), "leaves out its `draft`"),
+    (CHATML, answered(steps=[SENTENCE]), "a part of its `steps`"),
+    (CHATML, answered(invoke={"name": "plan", "arguments": {}}), "a part of its `invoke`"),
+    (CHATML, answered(metadata={"weight": 0}), "`metadata.weight` seems"),
+    (STRIPS_REASONING, {"messages": turns("a", "<think>long</think>b", "thanks")}, "at 'long'"),
+    (STRIPS_REASONING, {"messages": turns("a", "Write </think> here.", "c", "d")}, "at 'write'"),
     (
         MARKS_THE_LAST,
         {"messages": turns("a", "yes", "c", "d")},
@@ -357,6 +363,12 @@ def test_ordinary_metadata_and_earlier_reasoning_are_no_obstacle(run):
     assert trained(row) == ["b<|im_end|>", "d<|im_end|>"]
     twice = answered(reasoning="why", reasoning_content="why")
     assert trained(run(twice, template=QWEN)[0][0]) == ["<think>\nwhy\n</think>\n\nb<|im_end|>"]
+
+
+def test_an_answer_in_json_is_text(run):
+    answer = json.dumps([{"item": "box", "weight": 12, "image": "a.png"}])
+    assert trained(run(answered(content=answer))[0][0]) == [f"{answer}<|im_end|>"]
+    assert run({"messages": with_call({"weight": 0, "parts": [{"weight": 0}]})}, template=LLAMA)[0]
 
 
 def test_fields_can_be_given_a_meaning_or_called_harmless(run):

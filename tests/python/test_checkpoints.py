@@ -169,11 +169,12 @@ def test_trained_weights_are_not_replaced_by_random_ones(go):
     assert go("next", init="random", model=first.out / "model/config.json").weights == first.weights
 
 
-def test_a_run_that_is_to_resume_may_not_lie_in_its_data(go, tmp_path):
+def test_a_run_in_its_data_folder_is_no_data(go, tmp_path):
     (tmp_path / "books").mkdir()
     oracle.write_records(tmp_path / "books/data.jsonl", RECORDS)
-    assert_fails(go("books/run", "--resume", data=tmp_path / "books").result, "lies in the data folder")
-    assert go("books/run", data=tmp_path / "books").metrics
+    assert_fails(go("books", data=tmp_path / "books").result, "is the data folder")
+    for steps in (1, 2):
+        assert len(go("books/run", "--resume", data=tmp_path / "books", steps=steps).metrics) == steps
 
 
 def test_what_no_run_wrote_is_not_resumed_over(go, tiny, tmp_path):

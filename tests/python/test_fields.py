@@ -87,6 +87,8 @@ def test_a_record_that_is_marked_as_unwanted_is_left_out(train, tiny, mark):
     [
         ({"loss_mask": [0, 1]}, "loss_mask must go with input_ids"),
         ({"completion": "c"}, "completion is not a part of the text"),
+        ({"messages": [{"role": "assistant", "content": "c"}]}, "messages is not a part of the text"),
+        ({"label": False}, "may be a class"),
         ({"seq_lengths": [1, 1]}, "packs several documents"),
         ({"chosen": "a", "rejected": "b"}, "preference pair"),
     ],
@@ -98,6 +100,10 @@ def test_what_text_cannot_honour_is_refused(read, fields, phrase):
 def test_ordinary_fields_beside_text_are_harmless(read):
     fields = {"prompt": "Write!", "output": "b\n", "labels": ["news"], "image": "a.png", "prompt_len": 3}
     assert records(read([{"text": "ab"} | fields])) == encoded("ab")
+
+
+def test_half_a_rollout_beside_input_ids_is_refused(read):
+    assert_fails(read([{"input_ids": IDS, "prompt_ids": IDS[:3]}]), "prompt_ids would not keep the prompt")
 
 
 def test_positions_that_the_program_would_not_use_are_refused(read):
@@ -194,5 +200,9 @@ def test_records_are_known_by_their_content_and_tables_are_no_text(read, tmp_pat
     assert records(run("-c", script, PROGRAM, tmp_path / "bytes", program="/bin/sh")) == encoded("a")
     (tmp_path / "a.txt").write_text('{"name": "a"}\nis JSON.')
     assert records(read(tmp_path / "a.txt")) == encoded('{"name": "a"}\nis JSON.')
+    (tmp_path / "a.txt").write_text(json.dumps([{"text": "a"}], indent=2))
+    assert records(read(tmp_path / "a.txt")) == encoded("a")
+    (tmp_path / "a.txt").write_text('{"body": "a"}\n' * 2)
+    assert_fails(read(tmp_path / "a.txt"), "--field NAME=text")
     (tmp_path / "a.CSV").write_text("text\na\n")
     assert_fails(read(tmp_path / "a.CSV"), "is a table")

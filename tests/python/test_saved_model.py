@@ -31,6 +31,7 @@ def base(tmp_path_factory):
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.add_special_tokens(["<|endoftext|>", "<|im_end|>", "</think>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, model_max_length=64, chat_template=TEMPLATES)
+    tokenizer.backend_tokenizer.enable_truncation(64)
     tokenizer.save_pretrained(folder)
     (folder / "notes.txt").write_text("private")
     return folder
@@ -157,11 +158,12 @@ def test_files_that_a_user_added_or_edited_are_kept(go):
         path.parent.mkdir(exist_ok=True)
         path.write_text(text)
     oracle.edit_config(model, my_setting=1)
+    (checkpoints / "step-00000002/chat_template.jinja").write_text("edited")
     before = first.weights
     assert go("--resume", steps=4, save_every=1, keep=1).weights != before
     assert {path: path.read_text() for path in mine} == mine
     assert json.loads((model / "earlier-config.json").read_text())["my_setting"] == 1
-    assert sorted(os.listdir(checkpoints)) == ["step-00000001.kept", "step-00000004"]
+    assert sorted(os.listdir(checkpoints)) == ["step-00000001.kept", "step-00000002.kept", "step-00000004"]
     assert [path.name for path in (checkpoints / "step-00000001.kept").rglob("*") if path.is_file()] == [
         ".scores"
     ]
@@ -208,6 +210,8 @@ def test_a_model_is_saved_with_the_template_that_its_chats_were_prepared_with(go
 def lengths_of(training):
     folder = training.out / "model"
     assert training.metrics
+    cut = json.loads((folder / "tokenizer.json").read_text())["truncation"]["max_length"]
+    assert cut == AutoTokenizer.from_pretrained(folder).model_max_length
     return AutoConfig.from_pretrained(folder).max_position_embeddings, AutoTokenizer.from_pretrained(
         folder
     ).model_max_length
@@ -249,6 +253,9 @@ TURNS = [[7, THINK, 8, END_OF_TURN], [9, THINK, 46, END_OF_TURN]]
         ([chat(*TURNS)], [], [END_OF_TEXT, END_OF_TURN]),
         ([chat([*TURNS[0], 10], [*TURNS[1], 10], [7, THINK])], [], [END_OF_TEXT, END_OF_TURN]),
         ([{"text": "a<|im_end|>\nb</think>c<|im_end|>\n"}], [], [END_OF_TEXT, END_OF_TURN]),
+        ([chat([*TURNS[0], 10, 10])], [], [END_OF_TEXT, END_OF_TURN]),
+        ([chat([*TURNS[0], 10, END_OF_TEXT])], [], [END_OF_TEXT, END_OF_TURN]),
+        ([chat([7, THINK, 65], [8, THINK, END_OF_TEXT])], [], END_OF_TEXT),
         ([chat(*TURNS)], ["generation_config.json"], [END_OF_TEXT, END_OF_TURN]),
         ([chat(*TURNS)], ["tokenizer.json", "tokenizer_config.json"], [END_OF_TEXT, END_OF_TURN]),
         ([chat([7, 46], [THINK, 8, 9, 46], [7, 8, END_OF_TEXT])], [], END_OF_TEXT),

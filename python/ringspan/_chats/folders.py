@@ -55,7 +55,7 @@ def _of_split(folder: Path, files: list[Path], wanted: str) -> list[Path]:
         splits.setdefault(_split_of(str(file.relative_to(folder))), []).append(file)
     unnamed, holds_out = splits.pop(None, []), bool(splits.keys() & {"validation", "test"})
     if not holds_out and len(files) > 1 and (card := folder / "README.md").is_file():
-        listed = re.findall(r"- split: (.*)", card.read_text("utf-8", "replace"))
+        listed = re.findall(r"""(?m)^[ -]*split: *["']?(\w*)""", card.read_text("utf-8", "replace"))
         if any(_split_of(name) in ("validation", "test") for name in listed):
             raise BadInput(f"{card} has splits that the files' names do not show; {_NAME_FILES}")
     if splits and wanted not in splits:

@@ -5,14 +5,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from ringspan._command import BadInput
-from ringspan._fields import UNKNOWN, Fields, could_be_a_mark, holds_numbers, likeness
+from ringspan._fields import (
+    UNCLEAR,
+    UNKNOWN,
+    Fields,
+    could_be_a_mark,
+    holds_numbers,
+    is_nested_mask,
+    likeness,
+)
 
 MARKS = {"loss_mask": 1, "label": 1, "masked": 0}  # each meaning, with the value that asks for training
 
+_STRUCTURE = ("content", "value", "tool_calls", "function", "arguments")  # whose keys are text
+_BAD = ("rejected", "bad", "undesirable", "incorrect", "wrong")
 _OF_TOKENS = ("labels", "shift_labels", "lengths", "cu_seq_lens", "seq_idx")
 _UNUSABLE = {
     "template_input": "is not passed to the template, which would have to set it itself",
-    "preference": "is a part of a preference pair, of which only a chat that ends with `chosen` can be trained",
+    "preference": "is a part of a preference pair, and only a chat that ends with `chosen` is trained",
+    "recipe": "is another trainer's way to say what to train; give each answer a `weight`",
     "media": "is no text, and only text is trained",
 }
 
@@ -38,30 +49,46 @@ def wishes(holder: Mapping[str, Any], fields: Fields) -> dict[str, bool]:
             elif meaning in _OF_TOKENS and holds_numbers(value):
                 raise refusal(name, "describes tokens, which a chat does not have yet")
             elif meaning == "unclear" and could_be_a_mark(value):
-                raise refusal(name, "seems to bear on the loss, but ringspan does not know how")
+                raise refusal(name, UNCLEAR)
+    metadata = fields.by_meaning(holder).get(UNKNOWN, {})
+    for name, value in fields.leaves({name: metadata[name] for name in metadata if name not in _STRUCTURE}):
+        if is_nested_mask(name, value):
+            raise refusal(name, UNCLEAR)
     return found
 
 
 def is_wanted(record: Mapping[str, Any], fields: Fields) -> bool:
-    """A record's `label` may be a class. Only 0 could also be a verdict on its answer."""
+    """A record's `label` may be a class. One that could also be a verdict on its answer is refused."""
     classes = {
         name: value
         for name, value in fields.by_meaning(record).get("label", {}).items()
         if not isinstance(value, bool)
     }
     for name, value in classes.items():
-        if value == 0:
-            raise refusal(name, "is 0, which may be a class or mark a bad answer")
+        if value in (0, -1) or str(value).lower() in _BAD:
+            raise refusal(name, f"is {value!r}, which may be a class or mark a bad answer")
     return all(wishes({name: record[name] for name in record if name not in classes}, fields).values())
 
 
-def check_shapes(record: Mapping[str, Any], fields: Fields, turns: int, tokens: int) -> None:
+def check_shapes(record: Mapping[str, Any], fields: Fields, roles: list[str], tokens: int) -> None:
     """Of the record's other fields, a list of numbers may be a mask under a name that nobody knows yet."""
-    groups = fields.by_meaning(record)
-    for name, values in fields.leaves({**groups.get(UNKNOWN, {}), **groups.get("label", {})}):
+    turns = {len(roles), len(roles) - roles.count("system"), roles.count("assistant")}
+    read = (
+        "input_ids",
+        "attention_mask",
+        "position_ids",
+        "token_type_ids",
+        "messages",
+        "prompt",
+        "completion",
+        "tools",
+    )
+    for name, values in fields.leaves(
+        {name: record[name] for name in record if fields.meaning(name) not in read}
+    ):
         if not holds_numbers(values):
             continue
-        if len(values) == turns and all(value in (0, 1) for value in values):
+        if len(values) in turns and 0 in values and all(value in (0, 1) for value in values):
             raise refusal(name, "has a 0 or 1 for each message, where the messages' own `weight` is read")
         if cause := likeness(values, tokens):
             raise refusal(name, f"{cause}, and would not be used")

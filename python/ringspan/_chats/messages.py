@@ -1,6 +1,7 @@
 """Turns a record of any known shape into the messages that chat templates take, and says which to train."""
 
 import json
+import re
 import reprlib
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ _REFUSED = {
 # Meanings of fields whose text has to be in the rendered chat.
 _CONTENT = ("messages", "prompt", "completion", "system", "tools", "reasoning", "response", "context")
 _MESSAGE_STRUCTURE = ("role", "content", "tool_calls", "name")
+_IDEOGRAPH = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")  # and letters of other scripts without spaces
 _PROSE_WORDS = 8  # a message's field of unknown name is taken for content if it has so many
 
 
@@ -111,9 +113,17 @@ def _carriers(messages: list[Message], fields: Fields) -> dict[str, str]:
         for message in messages
         for name, value in message.items()
         if name not in _MESSAGE_STRUCTURE and (meaning := fields.meaning(name)) != IGNORE
-        if meaning in (*_CONTENT, "answer", "text")
-        or (isinstance(value, str) and len(value.split()) >= _PROSE_WORDS)
+        if meaning in (*_CONTENT, "answer", "text") or _reads_as_content(value)
     }
+
+
+def _reads_as_content(value: Any) -> bool:
+    """Prose, a list of it, or a call. Two ideographs count as a word."""
+    if isinstance(value, list):
+        return any(map(_reads_as_content, value))
+    if isinstance(value, dict):
+        return "arguments" in value or "function" in value
+    return isinstance(value, str) and len(value.split()) + len(_IDEOGRAPH.findall(value)) // 2 >= _PROSE_WORDS
 
 
 def decoded(value: Any) -> Any:
@@ -188,7 +198,7 @@ def _wanted(turn: Message, role: str, fields: Fields) -> bool | None:
     if len(set(found.values())) > 1:
         raise BadInput("its marks disagree on whether to train it; keep one of them")
     wanted = next(iter(found.values()), None)
-    lists = (decoded(turn.get(field)) for field in ("content", "tool_calls"))
+    lists = turn.get("content"), decoded(turn.get("tool_calls"))
     for part in (each for parts in lists if isinstance(parts, list) for each in parts):
         if (
             role == "assistant"

@@ -16,15 +16,13 @@ from ringspan._chats.template import PROBE, WAY_OUT, Template, with_calls
 from ringspan._command import BadInput
 
 _REASONING_END = r"</[\w:]*(?:think|thought|reason)\w*>|\[/THINK\]|<channel\|>"
-_REASONING = re.compile(rf"\A.*(?:{_REASONING_END})", re.DOTALL | re.IGNORECASE)
+# Data may leave the opening tag to the template. A closing one between two spaces is then only spoken of.
+_REASONING = re.compile(
+    rf"\A(?:\s*[<\[].*(?:{_REASONING_END})|.*(?:(?<! )(?:{_REASONING_END})|(?:{_REASONING_END})(?! )))",
+    re.DOTALL | re.IGNORECASE,
+)
 _REASONING_TAG = re.compile(_REASONING_END.replace("/", "/?"), re.IGNORECASE)
 _STRUCTURE = ("role", "from", "type", "id")
-
-
-def _last_exchange(chat: Chat) -> int:
-    """The index from which on no question or answer follows."""
-    turns = (index for index, each in enumerate(chat.messages) if each["role"] in ("user", "assistant"))
-    return max(turns, default=0)
 
 
 def _carriers(chat: Chat, message: Message, is_earlier: bool) -> list[str]:
@@ -44,7 +42,7 @@ def _carriers(chat: Chat, message: Message, is_earlier: bool) -> list[str]:
 def left_out(template: Template, chat: Chat) -> list[str]:
     """A phrase for each part of a message that the template does not write."""
     parts: list[str] = []
-    last = _last_exchange(chat)
+    last = max(chat.trained)
 
     def probed(index: int, message: Message) -> Message:
         def probe(what: str) -> str:
@@ -70,7 +68,10 @@ def left_out(template: Template, chat: Chat) -> list[str]:
         # Servers give one text under two names, of which a template reads one.
         texts = {name: message[name] for name in _carriers(chat, message, index < last)}
         probes = {text: name for name, text in texts.items() if isinstance(text, str) and text.strip()}
-        probes = {text: probe(f"`{name}`") for text, name in probes.items()}
+        probes = {
+            text: probe(f"`{name}` (if that is harmless, give --field {name}=ignore)")
+            for text, name in probes.items()
+        }
         return message | {
             name: probes.get(text, text) for name, text in texts.items() if isinstance(text, str)
         }
@@ -143,7 +144,7 @@ def _tool_texts(tool: dict[str, Any]) -> list[str]:
 
 def check_words(chat: Chat, text: str, spans: list[tuple[int, int]]) -> None:
     """What is to be trained has to be within the trained spans, and the rest anywhere."""
-    whole, last = text.casefold(), _last_exchange(chat)
+    whole, last = text.casefold(), max(chat.trained)
     answers = [text[start:end].casefold() for start, end in spans]
     trained = [index for index, wanted in chat.trained.items() if wanted]
     own = dict.fromkeys(trained, " ".join(answers))

@@ -1,17 +1,21 @@
 """Sorts a batch's fields by their meanings. One that bears on training and cannot be honoured is refused."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from ringspan._fields import UNKNOWN, Fields, could_be_a_mark, likeness
+from ringspan._fields import UNCLEAR, Fields, could_be_a_mark, is_nested_mask, likeness
 
 Groups = dict[str, dict[str, Any]]  # by meaning, then by name
 
+_READ = {
+    *("input_ids", "inputs_embeds", "labels", "shift_labels", "attention_mask", "loss_mask", "masked"),
+    *("lengths", "cu_seq_lens", "seq_idx", "position_ids"),
+}
 _FOR_A_POLICY_LOSS = "is for policy_loss, and the model's own loss would not use it"
 _UNUSABLE = {
     "token_type_ids": "cannot be split",
     "media": "cannot be split, since only text is",
     "model_argument": "is no part of a batch; pass it to the model, if it works on a shard",
+    "recipe": "is another trainer's way to say what to train; give a mask",
     "preference": "is a part of a preference pair; see shard_rollouts",
     **dict.fromkeys(("advantage", "old_logprobs", "ref_logprobs"), _FOR_A_POLICY_LOSS),
 }
@@ -36,33 +40,37 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _likeness(value: Any, rows: int, columns: int) -> str | None:
-    """A batch's fields have a value for each row, so it is those that are looked at."""
+def _likeness(value: Any, columns: int, lengths: list[int]) -> str | None:
+    """A batch's fields have a value for each row, which may be padded like the row or not."""
     shape = tuple(getattr(value, "shape", ()))
     if len(shape) > 1 and columns in shape[1:]:
         return "has a value for each token"
     values = plain(value) if len(shape) <= 2 else None
-    if not isinstance(values, (list, tuple)):
-        return None
-    if len(values) == rows and all(isinstance(plain(row), (list, tuple)) for row in values):
-        causes = [likeness(plain(row), columns) for row in values]
-        return causes[0] if all(causes) else None
-    return None if len(values) == rows else likeness(values, rows * columns)
+    if isinstance(values, (list, tuple)) and len(values) == len(lengths):
+        rows = zip(map(plain, values), lengths, strict=True)
+        causes = [likeness(row, columns) or likeness(row, length) for row, length in rows]
+        return next(filter(None, causes)) if 2 * sum(map(bool, causes)) >= len(causes) else None
+    return (
+        likeness(values, columns)
+        or likeness(values, len(lengths) * columns)
+        or likeness(values, sum(lengths))
+    )
 
 
-def check_usable(groups: Groups, fields: Fields, rows: int, columns: int) -> None:
+def check_usable(groups: Groups, fields: Fields, columns: int, lengths: list[int]) -> None:
+    """`lengths` are the rows' without their padding."""
     for meaning, cause in _UNUSABLE.items():
         for name in groups.get(meaning, ()):
             raise refusal(name, cause)
     for name, value in groups.get("unclear", {}).items():
-        by_row = plain(value) if isinstance(plain(value), list) and len(value) == rows else [plain(value)]
+        by_row = (
+            plain(value) if isinstance(plain(value), list) and len(value) == len(lengths) else [plain(value)]
+        )
         if any(map(could_be_a_mark, by_row)):
-            raise refusal(name, "seems to bear on the loss, but ringspan does not know how")
-    others: Mapping[str, Any] = {
-        name: value
-        for meaning in (UNKNOWN, "unclear", "label")
-        for name, value in groups.get(meaning, {}).items()
-    }
-    for name, value in fields.leaves(others):
-        if found := _likeness(value, rows, columns):
+            raise refusal(name, UNCLEAR)
+    unread = {name: value for meaning in groups.keys() - _READ for name, value in groups[meaning].items()}
+    for name, value in fields.leaves(dict(sorted(unread.items()))):
+        if "." in name and is_nested_mask(name, plain(value)):
+            raise refusal(name, UNCLEAR)
+        if found := _likeness(value, columns, lengths):
             raise refusal(name, f"{found}, and would not be used")

@@ -1,7 +1,7 @@
-"""A dataset's columns that the Trainer keeps from its collator, such as a mask or packed lengths.
+"""A dataset's masks, marks and packed lengths on their way through the Trainer.
 
-Collators cannot pad what they do not know. So such columns travel beside the batch, row by row, and are laid
-over its tokens when it is read.
+The Trainer keeps most of them from its collator, and collators drop or overwrite others. So the rows travel
+beside their batch, and what they ask for is laid over its tokens when it is read.
 """
 
 import itertools
@@ -10,92 +10,116 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ringspan._fields import IGNORE, Fields
+from ringspan._fields import Fields
 from ringspan._head.predictions import NO_TARGET
 from ringspan._model.stream import Stream, read_batch
+
+Row = Mapping[str, Any]
 
 _KEY = "ringspan_columns"
 _COLLATED = ("input_ids", "inputs_embeds", "labels", "shift_labels", "attention_mask", "position_ids")
 _PACKING = ("lengths", "cu_seq_lens", "seq_idx", "position_ids")
+_MASKS = ("loss_mask", "masked", "label")
 
 
 @dataclass(frozen=True)
 class _Rows:
     """Not a list, which the Trainer would copy to the device."""
 
-    rows: list[Mapping[str, Any]]
+    rows: list[Row]
+    withheld: set[str]  # from the collator
 
 
 @dataclass(frozen=True)
 class ColumnKeeper:
-    """A collator that gives `collate` only the columns in `names`, and those that every collator knows."""
+    """A collator that gives `collate` the columns in `names` and those that every collator knows, or all."""
 
     collate: Callable[[list[Any]], Any]
-    names: Collection[str]
+    names: Collection[str] | None
     fields: Fields
+
+    def _is_collated(self, name: str, value: Any) -> bool:
+        """Collators take a `label` for the labels, and one of true or false is a mark."""
+        if self.names is None:
+            return True
+        meaning = self.fields.meaning(name)
+        return meaning in _COLLATED or (
+            name in self.names and not (meaning == "label" and isinstance(value, bool))
+        )
 
     def __call__(self, rows: list[Any]) -> Any:
         if not all(isinstance(row, Mapping) for row in rows):
             return self.collate(rows)
-        meanings = {name: self.fields.meaning(name) for row in rows for name in row}
-        kept = {name for name, meaning in meanings.items() if name in self.names or meaning in _COLLATED}
-        batch = self.collate([{name: row[name] for name in row if name in kept} for row in rows])
-        others = {name for name, meaning in meanings.items() if name not in kept and meaning != IGNORE}
-        if "input_ids" not in meanings.values() or all(
-            isinstance(row.get(name), (str, type(None))) for row in rows for name in others
-        ):
-            return batch
-        return {**batch, _KEY: _Rows(rows)}
+        withheld = {name for row in rows for name in row if not self._is_collated(name, row[name])}
+        batch = self.collate([{name: row[name] for name in row if name not in withheld} for row in rows])
+        has_ids = all("input_ids" in self.fields.by_meaning(row) for row in rows)
+        return {**batch, _KEY: _Rows(rows, withheld)} if has_ids and isinstance(batch, Mapping) else batch
 
 
-def _read_row(row: Mapping[str, Any], fields: Fields) -> Stream:
+def _read_row(row: Row, withheld: Collection[str], fields: Fields, heeds_withheld: bool = True) -> Stream:
+    """Its targets are the ids that it allows. What else its collator has seen is that one's business."""
     groups = fields.by_meaning(row)
-    if "labels" in groups or "shift_labels" in groups:
-        return read_batch(row, fields)
-    ids, real = (
-        torch.as_tensor(next(iter(groups.get(each, {"": 1}).values())))
-        for each in ("input_ids", "attention_mask")
-    )
-    return read_batch({**row, "labels": ids.where(real > 0, NO_TARGET)}, fields)
+
+    def first(meaning: str) -> Tensor | None:
+        return torch.as_tensor(next(iter(groups[meaning].values()))) if meaning in groups else None
+
+    ids = torch.as_tensor(next(iter(groups["input_ids"].values())))
+    allowed = torch.ones_like(ids, dtype=torch.bool)
+    if (mask := first("attention_mask")) is not None and mask.shape == ids.shape:
+        allowed &= mask > 0
+    is_shifted = "shift_labels" in groups
+    if (
+        labels := first("shift_labels" if is_shifted else "labels")
+    ) is not None and labels.shape == ids.shape:
+        allowed &= labels.roll(int(is_shifted), -1) != NO_TARGET
+    read = ("input_ids", "attention_mask", *_PACKING, *_MASKS)
+    kept = {
+        name: value
+        for meaning, named in groups.items()
+        for name, value in named.items()
+        if (heeds_withheld if name in withheld else meaning in read)
+        and not (meaning == "token_type_ids" and not torch.as_tensor(value).any())
+    }
+    return read_batch({**kept, "labels": ids.where(allowed, NO_TARGET)}, fields)
 
 
-def _starts(lengths: list[int]) -> set[int]:
+def _bounds(lengths: list[int]) -> set[int]:
     return set(itertools.accumulate(lengths, initial=0))
 
 
 def with_columns(batch: Mapping[str, Any], fields: Fields) -> Mapping[str, Any]:
-    """The batch with a loss mask and the documents' lengths that its rows ask for."""
+    """The batch with the loss mask and the documents' lengths that its rows ask for."""
     if _KEY not in batch:
         return batch
     collated = {name: value for name, value in batch.items() if name != _KEY}
-    rows = batch[_KEY].rows
-    streams = [_read_row(row, fields) for row in rows]
-    bare = [
-        _read_row({name: row[name] for name in row if fields.meaning(name) in _COLLATED}, fields)
-        for row in rows
-    ]
-    if all(
-        (a.lengths, a.target_count) == (b.lengths, b.target_count) for a, b in zip(streams, bare, strict=True)
-    ):
-        return collated
-    whole = read_batch(collated, fields)
+    rows, withheld = batch[_KEY].rows, batch[_KEY].withheld
+    streams, whole = [_read_row(row, withheld, fields) for row in rows], read_batch(collated, fields)
     if not torch.equal(whole.tokens.cpu(), torch.cat([stream.tokens for stream in streams])):
-        raise ValueError(
-            "the dataset has a mask or packed lengths, but the collator changes its tokens, so they do not "
-            "fit the batch; give the collator those columns with remove_unused_columns=False"
-        )
-    lengths = [length for stream in streams for length in stream.lengths]
-    if any(len(stream.lengths) > 1 for stream in streams):
-        collated = {name: value for name, value in collated.items() if fields.meaning(name) not in _PACKING}
-        collated["lengths"] = [
-            b - a for a, b in itertools.pairwise(sorted(_starts(lengths) | _starts(whole.lengths)))
-        ]
-    if any("shift_labels" in fields.by_meaning(row) for row in rows):
+        bare = (_read_row(row, withheld, fields, heeds_withheld=False) for row in rows)
+        if any(
+            (a.lengths, a.target_count) != (b.lengths, b.target_count)
+            for a, b in zip(streams, bare, strict=True)
+        ):
+            raise ValueError(
+                "the dataset has a mask or packed lengths, but the collator changes its tokens, so they do "
+                "not fit; apply them in the collator, with remove_unused_columns=False"
+            )
         return collated
+    bounds = _bounds([length for stream in streams for length in stream.lengths])
+    if any(len(stream.lengths) > 1 for stream in streams) and not bounds <= _bounds(whole.lengths):
+        collated = {name: value for name, value in collated.items() if fields.meaning(name) not in _PACKING}
+        collated["lengths"] = [b - a for a, b in itertools.pairwise(sorted(bounds | _bounds(whole.lengths)))]
     predicted = torch.ones(len(whole.places), dtype=torch.bool, device="cpu")
-    predicted[sorted(_starts(lengths))[:-1]] = False
-    wanted = torch.cat([stream.targets != NO_TARGET for stream in streams if stream.targets is not None])
-    mask = torch.zeros(whole.shape, dtype=torch.bool, device="cpu")
-    mask.view(-1)[whole.places[predicted]] = wanted
-    return collated | {"loss_mask": mask}
+    predicted[sorted(bounds)[:-1]] = False
+    mask = torch.ones(whole.shape, dtype=torch.bool, device="cpu")
+    mask.view(-1)[whole.places[predicted]] = torch.cat(
+        [stream.targets != NO_TARGET for stream in streams if stream.targets is not None]
+    )
+    if shifted := fields.by_meaning(collated).get("shift_labels"):
+        return collated | {
+            name: torch.as_tensor(x).where(mask.roll(-1, 1), NO_TARGET) for name, x in shifted.items()
+        }
+    has_targets = whole.targets is not None or any("loss_mask" in fields.by_meaning(row) for row in rows)
+    return collated | {"rows_loss_mask": mask} if has_targets or not mask.all() else collated

@@ -87,9 +87,9 @@ def read_batch(given: Mapping[str, Any], fields: Fields) -> Stream:
     if tokens.dim() != dims or tokens.is_floating_point() != (dims == 3) or 0 in tokens.shape:
         raise ValueError(f"{name} is {tuple(tokens.shape)} of {tokens.dtype}, not a batch of rows of tokens")
     shape = tuple(tokens.shape[:2])
-    check_usable(batch, fields, *shape)
     mask = _field(*only(batch, "attention_mask"), shape)
     real = _real_tokens(mask, shape)
+    check_usable(batch, fields, shape[1], real.sum(1).tolist())
     positions = _field(*only(batch, "position_ids"), shape, shared=True)
     starts = _starts(batch, mask, real, positions)
     bounds = [*starts.nonzero().flatten().tolist(), len(starts)]
@@ -159,9 +159,14 @@ def _starts(batch: Groups, mask: Tensor | None, real: Tensor, positions: Tensor 
     if not told and positions is None:
         return row_starts
     if not told and positions is not None:
-        # As in transformers, a jump ahead starts a document only where there is no mask.
         steps = positions[real].diff()
-        return where(steps != 1 if mask is None else steps <= 0)
+        if mask is None:
+            return where(steps != 1)
+        # Beside a mask, transformers looks for no documents. Positions that start again still show them.
+        again = where(steps <= 0) & ~row_starts
+        firsts = positions[real][row_starts][row_starts.cumsum(0) - 1]
+        is_packed = ((positions[real] == 0) | (positions[real] == firsts))[again].all()
+        return row_starts | (again & is_packed)
     (first, starts), *others = told.items()
     for name, theirs in others:
         if not torch.equal(starts, theirs):
@@ -195,12 +200,21 @@ def _loss_masks(batch: Groups, shape: tuple[int, ...]) -> dict[str, Tensor]:
     masks = {}
     for meaning in ("loss_mask", "masked", "label"):
         for name, given in batch.get(meaning, {}).items():
+            if meaning == "label":
+                verdicts = plain(given) if isinstance(plain(given), list) else [plain(given)]
+                if len(verdicts) in (1, shape[0]):
+                    masks[name] = torch.tensor(
+                        [[str(each).lower() != "false"] for each in verdicts], device="cpu"
+                    )
+                continue
+            if isinstance(given, list):  # a row without the field
+                given = [meaning != "masked" if each is None else each for each in given]
             try:
                 values = torch.as_tensor(given, device="cpu")
             except (TypeError, ValueError, RuntimeError):
-                values = torch.tensor(torch.nan, device="cpu")
-            if meaning == "label" and values.dtype != torch.bool:
-                continue
+                raise refusal(
+                    name, "must hold 0 or 1 for each row, or for each token and its padding"
+                ) from None
             if not ((values == 0) | (values == 1)).all():
                 raise refusal(name, "must hold only 0 and 1, since a target has no other weight")
             if values.dim() < 2 and values.numel() in (1, shape[0]):
@@ -223,9 +237,13 @@ def _labels(batch: Groups, shape: tuple[int, ...], real: Tensor) -> tuple[str, T
                 raise refusal(mask_name, "needs labels")
             labels = ids.where(real, NO_TARGET)
         labels = None if labels is None else labels.where(mask, NO_TARGET)
-    if "prompt_length" in batch and (labels is None or (labels[real] != NO_TARGET).all()):
+    whole = real.sum(1).tolist()  # a length of all tokens is no prompt's
+    prompts = [
+        name for name, given in batch.get("prompt_length", {}).items() if plain(given) not in (whole, *whole)
+    ]
+    if prompts and (labels is None or (labels[real & (real.cumsum(1) > 1)] != NO_TARGET).all()):
         raise refusal(
-            next(iter(batch["prompt_length"])),
+            prompts[0],
             "would not keep the prompt out of the loss, as labels of -100 do",
         )
     return name, labels
