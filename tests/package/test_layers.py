@@ -1,6 +1,7 @@
 """What a model's layers do beside calling attention: random draws, adapters, and attention of their own."""
 
 import dataclasses
+import functools
 import itertools
 
 import models
@@ -10,7 +11,8 @@ import torch
 import torch.distributed as dist
 from models import assert_gradients, documents, gradients_of, packed, summed
 from program import FULL
-from test_composing import ALL, check, learn, mesh_of, with_lora, with_tensor_parallelism
+from test_composing import ALL, check, learn, mesh_of, with_fsdp, with_lora, with_tensor_parallelism
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.integrations.neftune import activate_neftune
 
 import ringspan
@@ -76,7 +78,9 @@ def dropping(kind):
 )
 def test_equal_seeds_give_shards_and_steps_independent_masks_and_stay_equal(group, kind):
     model, behind = dropping(kind)
-    cp, masks = ringspan.parallelize(model.train(), group, "sum"), zeros_in_input(behind)
+    cp = ringspan.parallelize(model.train(), group, "sum")
+    model(**cp.shard(**BATCH))  # a custom layer is probed
+    masks = zeros_in_input(behind)
     for seed in (1, None, 1):
         if seed:
             torch.manual_seed(seed)
@@ -105,9 +109,14 @@ def test_gradients_are_those_of_the_masks_that_forward_drew(group, recomputes, i
         model.gradient_checkpointing_enable({"use_reentrant": recomputes == "reentrant"})
     if is_custom:
         model.model.layers[0].forward = model.model.layers[0].forward
+
+    def keep_mask(name, dropout, args, output):
+        if dropout.training:
+            masks.setdefault(name, output != 0)
+
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Dropout):
-            module.register_forward_hook(lambda *given, name=name: masks.setdefault(name, given[2] != 0).grad)
+            module.register_forward_hook(functools.partial(keep_mask, name))
     cp, docs = ringspan.parallelize(model, group, "sum"), documents(67)
     batch = cp.shard(**packed(docs))
     model(**batch).loss.backward()
@@ -132,16 +141,17 @@ def test_attention_dropout_is_the_same_at_every_degree(group):
 def test_all_ranks_drop_the_same_layers(group):
     model, ran = with_layer_drop(models.make(num_hidden_layers=6)), []
     for number, layer in enumerate(model.model.layers):
-        layer.mlp.register_forward_pre_hook(lambda *_, number=number: ran.append(number))
+        layer.mlp.register_forward_hook(lambda *_, number=number: ran.append(number))
     cp = ringspan.parallelize(model, group, "sum")
     loss = learn(model, cp)
+    ran = sorted(set(ran))  # probes run a layer too
     assert 0 < len(ran) < 6 and of_all(ran, group) == [ran] * 3
     reference = models.exact(num_hidden_layers=6)
     for each in (model, reference):
         each.model.layers = torch.nn.ModuleList(each.model.layers[number] for number in ran)
     check(loss, summed(gradients_of(model), group), reference)
     cp.remove()
-    assert not any(x._forward_hooks or "_call_impl" in vars(x) for x in model.modules())
+    assert not any(x._forward_pre_hooks or "_call_impl" in vars(x) for x in model.modules())
 
 
 @pytest.mark.skipif(not FULL, reason="tensor parallelism is slow to start")
@@ -190,11 +200,101 @@ def test_a_layer_that_attends_by_itself_is_refused(group, case):
         learn(model, cp)
     if case != "on one rank" or group.rank() == 1:
         attending_by_itself(model, 1)
-    with pytest.raises(NotImplementedError, match="only 1 of the model's 2 layers attended"):
+    with pytest.raises(NotImplementedError, match="LlamaDecoderLayer mixes tokens"):
         model(**cp.shard(**BATCH | ({"labels": None} if case == "logits" else {})))
 
 
-def test_so_is_one_that_reads_its_mask_or_mixes_tokens_in_another_way():
+def own_attention(states):
+    return torch.nn.functional.scaled_dot_product_attention(states, states, states, is_causal=True)
+
+
+def usual(layer, states, **others):
+    return type(layer).forward(layer, states, **others)
+
+
+def twice(layer, states, **others):
+    return usual(layer, usual(layer, states, **others), **others)
+
+
+def mlp_only(layer, states, **others):
+    return states + layer.mlp(layer.post_attention_layernorm(states))
+
+
+def with_forwards(model, *forwards):
+    for layer, forward in zip(model.model.layers, forwards, strict=True):
+        layer.forward = functools.partial(forward, layer)
+    return model
+
+
+MIXING = {
+    "in place of the interface": lambda layer, x, **others: x + own_attention(x),
+    "in place": lambda layer, x, **others: x.add_(own_attention(x.clone())),
+    "beside the interface": lambda layer, x, **others: usual(layer, x, **others) + own_attention(x),
+    "behind a gate of 0": lambda layer, x, **others: (
+        usual(layer, x, **others) + layer.gate * own_attention(x)
+    ),
+    "by a shift": lambda layer, x, **others: usual(layer, x + x.roll(1, 1), **others),
+    "in training": lambda layer, x, **others: x + x.cumsum(1) * layer.training,
+}
+
+
+@pytest.mark.parametrize("group", [2])
+@pytest.mark.parametrize("kind", MIXING)
+def test_a_layer_that_mixes_tokens_is_refused_whatever_else_attends(group, kind):
+    model = with_forwards(models.make(), twice, MIXING[kind]).eval()
+    model.model.layers[1].gate = torch.nn.Parameter(torch.zeros(()))
+    cp = ringspan.parallelize(model, group, "sum")
+    if kind == "in training":
+        learn(model, cp)
+    with pytest.raises(NotImplementedError, match="LlamaDecoderLayer mixes tokens"):
+        learn(model.train(), cp)
+    assert model.model.layers[1].gate == 0
+
+
+@pytest.mark.parametrize("group", [4])
+@pytest.mark.parametrize(
+    "case", ["plain", "autocast", "fsdp", "experts", "selective", "tp", "compiled"][: None if FULL else 3]
+)
+def test_layers_may_attend_twice_or_not_at_all(group, case):
+    family, sizes = "mixtral" if case == "experts" else "llama", {"vocab_size": 98, "use_cache": False}
+    model, reference = (
+        with_forwards(make(family, **sizes), twice, mlp_only) for make in (models.make, models.exact)
+    )
+    for each in (model, reference):
+        del each.model.layers[1].self_attn, each.model.layers[1].input_layernorm
+    if case == "selective":
+        kept = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        model.train().gradient_checkpointing_enable({"use_reentrant": False, "context_fn": kept})
+    if case == "fsdp":
+        with_fsdp(model, mesh_of("dp", "cp")._flatten())
+    if case == "tp":
+        with_tensor_parallelism(model, mesh_of("cp", "tp")["tp"], "whole")
+        group = mesh_of("cp", "tp")["cp"].get_group()
+    cp = ringspan.parallelize(model, group, "mean" if case == "fsdp" else "sum")
+    if case == "compiled":
+        with torch.inference_mode():
+            model(**cp.shard(**BATCH))
+        torch._dynamo.reset()
+    called = torch.compile(model, backend="aot_eager", fullgraph=True) if case == "compiled" else model
+    with torch.autocast("cpu", torch.float16, enabled=case == "autocast"):
+        loss = learn(called, cp)
+    gradients = gradients_of(model) if case == "fsdp" else summed(gradients_of(model), group)
+    check(loss, gradients, reference, 5e-2 if case == "autocast" else 5e-5)
+
+
+@pytest.mark.parametrize("family", models.SETTINGS if FULL else ["llama"])
+def test_only_layers_with_code_of_the_users_are_probed_and_only_once(family):
+    model, calls = models.make(family, torch.bfloat16), []
+    layer = (model.transformer.h if family == "gpt2" else model.base_model.layers)[1]
+    layer.mlp.register_forward_hook(lambda *_: calls.append(1))
+    cp = ringspan.parallelize(model, None, "sum")
+    loss = learn(model, cp)
+    assert len(calls) == 1
+    layer.forward = layer.forward
+    assert [learn(model, cp), learn(model, cp)] == [loss, loss] and len(calls) == 5
+
+
+def test_a_layer_that_reads_its_mask_or_has_a_batch_norm_is_refused():
     model = models.make()
     cp = ringspan.parallelize(model, None, "sum")
     model.model.layers[1].self_attn.forward = lambda hidden_states, attention_mask, **_: (

@@ -62,11 +62,19 @@ def _attention(
         raise NotImplementedError(f"{type(module).__name__}'s window is not the one in the model's config")
     handle, length = shard.handles[window], query.size(2)
     check_tensors(handle, query, key, value, packed=False)
+    if shard.is_probe:
+        return _each_token_alone(query, key, value), None
     if shard.has_filler:
         query, key, value = (x.narrow(2, 0, shard.indices.size(0)) for x in (query, key, value))
     out, _ = attend(query, key, value, handle, scaling, softcap, None, s_aux, None, dropout, shard.backend)
     out = out.transpose(1, 2)
     return F.pad(out, (0, 0, 0, 0, 0, length - out.size(1))) if shard.has_filler else out, None
+
+
+def _each_token_alone(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """In the shape of attention's output, and a function of all three."""
+    own = (value + key[..., :1]).repeat_interleave(query.size(1) // key.size(1), 1) + query[..., :1]
+    return own.to(value.dtype).transpose(1, 2).contiguous()
 
 
 # Without a mask function of the same name, transformers would drop the mask in silence.

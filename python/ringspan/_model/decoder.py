@@ -1,17 +1,17 @@
-"""A call of the model's decoder on a shard: its random draws are this rank's own, and each of its layers must
-attend through ringspan."""
+"""A call of the model's decoder on a shard: its random draws are this rank's own, and its layers must
+mix tokens through ringspan alone."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ringspan._agreement import refuse
 from ringspan._layer import source_of
 from ringspan._model import randomness
 from ringspan._model.attention import LayerMask
+from ringspan._model.probe import Probe, attach_probe, refuse_own_attention, remove_probe
 from ringspan._model.shard import KEYWORD, Shard
 from ringspan._model.surroundings import Surroundings
 
@@ -19,7 +19,13 @@ from ringspan._model.surroundings import Surroundings
 class Decoder:
     def __init__(self, model: Any, surroundings: Surroundings) -> None:
         self.model, self.surroundings = model, surroundings
-        self.attending_layers, self.has_custom_layers = 0, False
+        self.probes: list[Probe | None] = []  # by layer
+        self.has_custom_layers = False
+
+    @property
+    def attending_layers(self) -> int:
+        """A layer that has not been probed must show by a call that it attends through the interface."""
+        return len([probe for probe in self.probes if probe is None or not probe.has_run])
 
     def refresh(self) -> None:
         """Layers may be replaced at any time. One with a forward of the user's may decide at random whether
@@ -27,20 +33,16 @@ class Decoder:
         base = self.model.base_model
         stack = base.layers if hasattr(base, "layers") else base.h
         layers = [_unwrapped(x) for x in stack[: self.model.config.num_hidden_layers] if list(x.parameters())]
-        self.attending_layers, self.has_custom_layers = len(layers), any(map(_is_custom, layers))
+        self.probes, self.has_custom_layers = list(map(attach_probe, layers)), any(map(_is_custom, layers))
         if self.has_custom_layers:
             for part in (x for module in (base, *layers) for x in _parts(module, stack)):
                 vars(part)["_call_impl"] = _ForkedCall(part, self.surroundings)
-            for layer in layers:
-                if _count_if_skipped not in layer._forward_hooks.values():
-                    layer.register_forward_hook(_count_if_skipped, with_kwargs=True)
 
     def remove(self) -> None:
         for module in self.model.modules():
             if isinstance(vars(module).get("_call_impl"), _ForkedCall):
                 del module._call_impl
-            for key in [key for key, hook in module._forward_hooks.items() if hook is _count_if_skipped]:
-                del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
+            remove_probe(module)
 
     def __call__(self, forward: Callable[..., Any], arguments: dict[str, Any], result: str) -> Any:
         """`forward` is the decoder's or the whole model's, and `result` names its last tensor."""
@@ -65,7 +67,7 @@ class Decoder:
                 output = forward(**arguments, return_dict=True)
             except (TypeError, AttributeError) as error:
                 if LayerMask.__name__ in str(error):
-                    _refuse_own_attention(handles, "a layer took its mask for a tensor, and did not attend")
+                    refuse_own_attention(handles[0], "a layer took its mask for a tensor, and did not attend")
                 raise
             finally:
                 if salt is not None:
@@ -93,16 +95,8 @@ def _before(handles: list[Tensor], device: torch.device, salt: int | None) -> Te
 def _check_calls(handles: list[Tensor], layers: int) -> None:
     calls = sum(source_of(handle).forward_calls for handle in handles)
     if calls < layers:
-        _refuse_own_attention(handles, f"only {calls} of the model's {layers} layers attended")
-
-
-def _refuse_own_attention(handles: list[Tensor], finding: str) -> NoReturn:
-    error = NotImplementedError(
-        f"{finding} through transformers' attention interface; a layer that computes attention itself sees "
-        "only this rank's tokens, so make it call ALL_ATTENTION_FUNCTIONS[config._attn_implementation] "
-        "with its keyword arguments"
-    )
-    refuse(source_of(handles[0]).peers, error)
+        note = "; if a layer has no attention, call the model once before compiling it"
+        refuse_own_attention(handles[0], f"only {calls} of the model's {layers} layers attended", note)
 
 
 @torch.library.custom_op("ringspan::before_decoder", mutates_args=())
@@ -141,14 +135,6 @@ class _ForkedCall:
             return call(self.module, *args, **kwargs)
         with randomness.forked(self.surroundings.device, self.surroundings.salt):
             return call(self.module, *args, **kwargs)
-
-
-def _count_if_skipped(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    """A layer that hands back its input, as under layer drop, has mixed no tokens."""
-    if KEYWORD in kwargs and args and not torch.compiler.is_compiling():
-        is_plain = type(output) is Tensor and type(args[0]) is Tensor
-        if output is args[0] or (is_plain and output.is_set_to(args[0])):
-            source_of(kwargs[KEYWORD].handles[None]).forward_calls += 1
 
 
 def _unwrapped(layer: nn.Module) -> nn.Module:

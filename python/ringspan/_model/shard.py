@@ -4,6 +4,7 @@ A shard may end in filler tokens, which attention and the head leave out. They g
 needs: not 0, a multiple of the tensor-parallel degree, or the same in all micro-batches of a pipeline.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ class Shard:
         self.temperature = 1.0
         self.columns = 0  # of the whole batch
         self.refusal: str | None = None  # why this shard's gradients would be scaled wrongly
+        self.before_training: Callable[[], None] | None = None  # for a forward with gradients to call
+        self.is_probe = False  # whether attention is to treat each token alone, and send nothing
         self.rows: Tensor | None = None  # by term, like the targets
         self.targets: Tensor | None = None
         self.weight: Tensor | None = None  # of each term in the loss, if the model is to take it
