@@ -67,7 +67,7 @@ def policy_loss(
     ref_logprobs: Tensor | None = None,
     entropy: Tensor | None = None,
     reduction: str = "token",
-    step_count: int | None = None,
+    step_count: float | None = None,
     clip_low: float = 0.2,
     clip_high: float = 0.2,
     dual_clip: float | None = None,
@@ -85,8 +85,7 @@ def policy_loss(
         advantages: one for each response, the same on every rank.
         term_advantages: in their place, for "grpo".
         old_logprobs: by default `logprobs`, as constants.
-        reduction, step_count: as for `Terms.reduce`. Without `step_count`, the terms of a batch from
-            `parallelize` count as one with the other replicas', which must make this call too.
+        reduction, step_count: as for `Terms.reduce`. With replicas, only `share` counts them.
         dual_clip: the most that the ratio counts under a negative advantage.
         kl_estimator: with k = logprobs - ref_logprobs, "k1" is k, "k2" is k^2 / 2, and "k3" exp(-k) - 1 + k.
     """
@@ -123,7 +122,7 @@ def policy_loss(
         "the objective": objective,
         "having old_logprobs": old_logprobs is not None,
         "the reduction": reduction,
-        "step_count": step_count and int(step_count),
+        "step_count": step_count and float(step_count),
         "the clips": tuple(clip and float(clip) for clip in clips),
         "the KL estimator": None if ref_logprobs is None else kl_estimator,
         "the KL coefficient": float(kl_coef),
@@ -143,8 +142,7 @@ def policy_loss(
     for coefficient, values, mean in ((kl_coef, kl, sums[1]), (-entropy_coef, spread, sums[2])):
         if coefficient:
             loss, total = loss + coefficient * values, total + coefficient * mean
-    if step_count is None:
-        weights = weights * terms._part_of_step(reduction)
+    weights = weights * terms._part_of_step(reduction, step_count, loss.requires_grad)
     return Loss((weights * loss).sum().to(at_least_fp32(logprobs)), total, *sums)
 
 

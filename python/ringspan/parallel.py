@@ -1,5 +1,6 @@
 """Context parallelism for an unedited transformers model."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +15,8 @@ from torch.utils.data import Dataset, DistributedSampler
 from ringspan._agreement import Facts, agree_in_turn
 from ringspan._fields import Fields
 from ringspan._model.columns import with_columns
-from ringspan._model.comparison import Comparison
+from ringspan._model.comparison import Comparison, Moment
+from ringspan._model.counts import Counter, MeanCount
 from ringspan._model.cutter import Cutter
 from ringspan._model.replicas import Replicas
 from ringspan._model.sampler import GroupSampler
@@ -74,8 +76,7 @@ class Parallelized:
         self._fields = fields
         self._roots = [model]  # or a pipeline's stages
         self._comparison = Comparison(self._model, around)
-        self._counts: set[int] = set()  # all that were taken over the replicas
-        self._is_given_means = False
+        self._counter = Counter(around)
         Cutter(self._model.config, around.peers, backend, plan_options).plans(
             [0], None
         )  # refuses bad options
@@ -93,7 +94,7 @@ class Parallelized:
                 packed documents by `lengths`, `position_ids`, `cu_seq_lens_q` or `seq_idx`; and masks such
                 as `completion_mask`. Metadata is passed over, and any other field is an error.
             num_items_in_batch: the targets of the whole optimizer step, as `count_targets` gives them. By
-                default, those of this batch and of the other replicas'.
+                default, what it would give for this batch.
         """
         return self._shard(batch, num_items_in_batch, temperature, 0)
 
@@ -113,10 +114,12 @@ class Parallelized:
             stream = read_rollouts(prompts, responses, loss_masks, share_prompts)
             return self._cutter.cut(stream, placement, temperature, 0)
 
-        return self._for_loss(self._together("shard_rollouts", make, has_targets=True, counts=False))
+        batch = self._together("shard_rollouts", make, has_targets=True, counts=False)
+        return self._for_loss(batch, self._counter.joins())
 
-    def count_targets(self, batches: Iterable[Mapping[str, Any]]) -> int:
-        """`num_items_in_batch` for an optimizer step of these batches and of the other replicas'."""
+    def count_targets(self, batches: Iterable[Mapping[str, Any]]) -> float:
+        """`num_items_in_batch` for an optimizer step of these batches and of the other replicas': their total
+        with `data_parallel`. Without it, their mean, or under `torch.no_grad()` this replica's own."""
 
         def count(placement: Placement) -> tuple[int, Facts]:
             if self._lacks_wrapper():
@@ -124,21 +127,23 @@ class Parallelized:
             own = sum(self._read(batch).target_count for batch in batches)
             return own, {"the number of targets": own}
 
-        return self._total(self._together("count_targets", count, has_targets=True, counts=True))
+        own = self._together("count_targets", count, has_targets=True, counts=True)
+        return self._counter.count(own) if self._counter.joins() else own
 
     def scale(self, loss: Tensor) -> Tensor:
         """Scales a loss of your own to match `grad_reduce`, as the model's is. It may be a rank's share, or
         one that all ranks of the group have computed from `sample_sums` or `unshard`."""
-        if self._around.knows_replicas == "from wrapper" and not self._counts:
-            raise ValueError(
-                "DDP or FSDP has replicas, and a loss of your own may be a mean over one or over all; divide "
-                f"it by cp.count_targets, or {NAME_REPLICAS} and divide it by a count of all replicas"
-            )
         return loss * self._around.scale
 
     def reduce(self, loss: Tensor) -> Tensor:
-        """The whole batch's loss on every rank, from the model's or a scaled share. It has no gradient."""
-        return self._around.replicas.sum(loss.detach().clone()) / self._around.scale
+        """The whole batch's loss on every rank, from the model's or a scaled share. It has no gradient.
+        Without `data_parallel`, that of a batch from under `torch.no_grad()` is this replica's own."""
+        around, counter, share = self._around, self._counter, loss.detach().clone()
+        if not counter.takes_means:
+            return around.replicas.sum(share) / around.scale
+        if loss.requires_grad or counter.last_was_joint:
+            return around.replicas.sum(share) / (around.scale * around.replicas.degree)
+        return around.peers.sum(share) / around.scale
 
     def sampler(self, dataset: Dataset[Any], **options: Any) -> DistributedSampler[Any]:
         """Gives the ranks of a group the same indices, and each replica its own. `options` are those of
@@ -168,44 +173,39 @@ class Parallelized:
         has_targets = bool(self._fields.by_meaning(batch).keys() & {"labels", "shift_labels", "loss_mask"})
         counts = has_targets and step_targets is None
         made, own, given = self._together("shard", make, has_targets, counts)
+        counter = self._counter
+        is_joint = counter.joins() or isinstance(given, MeanCount)
         if made.terms is not None:
-            count = self._around.replicas.total(own) if given is None else self._of_all_replicas(given, own)
+            count = own if given is None else given
+            if not is_joint:
+                made.shard.refusal = (
+                    "this batch is from a cp.shard under torch.no_grad(), which does not count the replicas "
+                    f"of DDP or FSDP; shard it with gradients enabled, or {NAME_REPLICAS}"
+                )
+            elif given is None:
+                count = made.terms._replica_counts["token"] = counter.count(own)
+            else:
+                counter.check_given("num_items_in_batch", given, own)
             if count == 0:
                 warnings.warn("this step has no target, so its loss and gradients are 0", stacklevel=3)
             made.shard.weight = torch.tensor(
                 self._around.scale / (count or 1), device=made["position_ids"].device
             )
-        return self._for_loss(made)
+        return self._for_loss(made, is_joint)
 
-    def _for_loss(self, batch: Batch) -> Batch:
+    def _for_loss(self, batch: Batch, is_joint: bool) -> Batch:
+        shard, terms = batch.shard, batch.terms
         if self._lacks_wrapper():
-            batch.shard.refusal = f"grad_reduce is 'mean', but at cp.shard {self._around.why_unknown()}"
-        if batch.terms is not None and self._around.replicas.degree > 1:
-            batch.terms._total_over_replicas = self._total
+            shard.refusal = f"grad_reduce is 'mean', but at cp.shard {self._around.why_unknown()}"
+        if self._counter.takes_means and self._around.grad_reduce == "sum":
+            shard.refusal = f"grad_reduce is 'sum', and DDP or FSDP has replicas; {NAME_REPLICAS}"
+        shard.before_training = functools.partial(
+            self._comparison.run_once, Moment.FORWARD_WITH_GRADIENTS, with_replicas=terms is not None
+        )
+        if terms is not None:
+            self._counter.last_was_joint = is_joint
+            terms._counter = self._counter if self._around.replicas.degree > 1 else None
         return batch
-
-    def _of_all_replicas(self, given: float, own: int) -> float:
-        """Code that names no replicas to `parallelize` may count their mean, or count all and multiply the
-        loss, or not. Only a mean can be told from the others: it is below the first batches' total."""
-        replicas = self._around.replicas
-        if self._around.knows_replicas != "from wrapper" or given in self._counts:
-            return given
-        if not self._is_given_means:
-            way_out = f"take it from cp.count_targets, or {NAME_REPLICAS}, and do not multiply the loss"
-            agree_in_turn(
-                replicas.across, {f"num_items_in_batch, which is of all replicas ({way_out})": given}
-            )
-            if given >= replicas.total(own):
-                raise ValueError(
-                    f"DDP or FSDP has replicas, which num_items_in_batch may count or not; {way_out}"
-                )
-            self._is_given_means = True
-        return given * replicas.degree
-
-    def _total(self, count: int) -> int:
-        total = self._around.replicas.total(count)
-        self._counts.add(total)
-        return total
 
     def _lacks_wrapper(self) -> bool:
         return self._around.knows_replicas == "unknown" and self._around.grad_reduce == "mean"
@@ -229,7 +229,8 @@ class Parallelized:
         if awaits_wrapper or not self._comparison.done:
             around.look_for_ddp(self._model)
         placement = around.inspect(self._roots, self._model)
-        self._comparison.run_once(placement.tensor_peers, with_replicas=has_targets)
+        counts = counts and self._counter.joins()
+        self._comparison.at_batch(placement.tensor_peers, counts or (has_targets and torch.is_grad_enabled()))
         outcome: Facts | Exception
         try:
             self._forward.refresh()
@@ -253,4 +254,4 @@ def _as_count(given: float | Tensor, stream: Stream, around: Surroundings) -> fl
         raise ValueError(
             f"num_items_in_batch is {count:.15g}, but this batch alone has {stream.target_count} targets"
         )
-    return count
+    return given if isinstance(given, MeanCount) else count

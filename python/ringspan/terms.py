@@ -2,8 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from ringspan._agreement import Facts, Hashed, agree, agree_and_sum, refuse
 from ringspan._library import Owned, array, c, copy_of, integer, integers
 from ringspan._peers import Peers
 from ringspan.plan import Plan
+
+if TYPE_CHECKING:
+    from ringspan._model.counts import Counter
 
 ByResponse = Tensor | Sequence[Tensor | Sequence[float]]
 """A value for each token of each response: a list with each response's, or all in one 1-D tensor."""
@@ -77,7 +80,8 @@ class Terms:
             "the layout": Hashed.of(plan._layer.layout.hash),
         }
         self._kept = kept
-        self._total_over_replicas: Callable[[int], int] | None = None  # if `parallelize` knows of some
+        self._counter: Counter | None = None  # if `parallelize` knows of replicas
+        self._replica_counts: dict[str, float] = {}  # by reduction
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -100,8 +104,11 @@ class Terms:
         ranks are taken to compute the same loss from it, so each keeps the gradient of its own terms."""
         return self._summed("Terms.sample_sums", values, self.samples, len(self.counts))
 
-    def reduce(self, values: Tensor, reduction: str = "token", step_count: int | None = None) -> Tensor:
-        """This rank's share of the mean of values by term. It sends nothing: the ranks' shares add up.
+    def reduce(self, values: Tensor, reduction: str = "token", step_count: float | None = None) -> Tensor:
+        """This rank's share of the mean of values by term. The ranks' shares add up.
+
+        It sends nothing, unless the batch is from `parallelize` and has replicas. Their terms then count as
+        one with these, as in the model's loss, and they must make this call too.
 
         Args:
             reduction: "token" for the mean over all terms, or "sample" for the mean of the responses' means.
@@ -110,7 +117,8 @@ class Terms:
         """
         self._check("values", values)
         weights = self._weights(reduction, step_count)[self.samples].to(values.device)
-        return (weights * values).sum().to(at_least_fp32(values))
+        part = self._part_of_step(reduction, step_count, values.requires_grad)
+        return (part * weights * values).sum().to(at_least_fp32(values))
 
     def whiten(self, values: Tensor) -> Tensor:
         """Collective, in backward too: (values - mean) / sqrt(variance + 1e-8) over all ranks' terms."""
@@ -150,24 +158,36 @@ class Terms:
                 f"{name} has {values[term].item()} on an unmasked token of sample {int(self.samples[term])}"
             )
 
-    def _weights(self, reduction: str, step_count: int | None) -> Tensor:
+    def _weights(self, reduction: str, step_count: float | None) -> Tensor:
         """For each sample, that of each of its terms."""
         if reduction not in REDUCTIONS:
             raise ValueError(f"reduction is {reduction!r}, but must be one of {', '.join(REDUCTIONS)}")
         shares = torch.ones_like(self.counts) if reduction == "token" else self.counts.clamp(min=1)
         own = self._count(reduction)
-        if step_count is not None and integer("step_count", step_count) < own:
+        if step_count is not None and self._counter is not None and self._counter.takes_means:
+            if not 0 <= step_count < math.inf or step_count == 0 < own:
+                raise ValueError(f"step_count is {step_count}, but must be above 0")
+        elif step_count is not None and integer("step_count", step_count) < own:
             what = "targets" if reduction == "token" else "samples"
             raise ValueError(f"step_count is {step_count}, but this sequence alone has {own} {what}")
-        return 1 / (shares.double() * max(int(step_count or own), 1))
+        return 1 / (shares.double() * float(step_count or own or 1))
 
     def _count(self, reduction: str) -> int:
         return int(self.counts.sum()) if reduction == "token" else len(self.counts)
 
-    def _part_of_step(self, reduction: str) -> float:
-        """Collective across data parallelism: how much of all replicas' terms or samples this one has."""
-        own = self._count(reduction)
-        return 1.0 if self._total_over_replicas is None else own / max(self._total_over_replicas(own), 1)
+    def _part_of_step(self, reduction: str, step_count: float | None, has_gradient: bool) -> float:
+        """The factor from `_weights` to a share of the replicas' joint loss. It is collective over them, at
+        most once for each reduction."""
+        counter, own = self._counter, self._count(reduction)
+        if counter is None or not counter.joins(has_gradient):
+            return 1.0
+        counter.last_was_joint = True
+        if step_count is not None:
+            counter.check_given("step_count", step_count, own)
+            return 1.0
+        if reduction not in self._replica_counts:
+            self._replica_counts[reduction] = counter.count(own)
+        return own / (self._replica_counts[reduction] or 1)
 
     def _summed(self, call: str, values: Tensor, places: Tensor, size: int) -> Tensor:
         try:

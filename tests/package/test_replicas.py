@@ -48,7 +48,7 @@ def test_replicas_are_found_from_the_wrapper(group, kind, order, names):
     check(learn(wrapped, cp, STEP[own][0] + STEP[own][1]), gradients_of(model))
 
     model.zero_grad()
-    batches, loss = [packed(docs) for docs in STEP[own]], 0
+    batches, loss = [packed(docs) for docs in reversed(STEP[own])], 0  # the first are below the mean
     count = cp.count_targets(batches)
     for batch in batches:
         share = wrapped(**cp.shard(**batch, num_items_in_batch=torch.tensor(count))).loss
@@ -66,16 +66,21 @@ def test_replicas_of_one_rank_each(group):
 
 
 @pytest.mark.parametrize("group", [4])
-def test_a_count_or_loss_of_the_callers_is_taken_only_if_its_meaning_is_certain(group):
+def test_a_count_of_the_callers_is_taken_only_if_its_meaning_is_certain(group):
     model = DistributedDataParallel(models.make())
     cp = ringspan.parallelize(model, mesh_of("dp", "cp")["cp"], "mean")
     first, second = STEP[dist.get_rank() // 2]
     batch, total = packed(first + second), sum(int((labels[1:] != -100).sum()) for _, labels in ALL)
+    assert cp.count_targets([batch]) == total / 2
+    terms = cp.shard(**batch).terms
+    values = torch.ones(len(terms), requires_grad=True)
     for count in (total, 9 + dist.get_rank() // 2):
         with pytest.raises(ValueError, match=r"num_items_in_batch.*data_parallel="):
             cp.shard(**batch, num_items_in_batch=count)
-    with pytest.raises(ValueError, match=r"a loss of your own.*data_parallel="):
-        cp.scale(torch.ones(()))
+        with pytest.raises(ValueError, match=r"step_count.*data_parallel="):
+            terms.reduce(values, step_count=count)
+        with pytest.raises(ValueError, match=r"step_count.*data_parallel="):
+            ringspan.policy_loss(terms, values, "lm", step_count=count)
     loss = model(**cp.shard(**batch, num_items_in_batch=total / 2)).loss
     loss.backward()
     check(cp.reduce(loss).item(), gradients_of(model.module))
@@ -83,15 +88,66 @@ def test_a_count_or_loss_of_the_callers_is_taken_only_if_its_meaning_is_certain(
 
 @pytest.mark.parametrize("group", [4])
 @pytest.mark.parametrize("named", [True, False])
-def test_a_policy_loss_weighs_all_replicas_terms_alike(group, named):
+def test_a_loss_of_the_callers_weighs_all_replicas_terms_alike(group, named):
     mesh, model = mesh_of("dp", "cp"), DistributedDataParallel(models.make())
     cp = ringspan.parallelize(model, mesh["cp"], "mean", data_parallel=mesh["dp"] if named else None)
-    rows = [ids for ids, _ in documents(31, 17, 4)]
+    rows = [ids for ids, _ in documents(31, 17, 5)]
     own = rows[2:] if dist.get_rank() // 2 else rows[:2]
-    batch = cp.shard_rollouts([ids[:1] for ids in own], [ids[1:] for ids in own])
-    cp.scale(ringspan.policy_loss(batch.terms, model(**batch).logprobs, "lm").share).backward()
-    models.solve(reference := models.exact(), [(ids, ids) for ids in rows])
-    assert_gradients(gradients_of(model.module), reference)
+    want = models.solve(reference := models.exact(), [(ids, ids) for ids in rows])
+    count = cp.count_targets([packed([(ids, ids) for ids in own])])
+
+    def share(terms, x, **options):
+        return ringspan.policy_loss(terms, x, "lm", **options).share
+
+    losses = [
+        lambda terms, x: cp.scale(terms.reduce(-x)),
+        lambda terms, x: cp.scale(share(terms, x / 4) + terms.reduce(-0.75 * x)),
+        lambda terms, x: cp.scale(
+            share(terms, x / 4, step_count=count) + terms.reduce(-0.75 * x, "token", count)
+        ),
+        lambda terms, x: cp.scale(-x.sum() / count),
+        lambda terms, x: share(terms, x) * (4 if named else 2),
+    ]
+    with torch.no_grad():
+        batch = cp.shard_rollouts([ids[:1] for ids in own], [ids[1:] for ids in own])
+    for loss_of in losses:
+        model.zero_grad()
+        loss = loss_of(batch.terms, model(**batch).logprobs)
+        loss.backward()
+        assert cp.reduce(loss.detach()).item() == pytest.approx(want, rel=1e-5)
+        assert_gradients(gradients_of(model.module), reference)
+
+
+@pytest.mark.parametrize("group", [4])
+def test_one_replica_may_evaluate_alone(group):
+    model, is_first = DistributedDataParallel(models.make()), dist.get_rank() < 2
+    cp = ringspan.parallelize(model, mesh_of("dp", "cp")["cp"], "mean")
+    first, second = STEP[dist.get_rank() // 2]
+    for _ in range(2):
+        if is_first:
+            with torch.no_grad():
+                batch = cp.shard(**packed(first))
+                output, count = model.module(**batch), cp.count_targets([packed(first)])
+                counted = model.module(**cp.shard(**packed(first), num_items_in_batch=count)).loss
+            want = models.solve(models.exact(), first)
+            for loss in (output.loss, counted, cp.scale(batch.terms.reduce(-output.logprobs))):
+                assert cp.reduce(loss).item() == pytest.approx(want, rel=1e-5)
+        model.zero_grad()
+        check(learn(model, cp, first + second), gradients_of(model.module))
+    with torch.no_grad():
+        batch = cp.shard(**packed(first))
+    with pytest.raises(ValueError, match=r"under torch\.no_grad.*data_parallel="):
+        model(**batch)
+
+
+@pytest.mark.parametrize("group", [4])
+def test_replicas_whose_wrapper_sums_must_be_named(group):
+    model = DistributedDataParallel(models.make())
+    model.register_comm_hook(
+        None, lambda _, bucket: dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+    )
+    with pytest.raises(ValueError, match="'sum', and DDP or FSDP has replicas; pass data_parallel="):
+        learn(model, ringspan.parallelize(model, mesh_of("dp", "cp")["cp"], "sum"))
 
 
 @pytest.mark.parametrize("group", ["two pairs"])
@@ -180,6 +236,21 @@ def test_weights_are_compared_once_and_again_with_a_new_adapter(monkeypatch):
 
     on_threads(3, work)
     assert len(compared) == 3
+
+
+@pytest.mark.parametrize("group", [3])
+@pytest.mark.parametrize("at", ["batch", "forward"])
+def test_weights_loaded_after_a_baseline_are_compared(group, at):
+    model = models.make()
+    cp = ringspan.parallelize(model, group, "sum")
+    with torch.set_grad_enabled(at == "forward"):
+        batch = cp.shard(**packed(ALL))
+    with torch.no_grad():
+        model(**batch)
+    if group.rank() == 0:
+        model.load_state_dict({"model.norm.weight": torch.ones(32)}, strict=False)
+    with pytest.raises(ValueError, match=r"values of model\.norm\.weight"):
+        model(**batch) if at == "forward" else cp.shard(**packed(ALL))
 
 
 @pytest.mark.parametrize("group", [4])

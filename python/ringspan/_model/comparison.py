@@ -1,7 +1,9 @@
 """Whether the ranks hold the same model: its settings, weights and buffers."""
 
+from enum import IntEnum
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ringspan._agreement import Facts, Hashed, agree_in_turn
@@ -14,17 +16,35 @@ from ringspan._weights import SAME_MODEL, compare_weights
 _IDLE = {"architectures", "dtype", "transformers_version", "use_cache", "inference_mode"}
 
 
+class Moment(IntEnum):
+    """The model is compared at the first of each, since weights may be loaded after a first evaluation. A
+    compiled model and a pipeline have only the first two."""
+
+    BATCH = 0
+    BATCH_WITH_GRADIENTS = 1
+    FORWARD_WITH_GRADIENTS = 2
+
+
 class Comparison:
     def __init__(self, model: Any, around: Surroundings) -> None:
         self.model, self.around = model, around
-        self.done: set[tuple[Hashed, bool]] = set()  # the tensors' names, and whether with the replicas
+        self.names: list[str] = []  # of the tensors at the last batch
+        self.tensor_peers = Peers()
+        self.done: dict[bool, Moment] = {}  # by whether the replicas took part
 
-    def run_once(self, tensor_peers: Peers, with_replicas: bool) -> None:
-        """Collective. It is for the first batch, when DDP or the caller has broadcast the weights, and runs
-        again if weights are added. A batch without targets may be one replica's alone."""
-        around, tensors = self.around, _tensors_of(self.model)
-        names, with_replicas = Hashed.of(list(tensors)), with_replicas and around.replicas.degree > 1
-        if self.done & {(names, True), (names, with_replicas)}:
+    def at_batch(self, tensor_peers: Peers, with_replicas: bool) -> None:
+        """Collective. It starts anew if weights have been added."""
+        names = list(_tensors_of(self.model))
+        if names != self.names:
+            self.done.clear()
+        self.names, self.tensor_peers = names, tensor_peers
+        self.run_once(Moment.BATCH_WITH_GRADIENTS if torch.is_grad_enabled() else Moment.BATCH, with_replicas)
+
+    def run_once(self, moment: Moment, with_replicas: bool) -> None:
+        """Collective. A batch without targets or gradients may be one replica's alone."""
+        around, tensor_peers = self.around, self.tensor_peers
+        with_replicas = with_replicas and around.replicas.degree > 1
+        if max(self.done.get(True, -1), self.done.get(with_replicas, -1)) >= moment:
             return
         copies = around.peers, tensor_peers, *(around.replicas.across if with_replicas else ())
 
@@ -41,8 +61,8 @@ class Comparison:
             {f"which settings the model has ({SAME_MODEL})": Hashed.of(list(settings))}
             | {f"{name} ({SAME_MODEL})": value for name, value in settings.items()}
         )
-        compare_weights(tensors, agree)
-        self.done.add((names, with_replicas))
+        compare_weights(_tensors_of(self.model), agree)
+        self.done[with_replicas] = moment
 
 
 def _tensors_of(model: Any) -> dict[str, Tensor]:

@@ -123,6 +123,8 @@ class ModelForward:
             kwargs = {**self.__signature__.bind_partial(*args).arguments, **kwargs}
         as_tuple = kwargs.pop("return_dict", None) is False
         arguments = self.checked(kwargs)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling() and shard.before_training:
+            shard.before_training()
         if shard.targets is None:
             output = self.decoder(partial(type(model).forward, model), arguments, "logits")
             logits = output.logits.full_tensor() if isinstance(output.logits, DTensor) else output.logits

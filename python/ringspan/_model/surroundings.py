@@ -53,7 +53,10 @@ class Surroundings:
 
     @property
     def scale(self) -> int:
-        return self.replicas.ranks if self.grad_reduce == "mean" else 1
+        """Of a rank's share. With replicas from a wrapper, the counts are means, which does the rest."""
+        if self.grad_reduce == "sum":
+            return 1
+        return self.peers.degree if self.knows_replicas == "from wrapper" else self.replicas.ranks
 
     @property
     def salt(self) -> int:
