@@ -1,6 +1,7 @@
 """transformers' Trainer with context parallelism."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 from ringspan._head.predictions import NO_TARGET
 from ringspan._library import integer
 from ringspan._model.columns import ColumnKeeper
+from ringspan._model.stream import Stream
 from ringspan._peers import peers_of
 from ringspan.parallel import parallelize
 
@@ -171,7 +173,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
         return float(super().floating_point_ops(inputs)) / self._cp_degree
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> int | None:
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> float | None:
         return self.cp.count_targets(batch_samples) if batch_samples else None
 
     def compute_loss(
@@ -179,7 +181,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         model: Any,
         inputs: dict[str, Any],
         return_outputs: bool = False,
-        num_items_in_batch: int | None = None,
+        num_items_in_batch: float | None = None,
     ) -> Any:
         outputs = model(**self.cp.shard(**inputs, num_items_in_batch=num_items_in_batch))
         return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
@@ -199,7 +201,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        """As in transformers, a batch weighs as much as it has rows. One without a target is left out."""
+        """As in transformers, a batch weighs as much as it has rows, but only those with a target count."""
         outer, self._evaluated = self._evaluated, []
         output = super().evaluation_loop(dataloader, description, True, ignore_keys, metric_key_prefix)
         evaluated, self._evaluated = self._evaluated, outer
@@ -222,18 +224,31 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             loss = self.cp.reduce(self.compute_loss(model, batch, num_items_in_batch=count))
         if self._evaluated is None:
             return loss, None, None
-        self._evaluated.append((loss, rows))
+        self._evaluated.append((loss, _rows_with_targets(self.cp._read(batch), rows)))
         return None, None, None
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("predict needs whole logits, which no rank has; use evaluate")
 
 
+def _rows_with_targets(stream: Stream, rows: int) -> int:
+    """Of the dataset's `rows` in this batch. If the collator has flattened them, they are its documents."""
+    if stream.responses is None or stream.targets is None:
+        return 0
+    by_document = torch.split(stream.targets != NO_TARGET, [response.length for response in stream.responses])
+    starts = itertools.accumulate(stream.lengths, initial=0)
+    trained = [start for start, targets in zip(starts, by_document, strict=False) if targets.any()]
+    if stream.shape[0] < rows:
+        return min(len(trained), rows)
+    return min(len(set((stream.places[trained] // stream.shape[1]).tolist())), rows)
+
+
 def _collate_share(collate: Any, first: int, count: int, rows: list[Any]) -> dict[str, Any]:
     """A replica for which no row is left gets another's, without its targets."""
     own = rows[first : first + count]
     batch = dict(collate(own or rows[:1]))
-    for name in () if own else ("labels", "shift_labels"):
-        if batch.get(name) is not None:
-            batch[name] = torch.full_like(torch.as_tensor(batch[name]), NO_TARGET)
+    if not own:
+        names = [name for name in ("labels", "shift_labels") if batch.get(name) is not None]
+        for name in names or ["labels"]:  # without labels, a mask makes targets of the ids
+            batch[name] = torch.full_like(torch.as_tensor(batch[name if names else "input_ids"]), NO_TARGET)
     return batch | {_ROWS: len(own)}

@@ -14,6 +14,7 @@ from program import FULL
 from ringspan.trainer import Trainer
 
 DATA = [{"input_ids": ids, "labels": labels} for ids, labels in models.documents(30, 5, 17, 9, 2, 44, 8, 13)]
+EVALUATED = [row for row in DATA if (row["labels"][1:] != -100).any()][:6]
 LOGGED = ("loss", "grad_norm", "eval_loss", "num_input_tokens_seen", "train_loss", "total_flos", "epoch")
 
 
@@ -45,7 +46,7 @@ def trainer_of(kind, model, folder, rows, arguments=None, **options):
         "disable_tqdm": True,
     }
     settings = transformers.TrainingArguments(folder, **usual | (arguments or {}))
-    return kind(model, settings, collate, DATA, DATA[:6], **options)
+    return kind(model, settings, collate, DATA, EVALUATED, **options)
 
 
 def logs_of(trainer):
@@ -126,6 +127,24 @@ def test_evaluation_counts_each_row_once_and_no_batch_without_a_target(group, de
     trainer, want = on_ranks(tmp_path, degree, rows), models.solve(models.exact(), docs)
     losses = trainer.evaluate({"list": data, "stream": Streamed(data)})
     assert [losses["eval_list_loss"], losses["eval_stream_loss"]] == [pytest.approx(want, rel=1e-5)] * 2
+
+
+@pytest.mark.parametrize("group", [4])
+@pytest.mark.parametrize(("degree", "rows"), [(2, 2), (4, 2), (2, 1)][: None if FULL else 1])
+def test_a_row_without_a_target_adds_no_weight_to_its_batch(group, degree, rows, tmp_path):
+    docs = [(ids, ids) for ids, _ in models.documents(*[13] * 4)]
+    data = [{"input_ids": ids, "labels": labels} for ids, labels in docs]
+    data.insert(1, {"input_ids": docs[0][0], "labels": torch.full((13,), -100)})
+    masked = [{"input_ids": row["input_ids"], "completion_mask": row["labels"] >= 0} for row in data]
+    trainer = on_ranks(tmp_path, degree, rows, {"remove_unused_columns": False})
+    for collator, dataset in (
+        (collate, data),
+        (transformers.DataCollatorWithFlattening(), data),
+        (transformers.default_data_collator, masked),
+    ):
+        trainer.data_collator = collator
+        loss = trainer.evaluate(dataset)["eval_loss"]
+        assert loss == pytest.approx(models.solve(models.exact(), docs), rel=1e-5)
 
 
 WORKERS = {"dataloader_num_workers": 2, "dataloader_multiprocessing_context": "fork"}
