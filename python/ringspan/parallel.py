@@ -122,7 +122,7 @@ class Parallelized:
         with `data_parallel`. Without it, their mean, or under `torch.no_grad()` this replica's own."""
 
         def count(placement: Placement) -> tuple[int, Facts]:
-            if self._lacks_wrapper():
+            if self._lacks_wrapper() and torch.is_grad_enabled():
                 raise ValueError(f"count_targets cannot count all replicas: {self._around.why_unknown()}")
             own = sum(self._read(batch).target_count for batch in batches)
             return own, {"the number of targets": own}

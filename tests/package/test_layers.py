@@ -12,6 +12,7 @@ import torch.distributed as dist
 from models import assert_gradients, documents, gradients_of, packed, summed
 from program import FULL
 from test_composing import ALL, check, learn, mesh_of, with_fsdp, with_lora, with_tensor_parallelism
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.integrations.neftune import activate_neftune
 
@@ -253,7 +254,7 @@ def test_a_layer_that_mixes_tokens_is_refused_whatever_else_attends(group, kind)
 
 @pytest.mark.parametrize("group", [4])
 @pytest.mark.parametrize(
-    "case", ["plain", "autocast", "fsdp", "experts", "selective", "tp", "compiled"][: None if FULL else 3]
+    "case", ["selective", "fsdp", "plain", "autocast", "experts", "tp", "compiled"][: None if FULL else 2]
 )
 def test_layers_may_attend_twice_or_not_at_all(group, case):
     family, sizes = "mixtral" if case == "experts" else "llama", {"vocab_size": 98, "use_cache": False}
@@ -264,7 +265,7 @@ def test_layers_may_attend_twice_or_not_at_all(group, case):
         del each.model.layers[1].self_attn, each.model.layers[1].input_layernorm
     if case == "selective":
         kept = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-        model.train().gradient_checkpointing_enable({"use_reentrant": False, "context_fn": kept})
+        model.model.layers[1] = checkpoint_wrapper(model.model.layers[1], context_fn=kept)
     if case == "fsdp":
         with_fsdp(model, mesh_of("dp", "cp")._flatten())
     if case == "tp":

@@ -162,7 +162,8 @@ def test_where_nothing_tells_of_replicas_what_depends_on_them_is_refused(group):
         with pytest.raises(ValueError, match=r"no DDP or FSDP around this model.*data_parallel="):
             call()
     with torch.no_grad():
-        loss = cp.reduce(model(**cp.shard(**packed(ALL))).loss)
+        count = cp.count_targets([packed(ALL)])
+        loss = cp.reduce(model(**cp.shard(**packed(ALL), num_items_in_batch=count)).loss)
     assert loss.item() == pytest.approx(models.solve(models.exact(), ALL), rel=1e-5)
     with pytest.raises(ValueError, match="cannot share out the rows"):
         list(ringspan.parallelize(model, group, "sum").sampler(STEP))
