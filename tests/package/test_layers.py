@@ -265,7 +265,7 @@ def test_layers_may_attend_twice_or_not_at_all(group, case):
         del each.model.layers[1].self_attn, each.model.layers[1].input_layernorm
     if case == "selective":
         kept = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-        model.model.layers[1] = checkpoint_wrapper(model.model.layers[1], context_fn=kept)
+        model.model.layers[0] = checkpoint_wrapper(model.model.layers[0], context_fn=kept)
     if case == "fsdp":
         with_fsdp(model, mesh_of("dp", "cp")._flatten())
     if case == "tp":
