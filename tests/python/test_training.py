@@ -114,7 +114,7 @@ def test_transformers_loads_the_saved_model_in_its_type(train, tmp_path, flags, 
     assert {tensor.dtype for tensor in load_file(saved / "model.safetensors").values()} == {dtype}
     one_more = train(source, records, cp=2, steps=5, lr=1e-2).column("loss")[4]
     assert oracle.loss_of(oracle.load(saved), records).item() == pytest.approx(
-        one_more, rel=1e-2 if not flags else 1e-5
+        one_more, rel=1e-2 if flags else 1e-5
     )
 
 
