@@ -63,11 +63,12 @@ demo: all
 	build/ringspan train --model HuggingFaceTB/SmolLM2-135M-Instruct --data build/demo.txt --out $(DEMO_OUT) \
 		--cp 2 --seq-len 4096 --steps 12 --lr 1e-4
 
+# Three at a time on two cores, since the tests of faults mostly wait.
 test:
 	@scripts/install-packages test
 	@scripts/install-python $(VENV)
 	@$(MAKE) checked-build
-	@$(MAKE) -j 2 --output-sync=target test-python test-cuda test-emulator test-package lint test-address test-c test-thread test-emulated \
+	@$(MAKE) -j 3 --output-sync=target test-python test-package test-emulator test-cuda lint test-address test-c test-thread test-emulated \
 		$(if $(RINGSPAN_TEST_FULL),test-qemu test-clang test-oldest)
 	@echo "ringspan: all tests passed" >&2
 

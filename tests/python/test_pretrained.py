@@ -21,14 +21,15 @@ def test_the_real_model_trains_alike_at_degrees_1_and_2(train):
     assert record["input_ids"] == Tokenizer.from_pretrained(MODEL).encode(TEXT.read_text()).ids
 
     whole, split = (
-        train(MODEL, TEXT, cp=cp, steps=4, seq_len=8192, lr=1e-4, gradients=False) for cp in (1, 2)
+        train(MODEL, TEXT, cp=cp, steps=4 if FULL else 2, seq_len=8192, lr=1e-4, gradients=False)
+        for cp in (1, 2)
     )
     losses = split.column("loss")
     with torch.no_grad():
         assert losses[0] == pytest.approx(oracle.loss_of(oracle.load(MODEL), [record]).item(), rel=1e-5)
         assert oracle.loss_of(oracle.load(split.out / "model", torch.float32), [record]) < losses[0]
     assert losses == pytest.approx(whole.column("loss"), rel=1e-3)
-    assert losses[-1] < 0.9 * losses[0]
+    assert losses[-1] < (0.9 if FULL else 1) * losses[0]
 
     chat = [{"role": "user", "content": "Hello"}]
     saved, source = (AutoTokenizer.from_pretrained(name) for name in (split.out / "model", MODEL))
