@@ -7,7 +7,8 @@ endif()
 
 # The parsers alone are built again, with libFuzzer's coverage and the sanitizers.
 get_target_property(io_sources ringspan_io SOURCES)
-list(APPEND io_sources model/architectures.c model/config.c model/rope.c model/settings.c train/checkpoint_folder.c)
+list(APPEND io_sources model/architectures.c model/config.c model/rope.c model/settings.c
+     train/checkpoint_folder.c train/checksums.c)
 list(TRANSFORM io_sources PREPEND ${PROJECT_SOURCE_DIR}/app/)
 set(sanitize -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 
