@@ -82,6 +82,7 @@ void fields_free(record_fields *all) {
 
 rsp_status fields_take(record_fields *all, json_object *record) {
     all->own.count = 0;
+    RSP_TRY(RSP_RESERVE(all->own, 1)); /* so that loops over it have an end to point to */
     if (!json_object_is_type(record, json_type_object)) return RSP_OK;
     json_object_object_foreach (record, name, value) {
         field_history *known;

@@ -254,7 +254,8 @@ rsp_status description_write(const model_description *d, const char *folder, rsp
     RSP_TRY(path_join(path, folder, CONFIG_FILE));
     RSP_TRY(set_type(d->config, type));
     RSP_TRY(json_write_file(path, d->config));
-    for (const side_file *file = d->files.items; file < d->files.items + d->files.count; file++) {
+    for (int64_t i = 0; i < d->files.count; i++) {
+        const side_file *file = &d->files.items[i];
         RSP_TRY(path_join(path, folder, file->name));
         RSP_TRY(folder_make_parent(path));
         RSP_TRY(file_write(path, span_of(&file->content)));
