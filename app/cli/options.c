@@ -230,7 +230,7 @@ reading options_reading(const options *given) {
                      .split = given->split,
                      .out = given->out,
                      .takes_lone_split = !options_have(given, "--split"),
-                     .version = given->conventions};
+                     .conventions = given->conventions};
 }
 
 splitting options_splitting(const options *given) {

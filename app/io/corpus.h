@@ -51,7 +51,7 @@ typedef struct reading {
     bool takes_lone_split; /* a folder with one split is read, whichever it is */
     const char *out;       /* a run's folder, which is no data if it lies in a folder of data; may be NULL */
     bool is_quiet;
-    int64_t version; /* 1 reads as the runs that have "conventions": 1 did */
+    int64_t conventions; /* 1 reads as version 0.1.0 did */
 } reading;
 
 typedef struct corpus corpus; /* read-only once open: threads may share it */

@@ -62,10 +62,10 @@ typedef struct walk {
 
 static bool is_data(const reading *how, const char *path, const struct stat *about) {
     struct stat out;
-    if (!S_ISDIR(about->st_mode)) return how->version == 1 || !is_among(NOT_DATA, path);
+    if (!S_ISDIR(about->st_mode)) return how->conventions == 1 || !is_among(NOT_DATA, path);
     if (how->out && stat(how->out, &out) == 0 && out.st_dev == about->st_dev && out.st_ino == about->st_ino)
         return false;
-    return how->version == 1 || strncmp(strrchr(path, '/'), "/__", 3) != 0;
+    return how->conventions == 1 || strncmp(strrchr(path, '/'), "/__", 3) != 0;
 }
 
 static rsp_status add_entry(void *context, const char *folder, const char *name) {
@@ -200,7 +200,7 @@ static rsp_status keep_split(const char *folder, const reading *how, path_list *
 
 rsp_status data_folder_list(const char *folder, const reading *how, path_list *files) {
     RSP_TRY(folder_visit(folder, add_entry, &(walk){how, files}));
-    if (how->version == 1 || how->split == SPLIT_ALL) return RSP_OK;
+    if (how->conventions == 1 || how->split == SPLIT_ALL) return RSP_OK;
     drop_tools_beside_records(files);
     return keep_split(folder, how, files);
 }

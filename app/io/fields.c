@@ -40,7 +40,7 @@ rsp_status fields_check_renamings(const record_fields *all) {
     return RSP_OK;
 }
 
-static field_meaning meaning_in_version_1(const char *name) {
+static field_meaning meaning_in_first_conventions(const char *name) {
     static const char *const NAMES[] = {"input_ids",    "text",         "labels",    "prompt_ids",
                                         "response_ids", "loss_mask",    "advantage", "reward",
                                         "old_logprobs", "ref_logprobs", "group"};
@@ -56,7 +56,7 @@ static field_meaning look_up(const record_fields *all, const char *name) {
         snprintf(pattern, sizeof pattern, "%.*s", (int)(equals - all->renamings[i]), all->renamings[i]);
         if (strcmp(pattern, name) == 0 || fnmatch(pattern, name, 0) == 0) return meaning_named(equals + 1);
     }
-    if (all->only_version_1) return meaning_in_version_1(name);
+    if (all->has_first_conventions) return meaning_in_first_conventions(name);
     for (const struct table_row *row = TABLE; row < TABLE + RSP_COUNT(TABLE); row++)
         if (fits_pattern(row->pattern, name)) return row->meaning;
     return FIELD_UNKNOWN;
@@ -215,7 +215,7 @@ static const bool IS_ACCOUNTED_FOR[FIELD_MEANINGS] = {
 
 rsp_status fields_note_unknown(record_fields *all, record_shape shape) {
     for (const field *f = all->own.items; f < all->own.items + all->own.count; f++)
-        if (!IS_ACCOUNTED_FOR[f->meaning] && !all->only_version_1)
+        if (!IS_ACCOUNTED_FOR[f->meaning] && !all->has_first_conventions)
             RSP_TRY(note_value(all, f->name, f->value, shape));
     return RSP_OK;
 }

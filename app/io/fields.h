@@ -68,8 +68,8 @@ typedef struct field_history {
 typedef struct record_fields {
     const char *const *renamings;
     int64_t renaming_count;
-    bool only_version_1; /* knows only the names that runs of data version 1 did */
-    catalog names;       /* numbers the next */
+    bool has_first_conventions; /* knows only the names that conventions 1 do */
+    catalog names;              /* numbers the next */
     RSP_LIST(field_history) histories;
     RSP_LIST(field) own; /* of the record being read, without those that are null or ignored */
 } record_fields;

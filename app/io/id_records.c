@@ -48,14 +48,14 @@ static field find_prompt(const reader *in) {
     int64_t tokens = 0;
     json_as_integer(length.value, &tokens);
     if (length.value && tokens != in->ids.count) return length;
-    if (in->how.version == 1 || (prompt.value && response.value)) return (field){0};
+    if (in->how.conventions == 1 || (prompt.value && response.value)) return (field){0};
     return prompt.value ? prompt : response;
 }
 
 /* As in transformers, shift_labels come before labels. */
 static rsp_status read_targets(reader *in) {
     field labels, shifted, prompt = find_prompt(in);
-    const field *mask = in->how.version == 1 ? NULL : find_token_mask(in);
+    const field *mask = in->how.conventions == 1 ? NULL : find_token_mask(in);
     RSP_TRY(fields_find_one(&in->fields, FIELD_LABELS, &labels));
     RSP_TRY(fields_find_one(&in->fields, FIELD_SHIFT_LABELS, &shifted));
     in->open.has_labels = labels.value || shifted.value || mask;

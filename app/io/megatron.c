@@ -223,7 +223,7 @@ static rsp_status read_pair(indexer *x) {
     x->descriptor = open(file, O_RDONLY | O_CLOEXEC);
     if (x->descriptor < 0) return FILE_FAIL("open", file);
     RSP_TRY(read_documents(x));
-    if (x->furthest == x->file_bytes || x->in->how.version == 1) return RSP_OK;
+    if (x->furthest == x->file_bytes || x->in->how.conventions == 1) return RSP_OK;
     return RSP_FAIL(RSP_INVALID,
                     "the last %" PRId64
                     " bytes of %s are in no document; is the index another file's? If not, "

@@ -44,7 +44,7 @@ static rsp_status read_parts(reader *in, text_stream *stream, byte_list *text) {
 /* Records also come through pipes, and as "a.jsonl.txt". */
 static rsp_status read_stream(reader *in, text_stream *stream, byte_list *text) {
     RSP_TRY(text_read(stream, PART_BYTES, text));
-    if (in->how.version != 1 && text->count > 0 && starts_with_record(in, span_of(text)))
+    if (in->how.conventions != 1 && text->count > 0 && starts_with_record(in, span_of(text)))
         return read_records(in, stream, span_of(text));
     return read_parts(in, stream, text);
 }

@@ -76,8 +76,9 @@ rsp_status amend_document(reader *in, int64_t index, size_t offset, const void *
 /* The reader */
 
 rsp_status reader_start(reader *in, reading how) {
-    *in = (reader){.how = how,
-                   .fields = {how.renamings, how.renaming_count, .only_version_1 = how.version == 1}};
+    *in = (reader){
+        .how = how,
+        .fields = {how.renamings, how.renaming_count, .has_first_conventions = how.conventions == 1}};
     RSP_TRY(fields_check_renamings(&in->fields));
     RSP_TRY(RSP_NEW(in->data, 1));
     in->data->vocabulary = how.vocabulary, in->data->keeps_records = how.replacing != 0;

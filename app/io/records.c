@@ -83,7 +83,7 @@ static rsp_status read_text_record(reader *in, int64_t *tokens) {
     if (!bytes.bytes)
         return RSP_FAIL(RSP_INVALID, "%.80s is %.40s; it must be a string", text.name, json_show(text.value));
     for (const field *f = in->fields.own.items; f < in->fields.own.items + in->fields.own.count; f++)
-        if (in->how.version != 1 && objection_beside_text(f, bytes))
+        if (in->how.conventions != 1 && objection_beside_text(f, bytes))
             return field_refuse(*f, objection_beside_text(f, bytes));
     RSP_TRY(read_text(in, bytes));
     *tokens = in->open.length;
@@ -97,7 +97,7 @@ static bool has(const reader *in, field_meaning meaning) { return fields_find(&i
 /* A record may have the fields of a plain document too. Then a mask over its response alone decides. */
 static bool is_rollout(const reader *in) {
     json_object *response = fields_find(&in->fields, FIELD_RESPONSE_IDS).value;
-    const field *mask = in->how.version == 1 ? NULL : find_token_mask(in);
+    const field *mask = in->how.conventions == 1 ? NULL : find_token_mask(in);
     if (!has(in, FIELD_INPUT_IDS) && !has(in, FIELD_TEXT)) return response || has(in, FIELD_PROMPT_IDS);
     return response &&
            (in->how.rollouts_first || (mask && json_length(mask->value) == json_length(response)));
@@ -115,7 +115,7 @@ static rsp_status note_chat_template(reader *in) {
 
 static rsp_status read_plain_record(reader *in, int64_t *tokens) {
     bool wanted = true;
-    if (in->how.version != 1) RSP_TRY(record_is_wanted(in, &wanted));
+    if (in->how.conventions != 1) RSP_TRY(record_is_wanted(in, &wanted));
     field label = fields_find(&in->fields, FIELD_LABEL);
     if (!has(in, FIELD_INPUT_IDS) && !in->how.reads_unwanted && field_says_false(label.value))
         return field_refuse(label, "is false, which beside text may be a class or mark a bad record");

@@ -30,7 +30,7 @@ static rsp_status read_labels(reader *in, int64_t *targets) {
         RSP_TRY(RSP_PUSH(in->labels, wanted && i >= in->open.prompt ? in->ids.items[i] : NO_LABEL));
     RSP_TRY(apply_token_masks(in, in->open.prompt, "response_ids"));
     for (const field *f = in->fields.own.items; f < in->fields.own.items + in->fields.own.count; f++)
-        if ((f->meaning == FIELD_LABELS || f->meaning == FIELD_SHIFT_LABELS) && in->how.version != 1)
+        if ((f->meaning == FIELD_LABELS || f->meaning == FIELD_SHIFT_LABELS) && in->how.conventions != 1)
             RSP_TRY(apply_labels(in, *f));
     for (int64_t i = 0; i < in->labels.count; i++) *targets += in->labels.items[i] != NO_LABEL;
     return RSP_OK;

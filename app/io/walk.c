@@ -17,7 +17,7 @@ static rsp_status read_lone_bin_file(reader *in) {
 }
 
 static rsp_status read_table(reader *in) {
-    if (in->how.version == 1) return read_text_file(in);
+    if (in->how.conventions == 1) return read_text_file(in);
     return RSP_FAIL(
         RSP_UNSUPPORTED,
         "%s is a table, whose rows would be read as one text; save it as JSON Lines, or name it .txt "

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from ringspan._agreement import Facts, agree_in_turn
 from ringspan._fields import Fields
-from ringspan._model.columns import with_columns
+from ringspan._model.columns import unless_refused
 from ringspan._model.comparison import Comparison, Moment
 from ringspan._model.counts import Counter, MeanCount
 from ringspan._model.cutter import Cutter
@@ -159,7 +159,7 @@ class Parallelized:
             self._hooks.remove(self._model, self._forward)
 
     def _read(self, batch: Mapping[str, Any]) -> Stream:
-        return read_batch(with_columns(batch, self._fields), self._fields)
+        return read_batch(unless_refused(batch), self._fields)
 
     def _shard(
         self, batch: dict[str, Any], step_targets: float | Tensor | None, temperature: float, length: int

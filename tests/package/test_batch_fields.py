@@ -8,7 +8,7 @@ from field_cases import HONOURED, IDS, LAST_TWO, MASKED, REFUSED
 
 import ringspan
 from ringspan._fields import Fields
-from ringspan._model.columns import ColumnKeeper, with_columns
+from ringspan._model.columns import ColumnKeeper, unless_refused
 from ringspan._model.stream import read_batch
 from ringspan.trainer import Trainer
 
@@ -133,4 +133,4 @@ FLATTEN = transformers.DataCollatorWithFlattening()
 def test_what_a_collator_drops_is_laid_over_its_batch(columns, collate, expected):
     for names in ({"label"}, None) if collate is FLATTEN else ({"label"},):
         batch = ColumnKeeper(collate, names, Fields())([{"input_ids": IDS} | columns])
-        assert lengths_and_targets(with_columns(batch, Fields())) == expected
+        assert lengths_and_targets(unless_refused(batch)) == expected

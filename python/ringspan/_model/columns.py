@@ -1,7 +1,7 @@
 """A dataset's masks, marks and packed lengths on their way through the Trainer.
 
-The Trainer keeps most of them from its collator, and collators drop or overwrite others. So the rows travel
-beside their batch, and what they ask for is laid over its tokens when it is read.
+The Trainer keeps most of them from its collator, and collators drop or overwrite others. So what the rows ask
+for is laid over their batch once it is collated.
 """
 
 import itertools
@@ -12,24 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan._fields import Fields
+from ringspan._fields import UNKNOWN, Fields
 from ringspan._head.predictions import NO_TARGET
-from ringspan._model.stream import Stream, read_batch
+from ringspan._model.stream import read_batch
 
 Row = Mapping[str, Any]
 
-_KEY = "ringspan_columns"
+_REFUSAL = "ringspan_refusal"
 _COLLATED = ("input_ids", "inputs_embeds", "labels", "shift_labels", "attention_mask", "position_ids")
 _PACKING = ("lengths", "cu_seq_lens", "seq_idx", "position_ids")
 _MASKS = ("loss_mask", "masked", "label")
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """Not a list, which the Trainer would copy to the device."""
+class _Wishes:
+    """What a row asks for."""
 
-    rows: list[Row]
-    withheld: set[str]  # from the collator
+    tokens: Tensor  # without padding
+    lengths: list[int]
+    wanted: Tensor  # for each token but a document's first, whether it is a target
 
 
 @dataclass(frozen=True)
@@ -54,69 +55,89 @@ class ColumnKeeper:
             return self.collate(rows)
         withheld = {name for row in rows for name in row if not self._is_collated(name, row[name])}
         batch = self.collate([{name: row[name] for name in row if name not in withheld} for row in rows])
-        has_ids = all("input_ids" in self.fields.by_meaning(row) for row in rows)
-        return {**batch, _KEY: _Rows(rows, withheld)} if has_ids and isinstance(batch, Mapping) else batch
+        if not isinstance(batch, Mapping) or any(
+            "input_ids" not in self.fields.by_meaning(row) for row in rows
+        ):
+            return batch
+        try:
+            return _overlaid(dict(batch), rows, withheld, self.fields)
+        except (TypeError, ValueError) as error:  # other replicas would not hear of it from here
+            return {**batch, _REFUSAL: error}
 
 
-def _read_row(row: Row, withheld: Collection[str], fields: Fields, heeds_withheld: bool = True) -> Stream:
-    """Its targets are the ids that it allows. What else its collator has seen is that one's business."""
+def unless_refused(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    if _REFUSAL in batch:
+        raise batch[_REFUSAL]
+    return batch
+
+
+def _read_row(row: Row, withheld: Collection[str], fields: Fields, heeds_withheld: bool = True) -> _Wishes:
+    """Other fields that its collator has seen are that one's business."""
     groups = fields.by_meaning(row)
 
     def first(meaning: str) -> Tensor | None:
         return torch.as_tensor(next(iter(groups[meaning].values()))) if meaning in groups else None
 
     ids = torch.as_tensor(next(iter(groups["input_ids"].values())))
-    allowed = torch.ones_like(ids, dtype=torch.bool)
+    real = torch.ones_like(ids, dtype=torch.bool)
     if (mask := first("attention_mask")) is not None and mask.shape == ids.shape:
-        allowed &= mask > 0
-    is_shifted = "shift_labels" in groups
-    if (
-        labels := first("shift_labels" if is_shifted else "labels")
-    ) is not None and labels.shape == ids.shape:
-        allowed &= labels.roll(int(is_shifted), -1) != NO_TARGET
+        real = mask > 0
+    allowed, is_shifted = real, "shift_labels" in groups
+    labels = first("shift_labels" if is_shifted else "labels")
+    if labels is not None and labels.shape == ids.shape:
+        allowed = real & (labels.roll(int(is_shifted), -1) != NO_TARGET)
     read = ("input_ids", "attention_mask", *_PACKING, *_MASKS)
     kept = {
         name: value
         for meaning, named in groups.items()
         for name, value in named.items()
         if (heeds_withheld if name in withheld else meaning in read)
+        and not (
+            meaning == UNKNOWN and isinstance(value, (str, int, float)) and not str(value).startswith("[")
+        )
         and not (meaning == "token_type_ids" and not torch.as_tensor(value).any())
     }
-    return read_batch({**kept, "labels": ids.where(allowed, NO_TARGET)}, fields)
+    # Most rows are one document with nothing else to read, and a batch may have hundreds.
+    is_numbered = mask is not None and bool((mask > 1).any())
+    if (
+        real.any()
+        and not is_numbered
+        and all(fields.meaning(name) in ("input_ids", "attention_mask") for name in kept)
+    ):
+        return _Wishes(ids[real], [int(real.sum())], allowed[real][1:])
+    stream = read_batch({**kept, "labels": ids.where(allowed, NO_TARGET)}, fields)
+    assert stream.targets is not None
+    return _Wishes(stream.tokens, stream.lengths, stream.targets != NO_TARGET)
 
 
 def _bounds(lengths: list[int]) -> set[int]:
     return set(itertools.accumulate(lengths, initial=0))
 
 
-def with_columns(batch: Mapping[str, Any], fields: Fields) -> Mapping[str, Any]:
+def _overlaid(
+    collated: dict[str, Any], rows: list[Row], withheld: set[str], fields: Fields
+) -> dict[str, Any]:
     """The batch with the loss mask and the documents' lengths that its rows ask for."""
-    if _KEY not in batch:
-        return batch
-    collated = {name: value for name, value in batch.items() if name != _KEY}
-    rows, withheld = batch[_KEY].rows, batch[_KEY].withheld
-    streams, whole = [_read_row(row, withheld, fields) for row in rows], read_batch(collated, fields)
-    if not torch.equal(whole.tokens.cpu(), torch.cat([stream.tokens for stream in streams])):
+    wishes, whole = [_read_row(row, withheld, fields) for row in rows], read_batch(collated, fields)
+    if not torch.equal(whole.tokens.cpu(), torch.cat([each.tokens for each in wishes])):
         bare = (_read_row(row, withheld, fields, heeds_withheld=False) for row in rows)
         if any(
-            (a.lengths, a.target_count) != (b.lengths, b.target_count)
-            for a, b in zip(streams, bare, strict=True)
+            a.lengths != b.lengths or not torch.equal(a.wanted, b.wanted)
+            for a, b in zip(wishes, bare, strict=True)
         ):
             raise ValueError(
                 "the dataset has a mask or packed lengths, but the collator changes its tokens, so they do "
                 "not fit; apply them in the collator, with remove_unused_columns=False"
             )
         return collated
-    bounds = _bounds([length for stream in streams for length in stream.lengths])
-    if any(len(stream.lengths) > 1 for stream in streams) and not bounds <= _bounds(whole.lengths):
+    bounds = _bounds([length for each in wishes for length in each.lengths])
+    if any(len(each.lengths) > 1 for each in wishes) and not bounds <= _bounds(whole.lengths):
         collated = {name: value for name, value in collated.items() if fields.meaning(name) not in _PACKING}
         collated["lengths"] = [b - a for a, b in itertools.pairwise(sorted(bounds | _bounds(whole.lengths)))]
     predicted = torch.ones(len(whole.places), dtype=torch.bool, device="cpu")
     predicted[sorted(bounds)[:-1]] = False
     mask = torch.ones(whole.shape, dtype=torch.bool, device="cpu")
-    mask.view(-1)[whole.places[predicted]] = torch.cat(
-        [stream.targets != NO_TARGET for stream in streams if stream.targets is not None]
-    )
+    mask.view(-1)[whole.places[predicted]] = torch.cat([each.wanted for each in wishes])
     if shifted := fields.by_meaning(collated).get("shift_labels"):
         return collated | {
             name: torch.as_tensor(x).where(mask.roll(-1, 1), NO_TARGET) for name, x in shifted.items()
