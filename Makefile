@@ -19,7 +19,7 @@ CUDNN_FRONTEND ?= $(CACHE)/cudnn-frontend-$(FRONTEND_VERSION)
 PYTHON ?= $(if $(wildcard $(VENV)/bin/python),$(VENV)/bin/python,python3)
 DEMO_OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
 
-C_FILES = $(shell find include src app tests bench examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+C_FILES = $(shell find include base src app tests bench examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 CUDA_FILES = $(filter src/cuda/% src/python/gpu_% tests/cuda/% bench/cuda/% examples/cuda_%,$(C_FILES))
 HAS_CUDA = $(shell nvcc -E -x c -include cudnn.h -include nccl.h /dev/null >/dev/null 2>&1 && echo yes)
 PYTEST = $(VENV)/bin/python -m pytest -q
@@ -30,7 +30,7 @@ CHECKED = -DRINGSPAN_TESTS=ON -DRINGSPAN_WERROR=ON
 cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $2 >/dev/null && \
 	MAKEFLAGS=-s cmake --build $1 -j $(JOBS) $(if $3,--target $3)
 
-.PHONY: all demo test test-full checked-build lint test-c test-python test-package test-address test-thread \
+.PHONY: all demo test test-full checked-build lint test-library test-program test-pytorch test-project test-address test-thread \
 	test-oldest test-emulated test-qemu test-clang cuda cuda-tools cuda-build gpu-build emulator test-cuda test-emulator lint-emulator test-gpu \
 	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package test-gpu-stock bench curves format clean
 
@@ -68,7 +68,7 @@ test:
 	@scripts/install-packages test
 	@scripts/install-python $(VENV)
 	@$(MAKE) checked-build
-	@$(MAKE) -j 3 --output-sync=target test-python test-package test-emulator test-cuda lint test-address test-c test-thread test-emulated \
+	@$(MAKE) -j 3 --output-sync=target test-program test-pytorch test-project test-emulator test-cuda lint test-address test-library test-thread test-emulated \
 		$(if $(RINGSPAN_TEST_FULL),test-qemu test-clang test-oldest)
 	@echo "ringspan: all tests passed" >&2
 
@@ -93,19 +93,23 @@ lint:
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 
-test-c:
+test-library:
 	$(CTEST) --test-dir build $(if $(RINGSPAN_TEST_FULL),,-E peer_shapes)
+	$(PYTEST) tests/library
 
-test-python:
-	$(PYTEST) tests/python
+test-project:
+	$(PYTEST) tests/project
 
-test-package:
-	$(PYTEST) tests/package
+test-program:
+	$(PYTEST) tests/program
+
+test-pytorch:
+	$(PYTEST) tests/pytorch
 
 # The oldest transformers and Accelerate that pyproject.toml allows, in a folder ahead of the environment's own.
 # The newer packages behind them announce pytest plugins that the older ones lack.
 OLDEST ?= $(CACHE)/oldest
-ON_TRANSFORMERS = $(addprefix tests/package/test_,models.py layers.py replicas.py composing.py trainer.py prepare.py)
+ON_TRANSFORMERS = $(addprefix tests/pytorch/test_,models.py layers.py replicas.py composing.py trainer.py prepare.py)
 
 test-oldest:
 	@scripts/install-python $(VENV) $(OLDEST)
@@ -121,19 +125,19 @@ test-address:
 	$(call cmake,build/address,$(SANITIZED) $(SANITIZED_CUDA) -DRINGSPAN_SWEEP=75 -DRINGSPAN_SANITIZE='address$(comma)undefined')
 	$(CTEST) --test-dir build/address -E 'peer_shapes|cuda_'
 	$(if $(RINGSPAN_TEST_FULL),RINGSPAN_TEST_FULL= $(CTEST) --test-dir build/address -R cuda_ -E barriers)
-	RINGSPAN_BUILD=build/address $(PYTEST) tests/python -m sanitized -k 'not mpi'
+	RINGSPAN_BUILD=build/address $(PYTEST) tests/program -m sanitized -k 'not mpi'
 
 # ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
 test-thread:
 	$(call cmake,build/thread,$(SANITIZED) -DRINGSPAN_SWEEP=20 -DRINGSPAN_SANITIZE=thread,sweep test_group ringspan_program)
 	setarch -R $(CTEST) --test-dir build/thread -R 'sweep|group'
-	RINGSPAN_BUILD=build/thread setarch -R $(PYTEST) tests/python -k 'must_not_change and not mpi'
+	RINGSPAN_BUILD=build/thread setarch -R $(PYTEST) tests/program -k 'must_not_change and not mpi'
 
 # Every instruction set through SIMDe, whatever this processor has: the library's kernels and the model's.
 test-emulated:
 	$(call cmake,build/emulated,$(CHECKED) -DRINGSPAN_MPI=OFF -DRINGSPAN_EMULATE=ON,sweep ringspan_program)
 	build/emulated/sweep 40
-	RINGSPAN_BUILD=build/emulated RINGSPAN_TEST_ISAS='avx512 avx2 neon' $(PYTEST) tests/python -k every_instruction_set
+	RINGSPAN_BUILD=build/emulated RINGSPAN_TEST_ISAS='avx512 avx2 neon' $(PYTEST) tests/program -k every_instruction_set
 
 test-clang:
 	$(call cmake,build/clang,$(CHECKED) -DCMAKE_C_COMPILER=clang -DRINGSPAN_MPI=OFF,sweep ringspan_program fuzz)
@@ -152,11 +156,11 @@ endif
 # $(call with_package,FOLDER): lets Python import the package from the checkout, on that build.
 with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 
-KERNEL_TESTS = tests/package/test_kernels.py tests/package/test_fine_tuning.py
+KERNEL_TESTS = tests/pytorch/test_kernels.py tests/pytorch/test_fine_tuning.py
 NEEDS_TOOLKIT = tests/cuda/test_plans.c tests/cuda/test_no_card.c tests/cuda/absent_driver.c src/cuda/cudnn/fused.cpp
 
 # clang-tidy 14 cannot read CUDA 13, so it reads the kernels as the emulator builds them, in two of their instances.
-KERNEL_FLAGS = -- -x c++ -std=c++17 $(addprefix -I$(CURDIR)/,include src tests/cuda tests/cuda/emulator tests/cuda/emulator/include)
+KERNEL_FLAGS = -- -x c++ -std=c++17 $(addprefix -I$(CURDIR)/,. include src tests/cuda tests/cuda/emulator tests/cuda/emulator/include)
 
 test-emulator:
 	$(call cmake,build/emulator,$(WITHOUT_PROGRAM) -DRINGSPAN_CUDA=EMULATED $(CHECKED),cuda_tests)
@@ -196,13 +200,13 @@ on_gpu = RINGSPAN_BUILD=build/gpu RINGSPAN_TEST_DEVICE=cuda timeout -s INT -k 3 
 test-gpu-kernels: $(call unless_built,gpu-build)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("ringspan: PyTorch finds no GPU")'
 	@failed=0; for tests in 'alone and 128' 'alone and not 128' 'not alone'; do \
-		$(call on_gpu,40) tests/package/test_kernels.py -k "$$tests" || failed=1; done; exit $$failed
+		$(call on_gpu,40) tests/pytorch/test_kernels.py -k "$$tests" || failed=1; done; exit $$failed
 
 test-gpu-speed: $(call unless_built,gpu-build)
 	$(call with_package,build/gpu) timeout 230 $(PYTHON) bench/gpu_kernels.py
 
 test-gpu-package: $(call unless_built,gpu-build)
-	$(call on_gpu,80) -s $(addprefix tests/package/test_,fine_tuning.py head.py objectives.py)
+	$(call on_gpu,80) -s $(addprefix tests/pytorch/test_,fine_tuning.py head.py objectives.py)
 
 test-gpu-cases: $(call unless_built,cuda-build)
 	timeout 45 build/cuda/test_on_gpu cuda cases
@@ -220,8 +224,8 @@ test-gpu-stock: $(call unless_built,gpu-build cuda-build)
 	build/cuda/test_on_gpu cudnn cases
 	build/cuda/test_on_gpu cudnn 12
 	build/cuda/bench_cuda
-	$(call on_gpu,0) tests/package/test_backends.py
-	$(call on_gpu,0) tests/package/test_models.py -k 'every_family and (llama or gemma2) or grpo'
+	$(call on_gpu,0) tests/pytorch/test_backends.py
+	$(call on_gpu,0) tests/pytorch/test_models.py -k 'every_family and (llama or gemma2) or grpo'
 	$(call with_package,build/gpu) $(PYTHON) bench/gpu.py
 
 # Variables that tie OpenBLAS to an older processor would weaken that peer.

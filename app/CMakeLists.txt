@@ -15,9 +15,9 @@ add_library(ringspan_io STATIC
   io/tokenizer/cut.c io/tokenizer/nfc.c io/tokenizer/pattern.c io/tokenizer/rewrite.c io/tokenizer/split.c
   io/tokenizer/step.c io/tokenizer/template.c io/tokenizer/tokenizer.c)
 target_include_directories(ringspan_io PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(ringspan_io PUBLIC ringspan_static PkgConfig::IO_LIBRARIES)
+target_link_libraries(ringspan_io PUBLIC ringspan_static ringspan_base_headers PkgConfig::IO_LIBRARIES)
 
-ringspan_compile_for_each_isa(ringspan_layers model/layers_simd.c layers)
+ringspan_compile_for_each_isa(ringspan_layers model/layers_simd.c ringspan_base_headers layers)
 foreach(isa IN LISTS RINGSPAN_ISAS)
   target_include_directories(ringspan_layers_${isa} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 endforeach()
@@ -29,7 +29,7 @@ add_library(ringspan_trainer STATIC ${layers}
   model/slices.c cli/arguments.c
   launch/launch.c launch/stop.c launch/threads.c launch/watchdog.c
   rows/inventory.c rows/row_content.c rows/rows.c
-  train/attention_memory.c train/checkpoint_folder.c train/checksums.c train/evaluation.c train/learner.c train/log.c train/loop.c
+  train/checkpoint_folder.c train/checksums.c train/evaluation.c train/learner.c train/log.c train/loop.c
   train/memory.c train/optimizer.c train/outputs.c train/rounds.c train/row_loss.c train/row_runner.c
   train/rewind.c train/saving.c train/sharding.c train/source_model.c train/stop_tokens.c
   score/perplexity.c score/printing.c score/scoring.c)

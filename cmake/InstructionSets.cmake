@@ -1,4 +1,4 @@
-# The instruction sets of this build, best first: a name (its header is src/kernel/vector/NAME.h), a C
+# The instruction sets of this build, best first: a name (its header is base/vector/NAME.h), a C
 # expression that says whether the processor has it, and compiler flags.
 
 macro(ringspan_isa name present)
@@ -23,12 +23,12 @@ ringspan_isa(portable true)
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/isa_list.h
      CONTENT "#define RSP_EACH_ISA(X)${RINGSPAN_ISA_ROWS}\n")
 
-# Compiles a source once for each set, and lists the objects in the variable `objects`.
-function(ringspan_compile_for_each_isa name source objects)
+# Compiles a source once for each set against the target `headers`, and lists the objects in the variable `objects`.
+function(ringspan_compile_for_each_isa name source headers objects)
   foreach(isa IN LISTS RINGSPAN_ISAS)
     add_library(${name}_${isa} OBJECT ${source})
-    target_link_libraries(${name}_${isa} PRIVATE ringspan_headers)
-    target_compile_definitions(${name}_${isa} PRIVATE RSP_ISA=${isa} RSP_ISA_HEADER="kernel/vector/${isa}.h")
+    target_link_libraries(${name}_${isa} PRIVATE ${headers})
+    target_compile_definitions(${name}_${isa} PRIVATE RSP_ISA=${isa} RSP_ISA_HEADER="base/vector/${isa}.h")
     target_compile_options(${name}_${isa} PRIVATE ${RINGSPAN_ISA_FLAGS_${isa}})
     list(APPEND all $<TARGET_OBJECTS:${name}_${isa}>)
   endforeach()

@@ -25,11 +25,11 @@ rsp_status inputs_agree_on_data(const inputs *in, const inventory *data, rsp_sta
     uint64_t hash = 0;
     for (int64_t i = 0; i < data->sources.count; i++)
         hash = rsp_hash(hash, corpus_fingerprint(data->sources.items[i].data));
-    const rsp_fact facts[] = {
-        {"the data's number of tokens", RSP_COUNTED, .count = data->tokens},
-        {"the data", RSP_HASHED, .hash = hash},
+    const rsp_check_item items[] = {
+        {"the data's number of tokens", RSP_ITEM_INTEGER, .integer = data->tokens},
+        {"the data", RSP_ITEM_HASH, .hash = hash},
     };
-    return rsp_agree_on(in->launch.group, status, facts, RSP_COUNT(facts));
+    return rsp_check_consistency(in->launch.group, status, items, RSP_COUNT(items));
 }
 
 reading inputs_reading(const options *given, const inputs *in) {

@@ -7,8 +7,8 @@
 #include "base/clock.h"
 #include "io/file.h"
 #include "io/model_location.h"
+#include "io/system_memory.h"
 #include "io/text.h"
-#include "plan/team.h"
 
 enum { MOST_DOCUMENTS = 1 << 24 };
 
@@ -100,7 +100,7 @@ static rsp_status plan_rank(const preview *p, int rank, const rsp_plan_options *
 
 static rsp_status plan_share(rsp_group *threads, void *context) {
     const preview *p = context;
-    for (int rank = 1 + threads->rank; rank < p->degree; rank += threads->degree)
+    for (int rank = 1 + rsp_group_rank(threads); rank < p->degree; rank += rsp_group_degree(threads))
         RSP_TRY(plan_rank(p, rank, &p->chosen));
     return RSP_OK;
 }
@@ -115,33 +115,36 @@ static rsp_status check_count(int64_t count, const char *what, int degree) {
                     count, what, most, degree);
 }
 
-static rsp_status check_rounds(const preview *p) {
-    rsp_teams teams = rsp_teams_of(p->degree, &p->chosen);
+static rsp_status check_chunks(const preview *p) {
     int64_t most = (int64_t)RSP_MAX_DEGREE * RSP_MAX_DEGREE / p->degree / p->degree;
-    int64_t count = rsp_rounds(&teams, p->layout, &p->shape, p->chosen.key_budget, true);
+    int64_t count;
+    RSP_TRY(rsp_count_chunks(p->layout, &p->shape, &p->chosen, &count));
     if (count <= most) return RSP_OK;
     return RSP_FAIL(RSP_INVALID,
-                    "%s in %" PRId64 " rounds is over plan's limit of %" PRId64
+                    "%s in %" PRId64 " chunks is over plan's limit of %" PRId64
                     " on %d ranks; give a larger --key-budget",
                     STRATEGY_NAMES[p->chosen.strategy], count, most, p->degree);
 }
 
 /* Rank 0 is timed doing all that a real rank does. The others are spared the choice of a strategy. */
 static rsp_status make_plans(preview *p, rsp_layout_kind kind) {
-    RSP_TRY(check_count(p->mask->blocks.count, "slices", p->degree));
+    RSP_TRY(check_count(rsp_mask_slices(p->mask, 0, rsp_mask_tokens(p->mask), NULL, 0), "slices", p->degree));
     double start = rsp_seconds();
     RSP_TRY(rsp_layout_create(kind, (const rsp_mask *[]){p->mask}, 1, p->degree, &p->shape, &p->asked,
                               &p->layout));
     p->planning_seconds = rsp_seconds() - start;
-    RSP_TRY(check_count(p->layout->run_count, "runs", p->degree));
+    int64_t runs = 0;
+    for (int64_t rank = 0, own; rank < p->degree; rank++, runs += own)
+        rsp_layout_runs(p->layout, (int)rank, &own);
+    RSP_TRY(check_count(runs, "runs", p->degree));
     p->chosen = p->asked;
     RSP_TRY(rsp_predict(p->mask, p->layout, &p->shape, &p->chosen, &p->predicted_seconds));
-    RSP_TRY(check_rounds(p));
+    RSP_TRY(check_chunks(p));
     RSP_TRY(RSP_NEW(p->ranks, p->degree));
     start = rsp_seconds();
     RSP_TRY(plan_rank(p, 0, &p->asked));
     p->planning_seconds += rsp_seconds() - start;
-    return rsp_run_threads((int)rsp_min(rsp_available_cores(), p->degree), plan_share, p);
+    return rsp_run_threads((int)rsp_min(system_available_cores(), p->degree), plan_share, p);
 }
 
 rsp_status run_plan(const options *given) {

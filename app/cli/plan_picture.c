@@ -3,7 +3,6 @@
 
 #include "cli/plan.h"
 #include "io/draft.h"
-#include "plan/layout.h"
 
 enum {
     LEFT = 56,
@@ -47,27 +46,27 @@ static void print_slice(FILE *svg, rsp_slice s, double scale) {
     fputc('Z', svg);
 }
 
-static void print_mask(FILE *svg, const preview *p) {
-    const rsp_mask *mask = p->mask;
-    double scale = (double)SIDE / (double)mask->tokens;
+/* `buffer` has room for all of the mask's. */
+static void print_run(FILE *svg, const rsp_mask *mask, rsp_run run, rsp_slice *buffer) {
+    double scale = (double)SIDE / (double)rsp_mask_tokens(mask);
+    double start = (double)run.start * scale, length = (double)(run.end - run.start) * scale;
+    print_rectangle(svg, LEFT - STRIP - 4, TOP + start, STRIP, length, run.rank);
+    print_rectangle(svg, LEFT + start, TOP - STRIP - 4, length, STRIP, run.rank);
+    fprintf(svg, "<path d=\"");
+    int64_t count = rsp_mask_slices(mask, run.start, run.end, buffer, INT64_MAX);
+    for (int64_t i = 0; i < count; i++) print_slice(svg, buffer[i], scale);
+    fputc('"', svg);
+    print_colour(svg, run.rank);
+    fprintf(svg, "/>\n");
+}
+
+static void print_mask(FILE *svg, const preview *p, rsp_slice *buffer) {
     fprintf(svg, "<rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"%d\" fill=\"#f3f3f3\"/>\n", LEFT, TOP, SIDE,
             SIDE);
-    for (int64_t i = 0; i < p->layout->run_count; i++) {
-        rsp_run run = p->layout->by_start[i];
-        rsp_range rows = {run.start, run.end},
-                  near = rsp_blocks_near(mask->blocks.items, mask->blocks.count, rows);
-        double start = (double)run.start * scale, length = (double)rsp_length(rows) * scale;
-        print_rectangle(svg, LEFT - STRIP - 4, TOP + start, STRIP, length, run.rank);
-        print_rectangle(svg, LEFT + start, TOP - STRIP - 4, length, STRIP, run.rank);
-        fprintf(svg, "<path d=\"");
-        for (int64_t j = near.start; j < near.end; j++) {
-            rsp_block part;
-            if (rsp_block_clip(&mask->blocks.items[j], rows, RSP_ALL_ROWS, &part))
-                print_slice(svg, part.slice, scale);
-        }
-        fputc('"', svg);
-        print_colour(svg, run.rank);
-        fprintf(svg, "/>\n");
+    for (int rank = 0; rank < p->degree; rank++) {
+        int64_t count;
+        const rsp_run *runs = rsp_layout_runs(p->layout, rank, &count);
+        for (int64_t i = 0; i < count; i++) print_run(svg, p->mask, runs[i], buffer);
     }
     fprintf(svg, "<text x=\"%d\" y=\"%d\" text-anchor=\"middle\">keys, by owner</text>\n", LEFT + SIDE / 2,
             TOP - STRIP - 12);
@@ -96,7 +95,7 @@ static void print_bars(FILE *svg, const preview *p) {
     fprintf(svg, "<text x=\"%d\" y=\"%d\">work over the mean (dashed)</text>\n", BARS_LEFT, TOP - STRIP - 12);
 }
 
-rsp_status preview_draw(const preview *p, const char *path) {
+static rsp_status draw(const preview *p, const char *path, rsp_slice *buffer) {
     draft_file draft;
     RSP_TRY(draft_start(path, &draft));
     FILE *svg = draft.stream;
@@ -108,10 +107,18 @@ rsp_status preview_draw(const preview *p, const char *path) {
     fprintf(svg,
             "<text x=\"%d\" y=\"30\" font-size=\"16\">%" PRId64 " tokens in %" PRId64
             " document%s on %d ranks: layout %s, strategy %s</text>\n",
-            LEFT - STRIP - 4, p->mask->tokens, p->documents, p->documents == 1 ? "" : "s", p->degree,
-            LAYOUT_NAMES[p->layout->kind], STRATEGY_NAMES[p->chosen.strategy]);
-    print_mask(svg, p);
+            LEFT - STRIP - 4, rsp_mask_tokens(p->mask), p->documents, p->documents == 1 ? "" : "s", p->degree,
+            LAYOUT_NAMES[rsp_layout_kind_of(p->layout)], STRATEGY_NAMES[p->chosen.strategy]);
+    print_mask(svg, p, buffer);
     print_bars(svg, p);
     fprintf(svg, "</svg>\n");
     return draft_finish(&draft, RSP_OK);
+}
+
+rsp_status preview_draw(const preview *p, const char *path) {
+    rsp_slice *buffer;
+    RSP_TRY(RSP_NEW(buffer, rsp_mask_slices(p->mask, 0, rsp_mask_tokens(p->mask), NULL, 0)));
+    rsp_status status = draw(p, path, buffer);
+    free(buffer);
+    return status;
 }

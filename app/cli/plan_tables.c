@@ -3,7 +3,6 @@
 
 #include "cli/plan.h"
 #include "io/message.h"
-#include "plan/layout.h"
 
 enum { MOST_LISTED_RANKS = 64, CELL_BYTES = 32 };
 
@@ -120,7 +119,7 @@ static rsp_status print_predictions(const preview *p) {
     for (rsp_layout_kind kind = RSP_LAYOUT_CONTIGUOUS; LAYOUT_NAMES[kind]; kind++) {
         bool tells_little = kind == RSP_LAYOUT_ZIGZAG_DOCUMENTS &&
                             (p->documents == 1 || p->documents * p->degree * p->degree > MOST_RUN_PAIRS ||
-                             p->documents > rsp_most_zigzag_documents(p->degree));
+                             p->documents > rsp_max_zigzag_documents(p->degree));
         if (tells_little && kind != rsp_layout_kind_of(p->layout)) continue;
         printf("%-16s", LAYOUT_NAMES[kind]);
         for (rsp_strategy strategy = RSP_STRATEGY_RING; STRATEGY_NAMES[strategy]; strategy++)

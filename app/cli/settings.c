@@ -98,27 +98,27 @@ static json_object *new_value(const option *entry, const void *value) {
 }
 
 /* Its hash is 0 for an option that has no default and was not given. */
-static rsp_fact fact_of(const option *entry, const options *given) {
-    rsp_fact fact = {entry->name, RSP_HASHED, .hash = 0};
+static rsp_check_item check_item_of(const option *entry, const options *given) {
+    rsp_check_item item = {entry->name, RSP_ITEM_HASH, .hash = 0};
     for (int64_t i = 0; i < count_of(entry, given); i++) {
         const void *value = value_of(entry, given, i);
         const char *text = entry->kind == OPTION_TEXT ? *(const char *const *)value : NULL;
         if (entry->kind == OPTION_INTEGER)
-            return (rsp_fact){entry->name, RSP_COUNTED, .count = *(const int64_t *)value};
+            return (rsp_check_item){entry->name, RSP_ITEM_INTEGER, .integer = *(const int64_t *)value};
         if (entry->kind == OPTION_REAL && !entry->is_list)
-            return (rsp_fact){entry->name, RSP_MEASURED, .measure = *(const double *)value};
-        if (entry->kind == OPTION_REAL) fact.hash = rsp_hash_bytes(fact.hash, value, sizeof(double));
-        if (entry->kind == OPTION_CHOICE) fact.count = *(const int *)value;
-        if (entry->kind == OPTION_SWITCH) fact.count = *(const bool *)value;
+            return (rsp_check_item){entry->name, RSP_ITEM_REAL, .real = *(const double *)value};
+        if (entry->kind == OPTION_REAL) item.hash = rsp_hash_bytes(item.hash, value, sizeof(double));
+        if (entry->kind == OPTION_CHOICE) item.integer = *(const int *)value;
+        if (entry->kind == OPTION_SWITCH) item.integer = *(const bool *)value;
         if (text)
-            fact.hash =
-                rsp_hash_bytes(fact.hash, text, entry->scope == OF_RESULT ? (int64_t)strlen(text) : 0);
+            item.hash =
+                rsp_hash_bytes(item.hash, text, entry->scope == OF_RESULT ? (int64_t)strlen(text) : 0);
     }
-    return fact;
+    return item;
 }
 
 static rsp_status write_option(const option *entry, const options *given, json_object *all) {
-    if (!entry->default_value && entry->kind != OPTION_SWITCH && fact_of(entry, given).hash == 0)
+    if (!entry->default_value && entry->kind != OPTION_SWITCH && check_item_of(entry, given).hash == 0)
         return RSP_OK;
     if (!entry->is_list) return json_set(all, key_of(entry), new_value(entry, value_of(entry, given, 0)));
     RSP_TRY(json_set(all, key_of(entry), json_object_new_array()));
@@ -157,12 +157,12 @@ rsp_status settings_inherit(rsp_group *group, json_object *earlier, options *giv
 
 rsp_status settings_agree(rsp_group *group, const options *given, unsigned subcommand) {
     for (const option *entry = OPTIONS; entry->name;) {
-        rsp_fact facts[RSP_MOST_FACTS];
+        rsp_check_item items[RSP_MAX_CHECK_ITEMS];
         int64_t count = 0;
-        for (; entry->name && count < RSP_MOST_FACTS; entry++)
+        for (; entry->name && count < RSP_MAX_CHECK_ITEMS; entry++)
             if (option_is_taken(entry, subcommand) && entry->scope != OF_RANK)
-                facts[count++] = fact_of(entry, given);
-        RSP_TRY(rsp_agree_on(group, RSP_OK, facts, count));
+                items[count++] = check_item_of(entry, given);
+        RSP_TRY(rsp_check_consistency(group, RSP_OK, items, count));
     }
     return RSP_OK;
 }
@@ -177,7 +177,7 @@ rsp_status settings_compare(const options *given, json_object *earlier, const ch
     RSP_TRY(settings_read(earlier, path, TRAIN, (char *[]){NULL}, &before));
     for (const option *entry = OPTIONS; entry->name; entry++) {
         if (!option_is_taken(entry, TRAIN) || entry->scope != OF_RESULT) continue;
-        if (fact_of(entry, given).hash == fact_of(entry, &before).hash) continue;
+        if (check_item_of(entry, given).hash == check_item_of(entry, &before).hash) continue;
         json_object *now;
         if (settings_make(given, TRAIN, &now) == RSP_OK)
             rsp_set_error("%s is %.80s, but in %s it is %.80s", entry->name, show(now, entry), path,

@@ -70,8 +70,8 @@ static rsp_status report(const outcome *split, const outcome *whole, const compa
     const row_runner *runner = &split->learner.runner;
     const rsp_plan_summary *plan =
         rsp_plan_summarize(runner->own.plans[runner->decoder.config->reach_of_layer[0]]);
-    printf("loss at degree 1: %.7f\nloss at degree %d: %.7f (%s)\n", whole_loss, split->learner.group->degree,
-           split_loss, STRATEGY_NAMES[plan->strategy]);
+    printf("loss at degree 1: %.7f\nloss at degree %d: %.7f (%s)\n", whole_loss,
+           rsp_group_degree(split->learner.group), split_loss, STRATEGY_NAMES[plan->strategy]);
     printf("difference in the loss: %.2e\n", in_loss);
     printf("largest difference in a gradient: %.2e of its tensor's largest element (%s)\n", c->most,
            c->worst);
@@ -88,7 +88,7 @@ static rsp_status learn_unsplit(outcome *whole, rsp_group **alone, const check *
 
 static rsp_status verify_rank(rsp_group *group, void *context) {
     const check *c = context;
-    bool leads = group->rank == 0;
+    bool leads = rsp_group_rank(group) == 0;
     outcome split = {0}, whole = {0};
     comparison compared = {.whole = &whole.learner.model};
     rsp_group *alone = NULL;

@@ -3,7 +3,7 @@
 #ifndef APP_IO_CORPUS_H
 #define APP_IO_CORPUS_H
 
-#include "base/block.h"
+#include "base/range.h"
 #include "io/bytes.h"
 
 enum { NO_LABEL = -100 };

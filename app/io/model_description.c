@@ -2,7 +2,7 @@
 
 #include <fnmatch.h>
 
-#include "base/block.h"
+#include "base/range.h"
 #include "io/file.h"
 #include "io/model_files.h"
 

@@ -1,6 +1,8 @@
 #include "io/system_memory.h"
 
+#include <sched.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "base/integer.h"
 #include "io/file.h"
@@ -78,4 +80,10 @@ int64_t process_free_bytes(int64_t more_threads) {
         least = rsp_min(least, rsp_max(left - left / 16 - (16 << 20), 0));
     }
     return least;
+}
+
+int system_available_cores(void) {
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores)
+                                                           : (int)sysconf(_SC_NPROCESSORS_ONLN);
 }

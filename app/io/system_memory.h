@@ -13,4 +13,7 @@ int64_t system_free_bytes(void);
 /* What the process's own limits leave it, once it has started so many more threads. */
 int64_t process_free_bytes(int64_t more_threads);
 
+/* How many cores the process may run on. */
+int system_available_cores(void);
+
 #endif

@@ -16,7 +16,7 @@ static void record_wait(void *context, double start, double end) {
 static rsp_status start_file(timeline *t) {
     RSP_TRY(folder_make_parent(t->path));
     RSP_TRY(file_create(t->path, &t->stream));
-    for (int rank = 0; rank < t->group->degree; rank++)
+    for (int rank = 0; rank < rsp_group_degree(t->group); rank++)
         fprintf(t->stream,
                 "%s\n{\"ph\": \"M\", \"name\": \"thread_name\", \"pid\": 1, \"tid\": %d, \"args\": "
                 "{\"name\": \"rank %d\"}}",
@@ -28,17 +28,18 @@ static rsp_status start_file(timeline *t) {
 rsp_status timeline_open(timeline *t, rsp_group *group, const char *path) {
     *t = (timeline){.group = path ? group : NULL, .path = path};
     if (!path) return RSP_OK;
-    RSP_TRY(rsp_group_agree(group, group->rank == 0 ? start_file(t) : RSP_OK));
+    rsp_status status = RSP_NEW(t->counts, rsp_group_degree(group));
+    RSP_TRY(rsp_group_agree(group, status == RSP_OK && rsp_group_rank(group) == 0 ? start_file(t) : status));
     t->origin = rsp_seconds();
-    group->on_wait = record_wait;
-    group->on_wait_context = t;
+    rsp_group_on_wait(group, record_wait, t);
     return RSP_OK;
 }
 
 void timeline_close(timeline *t) {
-    if (t->group) t->group->on_wait = NULL;
+    if (t->group) rsp_group_on_wait(t->group, NULL, NULL);
     if (t->stream) fputs("\n]\n", t->stream), fclose(t->stream);
     free(t->intervals.items);
+    free(t->counts);
 }
 
 void timeline_mark(timeline *t, const char *name, int64_t index) {
@@ -66,22 +67,22 @@ rsp_status timeline_flush(timeline *t) {
     if (!group) return RSP_OK;
     timeline_mark(t, "", -1);
     int64_t own = t->intervals.count, most = 0;
-    group->words[group->rank] = (uint64_t)own;
-    RSP_TRY(rsp_all_gather(group, group->words, group->degree, sizeof *group->words));
-    for (int rank = 0; rank < group->degree; rank++)
-        most = (int64_t)group->words[rank] > most ? (int64_t)group->words[rank] : most;
+    t->counts[rsp_group_rank(group)] = own;
+    RSP_TRY(rsp_all_gather(group, t->counts, rsp_group_degree(group), sizeof *t->counts));
+    for (int rank = 0; rank < rsp_group_degree(group); rank++)
+        most = t->counts[rank] > most ? t->counts[rank] : most;
     t->intervals.count = 0;
     RSP_TRY(rsp_group_agree(group, t->status == RSP_OK ? RSP_RESERVE(t->intervals, most) : t->status));
     if (most > own) memset(t->intervals.items + own, 0, (size_t)(most - own) * sizeof(interval));
 
     rsp_transfer transfer;
     int64_t bytes = most * (int64_t)sizeof(interval);
-    if (group->rank > 0) {
+    if (rsp_group_rank(group) > 0) {
         RSP_TRY(rsp_start_send(group, &transfer, 0, t->intervals.items, bytes));
         RSP_TRY(rsp_wait(group, &transfer, 1));
         return rsp_group_agree(group, RSP_OK);
     }
-    for (int rank = 0; rank < group->degree; rank++) {
+    for (int rank = 0; rank < rsp_group_degree(group); rank++) {
         RSP_TRY(rsp_start_receive(group, &transfer, rank, t->intervals.items, rank > 0 ? bytes : 0));
         RSP_TRY(rsp_wait(group, &transfer, 1));
         write_intervals(t, rank, most);

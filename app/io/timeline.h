@@ -5,7 +5,10 @@
 #include <stdio.h>
 
 #include "base/memory.h"
-#include "comm/group.h"
+#include <ringspan/collectives.h>
+#include <ringspan/limits.h>
+
+#include "base/status.h"
 
 typedef struct interval {
     double start, end;
@@ -17,6 +20,7 @@ typedef struct timeline {
     double origin;
     interval phase; /* the open one */
     RSP_LIST(interval) intervals;
+    int64_t *counts;   /* of each rank's intervals */
     rsp_status status; /* of recording */
     const char *path;
     FILE *stream; /* on rank 0 */

@@ -5,10 +5,12 @@
 
 #include "base/integer.h"
 #include "base/memory.h"
-#include "base/pool.h"
 #include "io/message.h"
+#include "io/system_memory.h"
 #include "launch/processes.h"
 #include "launch/threads.h"
+#include <ringspan/cpu.h>
+#include <ringspan/limits.h>
 
 typedef struct launcher {
     const char *variable;  /* that holds the number of ranks */
@@ -51,9 +53,9 @@ static rsp_status check_degrees(const launch *l, int64_t cp, int ranks) {
 
 static rsp_status join_launcher(launch *l, const launcher *row, long started, int64_t cp) {
     RSP_TRY(processes_join(l));
-    int ranks = l->group->degree;
+    int ranks = rsp_group_degree(l->group);
     l->cp = ranks / l->dp;
-    l->leads = l->group->rank == 0;
+    l->leads = rsp_group_rank(l->group) == 0;
     return rsp_group_agree(
         l->group,
         ranks == started
@@ -71,14 +73,14 @@ rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, int64_t timeout
     const launcher *row = find_launcher(&ranks);
     if (ranks > 1)
         RSP_TRY(join_launcher(l, row, ranks, cp));
-    else if ((int64_t)l->dp * l->cp > RSP_MOST_THREAD_RANKS)
+    else if ((int64_t)l->dp * l->cp > RSP_MAX_THREAD_RANKS)
         return RSP_FAIL(RSP_INVALID, "--dp times --cp is over %d, the most as threads; use mpirun",
-                        RSP_MOST_THREAD_RANKS);
+                        RSP_MAX_THREAD_RANKS);
     else
         l->ranks_here = l->ranks_per_node = launch_ranks(l);
 
     /* A launcher's rank may have cores of its own, or share all of the machine's. */
-    int64_t cores = rsp_available_cores(),
+    int64_t cores = system_available_cores(),
             share = (row ? sysconf(_SC_NPROCESSORS_ONLN) : cores) / l->ranks_here;
     if (!l->group) cores = rsp_max(cores / l->ranks_here, 1);
     l->threads = (int)(threads ? threads : rsp_clamp(rsp_min(cores, share), 1, RSP_MAX_THREADS));
@@ -94,7 +96,7 @@ rsp_status launch_run(const launch *l, rsp_rank_body *body, void *context) {
     /* Some launchers, and the kernel when it is out of memory, name only the process that they lost. */
     char host[256] = "";
     gethostname(host, sizeof host - 1);
-    message_print("rank %d is process %d on %s", l->group->rank, (int)getpid(), host);
+    message_print("rank %d is process %d on %s", rsp_group_rank(l->group), (int)getpid(), host);
     return body(l->group, context);
 }
 

@@ -3,7 +3,10 @@
 #ifndef APP_LAUNCH_LAUNCH_H
 #define APP_LAUNCH_LAUNCH_H
 
-#include "comm/group.h"
+#include <ringspan/collectives.h>
+#include <ringspan/limits.h>
+
+#include "base/status.h"
 
 #define LAUNCH_USUAL_TIMEOUT 300
 

@@ -27,7 +27,7 @@ void stop_listen(void) {
 
 rsp_status stop_is_asked(rsp_group *group, bool *asked) {
     double ranks = atomic_load(&asked_at) != 0;
-    RSP_TRY(rsp_sum_over_ranks(group, &ranks));
+    RSP_TRY(rsp_all_reduce(group, &ranks, 1));
     *asked = ranks > 0;
     return RSP_OK;
 }

@@ -2,7 +2,10 @@
 #ifndef APP_LAUNCH_STOP_H
 #define APP_LAUNCH_STOP_H
 
-#include "comm/group.h"
+#include <ringspan/collectives.h>
+#include <ringspan/limits.h>
+
+#include "base/status.h"
 
 /* From now on. Ctrl-C again, a second or more later, ends the process at once. */
 void stop_listen(void);

@@ -17,11 +17,11 @@ typedef struct crew {
 static rsp_status run_rank(rsp_group *group, void *context) {
     const crew *c = context;
     char name[32];
-    snprintf(name, sizeof name, "rank %d", group->rank);
-    if (group->rank > 0) pthread_setname_np(pthread_self(), name);
-    c->groups[group->rank] = group;
+    snprintf(name, sizeof name, "rank %d", rsp_group_rank(group));
+    if (rsp_group_rank(group) > 0) pthread_setname_np(pthread_self(), name);
+    c->groups[rsp_group_rank(group)] = group;
     rsp_status status = c->body(group, c->context);
-    c->groups[group->rank] = NULL;
+    c->groups[rsp_group_rank(group)] = NULL;
     return status;
 }
 
@@ -30,7 +30,7 @@ static void look_at_crew(void *context, bool is_blocked) {
     const crew *c = context;
     for (int rank = 0; is_blocked && rank < launch_ranks(c->launch); rank++) {
         const rsp_group *group = c->groups[rank];
-        if (!group || group->is_waiting) continue;
+        if (!group || rsp_group_is_waiting(group)) continue;
         watchdog_bark(rank, WATCHDOG_BLOCKED, c->launch->timeout);
         _exit(EXIT_FAILURE);
     }

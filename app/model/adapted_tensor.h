@@ -3,7 +3,7 @@
 #ifndef APP_MODEL_ADAPTED_TENSOR_H
 #define APP_MODEL_ADAPTED_TENSOR_H
 
-#include "base/block.h"
+#include "base/range.h"
 #include "io/safetensors.h"
 
 /* (stored + scale left right) gains. Without an adapter, all but `stored` is 0. */

@@ -2,24 +2,24 @@
 
 #include <math.h>
 
-#include "attention/attention.h"
-
 rsp_status decoder_init(decoder *d, const model_config *config, sharded_model *model,
                         rsp_attention *attention, int64_t tokens, keeping keep) {
-    *d = (decoder){.config = config, .model = model, .attention = attention, .head = {.cpu = attention->cpu}};
+    *d = (decoder){
+        .config = config, .model = model, .attention = attention, .cpu = rsp_attention_cpu(attention)};
+    RSP_TRY(rsp_head_create(&(rsp_head_options){sizeof(rsp_head_options), .cpu = d->cpu}, &d->head));
     RSP_TRY(activations_init(&d->memory, config, tokens, keep));
-    return rsp_head_reserve(&d->head, config->hidden, config->vocabulary, tokens);
+    return rsp_head_reserve(d->head, config->hidden, config->vocabulary, tokens);
 }
 
 void decoder_free(decoder *d) {
     activations_free(&d->memory);
-    rsp_head_free(&d->head);
+    rsp_head_destroy(d->head);
 }
 
 /* Layers */
 
 static layer_work work_on(const decoder *d, const shard *s, int64_t index) {
-    return (layer_work){d->config, d->attention->cpu, &d->memory, index, s->tokens, .dropout = s->dropout};
+    return (layer_work){d->config, d->cpu, &d->memory, index, s->tokens, .dropout = s->dropout};
 }
 
 static rsp_status acquire_layer(const decoder *d, const shard *s, int64_t index, bool backward,
@@ -111,7 +111,7 @@ static rsp_status embedding_backward(const decoder *d, const shard *s) {
 
 /* After them. A tied head's gradient stays until the embedding's has joined it. */
 
-static rsp_status run_head(decoder *d, const shard *s, rsp_judge *judge, void *context, bool backward) {
+static rsp_status run_head(decoder *d, const shard *s, const rsp_fused_loss *loss, bool backward) {
     const model_config *c = d->config;
     layer_work last;
     unit_view w;
@@ -123,30 +123,29 @@ static rsp_status run_head(decoder *d, const shard *s, rsp_judge *judge, void *c
     rsp_predictions p = s->predictions;
     p.tokens = s->tokens, p.vocabulary = c->vocabulary, p.hidden = c->hidden;
     p.states = d->memory.normed.data, p.weight = w.value[head];
-    if (!backward) return rsp_head_sweep(&d->head, &p, judge, context, NULL);
+    if (!backward) return rsp_logprobs_forward(d->head, &p, loss->logprobs, loss->entropy);
 
     clear_floats(last.cpu, d->memory.d_normed.data, s->tokens * c->hidden);
-    RSP_TRY(rsp_head_sweep(&d->head, &p, judge, context,
-                           &(rsp_head_gradients){d->memory.d_normed.data, w.gradient[head], NULL}));
+    RSP_TRY(rsp_logprobs_fused(d->head, &p, loss,
+                               &(rsp_head_gradients){d->memory.d_normed.data, w.gradient[head], NULL}));
     if (!c->tied_head) RSP_TRY(unit_release_gradients(d->model, head_unit(c)));
     final_norm_backward(&last);
     return unit_release_gradients(d->model, final_norm_unit(c));
 }
 
 rsp_status decoder_forward(decoder *d, const shard *s) {
-    rope_fill_table(d->attention->cpu->pool, &d->config->rope, s->positions, s->tokens,
-                    d->memory.angles.data);
+    rope_fill_table(d->cpu, &d->config->rope, s->positions, s->tokens, d->memory.angles.data);
     RSP_TRY(embedding_forward(d, s));
     for (int64_t index = 0; index < d->config->layers; index++) RSP_TRY(layer_forward(d, s, index));
     return RSP_OK;
 }
 
-rsp_status decoder_predict(decoder *d, const shard *s, rsp_judge *judge, void *context) {
-    return run_head(d, s, judge, context, false);
+rsp_status decoder_predict(decoder *d, const shard *s, float *logprobs, float *entropy) {
+    return run_head(d, s, &(rsp_fused_loss){.logprobs = logprobs, .entropy = entropy}, false);
 }
 
-rsp_status decoder_backward(decoder *d, const shard *s, rsp_judge *judge, void *context) {
-    RSP_TRY(run_head(d, s, judge, context, true));
+rsp_status decoder_backward(decoder *d, const shard *s, const rsp_fused_loss *loss) {
+    RSP_TRY(run_head(d, s, loss, true));
     for (int64_t index = d->config->layers - 1; index >= 0; index--) RSP_TRY(layer_backward(d, s, index));
     return embedding_backward(d, s);
 }

@@ -3,8 +3,10 @@
 #ifndef APP_MODEL_DECODER_H
 #define APP_MODEL_DECODER_H
 
+#include <ringspan/attention.h>
+#include <ringspan/logprobs.h>
+
 #include "io/timeline.h"
-#include "loss/head.h"
 #include "model/layer.h"
 
 /* Positions and targets were made on the whole row. */
@@ -30,7 +32,8 @@ typedef struct decoder {
     sharded_model *model;
     rsp_attention *attention;
     activations memory;
-    rsp_head head;
+    rsp_cpu *cpu; /* attention's */
+    rsp_head *head;
     watcher watcher;
     bool is_called_off; /* the watcher has ended a pass */
 } decoder;
@@ -43,11 +46,11 @@ void decoder_free(decoder *d);
 /* All but the head. One or both of the next two follow. */
 rsp_status decoder_forward(decoder *d, const shard *s);
 
-/* Tells the judge each target's log-prob and entropy. */
-rsp_status decoder_predict(decoder *d, const shard *s, rsp_judge *judge, void *context);
+/* Writes each target's log-prob and entropy. */
+rsp_status decoder_predict(decoder *d, const shard *s, float *logprobs, float *entropy);
 
-/* The same, and from the judge's answers adds to the parameters' gradients. */
-rsp_status decoder_backward(decoder *d, const shard *s, rsp_judge *judge, void *context);
+/* Runs the head under this loss and then the backward pass, which adds to the parameters' gradients. */
+rsp_status decoder_backward(decoder *d, const shard *s, const rsp_fused_loss *loss);
 
 /* Of forward plus backward on a row, which has so many pairs under each reach. */
 double decoder_flops(const model_config *c, int64_t tokens, int64_t targets, const int64_t pairs[REACHES]);

@@ -10,27 +10,26 @@ static table own(const layer_work *l, table all) { return first_rows(all, l->tok
 /* Products */
 
 static rsp_matrix matrix_of(const float *data, int64_t stride, bool transposed) {
-    return transposed ? rsp_transposed(data, stride) : rsp_by_rows(data, stride);
+    return transposed ? rsp_transposed(data, stride) : rsp_row_major(data, stride);
 }
 
 static void multiply(const layer_work *l, table out, rsp_matrix a, rsp_matrix b, int64_t depth, bool add) {
-    l->cpu->kernels->product(l->cpu,
-                             &(rsp_product){out.rows, out.width, depth, a, b, out.data, out.stride, add});
+    rsp_cpu_gemm(l->cpu, &(rsp_gemm){out.rows, out.width, depth, a, b, out.data, out.stride, add});
 }
 
 /* out = residual + x weight^T + bias. The residual may have no data. */
 static void linear_forward(const layer_work *l, table out, table residual, table x, slot matrix) {
     bool turned = l->config->architecture->stores_transposed;
     const float *bias = l->weights.value[matrix + 1];
-    if (residual.data || bias) kernels(l)->start_rows(l->cpu->pool, out, residual, bias);
-    multiply(l, out, rsp_by_rows(x.data, x.stride),
+    if (residual.data || bias) kernels(l)->start_rows(l->cpu, out, residual, bias);
+    multiply(l, out, rsp_row_major(x.data, x.stride),
              matrix_of(l->weights.value[matrix], turned ? out.width : x.width, !turned), x.width,
              residual.data || bias);
 }
 
 static void linear_backward_input(const layer_work *l, table d_x, table d_out, slot matrix, bool add) {
     bool turned = l->config->architecture->stores_transposed;
-    multiply(l, d_x, rsp_by_rows(d_out.data, d_out.stride),
+    multiply(l, d_x, rsp_row_major(d_out.data, d_out.stride),
              matrix_of(l->weights.value[matrix], turned ? d_out.width : d_x.width, turned), d_out.width, add);
 }
 
@@ -39,8 +38,8 @@ static void linear_backward_weight(const layer_work *l, table x, table d_out, sl
     table a = turned ? x : d_out, b = turned ? d_out : x;
     float *d_bias = l->weights.gradient[matrix + 1];
     multiply(l, (table){l->weights.gradient[matrix], a.width, b.width, b.width},
-             rsp_transposed(a.data, a.stride), rsp_by_rows(b.data, b.stride), x.rows, true);
-    if (d_bias) kernels(l)->add_column_sums(l->cpu->pool, d_bias, d_out);
+             rsp_transposed(a.data, a.stride), rsp_row_major(b.data, b.stride), x.rows, true);
+    if (d_bias) kernels(l)->add_column_sums(l->cpu, d_bias, d_out);
 }
 
 /* Norms */
@@ -51,19 +50,19 @@ static norm_weights norm_of(const layer_work *l, slot weight) {
 }
 
 static void norm_forward(const layer_work *l, table out, table residual, table x, slot weight) {
-    kernels(l)->norm_forward(l->cpu->pool, out, residual, x, norm_of(l, weight));
+    kernels(l)->norm_forward(l->cpu, out, residual, x, norm_of(l, weight));
 }
 
 /* Adds to d_x, and spoils d_out. */
 static void norm_backward(const layer_work *l, table d_x, table d_out, table x, slot weight) {
     float *d_bias = l->weights.gradient[weight + 1];
-    if (d_bias) kernels(l)->add_column_sums(l->cpu->pool, d_bias, d_out);
-    kernels(l)->norm_backward(l->cpu->pool, d_x, d_out, x, norm_of(l, weight));
-    kernels(l)->add_column_sums(l->cpu->pool, l->weights.gradient[weight], d_out);
+    if (d_bias) kernels(l)->add_column_sums(l->cpu, d_bias, d_out);
+    kernels(l)->norm_backward(l->cpu, d_x, d_out, x, norm_of(l, weight));
+    kernels(l)->add_column_sums(l->cpu, l->weights.gradient[weight], d_out);
 }
 
 static table zeroed(const layer_work *l, table t) {
-    return kernels(l)->start_rows(l->cpu->pool, t, NO_TABLE, NULL), t;
+    return kernels(l)->start_rows(l->cpu, t, NO_TABLE, NULL), t;
 }
 
 /* Dropout */
@@ -75,7 +74,7 @@ dropout_mask layer_dropout(const layer_work *l, dropout_site site) {
 
 void embedding_dropout(const layer_work *l, table x) {
     dropout_mask mask = layer_dropout(l, DROP_EMBEDDING);
-    if (mask.probability > 0) kernels(l)->drop(l->cpu->pool, own(l, x), NO_TABLE, own(l, x), mask);
+    if (mask.probability > 0) kernels(l)->drop(l->cpu, own(l, x), NO_TABLE, own(l, x), mask);
 }
 
 /* A branch's two ends, one of which has its norm */
@@ -104,7 +103,7 @@ static void add_branch(const layer_work *l, table out, table stream, table branc
     bool has_norm = l->config->norms_after, drops = mask.probability > 0;
     linear_forward(l, has_norm ? branch : out, has_norm || drops ? NO_TABLE : stream, x, matrix);
     if (has_norm) norm_forward(l, out, stream, branch, weight);
-    if (drops) kernels(l)->drop(l->cpu->pool, out, stream, out, mask);
+    if (drops) kernels(l)->drop(l->cpu, out, stream, out, mask);
 }
 
 /* The gradient of that matrix's output. */
@@ -112,12 +111,12 @@ static table branch_gradient(const layer_work *l, table d_stream, table branch, 
                              dropout_mask mask) {
     if (mask.probability > 0) {
         table d_branch = first_rows(l->memory->normed, d_stream.rows);
-        return kernels(l)->drop(l->cpu->pool, d_branch, NO_TABLE, d_stream, mask), d_branch;
+        return kernels(l)->drop(l->cpu, d_branch, NO_TABLE, d_stream, mask), d_branch;
     }
     if (!l->config->norms_after) return d_stream;
     table copy = first_rows(l->memory->d_normed, d_stream.rows),
           d_branch = zeroed(l, first_rows(l->memory->normed, d_stream.rows));
-    kernels(l)->start_rows(l->cpu->pool, copy, d_stream, NULL);
+    kernels(l)->start_rows(l->cpu, copy, d_stream, NULL);
     norm_backward(l, d_branch, copy, branch, weight);
     return d_branch;
 }
@@ -148,8 +147,8 @@ attention_tensors layer_attention_tensors(const layer_work *l) {
 static void rotate(const layer_work *l, rsp_qkv qkv, float direction) {
     table angles = own(l, l->memory->angles);
     if (angles.width == 0) return;
-    kernels(l)->rotate(l->cpu->pool, qkv.q, l->config->heads, angles, direction);
-    kernels(l)->rotate(l->cpu->pool, qkv.k, l->config->kv_heads, angles, direction);
+    kernels(l)->rotate(l->cpu, qkv.q, l->config->heads, angles, direction);
+    kernels(l)->rotate(l->cpu, qkv.k, l->config->kv_heads, angles, direction);
 }
 
 /* Forward from `qkv` to `qk`, or backward between their gradients. */
@@ -227,7 +226,7 @@ static void project_up(const layer_work *l, mlp_tile t) {
 }
 
 static void activate(const layer_work *l, mlp_tile t) {
-    kernels(l)->activate_forward(l->cpu->pool, l->config->activation, t.inner, t.up);
+    kernels(l)->activate_forward(l->cpu, l->config->activation, t.inner, t.up);
 }
 
 static void mlp_forward(const layer_work *l, mlp_tile t) {
@@ -246,7 +245,7 @@ static void mlp_backward(const layer_work *l, mlp_tile t) {
     }
     table d_branch = branch_gradient(l, d_stream, t.branch, MLP_NORM, t.mask);
     linear_backward_input(l, t.inner, d_branch, DOWN, false);
-    kernels(l)->activate_backward(l->cpu->pool, l->config->activation, t.inner, t.up);
+    kernels(l)->activate_backward(l->cpu, l->config->activation, t.inner, t.up);
     linear_backward_weight(l, t.inner, d_branch, DOWN);
     branch_input_backward(l, d_stream, t.up, t.input, MLP_NORM, UP);
 }

@@ -3,7 +3,10 @@
 #ifndef APP_MODEL_LAYERS_H
 #define APP_MODEL_LAYERS_H
 
-#include "kernel/kernel.h"
+#include <ringspan/cpu.h>
+#include <ringspan/tensor.h>
+
+#include "base/range.h"
 #include "model/config.h"
 
 /* [rows, width], with `stride` floats from a row to the next. */
@@ -43,29 +46,29 @@ typedef struct adamw_step {
 
 typedef struct layer_kernels {
     /* out = residual + norm(x), where the residual may have no data. */
-    void (*norm_forward)(rsp_pool *pool, table out, table residual, table x, norm_weights n);
+    void (*norm_forward)(rsp_cpu *cpu, table out, table residual, table x, norm_weights n);
     /* Adds to d_x, and leaves in d_out the terms of the weight's gradient. */
-    void (*norm_backward)(rsp_pool *pool, table d_x, table d_out, table x, norm_weights n);
+    void (*norm_backward)(rsp_cpu *cpu, table d_x, table d_out, table x, norm_weights n);
 
     /* For SWIGLU, a row of `up` is a gate and then what it scales. */
-    void (*activate_forward)(rsp_pool *pool, activation kind, table out, table up);
+    void (*activate_forward)(rsp_cpu *cpu, activation kind, table out, table up);
     /* Replaces `up` by its gradient, and d_out by the forward pass's `out`. */
-    void (*activate_backward)(rsp_pool *pool, activation kind, table d_out, table up);
+    void (*activate_backward)(rsp_cpu *cpu, activation kind, table d_out, table up);
 
     /* Turns the start of each of a token's heads by its row of angles; backward turns by direction -1. */
-    void (*rotate)(rsp_pool *pool, rsp_tensor x, int64_t heads, table angles, float direction);
+    void (*rotate)(rsp_cpu *cpu, rsp_tensor x, int64_t heads, table angles, float direction);
 
     /* out = residual + dropout(x), where the residual may have no data and `out` may be x. It is its own
      * backward. */
-    void (*drop)(rsp_pool *pool, table out, table residual, table x, dropout_mask mask);
+    void (*drop)(rsp_cpu *cpu, table out, table residual, table x, dropout_mask mask);
 
     /* out = x + bias. Either may be missing. */
-    void (*start_rows)(rsp_pool *pool, table out, table x, const float *bias);
-    void (*add_column_sums)(rsp_pool *pool, float *sums, table terms);
+    void (*start_rows)(rsp_cpu *cpu, table out, table x, const float *bias);
+    void (*add_column_sums)(rsp_cpu *cpu, float *sums, table terms);
 
-    void (*add)(rsp_pool *pool, float *to, const float *from, int64_t count);
-    double (*sum_of_squares)(rsp_pool *pool, const float *values, int64_t count);
-    void (*adamw)(rsp_pool *pool, float *values, const float *gradients, float *first, float *second,
+    void (*add)(rsp_cpu *cpu, float *to, const float *from, int64_t count);
+    double (*sum_of_squares)(rsp_cpu *cpu, const float *values, int64_t count);
+    void (*adamw)(rsp_cpu *cpu, float *values, const float *gradients, float *first, float *second,
                   int64_t count, const adamw_step *step);
 } layer_kernels;
 

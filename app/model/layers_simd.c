@@ -2,7 +2,7 @@
 #include "model/layers.h"
 
 #include "base/dropout.h"
-#include "kernel/vector/vector.h"
+#include "base/vector/vector.h"
 
 enum {
     TASK_FLOATS = 1 << 15,
@@ -33,10 +33,10 @@ static void run_task(void *context, int64_t task, int thread) {
         j->work(j, i);
 }
 
-static void run(rsp_pool *pool, int64_t count, int64_t floats_each, job j) {
+static void run(rsp_cpu *cpu, int64_t count, int64_t floats_each, job j) {
     j.count = count;
     j.tasks = rsp_min(count, rsp_divide_up(count * floats_each, TASK_FLOATS));
-    rsp_pool_run(pool, j.tasks, run_task, &j);
+    rsp_cpu_run(cpu, j.tasks, run_task, &j);
 }
 
 static float *row_of(table t, int64_t row) { return t.data + row * t.stride; }
@@ -74,8 +74,8 @@ static void norm_row(const job *j, int64_t row) {
     }
 }
 
-static void norm_forward(rsp_pool *pool, table out, table residual, table x, norm_weights n) {
-    run(pool, x.rows, x.width, (job){norm_row, .a = out, .b = residual, .c = x, .norm = n});
+static void norm_forward(rsp_cpu *cpu, table out, table residual, table x, norm_weights n) {
+    run(cpu, x.rows, x.width, (job){norm_row, .a = out, .b = residual, .c = x, .norm = n});
 }
 
 /* With u = (x - mean) scale and g = d_out weight:  d_x = (g - u mean(g u)) scale, less mean(g) scale if
@@ -99,8 +99,8 @@ static void norm_row_backward(const job *j, int64_t row) {
     }
 }
 
-static void norm_backward(rsp_pool *pool, table d_x, table d_out, table x, norm_weights n) {
-    run(pool, x.rows, x.width, (job){norm_row_backward, .a = d_x, .b = d_out, .c = x, .norm = n});
+static void norm_backward(rsp_cpu *cpu, table d_x, table d_out, table x, norm_weights n) {
+    run(cpu, x.rows, x.width, (job){norm_row_backward, .a = d_x, .b = d_out, .c = x, .norm = n});
 }
 
 static void swiglu_row(const job *j, int64_t row) {
@@ -176,13 +176,13 @@ static void gelu_row_backward(const job *j, int64_t row) {
     }
 }
 
-static void activate_forward(rsp_pool *pool, activation kind, table out, table up) {
-    run(pool, up.rows, up.width,
+static void activate_forward(rsp_cpu *cpu, activation kind, table out, table up) {
+    run(cpu, up.rows, up.width,
         (job){kind == SWIGLU ? swiglu_row : gelu_row, .a = out, .b = up, .activation = kind});
 }
 
-static void activate_backward(rsp_pool *pool, activation kind, table d_out, table up) {
-    run(pool, up.rows, up.width,
+static void activate_backward(rsp_cpu *cpu, activation kind, table d_out, table up) {
+    run(cpu, up.rows, up.width,
         (job){kind == SWIGLU ? swiglu_row_backward : gelu_row_backward, .a = d_out, .b = up,
               .activation = kind});
 }
@@ -203,8 +203,8 @@ static void rotate_row(const job *j, int64_t row) {
     }
 }
 
-static void rotate(rsp_pool *pool, rsp_tensor x, int64_t heads, table angles, float direction) {
-    run(pool, angles.rows, heads * angles.width,
+static void rotate(rsp_cpu *cpu, rsp_tensor x, int64_t heads, table angles, float direction) {
+    run(cpu, angles.rows, heads * angles.width,
         (job){rotate_row, .a = {x.data, .stride = x.token_stride}, .b = angles, .heads = heads,
               .head_stride = x.head_stride, .number = direction});
 }
@@ -223,8 +223,8 @@ static void drop_row(const job *j, int64_t row) {
     }
 }
 
-static void drop(rsp_pool *pool, table out, table residual, table x, dropout_mask mask) {
-    run(pool, x.rows, x.width, (job){drop_row, .a = out, .b = residual, .c = x, .mask = mask});
+static void drop(rsp_cpu *cpu, table out, table residual, table x, dropout_mask mask) {
+    run(cpu, x.rows, x.width, (job){drop_row, .a = out, .b = residual, .c = x, .mask = mask});
 }
 
 static void start_row(const job *j, int64_t row) {
@@ -235,8 +235,8 @@ static void start_row(const job *j, int64_t row) {
     }
 }
 
-static void start_rows(rsp_pool *pool, table out, table x, const float *bias) {
-    run(pool, out.rows, out.width, (job){start_row, .a = out, .b = x, .vector = bias});
+static void start_rows(rsp_cpu *cpu, table out, table x, const float *bias) {
+    run(cpu, out.rows, out.width, (job){start_row, .a = out, .b = x, .vector = bias});
 }
 
 enum { STRIP_VECTORS = 8, STRIP = STRIP_VECTORS * LANES };
@@ -256,8 +256,8 @@ static void sum_strip(const job *j, int64_t strip) {
     }
 }
 
-static void add_column_sums(rsp_pool *pool, float *sums, table terms) {
-    run(pool, rsp_divide_up(terms.width, STRIP), terms.rows * STRIP,
+static void add_column_sums(rsp_cpu *cpu, float *sums, table terms) {
+    run(cpu, rsp_divide_up(terms.width, STRIP), terms.rows * STRIP,
         (job){sum_strip, .a = {.data = sums}, .b = terms});
 }
 
@@ -267,8 +267,8 @@ static void add_stretch(const job *j, int64_t stretch) {
         vec_put(to + i, n - i, vec_add(vec_get(to + i, n - i), vec_get(j->vector + i, n - i)));
 }
 
-static void add(rsp_pool *pool, float *to, const float *from, int64_t count) {
-    run(pool, rsp_divide_up(count, TASK_FLOATS), TASK_FLOATS,
+static void add(rsp_cpu *cpu, float *to, const float *from, int64_t count) {
+    run(cpu, rsp_divide_up(count, TASK_FLOATS), TASK_FLOATS,
         (job){add_stretch, .a = {to, 1, count}, .vector = from});
 }
 
@@ -280,9 +280,9 @@ static void square_part(const job *j, int64_t part) {
     j->sums[part] = sum;
 }
 
-static double sum_of_squares(rsp_pool *pool, const float *values, int64_t count) {
+static double sum_of_squares(rsp_cpu *cpu, const float *values, int64_t count) {
     double sums[MOST_PARTIAL_SUMS] = {0}, total = 0;
-    run(pool, MOST_PARTIAL_SUMS, rsp_divide_up(count, MOST_PARTIAL_SUMS),
+    run(cpu, MOST_PARTIAL_SUMS, rsp_divide_up(count, MOST_PARTIAL_SUMS),
         (job){square_part, .a = {.width = count}, .vector = values, .sums = sums});
     for (int i = 0; i < MOST_PARTIAL_SUMS; i++) total += sums[i];
     return total;
@@ -307,9 +307,9 @@ static void adamw_stretch(const job *j, int64_t stretch) {
     }
 }
 
-static void adamw(rsp_pool *pool, float *values, const float *gradients, float *first, float *second,
+static void adamw(rsp_cpu *cpu, float *values, const float *gradients, float *first, float *second,
                   int64_t count, const adamw_step *step) {
-    run(pool, rsp_divide_up(count, TASK_FLOATS), TASK_FLOATS,
+    run(cpu, rsp_divide_up(count, TASK_FLOATS), TASK_FLOATS,
         (job){adamw_stretch, .a = {values, 1, count}, .b = {first, 1, count}, .c = {second, 1, count},
               .vector = gradients, .step = step});
 }

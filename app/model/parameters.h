@@ -3,7 +3,7 @@
 #ifndef APP_MODEL_PARAMETERS_H
 #define APP_MODEL_PARAMETERS_H
 
-#include "base/block.h"
+#include "base/range.h"
 #include "io/safetensors.h"
 #include "model/config.h"
 

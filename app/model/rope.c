@@ -174,8 +174,8 @@ static void fill_rows(void *context, int64_t task, int thread) {
     }
 }
 
-void rope_fill_table(rsp_pool *pool, const rope_frequencies *rope, const int64_t *positions, int64_t tokens,
+void rope_fill_table(rsp_cpu *cpu, const rope_frequencies *rope, const int64_t *positions, int64_t tokens,
                      float *table) {
-    rsp_pool_run(pool, rsp_divide_up(tokens, TASK_TOKENS), fill_rows,
-                 &(table_job){rope, positions, tokens, table});
+    rsp_cpu_run(cpu, rsp_divide_up(tokens, TASK_TOKENS), fill_rows,
+                &(table_job){rope, positions, tokens, table});
 }

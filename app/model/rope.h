@@ -4,7 +4,8 @@
 
 #include <ringspan/tensor.h>
 
-#include "base/pool.h"
+#include <ringspan/cpu.h>
+#include <ringspan/limits.h>
 
 typedef struct rope_frequencies {
     int64_t count;                             /* half of the part of a head that turns; 0 without RoPE */
@@ -27,7 +28,7 @@ struct json_object *rope_object(struct json_object *config);
 
 /* Writes [tokens, 2, count]: a token's cosines, then its sines. Angles are taken in double precision,
  * because at position 131,072 a float is a hundredth of a radian coarse. */
-void rope_fill_table(rsp_pool *pool, const rope_frequencies *rope, const int64_t *positions, int64_t tokens,
+void rope_fill_table(rsp_cpu *cpu, const rope_frequencies *rope, const int64_t *positions, int64_t tokens,
                      float *table);
 
 #endif

@@ -27,10 +27,10 @@ rsp_status sharded_model_init(sharded_model *m, const parameters *all, rsp_group
     RSP_TRY(RSP_NEW(m->values, m->slices.count));
     if (learns) RSP_TRY(RSP_NEW(m->gradients, m->slices.count));
     for (int which = 0; which < MODEL_LANES; which++) {
-        int64_t floats = lane_floats(all, group->degree, which);
+        int64_t floats = lane_floats(all, rsp_group_degree(group), which);
         RSP_TRY(RSP_NEW(m->lanes[which].values, floats));
         if (learns) RSP_TRY(RSP_NEW(m->lanes[which].gradients, floats));
-        RSP_TRY(RSP_NEW(m->lanes[which].transfers, 2 * (int64_t)group->degree));
+        RSP_TRY(RSP_NEW(m->lanes[which].transfers, 2 * (int64_t)rsp_group_degree(group)));
     }
     return RSP_OK;
 }
@@ -46,17 +46,17 @@ void sharded_model_free(sharded_model *m) {
     slices_free(&m->slices);
 }
 
-static bool is_alone(const sharded_model *m) { return m->slices.group->degree == 1; }
+static bool is_alone(const sharded_model *m) { return rsp_group_degree(m->slices.group) == 1; }
 
 /* Every rank sends each other one a slice: its own of the values, or that one's of the gradients. */
 static rsp_status start_exchange(sharded_model *m, lane *l) {
     rsp_group *group = m->slices.group;
     bool sums = l->state == LANE_SUMMING;
-    rsp_range own = slice_of(&m->slices, l->unit, group->rank);
+    rsp_range own = slice_of(&m->slices, l->unit, rsp_group_rank(group));
     const float *own_values = m->values + m->slices.starts[l->unit];
     rsp_transfer *next = l->transfers;
-    for (int distance = 1; distance < group->degree; distance++) {
-        int peer = (group->rank + distance) % group->degree;
+    for (int distance = 1; distance < rsp_group_degree(group); distance++) {
+        int peer = (rsp_group_rank(group) + distance) % rsp_group_degree(group);
         rsp_range theirs = slice_of(&m->slices, l->unit, peer);
         int64_t own_bytes = rsp_length(own) * (int64_t)sizeof(float),
                 their_bytes = rsp_length(theirs) * (int64_t)sizeof(float);
@@ -74,17 +74,17 @@ static rsp_status start_exchange(sharded_model *m, lane *l) {
 
 static void add_arrivals(sharded_model *m, const lane *l) {
     rsp_group *group = m->slices.group;
-    rsp_range own = slice_of(&m->slices, l->unit, group->rank);
-    for (int peer = 0; peer < group->degree; peer++)
-        layer_kernels_for(m->cpu)->add(m->cpu->pool, m->gradients + m->slices.starts[l->unit],
-                                       peer == group->rank ? l->gradients + own.start
-                                                           : l->values + peer * rsp_length(own),
+    rsp_range own = slice_of(&m->slices, l->unit, rsp_group_rank(group));
+    for (int peer = 0; peer < rsp_group_degree(group); peer++)
+        layer_kernels_for(m->cpu)->add(m->cpu, m->gradients + m->slices.starts[l->unit],
+                                       peer == rsp_group_rank(group) ? l->gradients + own.start
+                                                                     : l->values + peer * rsp_length(own),
                                        rsp_length(own));
 }
 
 static rsp_status finish_exchange(sharded_model *m, lane *l) {
     if (l->state != LANE_GATHERING && l->state != LANE_SUMMING) return RSP_OK;
-    RSP_TRY(rsp_wait(m->slices.group, l->transfers, 2 * ((int64_t)m->slices.group->degree - 1)));
+    RSP_TRY(rsp_wait(m->slices.group, l->transfers, 2 * ((int64_t)rsp_group_degree(m->slices.group) - 1)));
     if (l->state == LANE_SUMMING) add_arrivals(m, l);
     l->state = l->state == LANE_GATHERING ? LANE_GATHERED : LANE_EMPTY;
     return RSP_OK;

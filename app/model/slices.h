@@ -3,7 +3,10 @@
 #ifndef APP_MODEL_SLICES_H
 #define APP_MODEL_SLICES_H
 
-#include "comm/group.h"
+#include <ringspan/collectives.h>
+#include <ringspan/limits.h>
+
+#include "base/status.h"
 #include "model/parameters.h"
 
 typedef struct slices {
@@ -22,7 +25,8 @@ void slices_free(slices *s);
 
 static inline rsp_range slice_of(const slices *s, int64_t unit_index, int rank) {
     int64_t count = s->all->units.items[unit_index].count;
-    return (rsp_range){rsp_cut(count, s->group->degree, rank), rsp_cut(count, s->group->degree, rank + 1)};
+    return (rsp_range){rsp_cut(count, rsp_group_degree(s->group), rank),
+                       rsp_cut(count, rsp_group_degree(s->group), rank + 1)};
 }
 
 /* Reads or writes some elements of a tensor, which is given by its place in the list. */

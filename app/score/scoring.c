@@ -64,7 +64,8 @@ static rsp_status score_next_row(rank_state *r) {
     RSP_TRY(runner_predict(&r->learner.runner));
     RSP_TRY(rsp_terms_unshard(r->group, loss->terms, loss->logprobs, sizeof(float), r->logprobs));
     RSP_TRY(rsp_terms_unshard(r->group, loss->terms, loss->entropy, sizeof(float), r->entropy));
-    return rsp_group_agree(r->group, r->group->rank == 0 ? take_row(r, r->rows.rows.items) : RSP_OK);
+    return rsp_group_agree(r->group,
+                           rsp_group_rank(r->group) == 0 ? take_row(r, r->rows.rows.items) : RSP_OK);
 }
 
 static rsp_status set_up(rank_state *r) {
@@ -76,7 +77,7 @@ static rsp_status set_up(rank_state *r) {
 }
 
 static rsp_status score(rank_state *r) {
-    bool leads = r->group->rank == 0;
+    bool leads = rsp_group_rank(r->group) == 0;
     RSP_TRY(learner_init(&r->learner, r->group, &r->run->learner));
     RSP_TRY(rsp_group_agree(r->group, set_up(r)));
     double start = rsp_seconds(), reported = start;

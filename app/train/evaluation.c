@@ -4,7 +4,8 @@ rsp_status evaluation_init(evaluation *e, learner *l, const inventory *data,
                            const runner_settings *settings) {
     *e = (evaluation){.learner = l};
     RSP_TRY(packer_init(&e->rows, data));
-    return runner_init(&e->runner, settings, l->runner.decoder.config, &l->model, l->attention);
+    return runner_init(&e->runner, settings, l->runner.decoder.config, &l->model, l->replica_group,
+                       l->attention);
 }
 
 void evaluation_free(evaluation *e) {

@@ -2,12 +2,11 @@
 
 #include <math.h>
 
-#include "attention/attention.h"
-#include "loss/objective.h"
-
 rsp_status learner_check(const learner_settings *settings, int cp) {
-    RSP_TRY(rsp_isa_choose(settings->kernels.isa, &(int){0}));
-    RSP_TRY(rsp_check_objective(&settings->objective));
+    rsp_cpu *cpu;
+    RSP_TRY(rsp_cpu_create(1, settings->kernels.isa, &cpu));
+    rsp_cpu_destroy(cpu);
+    RSP_TRY(rsp_objective_check(&settings->objective));
     sharder trial;
     rsp_status status = sharder_init(&trial, 0, cp, settings->config, settings->rows.splitting, 0);
     if (status == RSP_OK) status = sharder_cut(&trial, &(row){0}, &(row_content){0}, &(shard){0});
@@ -21,16 +20,16 @@ static rsp_status read_part(void *context, int64_t tensor, rsp_range part, float
 }
 
 static rsp_status set_up(learner *l, const learner_settings *s) {
-    RSP_TRY(sharded_model_init(&l->model, s->parameters, l->group, l->attention->cpu,
+    RSP_TRY(sharded_model_init(&l->model, s->parameters, l->group, rsp_attention_cpu(l->attention),
                                s->rows.keep != KEEP_NOTHING));
     if (s->weights) RSP_TRY(slices_visit(&l->model.slices, l->model.values, read_part, (void *)s));
-    return runner_init(&l->runner, &s->rows, s->config, &l->model, l->attention);
+    return runner_init(&l->runner, &s->rows, s->config, &l->model, l->replica_group, l->attention);
 }
 
 rsp_status learner_init(learner *l, rsp_group *group, const learner_settings *settings) {
-    int cp = group->degree / settings->replicas;
+    int cp = rsp_group_degree(group) / settings->replicas;
     *l = (learner){.group = group,
-                   .replica = group->rank / cp,
+                   .replica = rsp_group_rank(group) / cp,
                    .replicas = settings->replicas,
                    .objective = settings->objective,
                    .drops = settings->drops,
@@ -67,17 +66,16 @@ static rsp_status start_round(learner *l, row_runner *runner) {
 /* A replica's ranks all have its metrics, so its first speaks for it. */
 static rsp_status sum_over_replicas(learner *l, rsp_metrics *m) {
     double sums[] = {m->loss, m->policy, m->kl, m->entropy, m->clipped, m->abs_log_ratio};
-    if (l->replica_group->rank > 0) memset(sums, 0, sizeof sums);
-    RSP_TRY(rsp_sum_words(l->group, NULL, sums, RSP_COUNT(sums)));
+    if (rsp_group_rank(l->replica_group) > 0) memset(sums, 0, sizeof sums);
+    RSP_TRY(rsp_all_reduce(l->group, sums, RSP_COUNT(sums)));
     *m = (rsp_metrics){sums[0], sums[1], sums[2], sums[3], sums[4], sums[5]};
     return RSP_OK;
 }
 
 static rsp_status measure_gradient(learner *l, double *norm) {
     rsp_cpu *cpu = l->model.cpu;
-    double squares =
-        layer_kernels_for(cpu)->sum_of_squares(cpu->pool, l->model.gradients, l->model.slices.count);
-    RSP_TRY(rsp_sum_over_ranks(l->group, &squares));
+    double squares = layer_kernels_for(cpu)->sum_of_squares(cpu, l->model.gradients, l->model.slices.count);
+    RSP_TRY(rsp_all_reduce(l->group, &squares, 1));
     *norm = sqrt(squares);
     return RSP_OK;
 }
@@ -127,7 +125,7 @@ rsp_status learner_evaluate(learner *l, row_runner *runner, const row *rows, int
         for (int64_t i = 0; i < runner->own.predictions.count; i++) own -= runner->loss.logprobs[i];
     }
     RSP_TRY(sharded_model_settle(&l->model));
-    RSP_TRY(rsp_sum_over_ranks(l->group, &own));
+    RSP_TRY(rsp_all_reduce(l->group, &own, 1));
     *sum += own;
     return RSP_OK;
 }

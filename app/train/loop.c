@@ -91,7 +91,7 @@ static rsp_status learn(rank_state *r, step_report *report) {
     training_state *state = &r->state;
     int64_t step = state->step + 1;
     double start = rsp_seconds();
-    r->group->seconds_waited = 0;
+    double waited = rsp_group_seconds_waited(r->group);
     *report = (step_report){.step = step, .rate = optimizer_rate(&run->optimizer, step)};
     RSP_TRY(rsp_group_agree(r->group, packer_next_step(&r->rows)));
     RSP_TRY(learner_step(&state->learner, step, r->rows.rows.items, r->rows.rows.count, &report->result));
@@ -109,11 +109,11 @@ static rsp_status learn(rank_state *r, step_report *report) {
     state->step = step;
     memcpy(state->positions, r->rows.positions, position_bytes(r));
     double minutes = run->routine.save_every == 0 ? run->routine.save_minutes : 0;
-    double sums[] = {r->group->seconds_waited,
+    double sums[] = {rsp_group_seconds_waited(r->group) - waited,
                      r->leads && minutes > 0 && rsp_seconds() > r->saved_at + 60 * minutes};
-    RSP_TRY(rsp_sum_words(r->group, NULL, sums, RSP_COUNT(sums)));
+    RSP_TRY(rsp_all_reduce(r->group, sums, RSP_COUNT(sums)));
     report->seconds = rsp_seconds() - start;
-    report->waiting = sums[0] / report->seconds / r->group->degree;
+    report->waiting = sums[0] / report->seconds / rsp_group_degree(r->group);
     r->is_time_to_save = sums[1] > 0;
     return RSP_OK;
 }
@@ -139,7 +139,7 @@ static rsp_status take_step(rank_state *r) {
     rsp_status status = timeline_flush(&r->phases);
     if (status == RSP_OK && run->eval_data && (is_due(r, run->routine.eval_every) || is_last(r)))
         status = evaluation_run(&r->evaluation, &report.evaluated);
-    if (status != RSP_OK && r->group->aborted) return status;
+    if (status != RSP_OK && rsp_group_is_aborted(r->group)) return status;
     rsp_status logged = rsp_group_agree(r->group, r->leads ? log_step(&r->log, &report) : RSP_OK);
     if (logged != RSP_OK) return r->stops = false, logged;
     if (r->stops && r->leads)
@@ -178,7 +178,8 @@ static rsp_status stop(rank_state *r) {
 static rsp_status fail(rank_state *r, rsp_status status) {
     char cause[RSP_ERROR_BYTES];
     snprintf(cause, sizeof cause, "%s", rsp_last_error());
-    if (r->tried_step < r->state.step && (!r->group->aborted || r->group->degree == 1)) save(r);
+    if (r->tried_step < r->state.step && (!rsp_group_is_aborted(r->group) || rsp_group_degree(r->group) == 1))
+        save(r);
     return RSP_FAIL(status, "%s", cause);
 }
 
@@ -210,7 +211,7 @@ static rsp_status train(rank_state *r) {
 }
 
 rsp_status train_rank(rsp_group *group, void *context) {
-    rank_state r = {.run = context, .group = group, .leads = group->rank == 0};
+    rank_state r = {.run = context, .group = group, .leads = rsp_group_rank(group) == 0};
     rsp_status status = train(&r);
     if (status != RSP_OK && r.saved_step > 0 && !(r.stops && r.saved_step == r.state.step))
         rsp_set_error("%s; the checkpoint of step %" PRId64 " is whole, and --resume goes on from it",

@@ -2,18 +2,17 @@
 
 #include "io/message.h"
 #include "io/system_memory.h"
-#include "train/attention_memory.h"
 
-enum { MOST_SUGGESTED_DEGREE = 1 << 16 };
+enum { MOST_SUGGESTED_DEGREE = RSP_MAX_DEGREE };
 
 /* A runner's settings at a degree, with attention's buffers sized. */
 static runner_settings runner_at(const memory_plan *plan, runner_settings r, int64_t cp) {
     rsp_shape shape = config_shape(plan->learner->config);
     int64_t tokens = most_shard_tokens(r.most_row_tokens, (int)cp);
-    r.splitting.plan.key_budget = plan->given_budget
-                                      ? plan->given_budget
-                                      : default_key_budget(shape, cp, tokens, r.splitting.plan.exact);
-    r.attention_bytes = most_attention_bytes(shape, cp, tokens, &r.splitting.plan);
+    r.splitting.plan.key_budget = plan->given_budget;
+    /* Options that suit the run's degree may not suit one that is only tried, which then does not fit. */
+    if (rsp_workspace_bound(&shape, (int)cp, tokens, &r.splitting.plan, &r.attention_bytes) != RSP_OK)
+        r.attention_bytes = INT64_MAX / 4;
     return r;
 }
 
@@ -61,8 +60,7 @@ void memory_plan_make(memory_plan *plan, const launch *l) {
     int64_t ranks_in_process = l->group ? 1 : launch_ranks(l),
             held = system_resident_bytes() / ranks_in_process;
     plan->parts[OVERHEAD] =
-        held + plan->order_bytes +
-        ((int64_t)l->threads * RSP_SCRATCH_FLOATS + SLICES_CHUNK_FLOATS) * (int64_t)sizeof(float);
+        held + plan->order_bytes + rsp_cpu_bytes(l->threads) + SLICES_CHUNK_FLOATS * (int64_t)sizeof(float);
 
     if (plan->most_bytes > 0) limit_to(plan, plan->most_bytes, "--max-memory");
     limit_to(plan, held + system_free_bytes() / l->ranks_here,
@@ -83,13 +81,15 @@ rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
     if (plan->total <= plan->allowed) return RSP_OK;
     char needed[BYTES_TEXT], allowed[BYTES_TEXT], then[BYTES_TEXT];
     const char *length = plan->parts[EVALUATION] > plan->parts[ACTIVATIONS] ? "--eval-seq-len" : "--seq-len";
-    rsp_set_error("a rank needs %s%s, but has %s (%s)", bytes_as_text((double)plan->total, needed),
-                  plan->learner->rows.keep == KEEP_FOR_RECOMPUTING ? " even with recomputation" : "",
-                  bytes_as_text((double)plan->allowed, allowed), plan->limit);
+    char reason[RSP_ERROR_BYTES];
+    snprintf(reason, sizeof reason, "a rank needs %s%s, but has %s (%s)",
+             bytes_as_text((double)plan->total, needed),
+             plan->learner->rows.keep == KEEP_FOR_RECOMPUTING ? " even with recomputation" : "",
+             bytes_as_text((double)plan->allowed, allowed), plan->limit);
     memory_plan other = *plan;
     size_up(&other, l->cp, true);
     if (plan->wanted == RECOMPUTE_OFF && other.total <= plan->allowed)
-        return RSP_FAIL(RSP_INVALID, "%s; it fits with --recompute on", rsp_last_error());
+        return RSP_FAIL(RSP_INVALID, "%s; it fits with --recompute on", reason);
 
     for (int64_t cp = l->cp + 1; cp <= MOST_SUGGESTED_DEGREE; cp += 1 + cp / 32) {
         size_up(&other, cp, plan->wanted != RECOMPUTE_OFF);
@@ -97,11 +97,11 @@ rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
             return RSP_FAIL(RSP_INVALID,
                             "%s; at --cp %" PRId64
                             " a rank needs %s, which fits if each still has %s, or else lower %s",
-                            rsp_last_error(), cp, bytes_as_text((double)other.total, then), allowed, length);
+                            reason, cp, bytes_as_text((double)other.total, then), allowed, length);
     }
     return RSP_FAIL(RSP_INVALID,
                     "%s; no degree fits, since a rank holds the embedding and three layers at once (%s)",
-                    rsp_last_error(), bytes_as_text((double)other.parts[WHOLE_UNITS], then));
+                    reason, bytes_as_text((double)other.parts[WHOLE_UNITS], then));
 }
 
 void memory_plan_print(const memory_plan *plan, const launch *l) {

@@ -40,6 +40,6 @@ void optimizer_update(optimizer *o, sharded_model *model, int64_t step, double g
         .epsilon = (float)s->epsilon,
     };
     layer_kernels_for(model->cpu)
-        ->adamw(model->cpu->pool, model->values, model->gradients, o->first, o->second, model->slices.count,
+        ->adamw(model->cpu, model->values, model->gradients, o->first, o->second, model->slices.count,
                 &constants);
 }

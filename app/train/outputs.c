@@ -16,7 +16,7 @@ typedef struct draft {
 } draft;
 
 static rsp_status start_draft(draft *d, rsp_status named) {
-    bool leads = d->group->rank == 0;
+    bool leads = rsp_group_rank(d->group) == 0;
     char inside[PATH_MAX];
     if (named == RSP_OK && d->updates) named = path_join(inside, d->final, MODEL_FOLDER);
     if (named == RSP_OK && leads) named = path_private(d->folder, d->updates ? inside : d->final);
@@ -25,7 +25,7 @@ static rsp_status start_draft(draft *d, rsp_status named) {
 
 /* `status` is the same on all ranks. */
 static rsp_status finish_draft(draft *d, rsp_status status) {
-    bool leads = d->group->rank == 0;
+    bool leads = rsp_group_rank(d->group) == 0;
     rsp_status own = status;
     if (status == RSP_OK && leads)
         own = d->updates ? model_update(d->updates, d->final, d->folder) : path_replace(d->final, d->folder);
@@ -57,13 +57,13 @@ static rsp_status fill_checkpoint(const training *run, const training_state *sta
     RSP_TRY(save_model(s, m->values, run->description, folder, RSP_F32, state->step));
     RSP_TRY(save_moments(s, state->optimizer.first, folder, FIRST_MOMENTS_FILE, state->step));
     RSP_TRY(save_moments(s, state->optimizer.second, folder, SECOND_MOMENTS_FILE, state->step));
-    return rsp_group_agree(s->group, s->group->rank == 0 ? seal(run, state, folder) : RSP_OK);
+    return rsp_group_agree(s->group, rsp_group_rank(s->group) == 0 ? seal(run, state, folder) : RSP_OK);
 }
 
 rsp_status write_checkpoint(const training *run, const training_state *state) {
     const sharded_model *m = &state->learner.model;
     draft d = {.group = state->learner.group};
-    bool leads = d.group->rank == 0;
+    bool leads = rsp_group_rank(d.group) == 0;
     RSP_TRY(check_values(&m->slices, m->values, RSP_F32, &(bool){0}));
     RSP_TRY(start_draft(&d, checkpoint_path(d.final, run->out, state->step)));
     RSP_TRY(finish_draft(&d, fill_checkpoint(run, state, d.folder)));
@@ -73,8 +73,8 @@ rsp_status write_checkpoint(const training *run, const training_state *state) {
 
 rsp_status prune_checkpoints(const training *run, rsp_group *group, int64_t superseded) {
     rsp_status status = RSP_OK;
-    if (group->rank == 0 && superseded > 0) status = checkpoint_remove(run->out, superseded);
-    if (group->rank == 0 && run->routine.keep > 0 && status == RSP_OK)
+    if (rsp_group_rank(group) == 0 && superseded > 0) status = checkpoint_remove(run->out, superseded);
+    if (rsp_group_rank(group) == 0 && run->routine.keep > 0 && status == RSP_OK)
         status = checkpoints_prune(run->out, run->routine.keep);
     return rsp_group_agree(group, status);
 }
@@ -94,8 +94,9 @@ rsp_status read_checkpoint(const training *run, training_state *state) {
         RSP_TRY(load_tensors(&m->slices, files[i].array, path));
     }
     state->step = run->start->step;
-    RSP_TRY(rsp_group_agree(
-        group, group->rank == 0 ? checkpoint_positions(run->start, run->data, state->positions) : RSP_OK));
+    RSP_TRY(rsp_group_agree(group, rsp_group_rank(group) == 0
+                                       ? checkpoint_positions(run->start, run->data, state->positions)
+                                       : RSP_OK));
     return rsp_broadcast(group, state->positions,
                          run->data->sources.count * (int64_t)sizeof *state->positions);
 }
@@ -108,7 +109,7 @@ rsp_status write_model(const training *run, const training_state *state) {
     const sharded_model *m = &state->learner.model;
     draft d = {.group = state->learner.group};
     char peak[BYTES_TEXT];
-    bool fits, leads = d.group->rank == 0;
+    bool fits, leads = rsp_group_rank(d.group) == 0;
     RSP_TRY(check_values(&m->slices, m->values, run->save_type, &fits));
     if (leads && !fits)
         message_print("warning: some weights are too large for 16 bits, so the model is saved in fp32");
@@ -134,7 +135,7 @@ rsp_status convert_model(const training *run, training_state *state) {
     RSP_TRY(start_draft(&d, named == RSP_OK ? path_choose_unused(d.final, path) : named));
     RSP_TRY(finish_draft(
         &d, save_model(&m->slices, m->values, run->description, d.folder, RSP_F32, state->step)));
-    if (d.group->rank == 0)
+    if (rsp_group_rank(d.group) == 0)
         message_print("note: no checkpoint has the weights in fp32, so %s keeps them", d.final);
     return write_model(run, state);
 }
@@ -142,6 +143,7 @@ rsp_status convert_model(const training *run, training_state *state) {
 rsp_status write_gradients(const training *run, const training_state *state) {
     const sharded_model *m = &state->learner.model;
     rsp_group *group = state->learner.group;
-    RSP_TRY(rsp_group_agree(group, group->rank == 0 ? folder_make_parent(run->gradients_path) : RSP_OK));
+    RSP_TRY(rsp_group_agree(group,
+                            rsp_group_rank(group) == 0 ? folder_make_parent(run->gradients_path) : RSP_OK));
     return save_tensors(&m->slices, m->gradients, run->gradients_path, RSP_F32, state->step);
 }

@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include "loss/objective.h"
-
 rsp_status row_loss_prepare(row_loss *loss, const rsp_terms *own, const row *whole,
                             const row_content *content) {
     const rsp_terms_summary *terms = rsp_terms_summarize(own);
@@ -27,29 +25,26 @@ rsp_status row_loss_prepare(row_loss *loss, const rsp_terms *own, const row *who
 void row_loss_free(row_loss *loss) { free(loss->memory.items); }
 
 /* A policy that the record lacks is taken to be this one. A log-prob that is not finite shows in the loss. */
-static rsp_score note(void *context, int64_t term, rsp_score values) {
-    const row_loss *loss = context;
-    const document *record = &loss->pieces[rsp_terms_summarize(loss->terms)->sample_of[term]].record;
-    loss->logprobs[term] = values.logprob, loss->entropy[term] = values.entropy;
-    for (policy p = 0; p < POLICIES; p++)
-        if (!record->has_logprobs[p]) loss->others[p][term] = isfinite(values.logprob) ? values.logprob : 0;
-    return (rsp_score){0};
+static void fill_missing_policies(const row_loss *loss, int64_t start, int64_t end) {
+    const int64_t *sample_of = rsp_terms_summarize(loss->terms)->sample_of;
+    for (int64_t i = start; i < end; i++)
+        for (policy p = 0; p < POLICIES; p++)
+            if (!loss->pieces[sample_of[i]].record.has_logprobs[p])
+                loss->others[p][i] = isfinite(loss->logprobs[i]) ? loss->logprobs[i] : 0;
 }
 
-static rsp_score note_and_judge(void *context, int64_t term, rsp_score values) {
+/* It can only fail on inputs that rsp_loss then refuses on every rank. */
+static void fill_gradients(void *context, int64_t start, int64_t end) {
     const row_loss *loss = context;
-    note(context, term, values);
-    return rsp_term_gradients(loss->terms, loss->objective, &loss->inputs, term);
-}
-
-static rsp_score recall(void *context, int64_t term, rsp_score values) {
-    (void)values;
-    const row_loss *loss = context;
-    return (rsp_score){loss->d_logprobs[term], loss->d_entropy[term]};
+    fill_missing_policies(loss, start, end);
+    rsp_loss_gradients(loss->terms, loss->objective, &loss->inputs, start, end, loss->d_logprobs,
+                       loss->d_entropy);
 }
 
 rsp_status row_loss_predict(row_loss *loss, decoder *d, const shard *own) {
-    return decoder_predict(d, own, note, loss);
+    RSP_TRY(decoder_predict(d, own, loss->logprobs, loss->entropy));
+    fill_missing_policies(loss, 0, own->predictions.count);
+    return RSP_OK;
 }
 
 /* A term of GSPO needs its whole sample, so only there are the logits computed twice. */
@@ -58,10 +53,13 @@ rsp_status row_loss_learn(row_loss *loss, rsp_group *group, decoder *d, const sh
     bool twice = objective->kind == RSP_OBJECTIVE_GSPO;
     loss->objective = objective;
     loss->inputs.advantages = objective->kind == RSP_OBJECTIVE_LM ? NULL : loss->advantages;
+    const rsp_fused_loss fused = {loss->logprobs,  loss->entropy,  loss->d_logprobs,
+                                  loss->d_entropy, fill_gradients, loss};
+    const rsp_fused_loss known = {.d_logprobs = loss->d_logprobs, .d_entropy = loss->d_entropy};
     rsp_metrics m;
-    RSP_TRY(twice ? row_loss_predict(loss, d, own) : decoder_backward(d, own, note_and_judge, loss));
+    RSP_TRY(twice ? row_loss_predict(loss, d, own) : decoder_backward(d, own, &fused));
     RSP_TRY(rsp_loss(group, loss->terms, objective, &loss->inputs, loss->d_logprobs, loss->d_entropy, &m));
-    if (twice) RSP_TRY(decoder_backward(d, own, recall, loss));
+    if (twice) RSP_TRY(decoder_backward(d, own, &known));
     sums->loss += m.loss, sums->policy += m.policy, sums->kl += m.kl, sums->entropy += m.entropy;
     sums->clipped += m.clipped, sums->abs_log_ratio += m.abs_log_ratio;
     return RSP_OK;

@@ -14,6 +14,7 @@ typedef struct runner_settings {
 
 typedef struct row_runner {
     runner_settings settings;
+    rsp_group *group; /* of the replica */
     row_content content;
     sharder sharder;
     shard own;
@@ -23,7 +24,7 @@ typedef struct row_runner {
 
 /* Rows are split over attention's group. Free `r`, also after a failure. */
 rsp_status runner_init(row_runner *r, const runner_settings *settings, const model_config *config,
-                       sharded_model *model, rsp_attention *attention);
+                       sharded_model *model, rsp_group *group, rsp_attention *attention);
 void runner_free(row_runner *r);
 
 /* Fetches and cuts a row. Not collective: the ranks agree on its status before the decoder runs on `own`. */

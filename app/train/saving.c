@@ -32,7 +32,7 @@ static rsp_status write_part(void *writer, int64_t tensor, rsp_range part, float
 
 rsp_status save_tensors(const slices *s, float *array, const char *path, int type, int64_t step) {
     safetensors_writer writer = {0};
-    bool leads = s->group->rank == 0;
+    bool leads = rsp_group_rank(s->group) == 0;
     rsp_status status =
         rsp_group_agree(s->group, leads ? start_file(s->all, path, type, step, &writer) : RSP_OK);
     if (status != RSP_OK) return safetensors_finish(&writer, status);
@@ -44,7 +44,7 @@ rsp_status save_model(const slices *s, float *values, const model_description *d
                       const char *folder, int type, int64_t step) {
     char path[PATH_MAX] = "";
     rsp_status status = path_join(path, folder, WEIGHTS_FILE);
-    if (status == RSP_OK && s->group->rank == 0)
+    if (status == RSP_OK && rsp_group_rank(s->group) == 0)
         status = description_write(description, folder, type_of(s->all->tensors.items, type));
     RSP_TRY(rsp_group_agree(s->group, status));
     return save_tensors(s, values, path, type, step);
@@ -77,7 +77,8 @@ static rsp_status check_part(void *context, int64_t index, rsp_range part, float
 rsp_status check_values(const slices *s, float *values, int type, bool *fits) {
     range_check check = {s->all, type, 0};
     rsp_status status = slices_visit(s, values, check_part, &check);
-    RSP_TRY(rsp_agree_and_sum(s->group, status, NULL, 0, &check.overflows, 1));
+    RSP_TRY(rsp_group_agree(s->group, status));
+    RSP_TRY(rsp_all_reduce(s->group, &check.overflows, 1));
     *fits = check.overflows == 0;
     return RSP_OK;
 }
@@ -101,8 +102,8 @@ static rsp_status read_part(void *context, int64_t index, rsp_range part, float 
 
 rsp_status load_tensors(const slices *s, float *array, const char *path) {
     loading from = {s->all, path, NULL};
-    rsp_status status =
-        rsp_group_agree(s->group, s->group->rank == 0 ? weights_open_file(path, &from.stored) : RSP_OK);
+    rsp_status status = rsp_group_agree(
+        s->group, rsp_group_rank(s->group) == 0 ? weights_open_file(path, &from.stored) : RSP_OK);
     if (status == RSP_OK) status = slices_distribute(s, array, read_part, &from);
     weights_close(from.stored);
     return status;

@@ -111,12 +111,13 @@ rsp_status source_model_open(const launch *l, const model_request *wanted, sourc
     RSP_TRY(rsp_group_agree(l->group, l->leads ? open_here(wanted, true, model) : RSP_OK));
     if (!l->group) return RSP_OK;
     rsp_status status = l->leads ? RSP_OK : open_here(wanted, false, model);
-    const rsp_fact facts[] = {
-        {"the model's number of parameters", RSP_COUNTED, .count = model->parameters.count},
-        {"the model's config.json", RSP_HASHED, .hash = status == RSP_OK ? config_hash(&model->config) : 0},
-        {"the model's weights", RSP_HASHED, .hash = model->fingerprint},
+    const rsp_check_item items[] = {
+        {"the model's number of parameters", RSP_ITEM_INTEGER, .integer = model->parameters.count},
+        {"the model's config.json", RSP_ITEM_HASH,
+         .hash = status == RSP_OK ? config_hash(&model->config) : 0},
+        {"the model's weights", RSP_ITEM_HASH, .hash = model->fingerprint},
     };
-    return rsp_agree_on(l->group, status, facts, RSP_COUNT(facts));
+    return rsp_check_consistency(l->group, status, items, RSP_COUNT(items));
 }
 
 void source_model_close(source_model *model) {

@@ -35,13 +35,13 @@ static rsp_status set_up(rank_state *s) {
     mask.window_left = r->window - 1;
     RSP_TRY(load_array(r, "lengths", r->documents * (int64_t)sizeof *s->lengths, (void **)&s->lengths));
     RSP_TRY(rsp_mask_from_documents(s->lengths, r->documents, &mask, &s->mask));
-    RSP_TRY(rsp_layout_create(RSP_LAYOUT_AUTO, (const rsp_mask *[]){s->mask}, 1, s->group->degree, &shape,
-                              NULL, &s->layout));
-    RSP_TRY(rsp_plan_create(s->mask, s->layout, s->group->rank, &shape, NULL, &s->plan));
+    RSP_TRY(rsp_layout_create(RSP_LAYOUT_AUTO, (const rsp_mask *[]){s->mask}, 1, rsp_group_degree(s->group),
+                              &shape, NULL, &s->layout));
+    RSP_TRY(rsp_plan_create(s->mask, s->layout, rsp_group_rank(s->group), &shape, NULL, &s->plan));
     RSP_TRY(rsp_attention_create(
         s->group, &(rsp_attention_options){sizeof(rsp_attention_options), (int)r->threads, NULL},
         &s->attention));
-    int64_t tokens = rsp_layout_tokens(s->layout, s->group->rank);
+    int64_t tokens = rsp_layout_tokens(s->layout, rsp_group_rank(s->group));
     for (int i = 0; i < ARRAYS; i++) {
         RSP_TRY(load_array(r,
                            NAMES[i < OUT    ? i
@@ -50,7 +50,8 @@ static rsp_status set_up(rank_state *s) {
                            rsp_mask_tokens(s->mask) * token_bytes(r, i), &s->whole[i]));
         s->local[i] =
             rsp_token_major(rsp_allocate(tokens, (size_t)token_bytes(r, i)), heads_of(r, i), r->dim);
-        RSP_TRY(rsp_shard(s->layout, s->group->rank, s->whole[i], token_bytes(r, i), s->local[i].data));
+        RSP_TRY(
+            rsp_shard(s->layout, rsp_group_rank(s->group), s->whole[i], token_bytes(r, i), s->local[i].data));
     }
     return RSP_NEW(s->lse, tokens * r->heads);
 }
@@ -65,11 +66,11 @@ static rsp_status measure(rank_state *s) {
             RSP_TRY(rsp_attention_backward(s->attention, s->plan, NULL, &in,
                                            &(rsp_outputs){t[OUT], t[D_OUT], s->lse, NULL}, &gradients, NULL));
         RSP_TRY(rsp_group_agree(s->group, RSP_OK));
-        if (i >= 0 && s->group->rank == 0) printf("%.9f\n", rsp_seconds() - start);
+        if (i >= 0 && rsp_group_rank(s->group) == 0) printf("%.9f\n", rsp_seconds() - start);
     }
     for (int i = OUT; i < ARRAYS; i++) {
         RSP_TRY(rsp_unshard(s->group, s->layout, t[i].data, token_bytes(s->r, i), s->whole[i]));
-        if (s->group->rank == 0)
+        if (rsp_group_rank(s->group) == 0)
             RSP_TRY(
                 store_array(s->r, NAMES[i], s->whole[i], rsp_mask_tokens(s->mask) * token_bytes(s->r, i)));
     }

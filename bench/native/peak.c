@@ -19,7 +19,7 @@ rsp_status time_peak(const request *r) {
     rsp_cpu *cpu;
     RSP_TRY(rsp_cpu_create((int)r->threads, NULL, &cpu));
     double flops = BURNERS[cpu->isa](ROUNDS, &(float){0.001F}) * (double)r->threads;
-    puts(rsp_isa_name(cpu->isa));
+    puts(rsp_cpu_isa(cpu));
     for (int64_t i = 0; i < r->repeats; i++) {
         double start = rsp_seconds();
         rsp_pool_run(cpu->pool, r->threads, burn, cpu);

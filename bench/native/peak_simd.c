@@ -1,5 +1,5 @@
 /* Independent chains of multiply-adds on registers: as fast as this instruction set can go. */
-#include "kernel/vector/vector.h"
+#include "base/vector/vector.h"
 
 enum { CHAINS = 6 * TILE_VECTORS };
 

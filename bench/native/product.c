@@ -2,7 +2,7 @@
 
 rsp_status time_product(const request *r) {
     void *a = NULL, *b = NULL;
-    rsp_product p = {r->rows, r->columns, r->depth, .c_stride = r->columns};
+    rsp_gemm p = {r->rows, r->columns, r->depth, .c_stride = r->columns};
     int64_t size = sizeof(float);
     rsp_cpu *cpu = NULL;
     rsp_status status;
@@ -10,11 +10,11 @@ rsp_status time_product(const request *r) {
     RSP_TRY_OR_DONE(load_array(r, "a", p.rows * p.depth * size, &a));
     RSP_TRY_OR_DONE(load_array(r, "b", p.depth * p.columns * size, &b));
     RSP_TRY_OR_DONE(RSP_NEW(p.c, p.rows * p.columns));
-    p.a = r->transpose_a ? rsp_transposed(a, p.rows) : rsp_by_rows(a, p.depth);
-    p.b = r->transpose_b ? rsp_transposed(b, p.depth) : rsp_by_rows(b, p.columns);
+    p.a = r->transpose_a ? rsp_transposed(a, p.rows) : rsp_row_major(a, p.depth);
+    p.b = r->transpose_b ? rsp_transposed(b, p.depth) : rsp_row_major(b, p.columns);
     for (int64_t i = -1; i < r->repeats; i++) {
         double start = rsp_seconds();
-        cpu->kernels->product(cpu, &p);
+        rsp_cpu_gemm(cpu, &p);
         if (i >= 0) printf("%.9f\n", rsp_seconds() - start);
     }
     status = store_array(r, "c", p.c, p.rows * p.columns * size);

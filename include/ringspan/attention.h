@@ -7,6 +7,7 @@
 #ifndef RINGSPAN_ATTENTION_H
 #define RINGSPAN_ATTENTION_H
 
+#include <ringspan/cpu.h>
 #include <ringspan/group.h>
 #include <ringspan/plan.h>
 #include <ringspan/tensor.h>
@@ -20,8 +21,7 @@ typedef struct rsp_attention rsp_attention;
 typedef struct rsp_attention_options {
     size_t size;
     int threads;
-    /* "avx512", "avx2", "neon" or "portable". For NULL: the variable RINGSPAN_ISA, or else the best here. */
-    const char *isa;
+    const char *isa; /* as for rsp_cpu_create */
 } rsp_attention_options;
 
 #define RSP_ATTENTION_DEFAULTS \
@@ -31,6 +31,12 @@ typedef struct rsp_attention_options {
 RSP_API rsp_status rsp_attention_create(rsp_group *group, const rsp_attention_options *options,
                                         rsp_attention **attention);
 RSP_API void rsp_attention_destroy(rsp_attention *attention);
+
+/* Its threads, which it keeps. Transfers on its group move on while they run a GEMM. */
+RSP_API rsp_cpu *rsp_attention_cpu(const rsp_attention *attention);
+
+/* Allocates working memory now that the calls would allocate as they need it. See rsp_workspace_bound. */
+RSP_API rsp_status rsp_attention_reserve(rsp_attention *attention, int64_t bytes);
 
 /* This rank's tokens in the layout's order, in the plan's shape and type. */
 typedef struct rsp_qkv {

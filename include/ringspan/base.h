@@ -35,5 +35,11 @@ typedef enum rsp_type { RSP_F32 = 0, RSP_BF16, RSP_F16 } rsp_type;
 /* One line that names the cause of the calling thread's latest failure. */
 RSP_API const char *rsp_last_error(void);
 
+enum { RSP_ERROR_BYTES = 1024 }; /* the longest such line, with its terminator */
+
+/* Sets that line, so that rsp_run_threads and rsp_group_agree can report a failure of the caller's own.
+ * rsp_last_error() may be among the arguments, to add context. */
+RSP_API void rsp_set_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
 RSP_END_DECLARATIONS
 #endif

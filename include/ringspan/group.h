@@ -43,6 +43,14 @@ typedef struct rsp_transport {
 
 RSP_API rsp_status rsp_group_create(const rsp_transport *transport, void *context, int rank, int degree,
                                     rsp_group **group);
+
+/* A group of one rank, for the calls that take no NULL in its place. */
+RSP_API rsp_status rsp_group_alone(rsp_group **group);
+
+/* Ranks [first, first + degree) of `whole`, this one among them, on its transport: a replica, say. Nothing
+ * is sent to make it. Any two ranks must start their transfers on both groups in one order. */
+RSP_API rsp_status rsp_group_part(rsp_group *whole, int first, int degree, rsp_group **part);
+
 RSP_API void rsp_group_destroy(rsp_group *group);
 
 RSP_API int rsp_group_rank(const rsp_group *group);
@@ -51,6 +59,21 @@ RSP_API int rsp_group_degree(const rsp_group *group);
 /* Collective: makes one rank's failure everybody's. Returns RSP_OK if every rank passed that, and otherwise
  * on every rank the status and the error text of the lowest rank that failed. */
 RSP_API rsp_status rsp_group_agree(rsp_group *group, rsp_status status);
+
+/* For a failure that the others cannot be told of by rsp_group_agree. Their waits fail, and the group and
+ * all its parts are unusable from here on. A failed transfer does the same. Returns `status`. */
+RSP_API rsp_status rsp_group_abort(rsp_group *group, rsp_status status);
+RSP_API bool rsp_group_is_aborted(const rsp_group *group);
+
+/* For profilers and watchdogs. These three count the waits on a group and on all its parts. */
+RSP_API double rsp_group_seconds_waited(const rsp_group *group);
+
+/* Any thread may ask this. */
+RSP_API bool rsp_group_is_waiting(const rsp_group *group);
+
+/* Calls `callback` after each wait, with seconds on CLOCK_MONOTONIC. NULL stops that. */
+typedef void rsp_wait_callback(void *context, double start, double end);
+RSP_API void rsp_group_on_wait(rsp_group *group, rsp_wait_callback *callback, void *context);
 
 RSP_END_DECLARATIONS
 #endif

@@ -53,6 +53,11 @@ RSP_API void rsp_mask_destroy(rsp_mask *mask);
 RSP_API int64_t rsp_mask_tokens(const rsp_mask *mask);
 RSP_API int64_t rsp_mask_pairs(const rsp_mask *mask);
 
+/* The mask's slices, cut to queries [start, end). Writes the first `capacity` and returns how many there are.
+ * A filtered mask's slices may also cover pairs that its predicate removed. */
+RSP_API int64_t rsp_mask_slices(const rsp_mask *mask, int64_t start, int64_t end, rsp_slice *slices,
+                                int64_t capacity);
+
 /* Writes each token's position in its document: what RoPE takes. */
 RSP_API void rsp_mask_positions(const rsp_mask *mask, int64_t *positions);
 

@@ -30,6 +30,9 @@ typedef struct rsp_objective {
 #define RSP_OBJECTIVE_DEFAULTS \
     { sizeof(rsp_objective), RSP_OBJECTIVE_LM, RSP_REDUCE_TOKEN, 0, 0.2, 0.2, 0, RSP_KL_K3, 0, 0 }
 
+/* Fails if a setting is out of range, as rsp_loss would. */
+RSP_API rsp_status rsp_objective_check(const rsp_objective *objective);
+
 /* By term, but for `advantages`. What the objective does not need may be NULL. */
 typedef struct rsp_loss_inputs {
     const float *logprobs, *entropy;
@@ -52,6 +55,12 @@ typedef struct rsp_metrics {
 RSP_API rsp_status rsp_loss(rsp_group *group, const rsp_terms *terms, const rsp_objective *objective,
                             const rsp_loss_inputs *inputs, float *d_logprobs, float *d_entropy,
                             rsp_metrics *metrics);
+
+/* The gradients of rsp_loss for terms [start, end) alone, with no exchange: what the callback of
+ * rsp_logprobs_fused needs. The arrays are whole. GSPO is refused, as its terms need their whole sample. */
+RSP_API rsp_status rsp_loss_gradients(const rsp_terms *terms, const rsp_objective *objective,
+                                      const rsp_loss_inputs *inputs, int64_t start, int64_t end,
+                                      float *d_logprobs, float *d_entropy);
 
 RSP_END_DECLARATIONS
 #endif

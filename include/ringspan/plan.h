@@ -109,5 +109,16 @@ RSP_API const rsp_plan_summary *rsp_plan_summarize(const rsp_plan *plan);
 RSP_API rsp_status rsp_predict(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
                                rsp_plan_options *options, double *seconds);
 
+/* Into how many chunks the key budget cuts each ring step's keys in backward, or 0 if it is too small for
+ * any. A plan's steps grow with it. `options` has been through rsp_predict. */
+RSP_API rsp_status rsp_count_chunks(const rsp_layout *layout, const rsp_shape *shape,
+                                    const rsp_plan_options *options, int64_t *chunks);
+
+/* For a trainer that sizes its memory before it sees a mask. `shard_tokens` is the most that a rank will
+ * hold. Sets a `key_budget` of 0 to what a ring needs to fetch a shard at a time. Gives the most
+ * `buffer_bytes` of any plan under these options, whatever its mask and layout. */
+RSP_API rsp_status rsp_workspace_bound(const rsp_shape *shape, int degree, int64_t shard_tokens,
+                                       rsp_plan_options *options, int64_t *bytes);
+
 RSP_END_DECLARATIONS
 #endif

@@ -3,7 +3,10 @@
 #define RINGSPAN_RINGSPAN_H
 
 #include <ringspan/attention.h>
+#include <ringspan/collectives.h>
+#include <ringspan/cpu.h>
 #include <ringspan/group.h>
+#include <ringspan/limits.h>
 #include <ringspan/logprobs.h>
 #include <ringspan/mask.h>
 #include <ringspan/objective.h>

@@ -90,7 +90,7 @@ Grid = _struct(
     query_indices=c_void_p,
     key_indices=c_void_p,
 )
-HeadOptions = _struct(size=c_size_t, threads=c_int, isa=c_void_p, chunk_bytes=c_int64)
+HeadOptions = _struct(size=c_size_t, threads=c_int, isa=c_void_p, chunk_bytes=c_int64, cpu=c_void_p)
 Predictions = _struct(
     size=c_size_t,
     **_counts("tokens vocabulary hidden"),

@@ -2,7 +2,7 @@
  * executor. */
 #include "attention/attention.h"
 
-#include "base/options.h"
+#include "core/options.h"
 
 static rsp_status set_up(rsp_attention *attention, rsp_group *group, const rsp_attention_options *given) {
     rsp_attention_options options = RSP_ATTENTION_DEFAULTS;
@@ -36,7 +36,10 @@ void rsp_attention_destroy(rsp_attention *attention) {
     free(attention);
 }
 
-rsp_status rsp_reserve_workspace(rsp_attention *attention, int64_t bytes) {
+rsp_cpu *rsp_attention_cpu(const rsp_attention *attention) { return attention->cpu; }
+
+rsp_status rsp_attention_reserve(rsp_attention *attention, int64_t bytes) {
+    if (!attention || bytes < 0) return RSP_FAIL(RSP_INVALID, "the attention is NULL, or the bytes negative");
     if (attention->workspace && bytes <= attention->workspace_bytes) return RSP_OK;
     free(attention->workspace);
     attention->workspace_bytes = 0;
@@ -45,8 +48,8 @@ rsp_status rsp_reserve_workspace(rsp_attention *attention, int64_t bytes) {
     return RSP_OK;
 }
 
-rsp_status rsp_reserve(rsp_attention *attention, const rsp_pass *pass) {
-    RSP_TRY(rsp_reserve_workspace(attention, rsp_workspace_bytes(pass)));
+rsp_status rsp_reserve_pass(rsp_attention *attention, const rsp_pass *pass) {
+    RSP_TRY(rsp_attention_reserve(attention, rsp_workspace_bytes(pass)));
     return RSP_RESERVE(attention->transfers, pass->transfers);
 }
 
@@ -56,14 +59,14 @@ static rsp_status check(rsp_attention *attention, rsp_call *call, const rsp_scor
     if (call->d_sinks && !call->scores.sinks)
         return RSP_FAIL(RSP_INVALID, "d_sinks is given, but the scores have no sinks");
     RSP_TRY(rsp_check_tensors(call));
-    return rsp_reserve(attention, call->pass);
+    return rsp_reserve_pass(attention, call->pass);
 }
 
 static rsp_status run(rsp_attention *attention, rsp_call *call, const rsp_scores *scores) {
     if (!attention) return RSP_FAIL(RSP_INVALID, "the attention is NULL");
     rsp_status status = check(attention, call, scores);
     if (status != RSP_OK) return rsp_group_agree(attention->group, status);
-    RSP_TRY(rsp_agree_on_call(attention->group, call, attention->cpu->isa));
+    RSP_TRY(rsp_check_same_call(attention->group, call, attention->cpu->isa));
     if (call->d_sinks) memset(call->d_sinks, 0, (size_t)call->plan->shape.heads * sizeof *call->d_sinks);
     return rsp_execute(&(rsp_executor){&rsp_cpu_device, attention->cpu, attention->workspace,
                                        attention->group, attention->transfers.items},

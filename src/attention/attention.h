@@ -17,9 +17,7 @@ struct rsp_attention {
 /* Its context is an rsp_cpu. */
 extern const rsp_device rsp_cpu_device;
 
-rsp_status rsp_reserve_workspace(rsp_attention *attention, int64_t bytes);
-
-/* Makes room for a pass. After it, only a transfer can fail. */
-rsp_status rsp_reserve(rsp_attention *attention, const rsp_pass *pass);
+/* Allocates what a pass needs. After it, only a transfer can fail. */
+rsp_status rsp_reserve_pass(rsp_attention *attention, const rsp_pass *pass);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "base/options.h"
+#include "core/options.h"
 
 static void take_qkv(rsp_tensor *to, const rsp_qkv *from) {
     if (from) to[0] = from->q, to[1] = from->k, to[2] = from->v;
@@ -93,34 +93,35 @@ static uint64_t hash_of_heads(const float *values, const rsp_plan *plan) {
 }
 
 /* Causes come before what follows from them, since the first difference is the one reported. */
-rsp_status rsp_agree_on_call(rsp_group *group, const rsp_call *call, int kernels) {
+rsp_status rsp_check_same_call(rsp_group *group, const rsp_call *call, int kernels) {
     const rsp_plan *plan = call->plan;
     const rsp_scores *scores = &call->scores;
-    const rsp_fact facts[] = {
-        {"the direction (forward or backward)", RSP_HASHED, .hash = rsp_is_backward(call)},
-        {"the number of tokens", RSP_COUNTED, .count = plan->mask->tokens},
-        {"the number of documents", RSP_COUNTED, .count = plan->mask->documents.count},
-        {"the documents' lengths or positions", RSP_HASHED, .hash = plan->mask->lengths_hash},
-        {"the mask's number of pairs", RSP_COUNTED, .count = plan->mask->pairs},
-        {"the mask", RSP_HASHED, .hash = plan->mask->hash},
-        {"the number of heads", RSP_COUNTED, .count = plan->shape.heads},
-        {"the number of KV heads", RSP_COUNTED, .count = plan->shape.kv_heads},
-        {"the head size", RSP_COUNTED, .count = plan->shape.dim},
-        {"the value heads' size", RSP_COUNTED, .count = plan->shape.value_dim},
-        {"the type", RSP_HASHED, .hash = plan->shape.type},
-        {"the key budget", RSP_COUNTED, .count = plan->key_budget},
-        {"exact mode", RSP_HASHED, .hash = plan->exact},
-        {"the instruction set, which exact mode needs alike", RSP_HASHED, .hash = plan->exact ? kernels : 0},
-        {"the layout", RSP_HASHED, .hash = plan->layout_hash},
-        {"the strategy", RSP_HASHED, .hash = plan->summary.strategy},
-        {"the Ulysses degree", RSP_COUNTED, .count = plan->summary.ulysses_degree},
-        {"the scale", RSP_MEASURED, .measure = scores->scale},
-        {"the soft cap", RSP_MEASURED, .measure = scores->softcap},
-        {"the ALiBi slopes", RSP_HASHED, .hash = hash_of_heads(scores->alibi_slopes, plan)},
-        {"the sinks", RSP_HASHED, .hash = hash_of_heads(scores->sinks, plan)},
-        {"having a bias", RSP_HASHED, .hash = scores->bias != NULL},
-        {"the dropout", RSP_MEASURED, .measure = scores->dropout},
-        {"the dropout seed", RSP_HASHED, .hash = scores->dropout > 0 ? scores->dropout_seed : 0},
+    const rsp_check_item items[] = {
+        {"the direction (forward or backward)", RSP_ITEM_HASH, .hash = rsp_is_backward(call)},
+        {"the number of tokens", RSP_ITEM_INTEGER, .integer = plan->mask->tokens},
+        {"the number of documents", RSP_ITEM_INTEGER, .integer = plan->mask->documents.count},
+        {"the documents' lengths or positions", RSP_ITEM_HASH, .hash = plan->mask->lengths_hash},
+        {"the mask's number of pairs", RSP_ITEM_INTEGER, .integer = plan->mask->pairs},
+        {"the mask", RSP_ITEM_HASH, .hash = plan->mask->hash},
+        {"the number of heads", RSP_ITEM_INTEGER, .integer = plan->shape.heads},
+        {"the number of KV heads", RSP_ITEM_INTEGER, .integer = plan->shape.kv_heads},
+        {"the head size", RSP_ITEM_INTEGER, .integer = plan->shape.dim},
+        {"the value heads' size", RSP_ITEM_INTEGER, .integer = plan->shape.value_dim},
+        {"the type", RSP_ITEM_HASH, .hash = plan->shape.type},
+        {"the key budget", RSP_ITEM_INTEGER, .integer = plan->key_budget},
+        {"exact mode", RSP_ITEM_HASH, .hash = plan->exact},
+        {"the instruction set, which exact mode needs alike", RSP_ITEM_HASH,
+         .hash = plan->exact ? kernels : 0},
+        {"the layout", RSP_ITEM_HASH, .hash = plan->layout_hash},
+        {"the strategy", RSP_ITEM_HASH, .hash = plan->summary.strategy},
+        {"the Ulysses degree", RSP_ITEM_INTEGER, .integer = plan->summary.ulysses_degree},
+        {"the scale", RSP_ITEM_REAL, .real = scores->scale},
+        {"the soft cap", RSP_ITEM_REAL, .real = scores->softcap},
+        {"the ALiBi slopes", RSP_ITEM_HASH, .hash = hash_of_heads(scores->alibi_slopes, plan)},
+        {"the sinks", RSP_ITEM_HASH, .hash = hash_of_heads(scores->sinks, plan)},
+        {"having a bias", RSP_ITEM_HASH, .hash = scores->bias != NULL},
+        {"the dropout", RSP_ITEM_REAL, .real = scores->dropout},
+        {"the dropout seed", RSP_ITEM_HASH, .hash = scores->dropout > 0 ? scores->dropout_seed : 0},
     };
-    return rsp_agree_on(group, RSP_OK, facts, RSP_COUNT(facts));
+    return rsp_check_consistency(group, RSP_OK, items, RSP_COUNT(items));
 }

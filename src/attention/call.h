@@ -19,17 +19,17 @@ typedef struct rsp_call {
 static inline bool rsp_is_backward(const rsp_call *call) { return call->pass == &call->plan->backward; }
 
 /* Both leave the scores to rsp_take_scores, and check nothing. `plan` is not NULL. */
-RSP_SHARED rsp_call rsp_forward_call(const rsp_plan *plan, const rsp_qkv *in, rsp_tensor out, float *lse);
-RSP_SHARED rsp_call rsp_backward_call(const rsp_plan *plan, const rsp_qkv *in, const rsp_outputs *outputs,
-                                      const rsp_qkv *gradients);
+rsp_call rsp_forward_call(const rsp_plan *plan, const rsp_qkv *in, rsp_tensor out, float *lse);
+rsp_call rsp_backward_call(const rsp_plan *plan, const rsp_qkv *in, const rsp_outputs *outputs,
+                           const rsp_qkv *gradients);
 
 /* Checks `given`, which may be NULL, and fills in the scale. */
-RSP_SHARED rsp_status rsp_take_scores(rsp_scores *scores, const rsp_scores *given, const rsp_shape *shape);
-RSP_SHARED rsp_status rsp_check_plan(const rsp_plan *plan, const rsp_group *group);
-RSP_SHARED rsp_status rsp_check_tensors(const rsp_call *call);
-RSP_SHARED const char *rsp_tensor_name(rsp_place tensor);
+rsp_status rsp_take_scores(rsp_scores *scores, const rsp_scores *given, const rsp_shape *shape);
+rsp_status rsp_check_plan(const rsp_plan *plan, const rsp_group *group);
+rsp_status rsp_check_tensors(const rsp_call *call);
+const char *rsp_tensor_name(rsp_place tensor);
 
 /* Collective. `kernels` names what gives an exact plan its bits. */
-RSP_SHARED rsp_status rsp_agree_on_call(rsp_group *group, const rsp_call *call, int kernels);
+rsp_status rsp_check_same_call(rsp_group *group, const rsp_call *call, int kernels);
 
 #endif

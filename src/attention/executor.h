@@ -4,7 +4,7 @@
 #define RSP_ATTENTION_EXECUTOR_H
 
 #include "attention/call.h"
-#include "base/array.h"
+#include "core/array.h"
 
 /* A step, with its views as arrays. */
 typedef struct rsp_work {
@@ -31,9 +31,9 @@ typedef struct rsp_executor {
     rsp_transfer *transfers; /* room for the pass's */
 } rsp_executor;
 
-RSP_SHARED rsp_status rsp_execute(const rsp_executor *executor, const rsp_call *call);
+rsp_status rsp_execute(const rsp_executor *executor, const rsp_call *call);
 
-RSP_SHARED rsp_array rsp_resolve(const rsp_call *call, char *workspace, rsp_view view);
+rsp_array rsp_resolve(const rsp_call *call, char *workspace, rsp_view view);
 
 /* Carries out one step that is the device's. */
 void rsp_compute(const rsp_executor *executor, const rsp_call *call, const rsp_step *step);

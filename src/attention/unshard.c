@@ -18,9 +18,9 @@ static rsp_status check(const rsp_group *group, const rsp_layout *layout, const 
 
 static rsp_status gather(rsp_group *group, const rsp_layout *layout, const void *shard, int64_t token_bytes,
                          char *shards) {
-    const rsp_fact facts[] = {{"the layout", RSP_HASHED, .hash = layout->hash},
-                              {"the bytes a token", RSP_COUNTED, .count = token_bytes}};
-    RSP_TRY(rsp_agree_on(group, RSP_OK, facts, RSP_COUNT(facts)));
+    const rsp_check_item items[] = {{"the layout", RSP_ITEM_HASH, .hash = layout->hash},
+                                    {"the bytes a token", RSP_ITEM_INTEGER, .integer = token_bytes}};
+    RSP_TRY(rsp_check_consistency(group, RSP_OK, items, RSP_COUNT(items)));
     int64_t *offsets = group->offsets;
     for (int rank = 0; rank <= group->degree; rank++) offsets[rank] = layout->first_token[rank] * token_bytes;
     if (shard)

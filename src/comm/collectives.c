@@ -1,3 +1,4 @@
+/* The collectives, written once above the transport. */
 #include "base/integer.h"
 #include "comm/group.h"
 
@@ -37,34 +38,35 @@ static void add_floats(float *restrict to, const float *restrict from, int64_t c
     for (int64_t i = 0; i < count; i++) to[i] += from[i];
 }
 
-/* A piece of each slice at a time, so that what arrives is still in the cache when it is added. */
-rsp_status rsp_reduce_scatter(rsp_group *group, float *data, int64_t count, float *room,
-                              int64_t room_floats) {
+/* A chunk of each slice at a time, so that what arrives is still in the cache when it is added. */
+rsp_status rsp_reduce_scatter(rsp_group *group, float *data, int64_t count, float *scratch,
+                              int64_t scratch_floats) {
     int degree = group->degree, rank = group->rank;
-    int64_t piece = room_floats / degree;
-    for (int64_t done = 0; degree > 1 && done < rsp_divide_up(count, degree); done += piece) {
+    int64_t chunk = scratch_floats / degree;
+    for (int64_t done = 0; degree > 1 && done < rsp_divide_up(count, degree); done += chunk) {
         int64_t end = rsp_cut(count, degree, rank + 1),
                 start = rsp_min(rsp_cut(count, degree, rank) + done, end);
-        int64_t own = rsp_min(end - start, piece), size = sizeof *data;
+        int64_t own = rsp_min(end - start, chunk), size = sizeof *data;
         rsp_transfer *next = group->transfers;
         for (int peer = 0; peer < degree; peer++) {
             if (peer == rank) continue;
             int64_t their_end = rsp_cut(count, degree, peer + 1),
                     theirs = rsp_min(rsp_cut(count, degree, peer) + done, their_end);
-            RSP_TRY(rsp_start_receive(group, next++, peer, room + peer * piece, own * size));
+            RSP_TRY(rsp_start_receive(group, next++, peer, scratch + peer * chunk, own * size));
             RSP_TRY(rsp_start_send(group, next++, peer, data + theirs,
-                                   rsp_min(their_end - theirs, piece) * size));
+                                   rsp_min(their_end - theirs, chunk) * size));
         }
         RSP_TRY(rsp_wait(group, group->transfers, next - group->transfers));
         /* Addition commutes, so adding the sum of the lower ranks to this rank's term keeps the order. */
-        for (int peer = 1; peer < rank; peer++) add_floats(room, room + peer * piece, own);
-        if (rank > 0) add_floats(data + start, room, own);
-        for (int peer = rank + 1; peer < degree; peer++) add_floats(data + start, room + peer * piece, own);
+        for (int peer = 1; peer < rank; peer++) add_floats(scratch, scratch + peer * chunk, own);
+        if (rank > 0) add_floats(data + start, scratch, own);
+        for (int peer = rank + 1; peer < degree; peer++)
+            add_floats(data + start, scratch + peer * chunk, own);
     }
     return RSP_OK;
 }
 
-rsp_status rsp_sum_words(rsp_group *group, const uint64_t *tag, double *values, int64_t count) {
+rsp_status rsp_gather_and_sum(rsp_group *group, const uint64_t *tag, double *values, int64_t count) {
     int64_t first = tag != NULL, width = first + count;
     uint64_t *own = group->words + group->rank * width;
     if (tag) *own = *tag;
@@ -78,5 +80,11 @@ rsp_status rsp_sum_words(rsp_group *group, const uint64_t *tag, double *values, 
             values[i] += term;
         }
     }
+    return RSP_OK;
+}
+
+rsp_status rsp_all_reduce(rsp_group *group, double *values, int64_t count) {
+    for (int64_t done = 0; done < count; done += RSP_MOST_SUMS)
+        RSP_TRY(rsp_gather_and_sum(group, NULL, values + done, rsp_min(count - done, RSP_MOST_SUMS)));
     return RSP_OK;
 }

@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "base/options.h"
+#include "core/options.h"
 
 static rsp_status create(rsp_transport transport, int rank, int degree, rsp_group **group) {
     rsp_group *made;
@@ -35,9 +35,14 @@ rsp_status rsp_group_create(const rsp_transport *transport, void *context, int r
 rsp_status rsp_group_alone(rsp_group **group) { return create((rsp_transport){0}, 0, 1, group); }
 
 rsp_status rsp_group_part(rsp_group *whole, int first, int degree, rsp_group **part) {
+    *part = NULL;
+    if (first < 0 || first > whole->rank || degree <= whole->rank - first || degree > whole->degree - first)
+        return RSP_FAIL(RSP_INVALID,
+                        "%d ranks from rank %d on are no part of a group of %d that holds rank %d", degree,
+                        first, whole->degree, whole->rank);
     RSP_TRY(create(whole->transport, whole->rank - first, degree, part));
     (*part)->transport.destroy = NULL;
-    (*part)->context = whole->context, (*part)->whole = whole, (*part)->first = first;
+    (*part)->context = whole->context, (*part)->whole = whole->whole, (*part)->first = whole->first + first;
     return RSP_OK;
 }
 
@@ -53,11 +58,19 @@ void rsp_group_destroy(rsp_group *group) {
 int rsp_group_rank(const rsp_group *group) { return group->rank; }
 int rsp_group_degree(const rsp_group *group) { return group->degree; }
 
-rsp_status rsp_abort(rsp_group *group, rsp_status status) {
+rsp_status rsp_group_abort(rsp_group *group, rsp_status status) {
     group = group->whole;
     if (!group->aborted && group->transport.abort) group->transport.abort(group->context, rsp_last_error());
     group->aborted = true;
     return status;
+}
+
+bool rsp_group_is_aborted(const rsp_group *group) { return group->whole->aborted; }
+bool rsp_group_is_waiting(const rsp_group *group) { return group->whole->is_waiting; }
+double rsp_group_seconds_waited(const rsp_group *group) { return group->whole->seconds_waited; }
+
+void rsp_group_on_wait(rsp_group *group, rsp_wait_callback *callback, void *context) {
+    group->whole->on_wait = callback, group->whole->on_wait_context = context;
 }
 
 static rsp_status call(rsp_group *group, int (*function)(void *, rsp_transfer *), rsp_transfer *transfer) {
@@ -65,20 +78,29 @@ static rsp_status call(rsp_group *group, int (*function)(void *, rsp_transfer *)
     if (group->aborted) return RSP_FAIL(RSP_TRANSPORT, "the group was aborted by an earlier failure");
     int code = function(group->context, transfer);
     if (code == 0) return RSP_OK;
-    if (!group->words_its_errors)
+    if (!group->sets_error_text)
         rsp_set_error("a transfer with rank %d failed with code %d", transfer->peer, code);
-    return rsp_abort(group, RSP_TRANSPORT);
+    return rsp_group_abort(group, RSP_TRANSPORT);
+}
+
+static rsp_status start_transfer(rsp_group *group, int (*function)(void *, rsp_transfer *),
+                                 rsp_transfer *transfer, int peer, void *data, int64_t bytes) {
+    *transfer = (rsp_transfer){.peer = group->first + peer, .data = data, .bytes = bytes};
+    if (bytes == 0) return RSP_OK;
+    if (bytes > 0 && peer >= 0 && peer < group->degree && peer != group->rank)
+        return call(group, function, transfer);
+    return rsp_group_abort(group, RSP_FAIL(RSP_INVALID,
+                                           "rank %d of %d cannot exchange %" PRId64 " bytes with rank %d",
+                                           group->rank, group->degree, bytes, peer));
 }
 
 rsp_status rsp_start_send(rsp_group *group, rsp_transfer *transfer, int peer, const void *data,
                           int64_t bytes) {
-    *transfer = (rsp_transfer){.peer = group->first + peer, .data = (void *)data, .bytes = bytes};
-    return bytes > 0 ? call(group, group->transport.start_send, transfer) : RSP_OK;
+    return start_transfer(group, group->transport.start_send, transfer, peer, (void *)data, bytes);
 }
 
 rsp_status rsp_start_receive(rsp_group *group, rsp_transfer *transfer, int peer, void *data, int64_t bytes) {
-    *transfer = (rsp_transfer){.peer = group->first + peer, .data = data, .bytes = bytes};
-    return bytes > 0 ? call(group, group->transport.start_receive, transfer) : RSP_OK;
+    return start_transfer(group, group->transport.start_receive, transfer, peer, data, bytes);
 }
 
 rsp_status rsp_wait(rsp_group *group, rsp_transfer *transfers, int64_t count) {

@@ -164,9 +164,9 @@ static void run_world(world *w) {
 }
 
 rsp_status rsp_run_threads(int degree, rsp_rank_body *body, void *context) {
-    if (degree < 1 || degree > RSP_MOST_THREAD_RANKS || !body)
+    if (degree < 1 || degree > RSP_MAX_THREAD_RANKS || !body)
         return RSP_FAIL(RSP_INVALID, "ranks as threads need a function and a degree of 1 to %d, not %d",
-                        RSP_MOST_THREAD_RANKS, degree);
+                        RSP_MAX_THREAD_RANKS, degree);
     world w = {.degree = degree, .body = body, .context = context, .lock = PTHREAD_MUTEX_INITIALIZER};
     RSP_TRY(RSP_NEW(w.members, degree));
     rsp_status status = RSP_OK;
@@ -174,7 +174,7 @@ rsp_status rsp_run_threads(int degree, rsp_rank_body *body, void *context) {
         member *m = &w.members[rank];
         *m = (member){.world = &w, .rank = rank, .woken = PTHREAD_COND_INITIALIZER};
         RSP_TRY_OR_DONE(rsp_group_create(&transport, m, rank, degree, &m->group));
-        m->group->words_its_errors = true;
+        m->group->sets_error_text = true;
     }
     run_world(&w);
     if (w.status != RSP_OK) status = RSP_FAIL(w.status, "%s", w.error);

@@ -1,11 +1,11 @@
 # The device and our kernels, which need the CUDA runtime alone.
 add_library(ringspan_gpu STATIC device.c gpu.c pass.c tables.c kernels/tensor_map.c)
-target_link_libraries(ringspan_gpu PUBLIC ringspan_headers ringspan_cuda_headers)
+target_link_libraries(ringspan_gpu PUBLIC ringspan_private_headers ringspan_cuda_headers)
 
 # add_kernel(NAME SOURCE GENCODE [DEFINITIONS...])
 function(add_kernel name source gencode)
   add_library(${name} OBJECT ${source})
-  target_link_libraries(${name} PRIVATE ringspan_headers ringspan_cuda_headers)
+  target_link_libraries(${name} PRIVATE ringspan_private_headers ringspan_cuda_headers)
   target_compile_definitions(${name} PRIVATE ${ARGN})
   target_sources(ringspan_gpu PRIVATE $<TARGET_OBJECTS:${name}>)
   if(RINGSPAN_CUDA STREQUAL "EMULATED")
@@ -53,21 +53,28 @@ endif()
 # The C library around them, with NCCL and cuDNN. The tests also link this part against the emulator.
 add_library(ringspan_cuda_host OBJECT api.c card.c self_check.c cudnn/calls.c cudnn/cudnn.c cudnn/device.c cudnn/lowered.c
             transport/link.c transport/nccl.c transport/one_card.c)
-target_link_libraries(ringspan_cuda_host PRIVATE ringspan_headers ringspan_cuda_headers)
+target_link_libraries(ringspan_cuda_host PRIVATE ringspan_private_headers ringspan_cuda_headers)
 if(RINGSPAN_CUDA STREQUAL "EMULATED")
   return()
 endif()
 
 add_library(ringspan_cudnn OBJECT cudnn/fused.cpp)
-target_link_libraries(ringspan_cudnn PRIVATE ringspan_headers ringspan_cuda_headers)
+target_link_libraries(ringspan_cudnn PRIVATE ringspan_private_headers ringspan_cuda_headers)
 target_include_directories(ringspan_cudnn SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
 target_compile_definitions(ringspan_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
 # The frontend only describes graphs, and optimising it takes minutes.
 target_compile_options(ringspan_cudnn PRIVATE -O0)
 
+# libringspan exports only its public functions, so this library takes its own copies of the private ones that
+# it calls. They keep no state. The error text is the exception, and stays libringspan's.
+add_library(ringspan_private STATIC "$<FILTER:$<TARGET_OBJECTS:ringspan_objects>,EXCLUDE,core/error\\.c>" ${kernels})
+set_target_properties(ringspan_private PROPERTIES LINKER_LANGUAGE C)
+target_link_libraries(ringspan_private INTERFACE ringspan)
+
 add_library(ringspan_cuda SHARED $<TARGET_OBJECTS:ringspan_cuda_host> $<TARGET_OBJECTS:ringspan_cudnn>)
-target_link_libraries(ringspan_cuda PRIVATE $<BUILD_INTERFACE:ringspan_gpu> ${CUDNN_LIBRARY} m
+target_link_libraries(ringspan_cuda PRIVATE $<BUILD_INTERFACE:ringspan_gpu> $<BUILD_INTERFACE:ringspan_private> ${CUDNN_LIBRARY} m
                       PUBLIC ringspan CUDA::cudart ${NCCL_LIBRARY})
 target_include_directories(ringspan_cuda SYSTEM INTERFACE ${NCCL_INCLUDE_DIR})
 set_target_properties(ringspan_cuda PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-target_link_options(ringspan_cuda PRIVATE LINKER:--no-undefined LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(ringspan_cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs=ALL
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -1,7 +1,7 @@
 /* The public calls. Each makes the rank's card the current one, and puts the caller's back. */
 #include <unistd.h>
 
-#include "base/options.h"
+#include "core/options.h"
 #include "cuda/self_check.h"
 #include "plan/choice.h"
 
@@ -87,9 +87,10 @@ static rsp_status open_rank(rsp_cuda *cuda, ncclComm_t communicator, rsp_group *
     if (status == RSP_OK && communicator) status = rsp_link_connect(link);
     if (status != RSP_OK) return rsp_group_agree(threads, status);
     if (failure.status == RSP_OK) rsp_keep(&failure, rsp_card_open(&cuda->card, cuda->number, link->compute));
-    const rsp_fact shared[] = {{"the card, which they must share", RSP_COUNTED, .count = cuda->number},
-                               {"the process, which they must share", RSP_COUNTED, .count = getpid()}};
-    return rsp_agree_on(link->hosts, rsp_recall(&failure), shared, threads ? RSP_COUNT(shared) : 0);
+    const rsp_check_item shared[] = {
+        {"the card, which they must share", RSP_ITEM_INTEGER, .integer = cuda->number},
+        {"the process, which they must share", RSP_ITEM_INTEGER, .integer = getpid()}};
+    return rsp_check_consistency(link->hosts, rsp_recall(&failure), shared, threads ? RSP_COUNT(shared) : 0);
 }
 
 static rsp_status create(cudaStream_t stream, ncclComm_t communicator, rsp_group *threads,
@@ -132,12 +133,12 @@ rsp_status rsp_cuda_destroy(rsp_cuda *cuda) {
 /* Collective: makes what has gone wrong on any rank since the last time everybody's error, once. */
 static rsp_status settle(rsp_cuda *cuda) {
     RSP_TRY(rsp_recall(&cuda->link.failure));
-    const rsp_fact facts[] = {
-        {"the number of forward and backward calls", RSP_COUNTED, .count = cuda->calls},
-        {"the plans, the scores or the order of their calls", RSP_HASHED, .hash = cuda->history}};
+    const rsp_check_item items[] = {
+        {"the number of forward and backward calls", RSP_ITEM_INTEGER, .integer = cuda->calls},
+        {"the plans, the scores or the order of their calls", RSP_ITEM_HASH, .hash = cuda->history}};
     rsp_status status = rsp_recall(&cuda->failure);
     cuda->failure.status = RSP_OK, cuda->calls = 0, cuda->history = 0;
-    return rsp_agree_on(cuda->link.hosts, status, facts, RSP_COUNT(facts));
+    return rsp_check_consistency(cuda->link.hosts, status, items, RSP_COUNT(items));
 }
 
 rsp_status rsp_cuda_synchronize(rsp_cuda *cuda) {
@@ -209,11 +210,12 @@ static rsp_status make_plan(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scor
 static rsp_status agree_on_plan(const rsp_cuda_plan *prepared) {
     const rsp_cuda *cuda = prepared->cuda;
     rsp_call call = {prepared->plan, &prepared->plan->forward, .scores = prepared->scores};
-    const rsp_fact facts[] = {{"having ALiBi slopes", RSP_HASHED, .hash = call.scores.alibi_slopes != NULL},
-                              {"having sinks", RSP_HASHED, .hash = call.scores.sinks != NULL}};
+    const rsp_check_item items[] = {
+        {"having ALiBi slopes", RSP_ITEM_HASH, .hash = call.scores.alibi_slopes != NULL},
+        {"having sinks", RSP_ITEM_HASH, .hash = call.scores.sinks != NULL}};
     call.scores.alibi_slopes = call.scores.sinks = NULL;
-    RSP_TRY(rsp_agree_on_call(cuda->link.hosts, &call, cuda->card.settings.gpu.capability));
-    return rsp_agree_on(cuda->link.hosts, RSP_OK, facts, RSP_COUNT(facts));
+    RSP_TRY(rsp_check_same_call(cuda->link.hosts, &call, cuda->card.settings.gpu.capability));
+    return rsp_check_consistency(cuda->link.hosts, RSP_OK, items, RSP_COUNT(items));
 }
 
 static rsp_status prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores *scores,

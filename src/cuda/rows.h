@@ -6,7 +6,7 @@
 #include <cuda_runtime_api.h>
 #include <math.h>
 
-#include "base/array.h"
+#include "core/array.h"
 #include "plan/work_item.h"
 
 enum { RSP_PIECE = 8 }; /* columns in an item: 16 bytes of halves */

@@ -1,4 +1,4 @@
-/* Chooses the instruction set at run time. */
+/* An rsp_cpu: its threads, its scratch memory, and the kernels of the instruction set chosen at run time. */
 #include <string.h>
 
 #include "base/memory.h"
@@ -17,7 +17,7 @@ static const char *const names[] = {RSP_EACH_ISA(NAME)};
 
 const char *rsp_isa_name(int isa) { return isa < RSP_COUNT(names) ? names[isa] : NULL; }
 
-rsp_status rsp_isa_choose(const char *wanted, int *chosen) {
+static rsp_status choose_isa(const char *wanted, int *chosen) {
     const bool present[] = {RSP_EACH_ISA(PRESENT)};
     const char *source = wanted ? "" : "RINGSPAN_ISA: ";
     if (!wanted) wanted = getenv("RINGSPAN_ISA");
@@ -33,7 +33,7 @@ rsp_status rsp_isa_choose(const char *wanted, int *chosen) {
 }
 
 static rsp_status set_up(rsp_cpu *cpu, int threads, const char *isa) {
-    RSP_TRY(rsp_isa_choose(isa, &cpu->isa));
+    RSP_TRY(choose_isa(isa, &cpu->isa));
     cpu->kernels = tables[cpu->isa];
     RSP_TRY(rsp_pool_create(threads, &cpu->pool));
     RSP_TRY(RSP_NEW(cpu->scratch, (int64_t)threads * RSP_SCRATCH_FLOATS));
@@ -57,3 +57,13 @@ void rsp_cpu_destroy(rsp_cpu *cpu) {
     free(cpu->progress);
     free(cpu);
 }
+
+const char *rsp_cpu_isa(const rsp_cpu *cpu) { return names[cpu->isa]; }
+
+int64_t rsp_cpu_bytes(int threads) { return (int64_t)threads * RSP_SCRATCH_FLOATS * (int64_t)sizeof(float); }
+
+void rsp_cpu_run(rsp_cpu *cpu, int64_t count, rsp_task *task, void *context) {
+    rsp_pool_run(cpu->pool, count, task, context);
+}
+
+void rsp_cpu_gemm(rsp_cpu *cpu, const rsp_gemm *gemm) { cpu->kernels->gemm(cpu, gemm); }

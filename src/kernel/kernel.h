@@ -3,33 +3,12 @@
 #ifndef RSP_KERNEL_KERNEL_H
 #define RSP_KERNEL_KERNEL_H
 
+#include <ringspan/cpu.h>
 #include <ringspan/tensor.h>
 
-#include "base/array.h"
-#include "base/block.h"
-#include "base/pool.h"
-
-/* Element (i, j) is data[i * row_stride + j * column_stride], and one of the strides is 1. */
-typedef struct rsp_matrix {
-    const float *data;
-    int64_t row_stride, column_stride;
-} rsp_matrix;
-
-static inline rsp_matrix rsp_by_rows(const float *data, int64_t stride) {
-    return (rsp_matrix){data, stride, 1};
-}
-static inline rsp_matrix rsp_transposed(const float *data, int64_t stride) {
-    return (rsp_matrix){data, 1, stride};
-}
-
-/* c[rows, columns] = a[rows, depth] b[depth, columns], or += it. A row's bits depend on no other row. */
-typedef struct rsp_product {
-    int64_t rows, columns, depth;
-    rsp_matrix a, b;
-    float *c;
-    int64_t c_stride;
-    bool add;
-} rsp_product;
+#include "core/array.h"
+#include "core/block.h"
+#include "kernel/pool.h"
 
 /* One batch of keys for a rank's queries. Both directions add to what earlier batches left, from zeros. */
 typedef struct rsp_attend {
@@ -52,10 +31,8 @@ typedef struct rsp_softmax {
     double sum, mean; /* of exp(u), and of u under the softmax */
 } rsp_softmax;
 
-typedef struct rsp_cpu rsp_cpu;
-
 typedef struct rsp_kernels {
-    void (*product)(rsp_cpu *cpu, const rsp_product *product);
+    void (*gemm)(rsp_cpu *cpu, const rsp_gemm *gemm);
     void (*attend_forward)(rsp_cpu *cpu, const rsp_attend *attend);
     void (*attend_backward)(rsp_cpu *cpu, const rsp_attend *attend);
     /* Ends the forward pass: divides `sums` into `out`, which may be the same array. */
@@ -90,18 +67,11 @@ struct rsp_cpu {
     rsp_pool *pool;
     float *scratch;
     rsp_progress *progress;
-    /* If set, attention and products call it on the calling thread now and then, so that transfers move
+    /* If set, attention and GEMMs call it on the calling thread now and then, so that transfers move
      * meanwhile. */
     void (*poll)(void *context);
     void *poll_context;
 };
-
-/* Both take the name of an instruction set. For NULL it is the variable RINGSPAN_ISA, or else the best that
- * runs here.
- */
-rsp_status rsp_isa_choose(const char *wanted, int *chosen);
-rsp_status rsp_cpu_create(int threads, const char *isa, rsp_cpu **cpu);
-void rsp_cpu_destroy(rsp_cpu *cpu);
 
 /* The build's instruction sets, best first, whether this processor has them or not. NULL after the last. */
 const char *rsp_isa_name(int isa);

@@ -1,5 +1,5 @@
-/* The public calls on the head: each checks its arguments, and sweeps with a judge that only copies. */
-#include "base/options.h"
+/* The public calls on the head: each checks its arguments, and then sweeps. */
+#include "core/options.h"
 #include "loss/head.h"
 
 rsp_status rsp_head_create(const rsp_head_options *given, rsp_head **head) {
@@ -7,20 +7,22 @@ rsp_status rsp_head_create(const rsp_head_options *given, rsp_head **head) {
     rsp_head_options options = RSP_HEAD_DEFAULTS;
     RSP_TRY(rsp_take_options(&options, given, "RSP_HEAD_DEFAULTS"));
     if (options.chunk_bytes < 0) return RSP_FAIL(RSP_INVALID, "chunk_bytes cannot be negative");
-    rsp_cpu *cpu;
-    RSP_TRY(rsp_cpu_create(options.threads, options.isa, &cpu));
+    rsp_cpu *own = NULL;
+    if (!options.cpu) RSP_TRY(rsp_cpu_create(options.threads, options.isa, &own));
     rsp_status status = RSP_NEW(*head, 1);
     if (status == RSP_OK)
-        **head = (rsp_head){.cpu = cpu, .chunk_bytes = options.chunk_bytes};
+        **head =
+            (rsp_head){.cpu = own ? own : options.cpu, .own_cpu = own, .chunk_bytes = options.chunk_bytes};
     else
-        rsp_cpu_destroy(cpu);
+        rsp_cpu_destroy(own);
     return status;
 }
 
 void rsp_head_destroy(rsp_head *head) {
     if (!head) return;
-    rsp_head_free(head);
-    rsp_cpu_destroy(head->cpu);
+    free(head->buffer.items);
+    free(head->rows.items);
+    rsp_cpu_destroy(head->own_cpu);
     free(head);
 }
 
@@ -61,43 +63,34 @@ static rsp_status take_predictions(const rsp_head *head, const rsp_predictions *
     return check_targets(p);
 }
 
-typedef struct results {
-    float *logprobs, *entropy;
-} results;
-
-static rsp_score keep(void *context, int64_t index, rsp_score values) {
-    const results *to = context;
-    if (to->logprobs) to->logprobs[index] = values.logprob;
-    if (to->entropy) to->entropy[index] = values.entropy;
-    return (rsp_score){0};
+/* Skipped targets keep these zeros. */
+static void clear_results(const rsp_fused_loss *loss, int64_t count) {
+    if (loss->logprobs) memset(loss->logprobs, 0, (size_t)count * sizeof(float));
+    if (loss->entropy) memset(loss->entropy, 0, (size_t)count * sizeof(float));
 }
 
 rsp_status rsp_logprobs_forward(rsp_head *head, const rsp_predictions *predictions, float *logprobs,
                                 float *entropy) {
     rsp_predictions p;
-    results to = {logprobs, entropy};
+    const rsp_fused_loss results = {.logprobs = logprobs, .entropy = entropy};
     RSP_TRY(take_predictions(head, predictions, &p));
-    for (int64_t i = 0; i < p.count; i++) keep(&to, i, (rsp_score){0});
-    return rsp_head_sweep(head, &p, keep, &to, NULL);
+    clear_results(&results, p.count);
+    return rsp_head_sweep(head, &p, &results, NULL);
 }
 
-typedef struct upstream {
-    const float *d_logprobs, *d_entropy;
-} upstream;
-
-static rsp_score recall(void *context, int64_t index, rsp_score values) {
-    (void)values;
-    const upstream *from = context;
-    return (rsp_score){from->d_logprobs ? from->d_logprobs[index] : 0,
-                       from->d_entropy ? from->d_entropy[index] : 0};
+rsp_status rsp_logprobs_fused(rsp_head *head, const rsp_predictions *predictions, const rsp_fused_loss *loss,
+                              const rsp_head_gradients *gradients) {
+    rsp_predictions p;
+    RSP_TRY(take_predictions(head, predictions, &p));
+    if (!loss || !gradients) return RSP_FAIL(RSP_INVALID, "the %s NULL", loss ? "gradients are" : "loss is");
+    if (p.count > 0 && (p.logits ? gradients->states || gradients->weight : gradients->logits != NULL))
+        return RSP_FAIL(RSP_INVALID, "a gradient is asked for that has no input among the predictions");
+    clear_results(loss, p.count);
+    return rsp_head_sweep(head, &p, loss, gradients);
 }
 
 rsp_status rsp_logprobs_backward(rsp_head *head, const rsp_predictions *predictions, const float *d_logprobs,
                                  const float *d_entropy, const rsp_head_gradients *gradients) {
-    rsp_predictions p;
-    RSP_TRY(take_predictions(head, predictions, &p));
-    if (!gradients) return RSP_FAIL(RSP_INVALID, "the gradients are NULL");
-    if (p.count > 0 && (p.logits ? gradients->states || gradients->weight : gradients->logits != NULL))
-        return RSP_FAIL(RSP_INVALID, "a gradient is asked for that has no input among the predictions");
-    return rsp_head_sweep(head, &p, recall, &(upstream){d_logprobs, d_entropy}, gradients);
+    const rsp_fused_loss given = {.d_logprobs = d_logprobs, .d_entropy = d_entropy};
+    return rsp_logprobs_fused(head, predictions, &given, gradients);
 }

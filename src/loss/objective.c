@@ -1,9 +1,10 @@
 /* The objectives. All that crosses ranks is their metrics, and GSPO's log-ratio for each sample. */
-#include "loss/objective.h"
-
 #include <math.h>
+#include <ringspan/objective.h>
 
-#include "base/options.h"
+#include "base/integer.h"
+#include "base/memory.h"
+#include "core/options.h"
 #include "loss/terms.h"
 
 /* A value, and its derivative by the log-prob. */
@@ -31,9 +32,9 @@ static curve divergence(rsp_kl_estimator estimator, double k) {
     }
 }
 
-/* Adds a term to `sums`, and returns its gradients. */
-static rsp_score add_term(const rsp_terms *terms, const rsp_objective *o, const rsp_loss_inputs *in,
-                          int64_t i, rsp_metrics *sums) {
+/* Adds a term to `sums`, and writes its gradients. */
+static void add_term(const rsp_terms *terms, const rsp_objective *o, const rsp_loss_inputs *in, int64_t i,
+                     float *d_logprobs, float *d_entropy, rsp_metrics *sums) {
     int64_t sample = terms->summary.sample_of[i];
     double weight = rsp_term_weight(terms, o->reduction, o->step_count, sample), logprob = in->logprobs[i];
     double log_ratio = logprob - (in->old_logprobs ? in->old_logprobs[i] : logprob);
@@ -48,12 +49,8 @@ static rsp_score add_term(const rsp_terms *terms, const rsp_objective *o, const 
     sums->entropy += in->entropy ? weight * in->entropy[i] : 0;
     sums->abs_log_ratio += weight * fabs(log_ratio);
     double slope = policy.slope + (o->kl_coef > 0 ? o->kl_coef * kl.slope : 0);
-    return (rsp_score){(float)(weight * slope), (float)(-weight * o->entropy_coef)};
-}
-
-rsp_score rsp_term_gradients(const rsp_terms *terms, const rsp_objective *objective,
-                             const rsp_loss_inputs *inputs, int64_t term) {
-    return add_term(terms, objective, inputs, term, &(rsp_metrics){0});
+    if (d_logprobs) d_logprobs[i] = (float)(weight * slope);
+    if (d_entropy) d_entropy[i] = (float)(-weight * o->entropy_coef);
 }
 
 /* GSPO's policy term. Every rank has all samples' ratios, so the metrics need no further exchange. */
@@ -72,8 +69,10 @@ static void add_samples(const rsp_terms *terms, const rsp_objective *o, const fl
     }
 }
 
-rsp_status rsp_check_objective(const rsp_objective *o) {
+static rsp_status take_objective(const rsp_objective *given, rsp_objective *o) {
     const rsp_objective usual = RSP_OBJECTIVE_DEFAULTS;
+    *o = usual;
+    RSP_TRY(rsp_take_options(o, given, "RSP_OBJECTIVE_DEFAULTS"));
     if ((unsigned)o->kind > RSP_OBJECTIVE_GSPO || (unsigned)o->kl_estimator > RSP_KL_K3)
         return RSP_FAIL(RSP_INVALID, "%d is not an objective, or %d no KL estimator", (int)o->kind,
                         (int)o->kl_estimator);
@@ -90,6 +89,10 @@ rsp_status rsp_check_objective(const rsp_objective *o) {
         (o->clip_low != usual.clip_low || o->clip_high != usual.clip_high || o->dual_clip != 0))
         return RSP_FAIL(RSP_INVALID, "the lm objective has no ratio to clip; choose grpo or gspo");
     return RSP_OK;
+}
+
+rsp_status rsp_objective_check(const rsp_objective *objective) {
+    return take_objective(objective, &(rsp_objective){0});
 }
 
 static rsp_status check_present(const rsp_terms_summary *s, const rsp_objective *o,
@@ -128,52 +131,69 @@ static rsp_status check_finite(const rsp_terms_summary *s, const rsp_loss_inputs
     return RSP_OK;
 }
 
-enum { OBJECTIVE_FACTS = 10 };
+enum { OBJECTIVE_ITEMS = 10 };
 
 static rsp_status take_inputs(const rsp_terms *terms, const rsp_objective *given, const rsp_loss_inputs *in,
-                              rsp_objective *o, rsp_fact *facts) {
-    if (!in) return RSP_FAIL(RSP_INVALID, "the inputs are NULL");
-    RSP_TRY(rsp_take_options(o, given, "RSP_OBJECTIVE_DEFAULTS"));
-    RSP_TRY(rsp_check_objective(o));
+                              rsp_objective *o) {
+    if (!terms || !in) return RSP_FAIL(RSP_INVALID, "the %s are NULL", terms ? "inputs" : "terms");
+    RSP_TRY(take_objective(given, o));
     RSP_TRY(rsp_take_reduction(terms, o->reduction, &o->step_count));
-    RSP_TRY(check_present(&terms->summary, o, in));
+    return check_present(&terms->summary, o, in);
+}
+
+rsp_status rsp_loss_gradients(const rsp_terms *terms, const rsp_objective *objective,
+                              const rsp_loss_inputs *inputs, int64_t start, int64_t end, float *d_logprobs,
+                              float *d_entropy) {
+    rsp_objective o;
+    RSP_TRY(take_inputs(terms, objective, inputs, &o));
+    if (o.kind == RSP_OBJECTIVE_GSPO)
+        return RSP_FAIL(RSP_UNSUPPORTED, "a gradient of gspo needs the whole sample; use rsp_loss");
+    if (start < 0 || end > terms->summary.count)
+        return RSP_FAIL(RSP_INVALID, "this rank has %" PRId64 " terms, not [%" PRId64 ", %" PRId64 ")",
+                        terms->summary.count, start, end);
+    for (int64_t i = start; i < end; i++)
+        add_term(terms, &o, inputs, i, d_logprobs, d_entropy, &(rsp_metrics){0});
+    return RSP_OK;
+}
+
+static rsp_status take_collective_inputs(const rsp_terms *terms, const rsp_objective *given,
+                                         const rsp_loss_inputs *in, rsp_objective *o, rsp_check_item *items) {
+    RSP_TRY(take_inputs(terms, given, in, o));
     int64_t advantage_bytes = in->advantages ? terms->summary.samples * (int64_t)sizeof(float) : 0;
-    const rsp_fact own[OBJECTIVE_FACTS] = {
-        {"the objective", RSP_HASHED, .hash = o->kind},
-        {"the reduction", RSP_HASHED, .hash = o->reduction},
-        {"step_count", RSP_COUNTED, .count = o->step_count},
-        {"the low clip", RSP_MEASURED, .measure = o->clip_low},
-        {"the high clip", RSP_MEASURED, .measure = o->clip_high},
-        {"the dual clip", RSP_MEASURED, .measure = o->dual_clip},
-        {"the KL estimator", RSP_HASHED, .hash = o->kl_estimator},
-        {"the KL coefficient", RSP_MEASURED, .measure = o->kl_coef},
-        {"the entropy coefficient", RSP_MEASURED, .measure = o->entropy_coef},
-        {"the advantages", RSP_HASHED, .hash = rsp_hash_bytes(0, in->advantages, advantage_bytes)},
+    const rsp_check_item own[OBJECTIVE_ITEMS] = {
+        {"the objective", RSP_ITEM_HASH, .hash = o->kind},
+        {"the reduction", RSP_ITEM_HASH, .hash = o->reduction},
+        {"step_count", RSP_ITEM_INTEGER, .integer = o->step_count},
+        {"the low clip", RSP_ITEM_REAL, .real = o->clip_low},
+        {"the high clip", RSP_ITEM_REAL, .real = o->clip_high},
+        {"the dual clip", RSP_ITEM_REAL, .real = o->dual_clip},
+        {"the KL estimator", RSP_ITEM_HASH, .hash = o->kl_estimator},
+        {"the KL coefficient", RSP_ITEM_REAL, .real = o->kl_coef},
+        {"the entropy coefficient", RSP_ITEM_REAL, .real = o->entropy_coef},
+        {"the advantages", RSP_ITEM_HASH, .hash = rsp_hash_bytes(0, in->advantages, advantage_bytes)},
     };
-    memcpy(facts, own, sizeof own);
+    memcpy(items, own, sizeof own);
     return check_finite(&terms->summary, in);
 }
 
 rsp_status rsp_loss(rsp_group *group, const rsp_terms *terms, const rsp_objective *objective,
                     const rsp_loss_inputs *in, float *d_logprobs, float *d_entropy, rsp_metrics *metrics) {
     rsp_objective o = RSP_OBJECTIVE_DEFAULTS;
-    rsp_fact facts[RSP_TERMS_FACTS + OBJECTIVE_FACTS];
+    rsp_check_item items[RSP_TERMS_ITEMS + OBJECTIVE_ITEMS];
     union {
         rsp_metrics named;
         double all[sizeof(rsp_metrics) / sizeof(double)];
     } sums = {0};
     float *log_ratios = NULL;
-    rsp_status status = rsp_terms_facts(group, terms, "rsp_loss", facts);
-    if (status == RSP_OK) status = take_inputs(terms, objective, in, &o, facts + RSP_TERMS_FACTS);
-    if (status == RSP_OK && o.kind == RSP_OBJECTIVE_GSPO) status = rsp_new_sample_room(terms, &log_ratios);
-    for (int64_t i = 0; status == RSP_OK && i < terms->summary.count; i++) {
-        rsp_score d = add_term(terms, &o, in, i, &sums.named);
-        if (d_logprobs) d_logprobs[i] = d.logprob;
-        if (d_entropy) d_entropy[i] = d.entropy;
-    }
-    /* A rank without terms may pass any array as NULL, so this is no fact. It travels in the loss's place. */
+    rsp_status status = rsp_terms_check_items(group, terms, "rsp_loss", items);
+    if (status == RSP_OK) status = take_collective_inputs(terms, objective, in, &o, items + RSP_TERMS_ITEMS);
+    if (status == RSP_OK && o.kind == RSP_OBJECTIVE_GSPO) status = rsp_new_sample_buffer(terms, &log_ratios);
+    for (int64_t i = 0; status == RSP_OK && i < terms->summary.count; i++)
+        add_term(terms, &o, in, i, d_logprobs, d_entropy, &sums.named);
+    /* A rank without terms may pass any array as NULL, so the ranks count who has this one, in the loss's
+     * place. */
     if (status == RSP_OK && in->old_logprobs) sums.named.loss = (double)terms->summary.count;
-    RSP_TRY_OR_DONE(rsp_agree_and_sum(group, status, facts, RSP_COUNT(facts), sums.all, RSP_COUNT(sums.all)));
+    RSP_TRY_OR_DONE(rsp_check_and_sum(group, status, items, RSP_COUNT(items), sums.all, RSP_COUNT(sums.all)));
     if (sums.named.loss != 0 && sums.named.loss != (double)terms->summary.targets)
         RSP_TRY_OR_DONE(RSP_FAIL(RSP_MISMATCH, "only some of the ranks with terms have old_logprobs"));
     if (log_ratios) {

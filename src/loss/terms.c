@@ -112,18 +112,19 @@ void rsp_terms_destroy(rsp_terms *terms) {
 
 const rsp_terms_summary *rsp_terms_summarize(const rsp_terms *terms) { return &terms->summary; }
 
-rsp_status rsp_terms_facts(const rsp_group *group, const rsp_terms *terms, const char *call,
-                           rsp_fact *facts) {
+rsp_status rsp_terms_check_items(const rsp_group *group, const rsp_terms *terms, const char *call,
+                                 rsp_check_item *items) {
     int rank = group ? group->rank : 0, degree = group ? group->degree : 1;
     if (!terms) return RSP_FAIL(RSP_INVALID, "the terms are NULL");
     if (terms->rank != rank || terms->degree != degree)
         return RSP_FAIL(RSP_INVALID, "the terms are for rank %d of %d, but this is rank %d of %d",
                         terms->rank, terms->degree, rank, degree);
-    facts[0] = (rsp_fact){call, RSP_HASHED, .hash = rsp_hash_bytes(0, call, (int64_t)strlen(call))};
-    facts[1] = (rsp_fact){"the number of samples", RSP_COUNTED, .count = terms->summary.samples};
-    facts[2] = (rsp_fact){"the number of targets", RSP_COUNTED, .count = terms->summary.targets};
-    facts[3] = (rsp_fact){"the responses or their loss masks", RSP_HASHED, .hash = terms->responses_hash};
-    facts[4] = (rsp_fact){"the layout", RSP_HASHED, .hash = terms->layout_hash};
+    items[0] = (rsp_check_item){call, RSP_ITEM_HASH, .hash = rsp_hash_bytes(0, call, (int64_t)strlen(call))};
+    items[1] = (rsp_check_item){"the number of samples", RSP_ITEM_INTEGER, .integer = terms->summary.samples};
+    items[2] = (rsp_check_item){"the number of targets", RSP_ITEM_INTEGER, .integer = terms->summary.targets};
+    items[3] =
+        (rsp_check_item){"the responses or their loss masks", RSP_ITEM_HASH, .hash = terms->responses_hash};
+    items[4] = (rsp_check_item){"the layout", RSP_ITEM_HASH, .hash = terms->layout_hash};
     return RSP_OK;
 }
 
@@ -161,14 +162,14 @@ static rsp_status gather(rsp_group *group, const rsp_terms *terms, const void *b
 
 rsp_status rsp_terms_unshard(rsp_group *group, const rsp_terms *terms, const void *by_term,
                              int64_t item_bytes, void *by_entry) {
-    rsp_fact facts[RSP_TERMS_FACTS + 1] = {
-        [RSP_TERMS_FACTS] = {"the bytes an item", RSP_COUNTED, .count = item_bytes}};
+    rsp_check_item items[RSP_TERMS_ITEMS + 1] = {
+        [RSP_TERMS_ITEMS] = {"the bytes an item", RSP_ITEM_INTEGER, .integer = item_bytes}};
     char *all = NULL;
-    rsp_status status = rsp_terms_facts(group, terms, "rsp_terms_unshard", facts);
+    rsp_status status = rsp_terms_check_items(group, terms, "rsp_terms_unshard", items);
     if (status == RSP_OK) status = check_arrays(terms, by_entry, item_bytes, by_term);
     if (status == RSP_OK && !(all = rsp_allocate(terms->summary.targets, (size_t)item_bytes)))
         status = RSP_NO_MEMORY;
-    status = rsp_agree_on(group, status, facts, RSP_COUNT(facts));
+    status = rsp_check_consistency(group, status, items, RSP_COUNT(items));
     int64_t alone[2];
     if (status == RSP_OK && all)
         status = gather(group, terms, by_term, item_bytes, by_entry, all, group ? group->offsets : alone);

@@ -17,10 +17,11 @@ struct rsp_terms {
     int64_t *memory;
 };
 
-/* Checks that the terms are this rank's, and writes the facts that all ranks must share. The first is named
+/* Checks that the terms are this rank's, and writes the items that all ranks must share. The first is named
  * after the call. */
-enum { RSP_TERMS_FACTS = 5 };
-rsp_status rsp_terms_facts(const rsp_group *group, const rsp_terms *terms, const char *call, rsp_fact *facts);
+enum { RSP_TERMS_ITEMS = 5 };
+rsp_status rsp_terms_check_items(const rsp_group *group, const rsp_terms *terms, const char *call,
+                                 rsp_check_item *items);
 
 /* Checks a reduction, and fills a `*step_count` of 0 in. */
 rsp_status rsp_take_reduction(const rsp_terms *terms, rsp_reduction reduction, int64_t *step_count);
@@ -33,10 +34,10 @@ static inline double rsp_term_weight(const rsp_terms *terms, rsp_reduction reduc
 }
 
 /* Room for the samples' sums, taken before the ranks agree. The sums come first in it. */
-rsp_status rsp_new_sample_room(const rsp_terms *terms, float **room);
+rsp_status rsp_new_sample_buffer(const rsp_terms *terms, float **buffer);
 
 /* Collective, after the ranks have agreed: sums values - offsets. `offsets` may be NULL. */
 rsp_status rsp_sum_samples(rsp_group *group, const rsp_terms *terms, const float *values,
-                           const float *offsets, float *room);
+                           const float *offsets, float *buffer);
 
 #endif

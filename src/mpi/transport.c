@@ -113,7 +113,7 @@ rsp_status rsp_group_from_mpi(MPI_Comm communicator, rsp_group **group) {
     RSP_TRY_OR_DONE(RSP_NEW(c, 1));
     c->communicator = own;
     RSP_TRY_OR_DONE(rsp_group_create(&transport, c, rank, degree, group));
-    (*group)->words_its_errors = true;
+    (*group)->sets_error_text = true;
     return RSP_OK;
 done:
     MPI_Comm_free(&own);

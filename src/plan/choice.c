@@ -8,33 +8,27 @@
 /* Without a budget, `auto` cuts an allgather into rounds of at most so many shards of keys. */
 enum { MOST_GATHERED_SHARDS = 16 };
 
-typedef struct candidate {
-    rsp_strategy strategy;
-    int team;
-} candidate;
-typedef RSP_LIST(candidate) candidate_list;
-
 /* Left open, a team's size divides the degree and leaves every member a head. */
-static rsp_status list_candidates(const rsp_plan_options *options, int degree, int64_t heads,
-                                  candidate_list *list) {
+rsp_status rsp_list_candidates(const rsp_plan_options *options, int degree, int64_t heads,
+                               rsp_candidate_list *list) {
     rsp_strategy strategy = options->strategy;
     int team = options->ulysses_degree;
     if (strategy == RSP_STRATEGY_RING || strategy == RSP_STRATEGY_ALLGATHER)
-        return RSP_PUSH(*list, (candidate){strategy, 1});
-    if (strategy == RSP_STRATEGY_ALLTOALL) return RSP_PUSH(*list, (candidate){strategy, degree});
-    if (team > 0) return RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, team});
+        return RSP_PUSH(*list, (rsp_candidate){strategy, 1});
+    if (strategy == RSP_STRATEGY_ALLTOALL) return RSP_PUSH(*list, (rsp_candidate){strategy, degree});
+    if (team > 0) return RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID, team});
     bool is_auto = strategy == RSP_STRATEGY_AUTO;
-    if (is_auto) RSP_TRY(RSP_PUSH(*list, (candidate){RSP_STRATEGY_RING, 1}));
-    if (is_auto && degree > 2) RSP_TRY(RSP_PUSH(*list, (candidate){RSP_STRATEGY_ALLGATHER, 1}));
+    if (is_auto) RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_RING, 1}));
+    if (is_auto && degree > 2) RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_ALLGATHER, 1}));
     for (team = 2; team < degree && team <= heads; team++)
-        if (degree % team == 0) RSP_TRY(RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, team}));
+        if (degree % team == 0) RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID, team}));
     if (is_auto)
-        return degree > 1 && degree <= heads ? RSP_PUSH(*list, (candidate){RSP_STRATEGY_ALLTOALL, degree})
+        return degree > 1 && degree <= heads ? RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_ALLTOALL, degree})
                                              : RSP_OK;
     /* Asked for by name where the degree has no such divisor, a hybrid has a short last team. */
-    return list->count
-               ? RSP_OK
-               : RSP_PUSH(*list, (candidate){RSP_STRATEGY_HYBRID, (int)rsp_min(rsp_min(degree, heads), 2)});
+    return list->count ? RSP_OK
+                       : RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID,
+                                                         (int)rsp_min(rsp_min(degree, heads), 2)});
 }
 
 static int64_t gathering_budget(const rsp_teams *teams, const rsp_layout *layout, const rsp_shape *shape,
@@ -50,7 +44,7 @@ static int64_t most_rounds(const rsp_mask *mask, const rsp_layout *layout) {
 }
 
 static rsp_status choose(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
-                         const candidate_list *candidates, double bound, rsp_plan_options *best,
+                         const rsp_candidate_list *candidates, double bound, rsp_plan_options *best,
                          double *seconds) {
     const rsp_plan_options asked = *best;
     int64_t least_budget = INT64_MAX, rounds = most_rounds(mask, layout);
@@ -86,14 +80,14 @@ static rsp_status choose(const rsp_mask *mask, const rsp_layout *layout, const r
     return RSP_FAIL(
         RSP_INVALID,
         "a key budget of %" PRId64 " bytes is too small: these heads at this degree need %" PRId64 "%s",
-        asked.key_budget, least_budget, fewest_tokens > 1 ? ", to stay within the limit on rounds" : "");
+        asked.key_budget, least_budget, fewest_tokens > 1 ? ", to stay within the limit on chunks" : "");
 }
 
 rsp_status rsp_choose_strategy(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
                                rsp_plan_options *options, double bound, double *seconds) {
     if (seconds) *seconds = INFINITY;
-    candidate_list candidates = {0};
-    rsp_status status = list_candidates(options, layout->degree, shape->heads, &candidates);
+    rsp_candidate_list candidates = {0};
+    rsp_status status = rsp_list_candidates(options, layout->degree, shape->heads, &candidates);
     if (status == RSP_OK) status = choose(mask, layout, shape, &candidates, bound, options, seconds);
     free(candidates.items);
     return status;
@@ -104,6 +98,18 @@ rsp_status rsp_predict(const rsp_mask *mask, const rsp_layout *layout, const rsp
     rsp_plan_options chosen;
     RSP_TRY(rsp_take_all_inputs(mask, layout, shape, options, &chosen));
     RSP_TRY(rsp_choose_strategy(mask, layout, shape, &chosen, INFINITY, seconds));
-    if (options) memcpy(&options->strategy, &chosen.strategy, options->size - sizeof options->size);
+    rsp_return_options(options, &chosen);
+    return RSP_OK;
+}
+
+rsp_status rsp_count_chunks(const rsp_layout *layout, const rsp_shape *shape, const rsp_plan_options *options,
+                            int64_t *chunks) {
+    rsp_plan_options chosen;
+    if (!layout) return RSP_FAIL(RSP_INVALID, "the layout is NULL");
+    RSP_TRY(rsp_take_plan_inputs(shape, options, layout->degree, &chosen));
+    if (chosen.ulysses_degree == 0)
+        return RSP_FAIL(RSP_INVALID, "the options have not been through rsp_predict");
+    rsp_teams teams = rsp_teams_of(layout->degree, &chosen);
+    *chunks = rsp_rounds(&teams, layout, shape, chosen.key_budget, true);
     return RSP_OK;
 }

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <ringspan/tensor.h>
 
-#include "base/options.h"
+#include "core/options.h"
 #include "plan/choice.h"
 
 enum { MAX_HEADS = 1 << 16 };

@@ -25,12 +25,6 @@ rsp_status rsp_check_degree(int degree);
 /* Fails if cutting the mask's slices by the owners of their keys would take too long. */
 rsp_status rsp_check_owners(const rsp_mask *mask, int degree);
 
-/* The most documents that zigzag-documents takes: each has two runs a rank, and each run sees all the others.
- */
-static inline int64_t rsp_most_zigzag_documents(int64_t degree) {
-    return rsp_min(RSP_MAX_RUNS / 2 / degree, RSP_MAX_WORK / degree / degree);
-}
-
 /* The tokens of a range of ranks. */
 static inline int64_t rsp_tokens_of(const rsp_layout *layout, rsp_range ranks) {
     return layout->first_token[ranks.end] - layout->first_token[ranks.start];

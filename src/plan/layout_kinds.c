@@ -36,7 +36,7 @@ static rsp_status add_zigzag(const request *r, rsp_run_list *runs) {
 }
 
 static rsp_status add_zigzag_documents(const request *r, rsp_run_list *runs) {
-    int64_t turn = 0, most = rsp_most_zigzag_documents(r->degree);
+    int64_t turn = 0, most = rsp_max_zigzag_documents(r->degree);
     if (r->first->documents.count > most)
         return RSP_FAIL(RSP_INVALID,
                         "%" PRId64 " documents are over zigzag-documents' limit of %" PRId64
@@ -87,7 +87,7 @@ static bool is_candidate(const request *r, rsp_layout_kind kind) {
     enum { SHORTEST_MEAN_RUN = 256 };
     int64_t documents = r->first->documents.count;
     return kind != RSP_LAYOUT_ZIGZAG_DOCUMENTS ||
-           (documents > 1 && documents <= rsp_most_zigzag_documents(r->degree) &&
+           (documents > 1 && documents <= rsp_max_zigzag_documents(r->degree) &&
             r->first->tokens / documents / 2 / r->degree >= SHORTEST_MEAN_RUN);
 }
 

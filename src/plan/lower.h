@@ -18,14 +18,14 @@ typedef struct rsp_tile {
 typedef RSP_LIST(rsp_tile) rsp_tile_list;
 
 /* What blocks ask of a kernel, from least to most. */
-typedef enum rsp_demand {
+typedef enum rsp_mask_complexity {
     RSP_ONE_BLOCK,   /* full or causal */
     RSP_MANY_BLOCKS, /* of those */
     RSP_WINDOWS,
     RSP_PREDICATE,
-} rsp_demand;
+} rsp_mask_complexity;
 
-RSP_SHARED rsp_demand rsp_demand_of(const rsp_block *blocks, int64_t count);
+rsp_mask_complexity rsp_complexity_of(const rsp_block *blocks, int64_t count);
 
 typedef enum rsp_tiling {
     /* Causal tiles are square, so it does not matter from which corner a kernel counts. */
@@ -39,13 +39,13 @@ typedef enum rsp_tiling {
     RSP_TILINGS,
 } rsp_tiling;
 
-static inline rsp_demand rsp_most_for_tiles(rsp_tiling tiling) {
+static inline rsp_mask_complexity rsp_most_for_tiles(rsp_tiling tiling) {
     return tiling == RSP_SQUARE_TILES ? RSP_MANY_BLOCKS : RSP_WINDOWS;
 }
 
 /* `tiles` starts empty. */
-RSP_SHARED rsp_status rsp_lower_to_tiles(const rsp_block *blocks, int64_t count, rsp_tiling tiling,
-                                         rsp_tile_list *tiles);
+rsp_status rsp_lower_to_tiles(const rsp_block *blocks, int64_t count, rsp_tiling tiling,
+                              rsp_tile_list *tiles);
 
 enum { RSP_CELL = 128, RSP_CELL_WORDS = RSP_CELL * RSP_CELL / 64, RSP_EMPTY_CELL = 0, RSP_FULL_CELL = 1 };
 

@@ -18,7 +18,7 @@ static void draw(const rsp_block *part, int64_t first_row, canvas *cell) {
     for (int64_t key = part->slice.k0; key < part->slice.k1 && pairs < (int64_t)RSP_CELL * RSP_CELL; key++) {
         uint64_t *words = &cell->words[(part->k_row + key - part->slice.k0) % RSP_CELL * (RSP_CELL / 64)];
         for (int64_t word = 0; word < RSP_CELL / 64; word++)
-            words[word] |= rsp_block_viewers(part, key, first + 64 * word);
+            words[word] |= rsp_block_query_bits(part, key, first + 64 * word);
     }
 }
 

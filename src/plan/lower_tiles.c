@@ -5,13 +5,13 @@
 static bool cut_left(const rsp_slice *s) { return s->lo > s->k0 - (s->q1 - 1); }
 static bool cut_right(const rsp_slice *s) { return s->hi < s->k1 - 1 - s->q0; }
 
-rsp_demand rsp_demand_of(const rsp_block *blocks, int64_t count) {
-    rsp_demand demand = count > 1 ? RSP_MANY_BLOCKS : RSP_ONE_BLOCK;
+rsp_mask_complexity rsp_complexity_of(const rsp_block *blocks, int64_t count) {
+    rsp_mask_complexity complexity = count > 1 ? RSP_MANY_BLOCKS : RSP_ONE_BLOCK;
     for (int64_t i = 0; i < count; i++) {
         if (blocks[i].bits) return RSP_PREDICATE;
-        if (cut_left(&blocks[i].slice)) demand = RSP_WINDOWS;
+        if (cut_left(&blocks[i].slice)) complexity = RSP_WINDOWS;
     }
-    return demand;
+    return complexity;
 }
 
 /* Two disjoint blocks are their hull if it has no more pairs than they. A mask without windows gets none. */
@@ -109,7 +109,7 @@ done:
 
 rsp_status rsp_lower_to_tiles(const rsp_block *blocks, int64_t count, rsp_tiling tiling,
                               rsp_tile_list *tiles) {
-    if (rsp_demand_of(blocks, count) > rsp_most_for_tiles(tiling))
+    if (rsp_complexity_of(blocks, count) > rsp_most_for_tiles(tiling))
         return RSP_FAIL(RSP_UNSUPPORTED, "these blocks do not form such tiles");
     rsp_block_list joined = {0};
     rsp_status status = add_joined(blocks, count, &joined);

@@ -126,3 +126,17 @@ rsp_status rsp_mask_from_slices(int64_t tokens, const rsp_slice *slices, int64_t
     RSP_TRY(rsp_mask_start(mask));
     return rsp_mask_end(mask, add_slices(*mask, tokens, slices, count));
 }
+
+int64_t rsp_mask_slices(const rsp_mask *mask, int64_t start, int64_t end, rsp_slice *slices,
+                        int64_t capacity) {
+    rsp_range queries = {rsp_clamp(start, 0, mask->tokens), rsp_clamp(end, 0, mask->tokens)};
+    rsp_range near = rsp_blocks_near(mask->blocks.items, mask->blocks.count, queries);
+    int64_t count = 0;
+    for (int64_t i = near.start; i < near.end; i++) {
+        rsp_block part;
+        if (!rsp_block_clip(&mask->blocks.items[i], queries, RSP_ALL_ROWS, &part)) continue;
+        if (count < capacity) slices[count] = part.slice;
+        count++;
+    }
+    return count;
+}

@@ -2,10 +2,10 @@
 #ifndef RSP_PLAN_MASK_H
 #define RSP_PLAN_MASK_H
 
-#include "base/block.h"
 #include "base/memory.h"
 #include "base/sorted.h"
-#include "plan/limits.h"
+#include "core/block.h"
+#include <ringspan/limits.h>
 
 typedef RSP_LIST(rsp_block) rsp_block_list;
 typedef RSP_LIST(rsp_range) rsp_range_list;
@@ -31,9 +31,9 @@ rsp_status rsp_mask_add(rsp_mask *mask, rsp_slice slice);
 rsp_status rsp_mask_end(rsp_mask **mask, rsp_status status);
 
 /* A predicate in bulk, on queries of one aligned tile of 64. `words` has a word for each of `keys`, with bit
- * q % 64 set if query q sees it. The sieve clears the bits of the pairs that go. */
-typedef rsp_status rsp_sieve(void *context, rsp_range queries, rsp_range keys, uint64_t *words);
-rsp_status rsp_mask_sift(const rsp_mask *base, rsp_sieve *sieve, void *context, rsp_mask **mask);
+ * q % 64 set if query q sees it. The filter clears the bits of the pairs that go. */
+typedef rsp_status rsp_tile_filter(void *context, rsp_range queries, rsp_range keys, uint64_t *words);
+rsp_status rsp_mask_filter_tiles(const rsp_mask *base, rsp_tile_filter *keep, void *context, rsp_mask **mask);
 
 rsp_mask *rsp_mask_share(const rsp_mask *mask);
 

@@ -1,6 +1,6 @@
 /* From documents and options to slices. A document's queries are cut into bands that share a right edge,
  * and each band's keys into the sink tokens and the rest, which have different left edges. */
-#include "base/options.h"
+#include "core/options.h"
 #include "plan/mask.h"
 
 static int64_t position_shift(const rsp_document *document) {

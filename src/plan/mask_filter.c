@@ -5,7 +5,7 @@
 typedef enum fill { EMPTY, PARTIAL, FULL } fill;
 
 typedef struct filter {
-    rsp_sieve *sieve;
+    rsp_tile_filter *keep;
     void *context;
     rsp_mask *mask;
     uint64_t *words; /* of the current row of tiles, by key */
@@ -17,7 +17,7 @@ static fill fill_of(const filter *f, const rsp_block *row, rsp_range keys) {
     bool any = false, all = !row->bits;
     for (int64_t key = keys.start; key < keys.end; key++) {
         any |= f->words[key] != 0;
-        all &= f->words[key] == rsp_block_viewers(row, key, first_of_tile(row));
+        all &= f->words[key] == rsp_block_query_bits(row, key, first_of_tile(row));
     }
     return !any ? EMPTY : all ? FULL : PARTIAL;
 }
@@ -40,8 +40,8 @@ static rsp_status add_tiles(const filter *f, const rsp_block *row, rsp_range key
 
 static rsp_status add_row(const filter *f, const rsp_block *row) {
     for (int64_t key = row->slice.k0; key < row->slice.k1; key++)
-        f->words[key] = rsp_block_viewers(row, key, first_of_tile(row));
-    RSP_TRY(f->sieve(f->context, rsp_query_rows(row), rsp_key_rows(row), f->words + row->slice.k0));
+        f->words[key] = rsp_block_query_bits(row, key, first_of_tile(row));
+    RSP_TRY(f->keep(f->context, rsp_query_rows(row), rsp_key_rows(row), f->words + row->slice.k0));
     rsp_range run = {row->slice.k0, row->slice.k0};
     fill run_kind = EMPTY;
     while (run.end < row->slice.k1) {
@@ -85,9 +85,10 @@ static rsp_status add_filtered(filter *f, const rsp_mask *base) {
     return RSP_OK;
 }
 
-rsp_status rsp_mask_sift(const rsp_mask *base, rsp_sieve *sieve, void *context, rsp_mask **mask) {
+rsp_status rsp_mask_filter_tiles(const rsp_mask *base, rsp_tile_filter *keep, void *context,
+                                 rsp_mask **mask) {
     RSP_TRY(rsp_mask_start(mask));
-    filter f = {sieve, context, *mask, NULL};
+    filter f = {keep, context, *mask, NULL};
     rsp_status status = add_filtered(&f, base);
     free(f.words);
     return rsp_mask_end(mask, status);
@@ -110,5 +111,5 @@ static rsp_status ask_each_pair(void *context, rsp_range queries, rsp_range keys
 rsp_status rsp_mask_filter(const rsp_mask *base, rsp_predicate *keep, void *context, rsp_mask **mask) {
     *mask = NULL;
     if (!base || !keep) return RSP_FAIL(RSP_INVALID, "rsp_mask_filter needs a mask and a predicate");
-    return rsp_mask_sift(base, ask_each_pair, &(predicate){keep, context}, mask);
+    return rsp_mask_filter_tiles(base, ask_each_pair, &(predicate){keep, context}, mask);
 }

@@ -42,7 +42,7 @@ typedef struct rsp_view {
 } rsp_view;
 
 /* All of one of the caller's tensors. */
-RSP_SHARED rsp_view rsp_tensor_view(const rsp_shape *shape, int64_t tokens, rsp_place tensor);
+rsp_view rsp_tensor_view(const rsp_shape *shape, int64_t tokens, rsp_place tensor);
 
 static inline rsp_view rsp_view_tokens(rsp_view view, int64_t first, int64_t count) {
     view.first_token += first, view.tokens = count;

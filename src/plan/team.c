@@ -59,7 +59,7 @@ rsp_status rsp_keys_seen(const rsp_block_list *blocks, rsp_range_list *keys) {
         const rsp_block *block = &blocks->items[i];
         if (!block->bits) RSP_TRY(add_keys(keys, rsp_key_rows(block)));
         for (int64_t key = block->slice.k0; block->bits && key < block->slice.k1; key++)
-            if (rsp_block_viewers(block, key, block->slice.q0))
+            if (rsp_block_query_bits(block, key, block->slice.q0))
                 RSP_TRY(add_keys(keys, (rsp_range){key, key + 1}));
     }
     int64_t count = keys->count;

@@ -1,4 +1,6 @@
 /* Finds a pass's launches, and cuts each side's rows into items. */
+#include "plan/work_list.h"
+
 #include "plan/work_strips.h"
 
 typedef struct listed_block {

@@ -45,7 +45,7 @@ static void draw_predicate(const item_cut *cut, const rsp_block *block, int64_t 
     const rsp_slice *slice = &block->slice;
     rsp_side side = cut->cutter->side;
     for (int64_t key = slice->k0; key < slice->k1; key++) {
-        for (uint64_t rest = rsp_block_viewers(block, key, slice->q0); rest; rest &= rest - 1) {
+        for (uint64_t rest = rsp_block_query_bits(block, key, slice->q0); rest; rest &= rest - 1) {
             const int64_t pair[] = {block->q_row + __builtin_ctzll(rest), block->k_row + key - slice->k0};
             uint64_t x = (uint64_t)(pair[rsp_other_side(side)] - column);
             bitmap[pair[side] - cut->row].words[x / 2 % 4] |= 1U << (x / 8 * 2 + x % 2);

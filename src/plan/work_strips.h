@@ -2,7 +2,7 @@
 #ifndef RSP_PLAN_WORK_STRIPS_H
 #define RSP_PLAN_WORK_STRIPS_H
 
-#include "plan/work_list.h"
+#include "plan/work_tables.h"
 
 enum { RSP_RECENT_BITMAPS = 256 };
 

@@ -20,7 +20,7 @@ RSP_API int64_t rsp_py_size_of_types(void) {
 typedef struct mask_facts {
     int64_t documents;
     uint64_t lengths_hash, hash;
-    rsp_demand demand;
+    rsp_mask_complexity complexity;
     bool causal;
 } mask_facts;
 
@@ -33,7 +33,7 @@ static bool looks_ahead(const rsp_block *block) {
 
 RSP_API void rsp_py_mask_facts(const rsp_mask *mask, mask_facts *facts) {
     *facts = (mask_facts){mask->documents.count, mask->lengths_hash, mask->hash,
-                          rsp_demand_of(mask->blocks.items, mask->blocks.count), true};
+                          rsp_complexity_of(mask->blocks.items, mask->blocks.count), true};
     for (int64_t i = 0; i < mask->blocks.count; i++) facts->causal &= !looks_ahead(&mask->blocks.items[i]);
 }
 
@@ -50,7 +50,7 @@ static rsp_status ask_for_table(void *context, rsp_range queries, rsp_range keys
 }
 
 RSP_API rsp_status rsp_py_mask_filter(const rsp_mask *base, table_maker *maker, rsp_mask **mask) {
-    return rsp_mask_sift(base, ask_for_table, (void *)&maker, mask);
+    return rsp_mask_filter_tiles(base, ask_for_table, (void *)&maker, mask);
 }
 
 RSP_API uint64_t rsp_py_layout_hash(const rsp_layout *layout) { return layout->hash; }
@@ -65,7 +65,7 @@ RSP_API rsp_status rsp_py_cpu_create(int threads, rsp_cpu **cpu) {
     return rsp_cpu_create(threads, NULL, cpu);
 }
 RSP_API void rsp_py_cpu_destroy(rsp_cpu *cpu) { rsp_cpu_destroy(cpu); }
-RSP_API const char *rsp_py_cpu_isa(const rsp_cpu *cpu) { return rsp_isa_name(cpu->isa); }
+RSP_API const char *rsp_py_cpu_isa(const rsp_cpu *cpu) { return rsp_cpu_isa(cpu); }
 
 RSP_API void rsp_py_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t step) {
     rsp_executor executor = {.device = &rsp_cpu_device, .context = cpu, .workspace = workspace};

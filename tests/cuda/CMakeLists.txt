@@ -62,8 +62,8 @@ set_tests_properties(cuda_plans PROPERTIES ENVIRONMENT
                      "LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}:${CUDAToolkit_LIBRARY_DIR}:$ENV{LD_LIBRARY_PATH}")
 
 add_executable(test_no_card test_no_card.c)
-target_include_directories(test_no_card PRIVATE ../c ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(test_no_card PRIVATE ringspan_cuda PkgConfig::CMOCKA)
+target_include_directories(test_no_card PRIVATE ..)
+target_link_libraries(test_no_card PRIVATE ringspan_cuda ringspan_private_headers PkgConfig::CMOCKA)
 cuda_test(no_card test_no_card)
 set_tests_properties(cuda_no_card PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
 add_dependencies(cuda_tests absent_driver test_no_card cuda_attention)

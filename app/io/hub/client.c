@@ -1,4 +1,4 @@
-/* Redirects are followed here and not by libcurl, for two reasons: the facts of a file come with the hub's
+/* Redirects are followed here and not by libcurl, for two reasons: the items of a file come with the hub's
  * own reply and not with that of the storage behind it, and the token must go to the endpoint alone. */
 #include "io/hub/client.h"
 

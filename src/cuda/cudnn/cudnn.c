@@ -10,7 +10,7 @@ rsp_status rsp_cudnn_check_plan(const rsp_plan *plan, const rsp_gpu_settings *se
     const rsp_shape *shape = &plan->shape;
     if (settings->deterministic) return refuse("a deterministic backward");
     if (plan->exact) return refuse("exact mode");
-    if (rsp_demand_of(plan->mask->blocks.items, plan->mask->blocks.count) == RSP_PREDICATE)
+    if (rsp_complexity_of(plan->mask->blocks.items, plan->mask->blocks.count) == RSP_PREDICATE)
         return refuse("a mask with a predicate");
     int major = settings->gpu.capability / 10;
     bool fits = rsp_max(shape->dim, shape->value_dim) <= (major == 9 ? 256 : 128) ||

@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "base/array.h"
+#include "core/array.h"
 #include "plan/work_item.h"
 
 RSP_BEGIN_DECLARATIONS

@@ -49,7 +49,7 @@ static int wait_for(void *context, rsp_transfer *transfer) {
 static void abort_link(void *context, const char *reason) {
     rsp_link *link = context;
     rsp_keep(&link->failure, RSP_FAIL(RSP_TRANSPORT, "%s", reason));
-    rsp_abort(link->hosts, RSP_TRANSPORT);
+    rsp_group_abort(link->hosts, RSP_TRANSPORT);
 }
 
 rsp_status rsp_link_open(rsp_link *link, const rsp_carrier *carrier, int rank, int degree) {
@@ -57,7 +57,7 @@ rsp_status rsp_link_open(rsp_link *link, const rsp_carrier *carrier, int rank, i
                                             wait_for,         abort_link, NULL};
     link->carrier = carrier;
     RSP_TRY(rsp_group_create(&transport, link, rank, degree, &link->group));
-    link->group->words_its_errors = true;
+    link->group->sets_error_text = true;
     RSP_TRY(RSP_RESERVE(link->queue, 2 * (int64_t)degree + 2));
     /* At the highest priority, or a transfer's few blocks would queue behind all of attention's. */
     int lowest, highest;
@@ -121,5 +121,5 @@ static rsp_status drain(rsp_link *link, cudaStream_t stream) {
 
 rsp_status rsp_link_drain(rsp_link *link, cudaStream_t stream) {
     RSP_TRY(rsp_recall(&link->failure));
-    return drain(link, stream) == RSP_OK ? RSP_OK : rsp_abort(link->group, RSP_TRANSPORT);
+    return drain(link, stream) == RSP_OK ? RSP_OK : rsp_group_abort(link->group, RSP_TRANSPORT);
 }

@@ -127,6 +127,6 @@ rsp_status rsp_link_by_nccl(rsp_link *link, ncclComm_t communicator) {
     RSP_TRY(
         RSP_CUDA(cudaMallocAsync, (void **)&c->bounce, (size_t)degree * BOUNCE_BYTES_A_RANK, link->stream));
     RSP_TRY(rsp_group_create(&for_hosts, link, rank, degree, &link->hosts));
-    link->hosts->words_its_errors = true;
+    link->hosts->sets_error_text = true;
     return RSP_OK;
 }

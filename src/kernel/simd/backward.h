@@ -77,10 +77,10 @@ static void backward_tile(const backward_chunk *c, const tile *t, const rsp_atte
 
     compute_scores(c->weights, c->slopes, t, attend, c->queries, c->keys);
     /* dP = V dO */
-    multiply(t->ahead, &(rsp_product){t->keys, t->lanes, value_dim,
-                                      rsp_by_rows(c->values + t->key * v_stride, v_stride),
-                                      rsp_by_rows(c->d_outputs + lane_of(t->row, value_dim), PANEL_STRIDE),
-                                      c->d_scores, PANEL_STRIDE, false});
+    multiply(t->ahead,
+             &(rsp_gemm){t->keys, t->lanes, value_dim, rsp_row_major(c->values + t->key * v_stride, v_stride),
+                         rsp_row_major(c->d_outputs + lane_of(t->row, value_dim), PANEL_STRIDE), c->d_scores,
+                         PANEL_STRIDE, false});
     if (drops) {
         draw_dropout(c->dropout, t, attend->scores);
         scale_tile(c->d_scores, c->dropout, t);
@@ -90,16 +90,16 @@ static void backward_tile(const backward_chunk *c, const tile *t, const rsp_atte
     if (attend->scores->softcap > 0) scale_tile(c->d_scores, c->slopes, t);
 
     /* dV += P dO,  dK += dS Q,  dQ += K dS */
-    multiply(t->ahead, &(rsp_product){t->keys, value_dim, t->lanes, rsp_by_rows(c->weights, PANEL_STRIDE),
-                                      rsp_by_rows(c->d_output_rows + t->row * v_stride, v_stride),
-                                      c->d_values + t->key * v_stride, v_stride, true});
-    multiply(t->ahead, &(rsp_product){t->keys, dim, t->lanes, rsp_by_rows(c->d_scores, PANEL_STRIDE),
-                                      rsp_by_rows(c->query_rows + t->row * k_stride, k_stride),
-                                      c->d_keys + t->key * k_stride, k_stride, true});
+    multiply(t->ahead, &(rsp_gemm){t->keys, value_dim, t->lanes, rsp_row_major(c->weights, PANEL_STRIDE),
+                                   rsp_row_major(c->d_output_rows + t->row * v_stride, v_stride),
+                                   c->d_values + t->key * v_stride, v_stride, true});
+    multiply(t->ahead, &(rsp_gemm){t->keys, dim, t->lanes, rsp_row_major(c->d_scores, PANEL_STRIDE),
+                                   rsp_row_major(c->query_rows + t->row * k_stride, k_stride),
+                                   c->d_keys + t->key * k_stride, k_stride, true});
     multiply(t->ahead,
-             &(rsp_product){dim, t->lanes, t->keys, rsp_transposed(c->keys + t->key * k_stride, k_stride),
-                            rsp_by_rows(c->d_scores, PANEL_STRIDE), c->d_queries + lane_of(t->row, dim),
-                            PANEL_STRIDE, true});
+             &(rsp_gemm){dim, t->lanes, t->keys, rsp_transposed(c->keys + t->key * k_stride, k_stride),
+                         rsp_row_major(c->d_scores, PANEL_STRIDE), c->d_queries + lane_of(t->row, dim),
+                         PANEL_STRIDE, true});
 }
 
 /* Tasks announce themselves in order, so a task that has done so can find every earlier one that still runs.

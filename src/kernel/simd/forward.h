@@ -94,9 +94,9 @@ static void fold(const forward_chunk *c, const tile *t, const rsp_attend *attend
     update_softmax(c, t, value_dim);
     if (attend->scores->dropout > 0) scale_tile(c->scores, c->dropout, t);
     multiply(t->ahead,
-             &(rsp_product){value_dim, t->lanes, t->keys, rsp_transposed(c->values + t->key * stride, stride),
-                            rsp_by_rows(c->scores, PANEL_STRIDE), c->outputs + lane_of(t->row, value_dim),
-                            PANEL_STRIDE, true});
+             &(rsp_gemm){value_dim, t->lanes, t->keys, rsp_transposed(c->values + t->key * stride, stride),
+                         rsp_row_major(c->scores, PANEL_STRIDE), c->outputs + lane_of(t->row, value_dim),
+                         PANEL_STRIDE, true});
 }
 
 static void forward_tile(const forward_chunk *c, const tile *t, const rsp_attend *attend) {
@@ -121,7 +121,7 @@ static bool must_join_blocks(const walk *w) {
 static void place_visible(float *whole, const float *part, const tile *t) {
     whole += t->key * PANEL_STRIDE + t->row % PANEL;
     for (int64_t key = 0; key < t->keys; key++) {
-        uint64_t viewers = rsp_block_viewers(&t->block, t->block.slice.k0 + key, t->query);
+        uint64_t viewers = rsp_block_query_bits(&t->block, t->block.slice.k0 + key, t->query);
         for (int64_t lane = 0, at = key * PANEL_STRIDE; lane < t->lanes; lane += LANES, at += LANES)
             vec_store(whole + at, vec_if_bit(viewers >> lane, vec_load(part + at), vec_load(whole + at)));
     }

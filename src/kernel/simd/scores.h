@@ -40,7 +40,7 @@ static void mask_scores(float *scores, const tile *t) {
     bool uncut = slice->lo == slice->k0 - (slice->q1 - 1) && slice->hi == slice->k1 - 1 - slice->q0;
     if (uncut && !t->block.bits && slice->q1 - slice->q0 == t->lanes) return;
     for (int64_t key = slice->k0; key < slice->k1; key++, scores += PANEL_STRIDE) {
-        uint64_t viewers = rsp_block_viewers(&t->block, key, t->query);
+        uint64_t viewers = rsp_block_query_bits(&t->block, key, t->query);
         for (int64_t lane = 0; lane < t->lanes; lane += LANES)
             vec_store(scores + lane,
                       vec_if_bit(viewers >> lane, vec_load(scores + lane), vec_splat(-INFINITY)));
@@ -53,9 +53,9 @@ static void compute_scores(float *scores, float *slopes, const tile *t, const rs
     const rsp_scores *options = attend->scores;
     int64_t dim = attend->q.width;
     multiply(t->ahead,
-             &(rsp_product){t->keys, t->lanes, dim, rsp_by_rows(keys + t->key * spread(dim), spread(dim)),
-                            rsp_by_rows(queries + lane_of(t->row, dim), PANEL_STRIDE), scores, PANEL_STRIDE,
-                            false});
+             &(rsp_gemm){t->keys, t->lanes, dim, rsp_row_major(keys + t->key * spread(dim), spread(dim)),
+                         rsp_row_major(queries + lane_of(t->row, dim), PANEL_STRIDE), scores, PANEL_STRIDE,
+                         false});
     if (options->softcap > 0) cap_scores(scores, slopes, t, options->softcap);
     if (options->alibi_slopes) add_alibi(scores, t, options->alibi_slopes[t->head]);
     if (options->bias) add_bias(scores, t, options->bias, options->bias_strides);

@@ -2,8 +2,8 @@
 #ifndef RSP_KERNEL_SIMD_SOFTMAX_H
 #define RSP_KERNEL_SIMD_SOFTMAX_H
 
+#include "base/vector/vector.h"
 #include "kernel/kernel.h"
-#include "kernel/vector/vector.h"
 
 enum { SOFTMAX_RUN = 1024 }; /* terms summed in fp32 before they join a double */
 

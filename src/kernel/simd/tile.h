@@ -1,11 +1,11 @@
-/* The register tile that attention and the dense product share: 6 rows by TILE_VECTORS vectors of sums.
+/* The register tile that attention and the dense gemm share: 6 rows by TILE_VECTORS vectors of sums.
  * The left operand is broadcast an element at a time, so it may lie either way round and have any size.
  * The right operand is read in whole vectors. */
 #ifndef RSP_KERNEL_SIMD_TILE_H
 #define RSP_KERNEL_SIMD_TILE_H
 
+#include "base/vector/vector.h"
 #include "kernel/kernel.h"
-#include "kernel/vector/vector.h"
 
 enum { TILE_ROWS = 6, TILE_COLUMNS = TILE_VECTORS * LANES, LINE_FLOATS = 16 };
 
@@ -32,7 +32,7 @@ INLINE void look_ahead(lookahead *ahead) {
     }
 }
 
-INLINE void multiply_tile(const rsp_product *p, const int rows, const int vectors, const float *a,
+INLINE void multiply_tile(const rsp_gemm *p, const int rows, const int vectors, const float *a,
                           const float *b, float *c) {
     const int64_t a_row = p->a.row_stride, a_step = p->a.column_stride, b_step = p->b.row_stride;
     const int64_t c_row = p->c_stride;
@@ -69,8 +69,7 @@ INLINE void multiply_tile(const rsp_product *p, const int rows, const int vector
 }
 
 /* One column of tiles. Rows that are left over go in tiles of 4, 2 and 1. */
-INLINE void multiply_strip(const rsp_product *p, lookahead *ahead, const int vectors, const float *b,
-                           float *c) {
+INLINE void multiply_strip(const rsp_gemm *p, lookahead *ahead, const int vectors, const float *b, float *c) {
     int64_t row = 0;
     UNROLL
     for (int shrink = 0; shrink < 4; shrink++) {
@@ -82,10 +81,10 @@ INLINE void multiply_strip(const rsp_product *p, lookahead *ahead, const int vec
     }
 }
 
-/* A product small enough for the cache. b lies by rows, and the rows of b and c have room for whole vectors.
+/* A gemm small enough for the cache. b lies by rows, and the rows of b and c have room for whole vectors.
  * `ahead` may be NULL. */
-static void multiply(lookahead *ahead, const rsp_product *product) {
-    const rsp_product p = *product; /* a copy that no store can alias */
+static void multiply(lookahead *ahead, const rsp_gemm *gemm) {
+    const rsp_gemm p = *gemm; /* a copy that no store can alias */
     for (int64_t column = 0; column < p.columns; column += TILE_COLUMNS) {
         int64_t vectors = rsp_min(rsp_divide_up(p.columns - column, LANES), TILE_VECTORS);
         UNROLL

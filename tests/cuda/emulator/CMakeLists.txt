@@ -1,7 +1,7 @@
 # CUDA's runtime and a GPU's thread blocks on a CPU. The Python package's library gets these; the C tests add NCCL and cuDNN.
 add_library(ringspan_emulator STATIC launch.c memory.c streams.c barriers.cpp block.cpp copies.cpp tensor_cores.cpp)
-target_include_directories(ringspan_emulator PRIVATE ${PROJECT_SOURCE_DIR}/tests/c)
+target_include_directories(ringspan_emulator PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(ringspan_emulator PRIVATE -ffp-contract=off -fno-strict-aliasing)
 set_source_files_properties(tensor_cores.cpp PROPERTIES COMPILE_OPTIONS -march=native)
-target_link_libraries(ringspan_emulator PUBLIC ringspan_headers ringspan_cuda_headers Threads::Threads m)
+target_link_libraries(ringspan_emulator PUBLIC ringspan_private_headers ringspan_cuda_headers Threads::Threads m)
 target_link_libraries(ringspan_gpu PUBLIC ringspan_emulator)

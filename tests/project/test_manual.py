@@ -1,0 +1,258 @@
+"""The manual's examples, as they are written. Tiny random models stand in the cache under the hub's names."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import gloo_ranks
+import manual
+import models
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.state import AcceleratorState
+from launcher import PACKAGE, started
+from program import BUILD, FULL, REPOSITORY, mpirun
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.utils.data import DataLoader
+
+import ringspan
+
+SHELL, PYTHON, C = map(manual.in_language, ("sh", "python", "c"))
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HAS_CUDA = shutil.which("nvcc") and (BUILD / "cuda/libringspan_cuda.so").exists()
+
+
+def test_every_block_is_of_a_kind_that_is_run():
+    assert {block.language for block in manual.BLOCKS} == {"sh", "python", "c", "cmake", "text"}
+    assert set(manual.in_language("cmake")) == {"library-1"}  # in test_install.py
+    assert set(C) == {"objectives-1", "cuda-1"}
+    assert set(PYTHON) == {*SURROUNDINGS, "pytorch-1", "faults-1"}
+
+
+def test_every_link_leads_somewhere():
+    for page in manual.PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+            anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+            assert not anchor or anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+# Commands
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "vocab_size": len(tokenizer),
+    }
+    for name, family in [(SMOLLM2, "llama"), ("EleutherAI/pythia-70m", "gpt_neox")]:
+        root = folder / f"models--{name.replace('/', '--')}"
+        model = models.make(family, device="cpu", max_position_embeddings=2048, **sizes)
+        for part in (model, tokenizer):
+            part.save_pretrained(root / "snapshots" / ("0" * 40))
+        (root / "refs").mkdir()
+        (root / "refs/main").write_text("0" * 40)
+    return folder
+
+
+MPIRUN = [word for word in mpirun(1)[:-2] if word not in ("--bind-to", "none")]
+# Building and installing have tests of their own, and the launchers are kept to the loopback interface.
+PRELUDE = f"""
+make() {{ :; }}
+pip() {{ :; }}
+PATH={BUILD}:$PATH
+python() {{ {sys.executable} "$@"; }}
+torchrun() {{ python {REPOSITORY / "tests/support/launcher.py"} "$@"; }}
+mpirun() {{ command {shlex.join(MPIRUN)} "$@"; }}
+"""
+
+
+@pytest.mark.parametrize("name", [name for name in SHELL if not name.startswith("cuda")])
+def test_commands(name, cache, tmp_path):
+    if not FULL and re.search(r"torchrun|python |--steps (20|1000)", SHELL[name]):
+        pytest.skip("a minute or so")
+    for folder in ("docs", "examples", "include"):
+        (tmp_path / folder).symlink_to(REPOSITORY / folder)
+    (tmp_path / "build").symlink_to(BUILD)
+    (tmp_path / "MODEL").symlink_to(next(cache.glob("*SmolLM2*/snapshots/*")))
+    (tmp_path / "books").mkdir()
+    for path in ("book.txt", "books/one.txt"):
+        (tmp_path / path).write_text("A short book, of which every word is said twice. " * 2)
+    env = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(PACKAGE)}
+    command = ["bash", "-e", "-o", "pipefail", "-c", PRELUDE + SHELL[name].replace("&&", ";")]
+    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=1500)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+# Python
+
+
+def around_parallelize(group):
+    (ids, labels), *_ = models.documents(31)
+    return {"model": models.make(), "ids": ids[None], "labels": labels[None]}
+
+
+def under_fsdp(group):
+    names = around_parallelize(group)
+    return names | {"model": fully_shard(names["model"], mesh=init_device_mesh("cpu", (4,)))}
+
+
+def around_replicas(group):
+    batches = [models.packed(models.documents(9, 20, seed=seed)) for seed in range(2)]
+    return under_fsdp(group) | {
+        "device": "cpu",
+        "dp": 2,
+        "degree": 2,
+        "dataset": range(8),
+        "batches": batches,
+    }
+
+
+def around_whole_tensors(group):
+    return dict(zip("qkv", torch.randn(3, 1, 2, 11, 4), strict=True), lengths=[4, 7])
+
+
+def around_shards(group):
+    plan = ringspan.Plan(ringspan.Mask(11), group)
+    return dict(zip("qkv", torch.randn(3, len(plan.indices), 2, 4), strict=True), plan=plan)
+
+
+def around_a_module(group):
+    attention = torch.nn.ModuleDict({"inner_attention": torch.nn.Identity()})
+    layers = torch.nn.ModuleList([torch.nn.ModuleDict({"attention": attention})])
+    mesh = init_device_mesh("cpu", (1, 4), mesh_dim_names=("dp", "cp"))
+    return {"model": torch.nn.ModuleDict({"layers": layers}), "mesh": mesh}
+
+
+def around_rollouts(group):
+    embedding = torch.nn.Embedding(9, 4)
+    return {
+        "prompts": [[1, 2, 3]] * 2,
+        "responses": [[4, 5], [6, 7, 8]],
+        "loss_masks": [[1, 1], [1, 0, 1]],
+        "old": [[-2.0, -2.0], [-2.0, -2.0, -2.0]],
+        "rewards": [0.0, 1.0],
+        "groups": [0, 0],
+        "model": lambda ids, positions, plan: embedding(ids),
+        "head_weight": embedding.weight,
+    }
+
+
+def around_a_pipeline(group):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "cp"))
+    batches = [models.packed(models.documents(9, 20, seed=seed)) for seed in range(4)]
+    return {"mesh": mesh, "cp": ringspan.parallelize(models.make(), mesh["cp"], "mean"), "batches": batches}
+
+
+def around_the_trainer(group):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    settings = {"max_steps": 1, "use_cpu": True, "save_strategy": "no", "disable_tqdm": True}
+    args = transformers.TrainingArguments(tempfile.gettempdir(), **settings)
+    data = [{"input_ids": ids, "labels": labels} for ids, labels in models.documents(*[9] * 8)]
+    return {"model": models.make(), "args": args, "data": data, "collator": torch.utils.data.default_collate}
+
+
+SURROUNDINGS = {
+    "README-1": under_fsdp,
+    "README-2": around_whole_tensors,
+    "objectives-1": around_rollouts,
+    "pytorch-2": around_shards,
+    "pytorch-3": around_a_module,
+    "transformers-1": under_fsdp,
+    "transformers-2": around_replicas,
+    "transformers-3": around_a_pipeline,
+    "transformers-4": around_the_trainer,
+}
+IMPORTED = [ringspan, DataLoader, fully_shard, init_device_mesh, parallelize_module]
+
+
+@pytest.mark.parametrize("group", [4])
+@pytest.mark.parametrize("name", SURROUNDINGS)
+def test_an_excerpt_of_python(group, name):
+    names = {thing.__name__: thing for thing in IMPORTED} | {"group": group}
+    with mock.patch.dict(os.environ, gloo_ranks.torchrun_variables()):
+        exec(PYTHON[name], names | SURROUNDINGS[name](group))
+    dist.barrier(group)
+
+
+def test_the_python_script_under_a_watchdog():
+    start = 'dist.init_process_group("gloo")\n'
+    with started(3, "-c", PYTHON["pytorch-1"].replace(start, start + PYTHON["faults-1"])) as processes:
+        printed = [process.communicate(timeout=300)[0] for process in processes]
+    assert [process.returncode for process in processes] == [0] * 3
+    assert all("torch.Size([1, 8, 1001, 64])" in text for text in printed)
+
+
+# C
+
+AROUND_A_LOSS = """
+#include <math.h>
+#include <ringspan/ringspan.h>
+
+int main(void) {
+    enum { tokens = 5, hidden = 1, vocabulary = 3, samples = 1, rank = 0 };
+    float states[tokens] = {1, 2, 3, 4, 5}, weight[vocabulary] = {0}, advantages[samples] = {2};
+    float logprobs[2], entropy[2], d_logprobs[2], d_entropy[2];
+    float d_states[tokens] = {0}, d_weight[vocabulary] = {0};
+    int64_t response_ids[2] = {1, 1}, targets[2];
+    rsp_response responses[samples] = {{3, 2, 2}};
+    const bool *loss_mask = NULL;
+    rsp_group *group = NULL;
+    rsp_layout *layout;
+    rsp_terms *terms;
+    rsp_head *head;
+    rsp_metrics metrics;
+    if (rsp_layout_from_runs(tokens, 1, &(rsp_run){0, tokens, 0}, 1, &layout)) return 1;
+    if (rsp_head_create(NULL, &head)) return 1;
+    EXCERPT
+    /* Both terms have a gradient of -1, a probability of 1/3, and states of 3 and 4. */
+    return metrics.loss != -2 || fabs(d_weight[1] + 7 * 2 / 3.0) > 1e-5;
+}
+"""
+
+
+def test_the_excerpt_of_c(tmp_path):
+    (tmp_path / "app.c").write_text(AROUND_A_LOSS.replace("EXCERPT", C["objectives-1"]))
+    libraries = [BUILD / "libringspan.a", "-lm", "-pthread"]
+    subprocess.run(
+        ["cc", "-Werror", "app.c", f"-I{REPOSITORY}/include", *libraries], cwd=tmp_path, check=True
+    )
+    assert subprocess.run([tmp_path / "a.out"]).returncode == 0
+
+
+AROUND_A_CARD = """
+#include <ringspan/cuda.h>
+
+void use(cudaStream_t stream, ncclComm_t communicator, rsp_cuda *cuda, rsp_mask *mask, rsp_layout *layout,
+         int rank, rsp_shape shape, rsp_plan *plan, rsp_cuda_plan *prepared, rsp_qkv in, rsp_tensor out,
+         float *lse, rsp_outputs outputs, rsp_qkv gradients) {
+    EXCERPT
+}
+
+int main(void) {}
+"""
+
+
+@pytest.mark.skipif(not HAS_CUDA, reason="the CUDA library is not built")
+def test_the_excerpt_for_a_card_builds_with_the_manuals_command(tmp_path):
+    (tmp_path / "app.c").write_text(AROUND_A_CARD.replace("EXCERPT", C["cuda-1"]))
+    (tmp_path / "include").symlink_to(REPOSITORY / "include")
+    (tmp_path / "build").symlink_to(BUILD)
+    command = SHELL["cuda-1"][SHELL["cuda-1"].index("cc app.c") :].strip() + " -Werror"
+    assert subprocess.run(["bash", "-ec", command], cwd=tmp_path).returncode == 0
