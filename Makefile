@@ -32,7 +32,7 @@ cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_T
 
 .PHONY: all demo test test-full checked-build lint test-library test-program test-pytorch test-project test-address test-thread \
 	test-oldest test-emulated test-qemu test-clang cuda cuda-tools cuda-build gpu-build emulator test-cuda test-emulator lint-emulator test-gpu \
-	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package test-gpu-stock bench curves format clean
+	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package test-gpu-vendor bench curves format clean
 
 all:
 	@scripts/install-packages build
@@ -157,7 +157,7 @@ endif
 with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 
 KERNEL_TESTS = tests/pytorch/test_kernels.py tests/pytorch/test_fine_tuning.py
-NEEDS_TOOLKIT = tests/cuda/test_plans.c tests/cuda/test_no_card.c tests/cuda/absent_driver.c src/cuda/cudnn/fused.cpp
+NEEDS_TOOLKIT = tests/cuda/test_plans.c tests/cuda/test_no_gpu.c tests/cuda/absent_driver.c src/cuda/cudnn/graph.cpp
 
 # clang-tidy 14 cannot read CUDA 13, so it reads the kernels as the emulator builds them, in two of their instances.
 KERNEL_FLAGS = -- -x c++ -std=c++17 $(addprefix -I$(CURDIR)/,. include src tests/cuda tests/cuda/emulator tests/cuda/emulator/include)
@@ -219,7 +219,7 @@ test-gpu-memory: $(call unless_built,cuda-build)
 		--error-exitcode 1 build/cuda/test_on_gpu cuda 6
 
 # cuDNN from C, and PyTorch's kernels. They compile for each shape, so this takes far longer, and is no part of test-gpu.
-test-gpu-stock: $(call unless_built,gpu-build cuda-build)
+test-gpu-vendor: $(call unless_built,gpu-build cuda-build)
 	build/cuda/cuda_attention 3
 	build/cuda/test_on_gpu cudnn cases
 	build/cuda/test_on_gpu cudnn 12

@@ -3,7 +3,7 @@
  *
  *     build/cuda/cuda_attention 4
  *
- * With a card for each rank they talk through NCCL; with fewer they share the first. With a process for each
+ * With a GPU for each rank they talk through NCCL; with fewer they share the first. With a process for each
  * rank, only the communicator comes from elsewhere: ncclCommInitRank.
  *
  * With q = 0, a token's output is the mean of the values that it sees, which is easy to check. */
@@ -101,8 +101,8 @@ static rsp_status run_rank(rsp_group *threads, void *communicators) {
     check_cuda(cudaMemcpyAsync(shard, t[OUT].data, bytes, cudaMemcpyDeviceToHost, stream));
     check_cuda(cudaStreamSynchronize(stream));
     int wrong = count_wrong(layout, rank, shard);
-    printf("rank %d of %d, %s: %zu tokens, %d wrong\n", rank, degree,
-           communicator ? "by NCCL" : "on one card", tokens, wrong);
+    printf("rank %d of %d, %s: %zu tokens, %d wrong\n", rank, degree, communicator ? "by NCCL" : "on one GPU",
+           tokens, wrong);
     if (wrong > 0) fail("the outputs are not the means");
 
     for (int i = 0; i < TENSORS; i++) check_cuda(cudaFreeAsync(t[i].data, stream));
@@ -117,12 +117,12 @@ static rsp_status run_rank(rsp_group *threads, void *communicators) {
 }
 
 int main(int argc, char **argv) {
-    int degree = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 2, cards;
+    int degree = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 2, gpus;
     if (degree < 1 || degree > MOST_RANKS) fail("usage: cuda_attention [RANKS], from 1 to 64");
     check(rsp_cuda_supports(0, NULL, NULL, NULL, NULL));
-    check_cuda(cudaGetDeviceCount(&cards));
+    check_cuda(cudaGetDeviceCount(&gpus));
     ncclComm_t communicators[MOST_RANKS] = {0};
-    if (degree <= cards && ncclCommInitAll(communicators, degree, NULL) != ncclSuccess)
+    if (degree <= gpus && ncclCommInitAll(communicators, degree, NULL) != ncclSuccess)
         fail("ncclCommInitAll failed");
     check(rsp_run_threads(degree, run_rank, communicators));
     for (int rank = 0; rank < degree && communicators[rank]; rank++)

@@ -36,10 +36,10 @@
 
 /* For the loop  for (i = 0; i < count; i += LANES),  with left = count - i: nothing past the end is touched.
  */
-INLINE vec vec_get_or(const float *from, int64_t left, float filler) {
+INLINE vec vec_get_or(const float *from, int64_t left, float padding) {
     if (__builtin_expect(left >= LANES, 1)) return vec_load(from);
     float lanes[LANES];
-    for (int i = 0; i < LANES; i++) lanes[i] = i < left ? from[i] : filler;
+    for (int i = 0; i < LANES; i++) lanes[i] = i < left ? from[i] : padding;
     return vec_load(lanes);
 }
 

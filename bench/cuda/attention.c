@@ -1,5 +1,5 @@
-/* Forward plus backward under cuDNN with 1 to 8 ranks on one card, beside one unsplit cuDNN call on the same
- * tensors. All ranks share the card, so the ratio is what splitting costs: smaller kernels, copies and
+/* Forward plus backward under cuDNN with 1 to 8 ranks on one GPU, beside one unsplit cuDNN call on the same
+ * tensors. All ranks share the GPU, so the ratio is what splitting costs: smaller kernels, copies and
  * merges. It says nothing of a network.
  *
  *     bench_cuda [--small]      --small only shows that it runs */
@@ -9,7 +9,7 @@
 
 #include "base/clock.h"
 #include "base/half.h"
-#include "cuda/cudnn/fused.h"
+#include "cuda/cudnn/graph.h"
 #include "cuda/cudnn/support.h"
 #include "cuda/failure.h"
 #include "cuda/gpu.h"
@@ -24,8 +24,8 @@ typedef struct workload {
     rsp_mask *mask;
     /* The unsplit call. */
     cudaStream_t stream;
-    rsp_fused *fused;
-    const rsp_fused_plan *plans[2];
+    rsp_cudnn_handle *handle;
+    const rsp_cudnn_graph *plans[2];
     void *whole[RSP_OPERANDS], *workspace;
     /* One way to split it, and the times of both. */
     rsp_layout *layout;
@@ -58,7 +58,7 @@ static int64_t heads_of(const workload *w, int tensor) {
 }
 
 static int64_t row_bytes(const workload *w, int tensor) {
-    return heads_of(w, tensor) * (tensor == RSP_FUSED_LSE ? 4 : 2 * w->shape.dim);
+    return heads_of(w, tensor) * (tensor == RSP_CUDNN_LSE ? 4 : 2 * w->shape.dim);
 }
 
 static void copy(void *to, const void *from, int64_t bytes, cudaStream_t stream) {
@@ -67,7 +67,7 @@ static void copy(void *to, const void *from, int64_t bytes, cudaStream_t stream)
 
 static void fill_whole(workload *w) {
     static uint16_t noise[NOISE_VALUES];
-    for (int tensor = 0; tensor < RSP_FUSED_TENSORS; tensor++) {
+    for (int tensor = 0; tensor < RSP_CUDNN_TENSORS; tensor++) {
         for (int i = 0; i < NOISE_VALUES; i++)
             noise[i] = rsp_to_bf16((float)(rsp_hash(rsp_hash(0, tensor), i) % 3465) / 1000 - 1.732F);
         int64_t bytes = w->tokens * row_bytes(w, tensor);
@@ -78,16 +78,16 @@ static void fill_whole(workload *w) {
 }
 
 static void *upload(const workload *w, const void *data, int64_t bytes) {
-    void *on_card;
-    check(RSP_CUDA(cudaMallocAsync, &on_card, (size_t)bytes, w->stream));
-    copy(on_card, data, bytes, w->stream);
-    return on_card;
+    void *on_gpu;
+    check(RSP_CUDA(cudaMallocAsync, &on_gpu, (size_t)bytes, w->stream));
+    copy(on_gpu, data, bytes, w->stream);
+    return on_gpu;
 }
 
 /* cuDNN at its best: the true sizes and no buckets, no staging, no merging, and 16-bit results. */
 static void build_unsplit(workload *w, const int64_t *lengths, int64_t count, int capability) {
     const rsp_shape *s = &w->shape;
-    rsp_fused_shape shape = {count,
+    rsp_cudnn_shape shape = {count,
                              w->tokens,
                              w->tokens,
                              0,
@@ -110,15 +110,15 @@ static void build_unsplit(workload *w, const int64_t *lengths, int64_t count, in
             offsets[i + 1] = offsets[i] + lengths[i] * rsp_extent_of(&shape, tensor).strides[2];
         w->whole[RSP_OFFSETS + tensor] = upload(w, offsets, 8 * (count + 1));
     }
-    check(rsp_fused_create(w->stream, capability, &w->fused));
+    check(rsp_cudnn_handle_create(w->stream, capability, &w->handle));
     for (int i = 0; i < 2; i++, shape.backward = true)
-        check(rsp_fused_build(w->fused, &shape, &w->plans[i], &bytes[i]));
+        check(rsp_cudnn_graph_build(w->handle, &shape, &w->plans[i], &bytes[i]));
     check(RSP_CUDA(cudaMallocAsync, &w->workspace, (size_t)rsp_max(bytes[0], bytes[1]) + 1, w->stream));
 }
 
 static double time_unsplit(const workload *w) {
     double start = rsp_seconds();
-    for (int i = 0; i < 2; i++) check(rsp_fused_run(w->fused, w->plans[i], w->whole, w->workspace));
+    for (int i = 0; i < 2; i++) check(rsp_cudnn_graph_run(w->handle, w->plans[i], w->whole, w->workspace));
     check(RSP_CUDA(cudaStreamSynchronize, w->stream));
     return rsp_seconds() - start;
 }
@@ -142,7 +142,7 @@ static void compare(const workload *w, int rank, int tensor, const char *shard, 
         check(RSP_FAIL(RSP_INVALID, "rank %d's tensor %d is off by %g", rank, tensor, sqrt(error / size)));
 }
 
-static bool is_result(int tensor) { return tensor == RSP_FUSED_OUT || tensor >= RSP_FUSED_DQ; }
+static bool is_result(int tensor) { return tensor == RSP_CUDNN_OUT || tensor >= RSP_CUDNN_DQ; }
 
 static rsp_tensor shard_of(const workload *w, int rank, int tensor, cudaStream_t stream) {
     int64_t count, row = row_bytes(w, tensor), at = 0;
@@ -170,24 +170,24 @@ static rsp_status run_rank(rsp_group *threads, void *context) {
     options.backend = "cudnn";
     check(rsp_cuda_create_on_one_card(stream, threads, &options, &cuda));
     check(rsp_cuda_prepare(cuda, plan, NULL, &prepared));
-    rsp_tensor t[RSP_FUSED_TENSORS];
-    for (int i = 0; i < RSP_FUSED_TENSORS; i++) t[i] = shard_of(w, rank, i, stream);
-    const rsp_qkv in = {t[RSP_FUSED_Q], t[RSP_FUSED_K], t[RSP_FUSED_V]},
-                  gradients = {t[RSP_FUSED_DQ], t[RSP_FUSED_DK], t[RSP_FUSED_DV]};
-    const rsp_outputs outputs = {t[RSP_FUSED_OUT], t[RSP_FUSED_D_OUT], t[RSP_FUSED_LSE].data, NULL};
+    rsp_tensor t[RSP_CUDNN_TENSORS];
+    for (int i = 0; i < RSP_CUDNN_TENSORS; i++) t[i] = shard_of(w, rank, i, stream);
+    const rsp_qkv in = {t[RSP_CUDNN_Q], t[RSP_CUDNN_K], t[RSP_CUDNN_V]},
+                  gradients = {t[RSP_CUDNN_DQ], t[RSP_CUDNN_DK], t[RSP_CUDNN_DV]};
+    const rsp_outputs outputs = {t[RSP_CUDNN_OUT], t[RSP_CUDNN_D_OUT], t[RSP_CUDNN_LSE].data, NULL};
     for (int round = -1; round < w->rounds; round++) {
         double unsplit = rank == 0 ? time_unsplit(w) : 0;
         check(rsp_group_agree(threads, RSP_OK));
         double start = rsp_seconds();
-        check(rsp_cuda_forward(prepared, &in, outputs.out, t[RSP_FUSED_LSE].data));
+        check(rsp_cuda_forward(prepared, &in, outputs.out, t[RSP_CUDNN_LSE].data));
         check(rsp_cuda_backward(prepared, &in, &outputs, &gradients));
         check(rsp_group_agree(threads, RSP_CUDA(cudaStreamSynchronize, stream)));
         if (rank == 0 && round >= 0) w->split[round] = rsp_seconds() - start, w->unsplit[round] = unsplit;
-        for (int i = 0; i < RSP_FUSED_TENSORS && round < 0; i++)
+        for (int i = 0; i < RSP_CUDNN_TENSORS && round < 0; i++)
             if (is_result(i)) compare(w, rank, i, t[i].data, stream);
         check(rsp_cuda_synchronize(cuda));
     }
-    for (int i = 0; i < RSP_FUSED_TENSORS; i++) check(RSP_CUDA(cudaFreeAsync, t[i].data, stream));
+    for (int i = 0; i < RSP_CUDNN_TENSORS; i++) check(RSP_CUDA(cudaFreeAsync, t[i].data, stream));
     check(rsp_cuda_plan_destroy(prepared));
     check(rsp_cuda_destroy(cuda));
     rsp_plan_destroy(plan);
@@ -219,7 +219,7 @@ static void time_split(workload *w, const char *name, int degree, rsp_strategy s
 static void time_workload(workload w, bool documents, int most_ranks, int capability) {
     const char *name = documents ? "Long-tailed documents" : "Causal";
     if (documents && !rsp_takes_ragged(capability)) {
-        printf("| %s, %" PRId64 " tokens | | | | no ragged call on this card | |\n", name, w.tokens);
+        printf("| %s, %" PRId64 " tokens | | | | no ragged call on this GPU | |\n", name, w.tokens);
         return;
     }
     int64_t lengths[MOST_DOCUMENTS] = {w.tokens}, count = documents ? long_tailed(w.tokens, lengths) : 1;
@@ -234,7 +234,7 @@ static void time_workload(workload w, bool documents, int most_ranks, int capabi
     }
     for (int i = 0; i < RSP_OPERANDS; i++) check(RSP_CUDA(cudaFreeAsync, w.whole[i], w.stream));
     check(RSP_CUDA(cudaFreeAsync, w.workspace, w.stream));
-    check(rsp_fused_destroy(w.fused));
+    check(rsp_cudnn_handle_destroy(w.handle));
     check(RSP_CUDA(cudaStreamDestroy, w.stream));
     rsp_mask_destroy(w.mask);
 }
@@ -246,7 +246,7 @@ int main(int argc, char **argv) {
     check(rsp_cuda_supports(0, NULL, NULL, NULL, NULL));
     check(rsp_gpu_describe(0, &gpu));
     int capability = gpu.capability;
-    printf("One card of sm_%d. The target is %g.\n\n| Work | Ranks | Strategy | ringspan | Unsplit cuDNN | "
+    printf("One GPU of sm_%d. The target is %g.\n\n| Work | Ranks | Strategy | ringspan | Unsplit cuDNN | "
            "Share of its speed |\n|---|---|---|---|---|---|\n",
            capability, TARGET);
     const workload llama = {{32, 8, 128, 128, RSP_BF16}, .rounds = ROUNDS},

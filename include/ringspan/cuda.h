@@ -53,7 +53,7 @@ RSP_API rsp_status rsp_cuda_destroy(rsp_cuda *cuda);
 /* A plan with its tables on the GPU and its kernels built. It serves every layer with that mask and shape. */
 typedef struct rsp_cuda_plan rsp_cuda_plan;
 
-/* Collective, and waits for the other ranks: it does all that would stall a layer. It compares the ranks'
+/* Collective, and waits for the other ranks: so that no layer has to. It compares the ranks'
  * inputs, allocates, builds work lists or cuDNN's kernels, and checks each new kind of kernel against
  * the CPU's. If it fails, it does so on every rank. `plan` must outlive the result, and `scores` may be NULL.
  */

@@ -24,8 +24,8 @@ typedef enum rsp_strategy {
     RSP_STRATEGY_AUTO = 0,  /* the cheapest of the others under the cost model */
     RSP_STRATEGY_RING,      /* keys arrive from one owner at a time */
     RSP_STRATEGY_ALLGATHER, /* keys arrive from all owners at once */
-    RSP_STRATEGY_ALLTOALL,  /* ranks trade tokens for heads (Ulysses) */
-    RSP_STRATEGY_HYBRID,    /* that trade inside teams of consecutive ranks, and a ring across the teams */
+    RSP_STRATEGY_ALLTOALL,  /* an all-to-all gives each rank all tokens of some heads (Ulysses) */
+    RSP_STRATEGY_HYBRID, /* all-to-all inside Ulysses groups of consecutive ranks, and a ring across them */
 } rsp_strategy;
 
 typedef struct rsp_shape {
@@ -39,7 +39,7 @@ typedef struct rsp_shape {
 typedef struct rsp_plan_options {
     size_t size;
     rsp_strategy strategy;
-    int ulysses_degree; /* the ranks in a team of `hybrid`; 0 leaves it to the cost model */
+    int ulysses_degree; /* the ranks in a Ulysses group; 0 leaves it to the cost model */
     int64_t
         key_budget; /* the most bytes that a rank holds of travelling keys and gradients; 0 for no limit */
     int64_t ranks_per_node;           /* 0 if all are on one node */
@@ -47,7 +47,7 @@ typedef struct rsp_plan_options {
     double bandwidth, node_bandwidth; /* bytes a second into a rank: from other nodes, and from its own */
     double latency;                   /* seconds a message */
     /* The forward pass gives a document the same bits at every degree, layout, strategy, budget and packing,
-     * for one build and instruction set. The mask may have no parents. Backward is as ever. */
+     * for one build and instruction set. The mask may have no parents. Backward is not affected. */
     bool exact;
 } rsp_plan_options;
 
@@ -73,7 +73,7 @@ RSP_API rsp_status rsp_layout_from_runs(int64_t tokens, int degree, const rsp_ru
 
 RSP_API void rsp_layout_destroy(rsp_layout *layout);
 
-/* Never RSP_LAYOUT_AUTO: what it came to. */
+/* The kind that was chosen, so never RSP_LAYOUT_AUTO. */
 RSP_API rsp_layout_kind rsp_layout_kind_of(const rsp_layout *layout);
 
 /* A shard may be uneven or empty. Both give a count of -1 for a rank that the layout does not have. */
@@ -95,9 +95,9 @@ typedef struct rsp_pass_summary {
 } rsp_pass_summary;
 
 typedef struct rsp_plan_summary {
-    rsp_strategy strategy; /* never RSP_STRATEGY_AUTO: what it came to */
+    rsp_strategy strategy; /* the one chosen, so never RSP_STRATEGY_AUTO */
     int ulysses_degree;
-    int64_t tokens, own_pairs; /* that the rank holds, and that those queries have */
+    int64_t tokens, own_pairs; /* the rank's tokens, and the query-key pairs of their queries */
     int64_t pairs, heads;      /* it computes so many pairs for each of so many heads */
     int64_t keys_received;     /* in the forward pass, in tokens */
     rsp_pass_summary forward, backward;

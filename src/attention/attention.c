@@ -1,4 +1,4 @@
-/* The public calls: each checks its arguments, has the ranks agree on them, and only then starts the
+/* The public calls: each checks its arguments, checks that all ranks have the same, and only then starts the
  * executor. */
 #include "attention/attention.h"
 

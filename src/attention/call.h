@@ -1,4 +1,5 @@
-/* One call of attention: its arguments, their checks, and what ranks must agree on. The same on every device.
+/* One call of attention: its arguments, their checks, and what must be the same on all ranks. The same on
+ * every device.
  */
 #ifndef RSP_ATTENTION_CALL_H
 #define RSP_ATTENTION_CALL_H

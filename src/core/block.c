@@ -27,13 +27,13 @@ static int compare_blocks(const void *left, const void *right) {
 
 void rsp_blocks_sort(rsp_block *blocks, int64_t count) {
     if (count > 1) qsort(blocks, (size_t)count, sizeof *blocks, compare_blocks);
-    int64_t reach = 0;
+    int64_t rows_end = 0;
     for (int64_t i = 0; i < count; i++)
-        blocks[i].reach = reach = rsp_max(reach, rsp_query_rows(&blocks[i]).end);
+        blocks[i].rows_end = rows_end = rsp_max(rows_end, rsp_query_rows(&blocks[i]).end);
 }
 
 rsp_range rsp_blocks_near(const rsp_block *blocks, int64_t count, rsp_range rows) {
-    int64_t first = RSP_FIRST_ABOVE(blocks, count, reach, rows.start), end = first;
+    int64_t first = RSP_FIRST_ABOVE(blocks, count, rows_end, rows.start), end = first;
     while (end < count && blocks[end].q_row < rows.end) end++;
     return (rsp_range){first, end};
 }

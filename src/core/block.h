@@ -17,7 +17,7 @@ typedef struct rsp_block {
     /* NULL, or what a predicate left: a word for each key from k0, with bit q % 64 set if query q sees it.
      * The block's queries then lie in one aligned tile of 64. */
     const uint64_t *bits;
-    int64_t reach; /* in a sorted list: the last query row of this and all earlier blocks, plus one */
+    int64_t rows_end; /* in a sorted list: the highest end of the query rows of this and all earlier blocks */
     /* In exact mode, a block's keys lie in one tile of up to RSP_KEY_TILE, which a query folds in at once.
      * These are that tile's rows, from its first key on. Otherwise empty. */
     rsp_range tile;
@@ -59,15 +59,15 @@ static inline uint64_t rsp_block_query_bits(const rsp_block *block, int64_t key,
     int64_t start = rsp_max(rsp_max(slice->q0, key - slice->hi) - first, 0);
     int64_t end = rsp_min(rsp_min(slice->q1, key - slice->lo + 1) - first, 64);
     if (start >= end) return 0;
-    uint64_t viewers = ~(uint64_t)0 >> (64 - (end - start)) << start;
-    if (!block->bits) return viewers;
-    uint64_t word = block->bits[key - slice->k0], turn = (uint64_t)first % 64;
-    return viewers & (word >> turn | word << (64 - turn) % 64);
+    uint64_t queries = ~(uint64_t)0 >> (64 - (end - start)) << start;
+    if (!block->bits) return queries;
+    uint64_t word = block->bits[key - slice->k0], shift = (uint64_t)first % 64;
+    return queries & (word >> shift | word << (64 - shift) % 64);
 }
 
 int64_t rsp_block_pairs(const rsp_block *block);
 
-/* Sorts by query row, then by key row, and sets `reach`. */
+/* Sorts by query row, then by key row, and sets `rows_end`. */
 void rsp_blocks_sort(rsp_block *blocks, int64_t count);
 
 /* The stretch of a sorted list outside which no block has a query in `rows`. */

@@ -51,14 +51,14 @@ if(RINGSPAN_CUDA STREQUAL "KERNELS")
 endif()
 
 # The C library around them, with NCCL and cuDNN. The tests also link this part against the emulator.
-add_library(ringspan_cuda_host OBJECT api.c card.c self_check.c cudnn/calls.c cudnn/cudnn.c cudnn/device.c cudnn/lowered.c
-            transport/link.c transport/nccl.c transport/one_card.c)
+add_library(ringspan_cuda_host OBJECT api.c context.c self_check.c cudnn/calls.c cudnn/cudnn.c cudnn/device.c cudnn/lowered.c
+            transport/transport.c transport/nccl.c transport/one_gpu.c)
 target_link_libraries(ringspan_cuda_host PRIVATE ringspan_private_headers ringspan_cuda_headers)
 if(RINGSPAN_CUDA STREQUAL "EMULATED")
   return()
 endif()
 
-add_library(ringspan_cudnn OBJECT cudnn/fused.cpp)
+add_library(ringspan_cudnn OBJECT cudnn/graph.cpp)
 target_link_libraries(ringspan_cudnn PRIVATE ringspan_private_headers ringspan_cuda_headers)
 target_include_directories(ringspan_cudnn SYSTEM PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
 target_compile_definitions(ringspan_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)

@@ -1,4 +1,4 @@
-/* The public calls. Each makes the rank's card the current one, and puts the caller's back. */
+/* The public calls. Each makes the rank's GPU the current one, and puts the caller's back. */
 #include <unistd.h>
 
 #include "core/options.h"
@@ -6,10 +6,10 @@
 #include "plan/choice.h"
 
 struct rsp_cuda {
-    int number; /* of the card */
+    int number; /* of the GPU */
     rsp_backend backend;
-    rsp_link link;
-    rsp_card card;
+    rsp_gpu_transport transport;
+    rsp_gpu_context context;
     int64_t prepared; /* how many plans have been */
     /* Since the ranks last compared them: the calls made, and the first that failed. */
     int64_t calls;
@@ -39,34 +39,34 @@ rsp_status rsp_cuda_supports(int capability, const rsp_mask *mask, const rsp_sha
     return rsp_gpu_check(gpu.capability, mask, shape);
 }
 
-static rsp_status enter(int card, int *callers) {
-    *callers = card;
+static rsp_status enter(int gpu, int *callers) {
+    *callers = gpu;
     RSP_TRY(rsp_current_gpu(callers));
-    return *callers == card ? RSP_OK : RSP_CUDA(cudaSetDevice, card);
+    return *callers == gpu ? RSP_OK : RSP_CUDA(cudaSetDevice, gpu);
 }
 
-static rsp_status leave(int card, int callers, rsp_status status) {
-    if (callers == card) return status;
+static rsp_status leave(int gpu, int callers, rsp_status status) {
+    if (callers == gpu) return status;
     cudaError_t error = cudaSetDevice(callers);
     return status != RSP_OK ? status : rsp_from_cuda(error, "cudaSetDevice");
 }
 
 static void close_rank(rsp_cuda *cuda, rsp_failure *failure) {
-    rsp_link_close(&cuda->link, failure);
-    rsp_card_close(&cuda->card, failure);
+    rsp_gpu_transport_close(&cuda->transport, failure);
+    rsp_gpu_context_close(&cuda->context, failure);
     free(cuda);
 }
 
 static rsp_status take_options(rsp_cuda *cuda, const rsp_cuda_options *given) {
     rsp_cuda_options options = RSP_CUDA_DEFAULTS;
-    cuda->link.timeout = options.timeout;
+    cuda->transport.timeout = options.timeout;
     RSP_TRY(rsp_take_options(&options, given, "RSP_CUDA_DEFAULTS"));
     if (!(options.timeout >= 0))
         return RSP_FAIL(RSP_INVALID, "the timeout is %g, but must be 0 (none) or positive", options.timeout);
-    cuda->link.timeout = options.timeout;
+    cuda->transport.timeout = options.timeout;
     if (options.reserved_sms < 0)
         return RSP_FAIL(RSP_INVALID, "reserved_sms is %d, but must not be negative", options.reserved_sms);
-    cuda->card.settings =
+    cuda->context.settings =
         (rsp_gpu_settings){.reserved_sms = options.reserved_sms, .deterministic = options.deterministic};
     static const char *const backends[] = {"cuda", "cudnn", "auto"};
     for (cuda->backend = 0; cuda->backend < RSP_COUNT(backends); cuda->backend++)
@@ -74,41 +74,43 @@ static rsp_status take_options(rsp_cuda *cuda, const rsp_cuda_options *given) {
     return RSP_FAIL(RSP_INVALID, "the backend is \"%s\", but must be auto, cuda or cudnn", options.backend);
 }
 
-/* The link comes first, so that the other ranks can be told of whatever else fails. */
+/* The transport comes first, so that the other ranks can be told of whatever else fails. */
 static rsp_status open_rank(rsp_cuda *cuda, ncclComm_t communicator, rsp_group *threads,
                             const rsp_cuda_options *options) {
-    rsp_link *link = &cuda->link;
+    rsp_gpu_transport *transport = &cuda->transport;
     rsp_failure failure = {0};
     rsp_keep(&failure, take_options(cuda, options));
-    if (!communicator) cuda->card.settings.reserved_sms = 0; /* copies need none */
-    rsp_status status = communicator ? rsp_link_by_nccl(link, communicator)
-                        : threads    ? rsp_link_on_one_card(link, threads)
-                                     : rsp_link_alone(link);
-    if (status == RSP_OK && communicator) status = rsp_link_connect(link);
+    if (!communicator) cuda->context.settings.reserved_sms = 0; /* copies need none */
+    rsp_status status = communicator ? rsp_gpu_transport_by_nccl(transport, communicator)
+                        : threads    ? rsp_gpu_transport_on_one_gpu(transport, threads)
+                                     : rsp_gpu_transport_alone(transport);
+    if (status == RSP_OK && communicator) status = rsp_gpu_transport_connect(transport);
     if (status != RSP_OK) return rsp_group_agree(threads, status);
-    if (failure.status == RSP_OK) rsp_keep(&failure, rsp_card_open(&cuda->card, cuda->number, link->compute));
+    if (failure.status == RSP_OK)
+        rsp_keep(&failure, rsp_gpu_context_open(&cuda->context, cuda->number, transport->compute));
     const rsp_check_item shared[] = {
-        {"the card, which they must share", RSP_ITEM_INTEGER, .integer = cuda->number},
+        {"the GPU, which they must share", RSP_ITEM_INTEGER, .integer = cuda->number},
         {"the process, which they must share", RSP_ITEM_INTEGER, .integer = getpid()}};
-    return rsp_check_consistency(link->hosts, rsp_recall(&failure), shared, threads ? RSP_COUNT(shared) : 0);
+    return rsp_check_consistency(transport->host_group, rsp_recall(&failure), shared,
+                                 threads ? RSP_COUNT(shared) : 0);
 }
 
 static rsp_status create(cudaStream_t stream, ncclComm_t communicator, rsp_group *threads,
                          const rsp_cuda_options *options, rsp_cuda **cuda) {
     *cuda = NULL;
-    int card = 0, callers = 0;
+    int gpu = 0, callers = 0;
     rsp_cuda *made = NULL;
-    rsp_status status = communicator ? rsp_card_of_nccl(communicator, &card) : rsp_current_gpu(&card);
-    if (status == RSP_OK) status = enter(card, &callers);
+    rsp_status status = communicator ? rsp_gpu_of_nccl(communicator, &gpu) : rsp_current_gpu(&gpu);
+    if (status == RSP_OK) status = enter(gpu, &callers);
     if (status != RSP_OK) return rsp_group_agree(threads, status);
-    if (RSP_NEW(made, 1) != RSP_OK) return leave(card, callers, rsp_group_agree(threads, RSP_NO_MEMORY));
-    made->number = card, made->link.compute = stream;
+    if (RSP_NEW(made, 1) != RSP_OK) return leave(gpu, callers, rsp_group_agree(threads, RSP_NO_MEMORY));
+    made->number = gpu, made->transport.compute = stream;
     rsp_failure failure = {0};
     if (rsp_keep(&failure, open_rank(made, communicator, threads, options)) == RSP_OK)
         *cuda = made;
     else
         close_rank(made, &failure);
-    return leave(card, callers, rsp_recall(&failure));
+    return leave(gpu, callers, rsp_recall(&failure));
 }
 
 rsp_status rsp_cuda_create(cudaStream_t stream, ncclComm_t communicator, const rsp_cuda_options *options,
@@ -123,30 +125,30 @@ rsp_status rsp_cuda_create_on_one_card(cudaStream_t stream, rsp_group *threads,
 
 rsp_status rsp_cuda_destroy(rsp_cuda *cuda) {
     if (!cuda) return RSP_OK;
-    int card = cuda->number, callers;
+    int gpu = cuda->number, callers;
     rsp_failure failure = {0};
-    rsp_keep(&failure, enter(card, &callers));
+    rsp_keep(&failure, enter(gpu, &callers));
     close_rank(cuda, &failure);
-    return leave(card, callers, rsp_recall(&failure));
+    return leave(gpu, callers, rsp_recall(&failure));
 }
 
-/* Collective: makes what has gone wrong on any rank since the last time everybody's error, once. */
-static rsp_status settle(rsp_cuda *cuda) {
-    RSP_TRY(rsp_recall(&cuda->link.failure));
+/* Collective: reports on every rank, once, a failure that any rank has had since the last check. */
+static rsp_status check_past_calls(rsp_cuda *cuda) {
+    RSP_TRY(rsp_recall(&cuda->transport.failure));
     const rsp_check_item items[] = {
         {"the number of forward and backward calls", RSP_ITEM_INTEGER, .integer = cuda->calls},
         {"the plans, the scores or the order of their calls", RSP_ITEM_HASH, .hash = cuda->history}};
     rsp_status status = rsp_recall(&cuda->failure);
     cuda->failure.status = RSP_OK, cuda->calls = 0, cuda->history = 0;
-    return rsp_check_consistency(cuda->link.hosts, status, items, RSP_COUNT(items));
+    return rsp_check_consistency(cuda->transport.host_group, status, items, RSP_COUNT(items));
 }
 
 rsp_status rsp_cuda_synchronize(rsp_cuda *cuda) {
     if (!cuda) return RSP_FAIL(RSP_INVALID, "the rsp_cuda is NULL");
     int callers;
     rsp_status status = enter(cuda->number, &callers);
-    if (status == RSP_OK) status = rsp_link_drain(&cuda->link, cuda->card.stream);
-    if (status == RSP_OK) status = settle(cuda);
+    if (status == RSP_OK) status = rsp_gpu_transport_drain(&cuda->transport, cuda->context.stream);
+    if (status == RSP_OK) status = check_past_calls(cuda);
     return leave(cuda->number, callers, status);
 }
 
@@ -176,14 +178,14 @@ static rsp_status load(const rsp_cuda_plan *prepared, const rsp_call *call, cons
         prepared->suits_cudnn ? rsp_cudnn_check_call(call, prepared->scores.scale) : RSP_UNSUPPORTED;
     if (cuda->backend == RSP_BACKEND_CUDNN) RSP_TRY(by_cudnn);
     rsp_backend backend = by_cudnn == RSP_OK ? RSP_BACKEND_CUDNN : RSP_BACKEND_CUDA;
-    RSP_TRY(rsp_card_load(&cuda->card, prepared->loaded, call, backend, pass));
-    return rsp_self_check(&cuda->card, &cuda->link, call, *pass);
+    RSP_TRY(rsp_gpu_context_load(&cuda->context, prepared->loaded, call, backend, pass));
+    return rsp_self_check(&cuda->context, &cuda->transport, call, *pass);
 }
 
 static rsp_status make_plan(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores *scores,
                             rsp_cuda_plan **prepared) {
-    const rsp_gpu_settings *settings = &cuda->card.settings;
-    RSP_TRY(rsp_check_plan(plan, cuda->link.group));
+    const rsp_gpu_settings *settings = &cuda->context.settings;
+    RSP_TRY(rsp_check_plan(plan, cuda->transport.group));
     RSP_TRY(rsp_gpu_check(settings->gpu.capability, plan->mask, &plan->shape));
     rsp_status by_cudnn = rsp_cudnn_check_plan(plan, settings);
     if (cuda->backend == RSP_BACKEND_CUDNN) RSP_TRY(by_cudnn);
@@ -207,23 +209,24 @@ static rsp_status make_plan(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scor
 }
 
 /* The values of slopes and sinks lie on the GPU, and are not compared. */
-static rsp_status agree_on_plan(const rsp_cuda_plan *prepared) {
+static rsp_status check_same_plan(const rsp_cuda_plan *prepared) {
     const rsp_cuda *cuda = prepared->cuda;
     rsp_call call = {prepared->plan, &prepared->plan->forward, .scores = prepared->scores};
     const rsp_check_item items[] = {
         {"having ALiBi slopes", RSP_ITEM_HASH, .hash = call.scores.alibi_slopes != NULL},
         {"having sinks", RSP_ITEM_HASH, .hash = call.scores.sinks != NULL}};
     call.scores.alibi_slopes = call.scores.sinks = NULL;
-    RSP_TRY(rsp_check_same_call(cuda->link.hosts, &call, cuda->card.settings.gpu.capability));
-    return rsp_check_consistency(cuda->link.hosts, RSP_OK, items, RSP_COUNT(items));
+    RSP_TRY(rsp_check_same_call(cuda->transport.host_group, &call, cuda->context.settings.gpu.capability));
+    return rsp_check_consistency(cuda->transport.host_group, RSP_OK, items, RSP_COUNT(items));
 }
 
 static rsp_status prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores *scores,
                           rsp_cuda_plan **prepared) {
-    RSP_TRY(settle(cuda));
+    RSP_TRY(check_past_calls(cuda));
     cuda->prepared++;
     rsp_status status = make_plan(cuda, plan, scores, prepared);
-    return status == RSP_OK ? agree_on_plan(*prepared) : rsp_group_agree(cuda->link.hosts, status);
+    return status == RSP_OK ? check_same_plan(*prepared)
+                            : rsp_group_agree(cuda->transport.host_group, status);
 }
 
 rsp_status rsp_cuda_prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores *scores,
@@ -247,7 +250,7 @@ rsp_status rsp_cuda_plan_destroy(rsp_cuda_plan *prepared) {
     int callers;
     rsp_failure failure = {0};
     rsp_keep(&failure, enter(cuda->number, &callers));
-    if (prepared->loaded) rsp_card_unload(&cuda->card, prepared->loaded, &failure);
+    if (prepared->loaded) rsp_gpu_context_unload(&cuda->context, prepared->loaded, &failure);
     free(prepared->loaded);
     free(prepared);
     return leave(cuda->number, callers, rsp_recall(&failure));
@@ -268,7 +271,7 @@ static rsp_status start_call(const rsp_cuda_plan *prepared, rsp_call *call, cons
     RSP_TRY(check_call(prepared->cuda, call, scores));
     RSP_TRY(load(prepared, call, pass));
     size_t bytes = (size_t)call->plan->shape.heads * sizeof *call->d_sinks;
-    return call->d_sinks ? RSP_CUDA(cudaMemsetAsync, call->d_sinks, 0, bytes, prepared->cuda->card.stream)
+    return call->d_sinks ? RSP_CUDA(cudaMemsetAsync, call->d_sinks, 0, bytes, prepared->cuda->context.stream)
                          : RSP_OK;
 }
 
@@ -288,7 +291,7 @@ static uint64_t hash_of_call(uint64_t history, const rsp_cuda_plan *prepared, co
 
 static rsp_status run(const rsp_cuda_plan *prepared, rsp_call call, const rsp_scores *scores) {
     rsp_cuda *cuda = prepared->cuda;
-    RSP_TRY(rsp_recall(&cuda->link.failure));
+    RSP_TRY(rsp_recall(&cuda->transport.failure));
     int callers;
     const rsp_loaded_pass *pass = NULL;
     call.scores = prepared->scores;
@@ -298,7 +301,7 @@ static rsp_status run(const rsp_cuda_plan *prepared, rsp_call call, const rsp_sc
         rsp_keep(&failure, start_call(prepared, &call, scores, &pass));
     cuda->calls++;
     cuda->history = hash_of_call(cuda->history, prepared, &call);
-    rsp_card_run(&cuda->card, prepared->loaded, pass, cuda->link.group, &call, &failure);
+    rsp_gpu_context_run(&cuda->context, prepared->loaded, pass, cuda->transport.group, &call, &failure);
     return rsp_keep(&cuda->failure, leave(cuda->number, callers, rsp_recall(&failure)));
 }
 

@@ -7,20 +7,20 @@
 enum { Q, K, V, SUMS, D_OUT = SUMS, STATISTICS, OUT, DQ = OUT, LSE, DK = LSE, DV };
 
 /* With every bit set, all three types are NaN. No later step writes over it. */
-void rsp_gpu_spoil(const rsp_gpu_run *run) {
+void rsp_gpu_fill_with_nan(const rsp_gpu_run *run) {
     size_t bytes = (size_t)rsp_workspace_bytes(run->call->pass);
     rsp_keep(run->failure, RSP_CUDA(cudaMemsetAsync, run->workspace, 0xff, bytes, run->stream));
 }
 
-void rsp_gpu_note(const rsp_gpu_run *run, rsp_status status) {
-    if (rsp_keep(run->failure, status) != RSP_OK) rsp_gpu_spoil(run);
+void rsp_gpu_keep_failure(const rsp_gpu_run *run, rsp_status status) {
+    if (rsp_keep(run->failure, status) != RSP_OK) rsp_gpu_fill_with_nan(run);
 }
 
 void rsp_gpu_rows(const rsp_gpu_run *run, rsp_row_job job, int64_t tokens, const rsp_array *grid) {
     job.tokens = tokens, job.heads = (int)grid->heads;
-    job.pieces = job.op >= RSP_ROWS_MERGE_STATISTICS ? 1 : (int)rsp_divide_up(grid->width, RSP_PIECE);
+    job.vectors = job.op >= RSP_ROWS_MERGE_STATISTICS ? 1 : (int)rsp_divide_up(grid->width, RSP_VECTOR_WIDTH);
     if (run->failure->status == RSP_OK && tokens > 0)
-        rsp_gpu_note(run, RSP_CUDA(rsp_launch_rows, run->stream, &job));
+        rsp_gpu_keep_failure(run, RSP_CUDA(rsp_launch_rows, run->stream, &job));
 }
 
 static const rsp_gpu_step *gpu_step(const rsp_gpu_run *run, const rsp_work *work) {
@@ -38,7 +38,7 @@ static int64_t shares_start(const rsp_gpu_pass *pass, const rsp_call *call) {
 }
 
 static int64_t share_count(const rsp_call *call) {
-    return rsp_divide_up(call->plan->summary.tokens, RSP_TOKENS_A_SHARE);
+    return rsp_divide_up(call->plan->summary.tokens, RSP_TOKENS_PER_PARTIAL_SUM);
 }
 
 static int64_t copies_start(const rsp_gpu_pass *pass, const rsp_call *call) {
@@ -64,10 +64,10 @@ static int64_t copy_bytes(const rsp_call *call, int operand, const rsp_view *vie
         is_tensor ? call->tensors[view->place] : (rsp_tensor){NULL, view->token_stride, view->head_stride};
     int64_t size = rsp_type_bytes(view->type),
             start = is_tensor ? (int64_t)(uintptr_t)form.data : view->offset;
-    if (view->width % RSP_PIECE == 0 && form.token_stride > 0 && form.head_stride > 0 &&
+    if (view->width % RSP_VECTOR_WIDTH == 0 && form.token_stride > 0 && form.head_stride > 0 &&
         (start | form.token_stride * size | form.head_stride * size) % 16 == 0)
         return 0;
-    return rsp_round_up(view->tokens * view->heads * rsp_round_up(view->width, RSP_PIECE) * size,
+    return rsp_round_up(view->tokens * view->heads * rsp_round_up(view->width, RSP_VECTOR_WIDTH) * size,
                         RSP_GPU_ALIGNMENT);
 }
 
@@ -140,18 +140,18 @@ static void attend(void *context, const rsp_work *work) {
     rsp_view views[RSP_MOST_VIEWS];
     rsp_array given[RSP_MOST_VIEWS] = {{0}}, aligned[RSP_MOST_VIEWS] = {{0}};
     int count = list_operands(run->pass, run->call, launch, views);
-    char *room = run->workspace + copies_start(run->pass, run->call);
+    char *space = run->workspace + copies_start(run->pass, run->call);
     for (int i = 0; i < count; i++) {
         rsp_array *array = &aligned[i];
         *array = given[i] = rsp_resolve(run->call, run->workspace, views[i]);
         int64_t bytes = copy_bytes(run->call, i, &views[i]);
         if (bytes == 0) continue;
-        array->data = room, array->head_stride = array->width = rsp_round_up(array->width, RSP_PIECE);
+        array->data = space, array->head_stride = array->width = rsp_round_up(array->width, RSP_VECTOR_WIDTH);
         array->token_stride = array->heads * array->width;
         copy(run, array, &given[i]);
-        room += bytes;
+        space += bytes;
     }
-    if (run->failure->status == RSP_OK) rsp_gpu_note(run, launch_kernel(run, launch, aligned));
+    if (run->failure->status == RSP_OK) rsp_gpu_keep_failure(run, launch_kernel(run, launch, aligned));
     for (int i = rsp_is_backward(run->call) ? DQ : SUMS; i < count; i++)
         if (aligned[i].data != given[i].data) copy(run, &given[i], &aligned[i]);
 }

@@ -36,10 +36,10 @@ int64_t rsp_gpu_workspace_bytes(const rsp_gpu_pass *pass, const rsp_call *call);
 /* The rest is for a table with other attention kernels. */
 
 /* Fills the pass's buffers with NaN. */
-void rsp_gpu_spoil(const rsp_gpu_run *run);
+void rsp_gpu_fill_with_nan(const rsp_gpu_run *run);
 
-/* Keeps a failure, and spoils the buffers. */
-void rsp_gpu_note(const rsp_gpu_run *run, rsp_status status);
+/* Keeps a failure, and fills the buffers with NaN. */
+void rsp_gpu_keep_failure(const rsp_gpu_run *run, rsp_status status);
 
 /* Queues a job over so many tokens, and the heads and columns of `grid`. */
 void rsp_gpu_rows(const rsp_gpu_run *run, rsp_row_job job, int64_t tokens, const rsp_array *grid);

@@ -18,8 +18,8 @@ rsp_status rsp_gpu_describe(int number, rsp_gpu *gpu);
 /* What no kernel takes. A NULL is not looked at. */
 rsp_status rsp_gpu_check(int capability, const rsp_mask *mask, const rsp_shape *shape);
 
-/* Whether our kernels have passed `make test-gpu` on this architecture, and were no slower than the stock
- * ones. Only there does `auto` prefer them. */
+/* Whether our kernels have passed `make test-gpu` on this architecture, and were no slower than cuDNN's and
+ * PyTorch's. Only there does `auto` prefer them. */
 bool rsp_gpu_is_proven(int capability);
 
 rsp_variant rsp_variant_for(const rsp_call *call);

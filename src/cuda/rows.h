@@ -9,15 +9,15 @@
 #include "core/array.h"
 #include "plan/work_item.h"
 
-enum { RSP_PIECE = 8 }; /* columns in an item: 16 bytes of halves */
-enum { RSP_TOKENS_A_SHARE = 256 };
+enum { RSP_VECTOR_WIDTH = 8 }; /* columns in an item: 16 bytes of halves */
+enum { RSP_TOKENS_PER_PARTIAL_SUM = 256 };
 
-/* Where a staged row comes from. Those from one row form a chain, which its leader adds up: no atomics, and
- * one order. */
+/* Where a staged row comes from. Those from one row form a chain, which its first row adds up: no atomics,
+ * and one order. */
 typedef struct rsp_row_link {
     int32_t row;  /* -1 for padding */
     int32_t next; /* -1 at the chain's end */
-    bool leads;
+    bool is_first;
 } rsp_row_link;
 
 /* Staged rows from `used` on are padding. Without links, the others are the rows from `first` on. */
@@ -47,7 +47,7 @@ typedef enum rsp_row_op {
 typedef struct rsp_row_job {
     rsp_row_op op;
     int64_t tokens;
-    int heads, pieces; /* a token has heads * pieces items */
+    int heads, vectors; /* a token has heads * vectors items */
     rsp_array to, from, statistics, lse, d_lse;
     rsp_row_map map;
     const rsp_visits *visits;
@@ -58,9 +58,9 @@ typedef struct rsp_row_job {
     int64_t lse_period;
 } rsp_row_job;
 
-typedef struct rsp_piece_of_row {
-    float at[RSP_PIECE];
-} rsp_piece_of_row;
+typedef struct rsp_row_vector {
+    float at[RSP_VECTOR_WIDTH];
+} rsp_row_vector;
 
 RSP_INLINE rsp_row_link rsp_link_of(const rsp_row_map *map, int64_t token) {
     rsp_row_link plain = {token < map->used ? (int32_t)(map->first + token) : -1, -1, token < map->used};
@@ -71,9 +71,9 @@ RSP_INLINE char *rsp_column_at(const rsp_array *array, int64_t token, int head, 
     return (char *)rsp_array_at(array, token, head) + column * rsp_type_bytes(array->type);
 }
 
-/* Whole and aligned pieces move in 16-byte words. */
+/* Whole and aligned vectors move in 16-byte words. */
 RSP_INLINE bool rsp_moves_at_once(const rsp_array *array, const char *at, int column) {
-    return column + RSP_PIECE <= array->width && (uintptr_t)at % 16 == 0;
+    return column + RSP_VECTOR_WIDTH <= array->width && (uintptr_t)at % 16 == 0;
 }
 
 RSP_INLINE void rsp_move_word(void *to, const void *from) {
@@ -85,51 +85,51 @@ RSP_INLINE void rsp_move_word(void *to, const void *from) {
 }
 
 /* Columns past the array's width read as 0. */
-RSP_INLINE rsp_piece_of_row rsp_load(const rsp_array *array, int64_t token, int head, int column) {
-    __attribute__((aligned(16))) rsp_piece_of_row piece = {{0}};
-    __attribute__((aligned(16))) uint16_t halves[RSP_PIECE] = {0};
-    if (column >= array->width) return piece;
+RSP_INLINE rsp_row_vector rsp_load(const rsp_array *array, int64_t token, int head, int column) {
+    __attribute__((aligned(16))) rsp_row_vector vector = {{0}};
+    __attribute__((aligned(16))) uint16_t halves[RSP_VECTOR_WIDTH] = {0};
+    if (column >= array->width) return vector;
     const char *at = rsp_column_at(array, token, head, column);
     bool at_once = rsp_moves_at_once(array, at, column), wide = array->type == RSP_F32;
-    if (at_once && wide) rsp_move_word(piece.at, at), rsp_move_word(piece.at + 4, at + 16);
+    if (at_once && wide) rsp_move_word(vector.at, at), rsp_move_word(vector.at + 4, at + 16);
     if (at_once && !wide) rsp_move_word(halves, at);
-    for (int i = 0; i < RSP_PIECE && !at_once; i++) {
-        if (column + i < array->width && wide) piece.at[i] = ((const float *)at)[i];
+    for (int i = 0; i < RSP_VECTOR_WIDTH && !at_once; i++) {
+        if (column + i < array->width && wide) vector.at[i] = ((const float *)at)[i];
         if (column + i < array->width && !wide) halves[i] = ((const uint16_t *)at)[i];
     }
-    if (!wide) rsp_widen(piece.at, halves, array->type, RSP_PIECE);
-    return piece;
+    if (!wide) rsp_widen(vector.at, halves, array->type, RSP_VECTOR_WIDTH);
+    return vector;
 }
 
 /* Columns past the array's width are dropped. */
 RSP_INLINE void rsp_store(const rsp_array *array, int64_t token, int head, int column,
-                          rsp_piece_of_row values) {
-    __attribute__((aligned(16))) rsp_piece_of_row piece = values;
-    __attribute__((aligned(16))) uint16_t halves[RSP_PIECE] = {0};
+                          rsp_row_vector values) {
+    __attribute__((aligned(16))) rsp_row_vector vector = values;
+    __attribute__((aligned(16))) uint16_t halves[RSP_VECTOR_WIDTH] = {0};
     char *at = rsp_column_at(array, token, head, column);
     bool at_once = rsp_moves_at_once(array, at, column), wide = array->type == RSP_F32;
-    if (!wide) rsp_narrow(halves, array->type, piece.at, RSP_PIECE);
-    if (at_once && wide) rsp_move_word(at, piece.at), rsp_move_word(at + 16, piece.at + 4);
+    if (!wide) rsp_narrow(halves, array->type, vector.at, RSP_VECTOR_WIDTH);
+    if (at_once && wide) rsp_move_word(at, vector.at), rsp_move_word(at + 16, vector.at + 4);
     if (at_once && !wide) rsp_move_word(at, halves);
-    for (int i = 0; i < RSP_PIECE && !at_once; i++) {
-        if (column + i < array->width && wide) ((float *)at)[i] = piece.at[i];
+    for (int i = 0; i < RSP_VECTOR_WIDTH && !at_once; i++) {
+        if (column + i < array->width && wide) ((float *)at)[i] = vector.at[i];
         if (column + i < array->width && !wide) ((uint16_t *)at)[i] = halves[i];
     }
 }
 
-RSP_INLINE rsp_piece_of_row rsp_scaled(rsp_piece_of_row piece, float factor) {
-    for (int i = 0; i < RSP_PIECE; i++) piece.at[i] *= factor;
-    return piece;
+RSP_INLINE rsp_row_vector rsp_scaled(rsp_row_vector vector, float factor) {
+    for (int i = 0; i < RSP_VECTOR_WIDTH; i++) vector.at[i] *= factor;
+    return vector;
 }
 
-RSP_INLINE rsp_piece_of_row rsp_plus(rsp_piece_of_row sum, rsp_piece_of_row piece, float factor) {
-    for (int i = 0; i < RSP_PIECE; i++) sum.at[i] += piece.at[i] * factor;
+RSP_INLINE rsp_row_vector rsp_plus(rsp_row_vector sum, rsp_row_vector vector, float factor) {
+    for (int i = 0; i < RSP_VECTOR_WIDTH; i++) sum.at[i] += vector.at[i] * factor;
     return sum;
 }
 
-RSP_INLINE float rsp_dot(rsp_piece_of_row a, rsp_piece_of_row b) {
+RSP_INLINE float rsp_dot(rsp_row_vector a, rsp_row_vector b) {
     float sum = 0;
-    for (int i = 0; i < RSP_PIECE; i++) sum += a.at[i] * b.at[i];
+    for (int i = 0; i < RSP_VECTOR_WIDTH; i++) sum += a.at[i] * b.at[i];
     return sum;
 }
 
@@ -145,16 +145,16 @@ RSP_INLINE float *rsp_lse_at(const rsp_row_job *job, int64_t token, int head) {
 RSP_INLINE void rsp_gather_item(const rsp_row_job *job, int64_t token, int head, int column) {
     int32_t row = rsp_link_of(&job->map, token).row;
     int source = job->head_group ? (head + job->head_shift) / job->head_group : head;
-    rsp_piece_of_row piece = {{0}};
-    if (row >= 0) piece = rsp_load(&job->from, row, source, column);
-    rsp_store(&job->to, token, head, column, piece);
+    rsp_row_vector vector = {{0}};
+    if (row >= 0) vector = rsp_load(&job->from, row, source, column);
+    rsp_store(&job->to, token, head, column, vector);
 }
 
 RSP_INLINE void rsp_add_item(const rsp_row_job *job, int64_t token, int head, int column) {
     rsp_row_link link = rsp_link_of(&job->map, token);
-    if (!link.leads) return;
+    if (!link.is_first) return;
     int group = job->head_group ? job->head_group : 1, first = head * group - job->head_shift;
-    rsp_piece_of_row sum = rsp_load(&job->to, link.row, head, column);
+    rsp_row_vector sum = rsp_load(&job->to, link.row, head, column);
     for (int64_t staged = token; staged >= 0; staged = rsp_link_of(&job->map, staged).next)
         for (int h = first < 0 ? 0 : first; h < first + group && h < job->from.heads; h++)
             sum = rsp_plus(sum, rsp_load(&job->from, staged, h, column), 1);
@@ -164,15 +164,15 @@ RSP_INLINE void rsp_add_item(const rsp_row_job *job, int64_t token, int head, in
 /* All of a row's items read its statistics, so those change in a job of their own, after the sums. */
 RSP_INLINE void rsp_merge_item(const rsp_row_job *job, int64_t token, int head, int column, bool sums) {
     rsp_row_link link = rsp_link_of(&job->map, token);
-    if (!link.leads) return;
+    if (!link.is_first) return;
     float *statistics = rsp_statistics_at(job, link.row, head);
     bool is_first = statistics[1] == 0;
     float top = is_first ? -INFINITY : statistics[0];
     for (int64_t staged = token; staged >= 0; staged = rsp_link_of(&job->map, staged).next)
         top = fmaxf(top, *rsp_lse_at(job, staged, head) * (float)M_LOG2E);
-    float fade = is_first ? 0 : exp2f(statistics[0] - top), total = statistics[1] * fade;
-    rsp_piece_of_row sum = {{0}};
-    if (sums && !is_first) sum = rsp_scaled(rsp_load(&job->to, link.row, head, column), fade);
+    float rescale = is_first ? 0 : exp2f(statistics[0] - top), total = statistics[1] * rescale;
+    rsp_row_vector sum = {{0}};
+    if (sums && !is_first) sum = rsp_scaled(rsp_load(&job->to, link.row, head, column), rescale);
     for (int64_t staged = token; staged >= 0; staged = rsp_link_of(&job->map, staged).next) {
         float weight = exp2f(*rsp_lse_at(job, staged, head) * (float)M_LOG2E - top);
         total += weight;
@@ -195,7 +195,7 @@ RSP_INLINE void rsp_finish_item(const rsp_row_job *job, int64_t token, int head,
 /* The sink goes to units of log 2 and back, as in a kernel, so exact mode's bits do not tell which of the two
  * wrote it. */
 RSP_INLINE void rsp_finish_unvisited_item(const rsp_row_job *job, int64_t token, int head, int column) {
-    const rsp_piece_of_row zeros = {{0}};
+    const rsp_row_vector zeros = {{0}};
     if (job->visits[token].first != RSP_NEVER_VISITED) return;
     rsp_store(&job->to, token, head, column, zeros);
     if (column == 0)
@@ -210,7 +210,7 @@ RSP_INLINE void rsp_gather_lse_item(const rsp_row_job *job, int64_t token, int h
 
 RSP_INLINE void rsp_prepare_item(const rsp_row_job *job, int64_t token, int head) {
     float delta = 0, *statistics = rsp_statistics_at(job, token, head);
-    for (int column = 0; column < job->from.width; column += RSP_PIECE)
+    for (int column = 0; column < job->from.width; column += RSP_VECTOR_WIDTH)
         delta += rsp_dot(rsp_load(&job->to, token, head, column), rsp_load(&job->from, token, head, column));
     if (job->d_lse.data) delta -= *(const float *)rsp_array_at(&job->d_lse, token, head);
     statistics[0] = *rsp_lse_at(job, token, head), statistics[1] = delta;
@@ -218,7 +218,7 @@ RSP_INLINE void rsp_prepare_item(const rsp_row_job *job, int64_t token, int head
 
 /* A sink is a key whose value is 0, so its score's gradient is its weight times -delta. */
 RSP_INLINE void rsp_sink_share_item(const rsp_row_job *job, int64_t share, int head) {
-    int64_t token = share * RSP_TOKENS_A_SHARE, end = token + RSP_TOKENS_A_SHARE;
+    int64_t token = share * RSP_TOKENS_PER_PARTIAL_SUM, end = token + RSP_TOKENS_PER_PARTIAL_SUM;
     float sum = 0, sink = job->sinks[head];
     for (; token < end && token < job->statistics.tokens && sink != -INFINITY; token++) {
         const float *statistics = rsp_statistics_at(job, token, head);
@@ -234,26 +234,26 @@ RSP_INLINE void rsp_sum_tokens_item(const rsp_row_job *job, int head) {
     *(float *)rsp_array_at(&job->to, 0, head) = sum;
 }
 
-/* cuDNN wants the output only to work delta out again. Ranks trade delta, which is smaller, and this leads
- * back to it. The square of a small bf16 gradient is below fp32's range, so the length is a double. */
+/* cuDNN wants the output only to work delta out again. The all-to-all sends delta, which is smaller, and this
+ * leads back to it. The square of a small bf16 gradient is below fp32's range, so the length is a double. */
 RSP_INLINE void rsp_stand_in_item(const rsp_row_job *job, int64_t token, int head) {
     double length = 0;
-    for (int column = 0; column < job->from.width; column += RSP_PIECE) {
-        rsp_piece_of_row piece = rsp_load(&job->from, token, head, column);
-        for (int i = 0; i < RSP_PIECE; i++) length += (double)piece.at[i] * piece.at[i];
+    for (int column = 0; column < job->from.width; column += RSP_VECTOR_WIDTH) {
+        rsp_row_vector vector = rsp_load(&job->from, token, head, column);
+        for (int i = 0; i < RSP_VECTOR_WIDTH; i++) length += (double)vector.at[i] * vector.at[i];
     }
     double factor = length == 0 ? 0 : rsp_statistics_at(job, token, head)[1] / length;
-    for (int column = 0; column < job->from.width; column += RSP_PIECE) {
-        rsp_piece_of_row piece = rsp_load(&job->from, token, head, column);
-        for (int i = 0; i < RSP_PIECE; i++) piece.at[i] = (float)(piece.at[i] * factor);
-        rsp_store(&job->to, token, head, column, piece);
+    for (int column = 0; column < job->from.width; column += RSP_VECTOR_WIDTH) {
+        rsp_row_vector vector = rsp_load(&job->from, token, head, column);
+        for (int i = 0; i < RSP_VECTOR_WIDTH; i++) vector.at[i] = (float)(vector.at[i] * factor);
+        rsp_store(&job->to, token, head, column, vector);
     }
 }
 
 /* `op` is the job's. It comes apart so that a kernel can make it a constant. */
 RSP_INLINE void rsp_do_item(rsp_row_op op, const rsp_row_job *job, int64_t token, int item) {
-    int head = item / job->pieces, column = item % job->pieces * RSP_PIECE;
-    const rsp_piece_of_row zeros = {{0}};
+    int head = item / job->vectors, column = item % job->vectors * RSP_VECTOR_WIDTH;
+    const rsp_row_vector zeros = {{0}};
     switch (op) {
     case RSP_ROWS_CLEAR: rsp_store(&job->to, token, head, column, zeros); break;
     case RSP_ROWS_GATHER: rsp_gather_item(job, token, head, column); break;

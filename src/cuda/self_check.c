@@ -6,7 +6,7 @@ enum { SLOPES = 0, SINKS = HEADS, BIAS = 2 * HEADS + TOKENS, OPTION_VALUES = BIA
 
 /* One rank's attention, with all tensors in one block of memory. */
 typedef struct trial {
-    const rsp_fused_shape *cudnn; /* the kind of its kernel, or NULL for ours */
+    const rsp_cudnn_shape *cudnn; /* the kind of its kernel, or NULL for ours */
     bool is_general;
     rsp_shape shape;
     rsp_mask *mask;
@@ -16,19 +16,19 @@ typedef struct trial {
     rsp_attention *cpu;
     rsp_loaded loaded;
     int64_t starts[RSP_TENSORS + 1];
-    char *want, *got, *on_card;
+    char *want, *got, *on_gpu;
 } trial;
 
-static bool is_square(const rsp_fused_shape *s) { return s->packing == RSP_WHOLE && s->queries == s->keys; }
+static bool is_square(const rsp_cudnn_shape *s) { return s->packing == RSP_WHOLE && s->queries == s->keys; }
 
-static uint64_t kind_of(const rsp_fused_shape *s) {
+static uint64_t kind_of(const rsp_cudnn_shape *s) {
     const int64_t traits[] = {s->type,     s->dim,       s->value_dim, s->heads == s->kv_heads,
                               s->causal,   s->left >= 0, s->packing,   is_square(s),
                               s->batch > 1};
     return rsp_hash_bytes(0, traits, sizeof traits);
 }
 
-static rsp_slice tile_like(const rsp_fused_shape *s, int64_t first, int64_t queries, int64_t keys,
+static rsp_slice tile_like(const rsp_cudnn_shape *s, int64_t first, int64_t queries, int64_t keys,
                            int64_t band) {
     int64_t diagonal = keys - queries;
     return (rsp_slice){first,
@@ -41,7 +41,7 @@ static rsp_slice tile_like(const rsp_fused_shape *s, int64_t first, int64_t quer
 }
 
 /* A mask that lowers to one call of this kind. */
-static rsp_status mask_like(const rsp_fused_shape *s, rsp_mask **mask) {
+static rsp_status mask_like(const rsp_cudnn_shape *s, rsp_mask **mask) {
     int64_t queries = s->packing == RSP_WHOLE ? 128 : 37, keys = is_square(s)              ? 128
                                                                  : s->packing == RSP_WHOLE ? 256
                                                                                            : 70;
@@ -118,28 +118,29 @@ static rsp_status check_kind(const trial *t, const rsp_lowered *lowered) {
     return RSP_FAIL(RSP_SYSTEM, "the self-check ran another kind of kernel than the plan's");
 }
 
-static rsp_status run_call(trial *t, rsp_card *card, rsp_call call, const rsp_scores *scores) {
+static rsp_status run_call(trial *t, rsp_gpu_context *context, rsp_call call, const rsp_scores *scores) {
     const rsp_loaded_pass *pass;
     RSP_TRY(rsp_take_scores(&call.scores, scores, &t->shape));
-    RSP_TRY(rsp_card_load(card, &t->loaded, &call, t->cudnn ? RSP_BACKEND_CUDNN : RSP_BACKEND_CUDA, &pass));
+    RSP_TRY(rsp_gpu_context_load(context, &t->loaded, &call, t->cudnn ? RSP_BACKEND_CUDNN : RSP_BACKEND_CUDA,
+                                 &pass));
     if (t->cudnn && !rsp_is_backward(&call)) RSP_TRY(check_kind(t, &pass->lowered));
-    rsp_card narrow = *card;
+    rsp_gpu_context narrow = *context;
     narrow.settings.gpu.sms = 2; /* so that a persistent kernel goes from task to task */
     rsp_failure failure = {0};
-    rsp_card_run(&narrow, &t->loaded, pass, t->group, &call, &failure);
+    rsp_gpu_context_run(&narrow, &t->loaded, pass, t->group, &call, &failure);
     return rsp_recall(&failure);
 }
 
-static rsp_status run_on_card(trial *t, rsp_card *card, rsp_link *link) {
+static rsp_status run_on_gpu(trial *t, rsp_gpu_context *context, rsp_gpu_transport *transport) {
     size_t bytes = (size_t)t->starts[RSP_TENSORS];
-    RSP_TRY(rsp_link_drain(link, card->stream));
-    RSP_TRY(RSP_CUDA(cudaMallocAsync, (void **)&t->on_card, bytes, card->stream));
-    RSP_TRY(RSP_CUDA(cudaMemcpyAsync, t->on_card, t->want, bytes, cudaMemcpyHostToDevice, card->stream));
-    arguments a = arguments_in(t, t->on_card);
-    RSP_TRY(run_call(t, card, rsp_forward_call(t->plan, &a.in, a.outputs.out, a.lse), &a.scores));
-    RSP_TRY(run_call(t, card, rsp_backward_call(t->plan, &a.in, &a.outputs, &a.gradients), &a.scores));
-    RSP_TRY(RSP_CUDA(cudaMemcpyAsync, t->got, t->on_card, bytes, cudaMemcpyDeviceToHost, card->stream));
-    return rsp_link_drain(link, card->stream);
+    RSP_TRY(rsp_gpu_transport_drain(transport, context->stream));
+    RSP_TRY(RSP_CUDA(cudaMallocAsync, (void **)&t->on_gpu, bytes, context->stream));
+    RSP_TRY(RSP_CUDA(cudaMemcpyAsync, t->on_gpu, t->want, bytes, cudaMemcpyHostToDevice, context->stream));
+    arguments a = arguments_in(t, t->on_gpu);
+    RSP_TRY(run_call(t, context, rsp_forward_call(t->plan, &a.in, a.outputs.out, a.lse), &a.scores));
+    RSP_TRY(run_call(t, context, rsp_backward_call(t->plan, &a.in, &a.outputs, &a.gradients), &a.scores));
+    RSP_TRY(RSP_CUDA(cudaMemcpyAsync, t->got, t->on_gpu, bytes, cudaMemcpyDeviceToHost, context->stream));
+    return rsp_gpu_transport_drain(transport, context->stream);
 }
 
 static rsp_status run_on_cpu(const trial *t) {
@@ -167,7 +168,7 @@ static double error_of(const trial *t, rsp_place place) {
 
 static void name_kind(const trial *t, char *name, size_t size) {
     static const char *const packings[] = {"whole", "padded", "ragged"};
-    const rsp_fused_shape *s = t->cudnn;
+    const rsp_cudnn_shape *s = t->cudnn;
     if (s)
         snprintf(name, size, "cuDNN's %s %s", packings[s->packing],
                  s->left >= 0 ? "windowed"
@@ -194,20 +195,20 @@ static rsp_status compare(const trial *t, int capability) {
     return RSP_OK;
 }
 
-static rsp_status try_kind(rsp_card *card, rsp_link *link, uint64_t kind, trial t) {
-    for (int64_t i = 0; i < card->checked.count; i++)
-        if (card->checked.items[i] == kind) return RSP_OK;
+static rsp_status try_kind(rsp_gpu_context *context, rsp_gpu_transport *transport, uint64_t kind, trial t) {
+    for (int64_t i = 0; i < context->checked.count; i++)
+        if (context->checked.items[i] == kind) return RSP_OK;
     rsp_failure failure = {0};
     rsp_status status;
     RSP_TRY_OR_DONE(set_up(&t));
-    RSP_TRY_OR_DONE(run_on_card(&t, card, link));
+    RSP_TRY_OR_DONE(run_on_gpu(&t, context, transport));
     RSP_TRY_OR_DONE(run_on_cpu(&t));
-    RSP_TRY_OR_DONE(compare(&t, card->settings.gpu.capability));
-    status = RSP_PUSH(card->checked, kind);
+    RSP_TRY_OR_DONE(compare(&t, context->settings.gpu.capability));
+    status = RSP_PUSH(context->checked, kind);
 done:
     rsp_keep(&failure, status);
-    if (t.on_card) rsp_keep(&failure, RSP_CUDA(cudaFreeAsync, t.on_card, card->stream));
-    rsp_card_unload(card, &t.loaded, &failure);
+    if (t.on_gpu) rsp_keep(&failure, RSP_CUDA(cudaFreeAsync, t.on_gpu, context->stream));
+    rsp_gpu_context_unload(context, &t.loaded, &failure);
     free(t.want);
     free(t.got);
     rsp_attention_destroy(t.cpu);
@@ -218,19 +219,20 @@ done:
     return rsp_recall(&failure);
 }
 
-rsp_status rsp_self_check(rsp_card *card, rsp_link *link, const rsp_call *call, const rsp_loaded_pass *pass) {
+rsp_status rsp_self_check(rsp_gpu_context *context, rsp_gpu_transport *transport, const rsp_call *call,
+                          const rsp_loaded_pass *pass) {
     if (pass->pass.kernel) {
         const rsp_shape *own = &call->plan->shape;
         const int64_t traits[] = {own->type, own->dim, own->value_dim, rsp_variant_for(call)};
         trial t = {.is_general = traits[3] == RSP_GENERAL,
                    .shape = {HEADS, HEADS / 2, own->dim, own->value_dim, own->type}};
-        return try_kind(card, link, rsp_hash_bytes(0, traits, sizeof traits), t);
+        return try_kind(context, transport, rsp_hash_bytes(0, traits, sizeof traits), t);
     }
     for (int64_t i = 0; i < pass->lowered.calls.count; i++) {
-        const rsp_fused_shape *s = &pass->lowered.calls.items[i].shape;
+        const rsp_cudnn_shape *s = &pass->lowered.calls.items[i].shape;
         trial t = {
             s, .shape = {HEADS, s->heads == s->kv_heads ? HEADS : HEADS / 2, s->dim, s->value_dim, s->type}};
-        RSP_TRY(try_kind(card, link, kind_of(s), t));
+        RSP_TRY(try_kind(context, transport, kind_of(s), t));
     }
     return RSP_OK;
 }

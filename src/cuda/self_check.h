@@ -3,11 +3,12 @@
 #ifndef RSP_CUDA_SELF_CHECK_H
 #define RSP_CUDA_SELF_CHECK_H
 
-#include "cuda/card.h"
-#include "cuda/transport/link.h"
+#include "cuda/context.h"
+#include "cuda/transport/transport.h"
 
-/* For each kind of kernel in `pass` that is new to the card, runs a tiny case forward and backward beside the
+/* For each kind of kernel in `pass` that is new to the GPU, runs a tiny case forward and backward beside the
  * CPU's. */
-rsp_status rsp_self_check(rsp_card *card, rsp_link *link, const rsp_call *call, const rsp_loaded_pass *pass);
+rsp_status rsp_self_check(rsp_gpu_context *context, rsp_gpu_transport *transport, const rsp_call *call,
+                          const rsp_loaded_pass *pass);
 
 #endif

@@ -33,10 +33,10 @@ static inline double rsp_term_weight(const rsp_terms *terms, rsp_reduction reduc
     return 1 / (share * (double)step_count);
 }
 
-/* Room for the samples' sums, taken before the ranks agree. The sums come first in it. */
+/* A buffer for the samples' sums, allocated before the consistency check. The sums come first in it. */
 rsp_status rsp_new_sample_buffer(const rsp_terms *terms, float **buffer);
 
-/* Collective, after the ranks have agreed: sums values - offsets. `offsets` may be NULL. */
+/* Collective, after the consistency check: sums values - offsets. `offsets` may be NULL. */
 rsp_status rsp_sum_samples(rsp_group *group, const rsp_terms *terms, const float *values,
                            const float *offsets, float *buffer);
 

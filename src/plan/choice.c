@@ -5,40 +5,41 @@
 
 #include "plan/cost.h"
 
-/* Without a budget, `auto` cuts an allgather into rounds of at most so many shards of keys. */
+/* Without a budget, `auto` cuts an allgather into chunks of at most so many shards of keys. */
 enum { MOST_GATHERED_SHARDS = 16 };
 
-/* Left open, a team's size divides the degree and leaves every member a head. */
+/* Unless it is given, the Ulysses degree divides the degree and leaves every rank a head. */
 rsp_status rsp_list_candidates(const rsp_plan_options *options, int degree, int64_t heads,
                                rsp_candidate_list *list) {
     rsp_strategy strategy = options->strategy;
-    int team = options->ulysses_degree;
+    int ulysses_degree = options->ulysses_degree;
     if (strategy == RSP_STRATEGY_RING || strategy == RSP_STRATEGY_ALLGATHER)
         return RSP_PUSH(*list, (rsp_candidate){strategy, 1});
     if (strategy == RSP_STRATEGY_ALLTOALL) return RSP_PUSH(*list, (rsp_candidate){strategy, degree});
-    if (team > 0) return RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID, team});
+    if (ulysses_degree > 0) return RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID, ulysses_degree});
     bool is_auto = strategy == RSP_STRATEGY_AUTO;
     if (is_auto) RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_RING, 1}));
     if (is_auto && degree > 2) RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_ALLGATHER, 1}));
-    for (team = 2; team < degree && team <= heads; team++)
-        if (degree % team == 0) RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID, team}));
+    for (ulysses_degree = 2; ulysses_degree < degree && ulysses_degree <= heads; ulysses_degree++)
+        if (degree % ulysses_degree == 0)
+            RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID, ulysses_degree}));
     if (is_auto)
         return degree > 1 && degree <= heads ? RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_ALLTOALL, degree})
                                              : RSP_OK;
-    /* Asked for by name where the degree has no such divisor, a hybrid has a short last team. */
+    /* If the caller asks for `hybrid` and the degree has no such divisor, the last group is smaller. */
     return list->count ? RSP_OK
                        : RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID,
                                                          (int)rsp_min(rsp_min(degree, heads), 2)});
 }
 
-static int64_t gathering_budget(const rsp_teams *teams, const rsp_layout *layout, const rsp_shape *shape,
-                                int64_t keys) {
-    int64_t rounds = rsp_divide_up(keys, MOST_GATHERED_SHARDS * rsp_max(layout->largest_shard, 1));
-    return rounds > 1 ? rsp_budget_for(teams, shape, rsp_divide_up(layout->largest_shard, rounds)) : 0;
+static int64_t gathering_budget(const rsp_ulysses_groups *groups, const rsp_layout *layout,
+                                const rsp_shape *shape, int64_t keys) {
+    int64_t chunks = rsp_divide_up(keys, MOST_GATHERED_SHARDS * rsp_max(layout->largest_shard, 1));
+    return chunks > 1 ? rsp_budget_for(groups, shape, rsp_divide_up(layout->largest_shard, chunks)) : 0;
 }
 
-/* Each round has messages of its own, and goes through the rank's slices and runs. */
-static int64_t most_rounds(const rsp_mask *mask, const rsp_layout *layout) {
+/* Each chunk has messages of its own, and goes through the rank's slices and runs. */
+static int64_t most_chunks(const rsp_mask *mask, const rsp_layout *layout) {
     return rsp_min(RSP_MAX_MESSAGES / rsp_max(layout->degree - 1, 1),
                    RSP_MAX_WORK / rsp_max(mask->blocks.count + layout->run_count, 1));
 }
@@ -47,30 +48,31 @@ static rsp_status choose(const rsp_mask *mask, const rsp_layout *layout, const r
                          const rsp_candidate_list *candidates, double bound, rsp_plan_options *best,
                          double *seconds) {
     const rsp_plan_options asked = *best;
-    int64_t least_budget = INT64_MAX, rounds = most_rounds(mask, layout);
-    int64_t fewest_tokens = rsp_max(rsp_divide_up(layout->largest_shard, rounds), 1); /* in a message */
+    int64_t least_budget = INT64_MAX, chunks = most_chunks(mask, layout);
+    int64_t fewest_tokens = rsp_max(rsp_divide_up(layout->largest_shard, chunks), 1); /* in a message */
     rsp_estimate estimate = {0};
     for (int64_t i = 0; i < candidates->count; i++) {
         rsp_plan_options trial = asked;
         trial.strategy = candidates->items[i].strategy;
-        trial.ulysses_degree = candidates->items[i].team;
-        rsp_teams teams = rsp_teams_of(layout->degree, &trial);
-        int64_t needed = layout->degree > 1 ? rsp_budget_for(&teams, shape, fewest_tokens) : 0;
+        trial.ulysses_degree = candidates->items[i].ulysses_degree;
+        rsp_ulysses_groups groups = rsp_ulysses_groups_of(layout->degree, &trial);
+        int64_t needed = layout->degree > 1 ? rsp_budget_for(&groups, shape, fewest_tokens) : 0;
         least_budget = rsp_min(least_budget, needed);
         if (asked.key_budget > 0 && asked.key_budget < needed) continue;
         if (!seconds && candidates->count == 1) {
             *best = trial;
             break;
         }
-        /* The ring comes just before the allgather. Its estimate has the keys, and serves both in one round.
+        /* The ring is estimated just before the all-gather. That estimate counts the keys, and also holds for
+         * an all-gather in one chunk.
          */
-        bool after_ring = teams.all_at_once && asked.strategy == RSP_STRATEGY_AUTO && asked.key_budget == 0;
-        if (after_ring) trial.key_budget = gathering_budget(&teams, layout, shape, estimate.gathered_keys);
+        bool after_ring = groups.all_at_once && asked.strategy == RSP_STRATEGY_AUTO && asked.key_budget == 0;
+        if (after_ring) trial.key_budget = gathering_budget(&groups, layout, shape, estimate.gathered_keys);
         if (trial.key_budget > 0 && trial.key_budget < needed) continue;
         if (!after_ring || trial.key_budget > 0)
             RSP_TRY(rsp_estimate_seconds(mask, layout, shape, &trial, bound, &estimate));
 
-        double predicted = teams.all_at_once ? estimate.gather : estimate.ring;
+        double predicted = groups.all_at_once ? estimate.gather : estimate.ring;
         if (predicted >= bound) continue;
         *best = trial;
         bound = predicted * RSP_CLEARLY_LESS;
@@ -109,7 +111,7 @@ rsp_status rsp_count_chunks(const rsp_layout *layout, const rsp_shape *shape, co
     RSP_TRY(rsp_take_plan_inputs(shape, options, layout->degree, &chosen));
     if (chosen.ulysses_degree == 0)
         return RSP_FAIL(RSP_INVALID, "the options have not been through rsp_predict");
-    rsp_teams teams = rsp_teams_of(layout->degree, &chosen);
-    *chunks = rsp_rounds(&teams, layout, shape, chosen.key_budget, true);
+    rsp_ulysses_groups groups = rsp_ulysses_groups_of(layout->degree, &chosen);
+    *chunks = rsp_chunks_for(&groups, layout, shape, chosen.key_budget, true);
     return RSP_OK;
 }

@@ -3,7 +3,7 @@
 #ifndef RSP_PLAN_CHOICE_H
 #define RSP_PLAN_CHOICE_H
 
-#include "plan/team.h"
+#include "plan/ulysses.h"
 
 rsp_status rsp_check_shape(const rsp_shape *shape);
 
@@ -20,7 +20,7 @@ rsp_status rsp_take_all_inputs(const rsp_mask *mask, const rsp_layout *layout, c
 
 typedef struct rsp_candidate {
     rsp_strategy strategy;
-    int team;
+    int ulysses_degree;
 } rsp_candidate;
 typedef RSP_LIST(rsp_candidate) rsp_candidate_list;
 

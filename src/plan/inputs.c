@@ -31,14 +31,15 @@ rsp_status rsp_take_plan_inputs(const rsp_shape *shape, const rsp_plan_options *
     *options = (rsp_plan_options)RSP_PLAN_DEFAULTS;
     RSP_TRY(rsp_take_options(options, given, "RSP_PLAN_DEFAULTS"));
     rsp_strategy strategy = options->strategy;
-    int team = options->ulysses_degree, implied = strategy == RSP_STRATEGY_ALLTOALL ? degree : 1;
+    int ulysses_degree = options->ulysses_degree, implied = strategy == RSP_STRATEGY_ALLTOALL ? degree : 1;
     if ((unsigned)strategy > RSP_STRATEGY_HYBRID)
         return RSP_FAIL(RSP_INVALID, "%d is not a strategy", (int)strategy);
-    if (team < 0 || team > degree)
-        return RSP_FAIL(RSP_INVALID, "the Ulysses degree is %d, but must be 1 to the degree, %d", team,
-                        degree);
-    if (team != 0 && team != implied && strategy != RSP_STRATEGY_HYBRID && strategy != RSP_STRATEGY_AUTO)
-        return RSP_FAIL(RSP_INVALID, "a Ulysses degree of %d needs the hybrid strategy", team);
+    if (ulysses_degree < 0 || ulysses_degree > degree)
+        return RSP_FAIL(RSP_INVALID, "the Ulysses degree is %d, but must be 1 to the degree, %d",
+                        ulysses_degree, degree);
+    if (ulysses_degree != 0 && ulysses_degree != implied && strategy != RSP_STRATEGY_HYBRID &&
+        strategy != RSP_STRATEGY_AUTO)
+        return RSP_FAIL(RSP_INVALID, "a Ulysses degree of %d needs the hybrid strategy", ulysses_degree);
     if (options->key_budget < 0 || options->ranks_per_node < 0)
         return RSP_FAIL(RSP_INVALID, "the key budget and the ranks per node cannot be negative");
     if (!is_rate(options->flops) || !is_rate(options->bandwidth) || !is_rate(options->node_bandwidth) ||

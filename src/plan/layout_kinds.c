@@ -16,34 +16,34 @@ static rsp_status add_contiguous(const request *r, rsp_run_list *runs) {
     return RSP_OK;
 }
 
-/* Tokens that the chunks cannot share equally go to the ranks in turn, from `*turn` on. */
-static rsp_status add_zigzag_over(rsp_range tokens, int degree, int64_t *turn, rsp_run_list *runs) {
+/* Tokens that the chunks cannot share equally go to the ranks in turn, from `*next` on. */
+static rsp_status add_zigzag_over(rsp_range tokens, int degree, int64_t *next, rsp_run_list *runs) {
     int64_t chunks = 2 * (int64_t)degree, left_over = rsp_length(tokens) % chunks, start = tokens.start;
     for (int64_t chunk = 0; chunk < chunks && start < tokens.end; chunk++) {
         int rank = (int)(chunk < degree ? chunk : chunks - 1 - chunk);
         int64_t place = chunk < degree ? rank : degree + rank;
-        int64_t end = start + rsp_length(tokens) / chunks + ((place - *turn + chunks) % chunks < left_over);
+        int64_t end = start + rsp_length(tokens) / chunks + ((place - *next + chunks) % chunks < left_over);
         if (end > start) RSP_TRY(RSP_PUSH(*runs, (rsp_run){start, end, rank}));
         start = end;
     }
-    *turn = (*turn + left_over) % chunks;
+    *next = (*next + left_over) % chunks;
     return RSP_OK;
 }
 
 static rsp_status add_zigzag(const request *r, rsp_run_list *runs) {
-    int64_t turn = 0;
-    return add_zigzag_over((rsp_range){0, r->first->tokens}, r->degree, &turn, runs);
+    int64_t next = 0;
+    return add_zigzag_over((rsp_range){0, r->first->tokens}, r->degree, &next, runs);
 }
 
 static rsp_status add_zigzag_documents(const request *r, rsp_run_list *runs) {
-    int64_t turn = 0, most = rsp_max_zigzag_documents(r->degree);
+    int64_t next = 0, most = rsp_max_zigzag_documents(r->degree);
     if (r->first->documents.count > most)
         return RSP_FAIL(RSP_INVALID,
                         "%" PRId64 " documents are over zigzag-documents' limit of %" PRId64
                         " on %d ranks; use the balanced layout",
                         r->first->documents.count, most, r->degree);
     for (int64_t i = 0; i < r->first->documents.count; i++)
-        RSP_TRY(add_zigzag_over(r->first->documents.items[i].tokens, r->degree, &turn, runs));
+        RSP_TRY(add_zigzag_over(r->first->documents.items[i].tokens, r->degree, &next, runs));
     return RSP_OK;
 }
 

@@ -1,39 +1,41 @@
-/* Which keys one rank reads from whom and gives to whom. Reader and owner work out the same list apart. */
+/* Which keys a rank fetches from each owner, and which it sends to each Ulysses group. Sender and receiver
+ * derive the same list from the mask, so no list is ever sent. */
 #ifndef RSP_PLAN_NEEDS_H
 #define RSP_PLAN_NEEDS_H
 
-#include "plan/team.h"
+#include "plan/ulysses.h"
 
 /* Consecutive keys, and the row of the first: in the owner's shard, or in a buffer. */
-typedef struct rsp_piece {
+typedef struct rsp_kv_range {
     rsp_range keys;
     int64_t row;
-} rsp_piece;
-typedef RSP_LIST(rsp_piece) rsp_piece_list;
+} rsp_kv_range;
+typedef RSP_LIST(rsp_kv_range) rsp_kv_range_list;
 
-/* What one owner has that one team sees, in the order of the owner's rows. */
-typedef struct rsp_parcel {
-    rsp_range pieces;
+/* The keys that one group needs from one owner: a stretch of the needs' `ranges`, in the owner's row order.
+ */
+typedef struct rsp_kv_request {
+    rsp_range ranges;
     int64_t tokens;
-} rsp_parcel;
+} rsp_kv_request;
 
 typedef struct rsp_needs {
-    rsp_block_list blocks; /* the team's, from rsp_blocks_of */
-    rsp_parcel *reads;     /* by owner, this rank included */
-    rsp_parcel *gives;     /* by the readers' team */
-    rsp_piece_list pieces;
+    rsp_block_list blocks;    /* the group's, from rsp_blocks_of */
+    rsp_kv_request *incoming; /* by owner, this rank included */
+    rsp_kv_request *outgoing; /* by the receiving group */
+    rsp_kv_range_list ranges;
 } rsp_needs;
 
 /* `needs` starts zeroed, and is to be freed after a failure too. */
-rsp_status rsp_needs_find(const rsp_mask *mask, const rsp_layout *layout, const rsp_teams *teams, int rank,
-                          rsp_needs *needs);
+rsp_status rsp_needs_find(const rsp_mask *mask, const rsp_layout *layout, const rsp_ulysses_groups *groups,
+                          int rank, rsp_needs *needs);
 void rsp_needs_free(rsp_needs *needs);
 
-/* Appends part `part` of a parcel cut into `parts` of equal tokens. */
-rsp_status rsp_parcel_part(const rsp_needs *needs, rsp_parcel parcel, int64_t parts, int64_t part,
-                           rsp_piece_list *pieces);
+/* Cuts a request into `parts` chunks of equal tokens, and appends the ranges of chunk `part`. */
+rsp_status rsp_request_chunk(const rsp_needs *needs, rsp_kv_request request, int64_t parts, int64_t part,
+                             rsp_kv_range_list *ranges);
 
-/* Appends the team's blocks over these pieces, ready for a kernel. Reorders the pieces. */
-rsp_status rsp_blocks_over(const rsp_needs *needs, rsp_piece_list *pieces, rsp_block_list *blocks);
+/* Appends the group's blocks over these ranges, ready for a kernel. Reorders the ranges. */
+rsp_status rsp_blocks_over(const rsp_needs *needs, rsp_kv_range_list *ranges, rsp_block_list *blocks);
 
 #endif

@@ -7,20 +7,20 @@
 static rsp_status add_forward(rsp_planner *p) {
     rsp_view out = rsp_own(p, RSP_OUT), lse = rsp_own(p, RSP_LSE);
     rsp_operands o = {0};
-    RSP_TRY(rsp_add_trade_in(p, rsp_own(p, RSP_Q), &o.q));
-    o.out = rsp_pooled_result(p, out, RSP_F32);
+    RSP_TRY(rsp_add_all_to_all_in(p, rsp_own(p, RSP_Q), &o.q));
+    o.out = rsp_gathered_result(p, out, RSP_F32);
     o.statistics = rsp_take_scratch(p->pass, RSP_F32, o.q.tokens, o.q.heads, 2);
     RSP_TRY(rsp_add_clear(p->pass, o.out));
     RSP_TRY(rsp_add_clear(p->pass, o.statistics));
 
     RSP_TRY(rsp_add_stages(p, &o, (rsp_range){0, p->pass->transfers}));
 
-    rsp_view pooled_out = out.type == RSP_F32 ? o.out : rsp_pooled_result(p, out, out.type);
-    rsp_view pooled_lse = rsp_pooled_result(p, lse, RSP_F32);
-    RSP_TRY(rsp_add_step(p->pass, RSP_FINISH, (rsp_view[]){o.out, o.statistics, pooled_out, pooled_lse}, 4,
-                         (rsp_range){0, 0}));
-    RSP_TRY(rsp_add_trade_out(p, pooled_out, out));
-    return rsp_add_trade_out(p, pooled_lse, lse);
+    rsp_view gathered_out = out.type == RSP_F32 ? o.out : rsp_gathered_result(p, out, out.type);
+    rsp_view gathered_lse = rsp_gathered_result(p, lse, RSP_F32);
+    RSP_TRY(rsp_add_step(p->pass, RSP_FINISH, (rsp_view[]){o.out, o.statistics, gathered_out, gathered_lse},
+                         4, (rsp_range){0, 0}));
+    RSP_TRY(rsp_add_all_to_all_out(p, gathered_out, out));
+    return rsp_add_all_to_all_out(p, gathered_lse, lse);
 }
 
 /* Gradients are summed in fp32: in the caller's tensor if it is that. */
@@ -37,10 +37,10 @@ static rsp_status add_backward(rsp_planner *p) {
     RSP_TRY(rsp_add_step(p->pass, RSP_PREPARE, prepared, RSP_COUNT(prepared), (rsp_range){0, 0}));
 
     rsp_operands o;
-    RSP_TRY(rsp_add_trade_in(p, rsp_own(p, RSP_Q), &o.q));
-    RSP_TRY(rsp_add_trade_in(p, d_out, &o.out));
-    RSP_TRY(rsp_add_trade_in(p, statistics, &o.statistics));
-    o.dq = rsp_pooled_result(p, dq, RSP_F32);
+    RSP_TRY(rsp_add_all_to_all_in(p, rsp_own(p, RSP_Q), &o.q));
+    RSP_TRY(rsp_add_all_to_all_in(p, d_out, &o.out));
+    RSP_TRY(rsp_add_all_to_all_in(p, statistics, &o.statistics));
+    o.dq = rsp_gathered_result(p, dq, RSP_F32);
     o.dk = sums_for(p, dk);
     o.dv = sums_for(p, dv);
     RSP_TRY(rsp_add_clear(p->pass, o.dq));
@@ -49,7 +49,7 @@ static rsp_status add_backward(rsp_planner *p) {
 
     RSP_TRY(rsp_add_stages(p, &o, (rsp_range){0, p->pass->transfers}));
 
-    RSP_TRY(rsp_add_trade_out(p, o.dq, dq));
+    RSP_TRY(rsp_add_all_to_all_out(p, o.dq, dq));
     RSP_TRY(rsp_add_copy(p->pass, dk, o.dk));
     return rsp_add_copy(p->pass, dv, o.dv);
 }
@@ -85,23 +85,25 @@ static void summarize(const rsp_planner *p, const rsp_plan_options *options, rsp
     }
     if (summary->heads == 0) return;
     for (int owner = 0; owner < plan->degree; owner++)
-        summary->keys_received += owner == p->rank ? 0 : p->needs.reads[owner].tokens;
+        summary->keys_received += owner == p->rank ? 0 : p->needs.incoming[owner].tokens;
 }
 
-static rsp_status fill(rsp_plan *plan, rsp_planner *p, const rsp_plan_options *options, rsp_order *order) {
-    p->members = rsp_members(&p->teams, p->rank / p->teams.size);
-    p->heads = rsp_heads_of(&p->teams, p->shape, p->rank);
-    p->kv_heads = rsp_kv_heads_of(&p->teams, p->shape, p->rank);
+static rsp_status fill(rsp_plan *plan, rsp_planner *p, const rsp_plan_options *options,
+                       rsp_exact_order *order) {
+    p->members = rsp_members(&p->groups, p->rank / p->groups.size);
+    p->heads = rsp_heads_of(&p->groups, p->shape, p->rank);
+    p->kv_heads = rsp_kv_heads_of(&p->groups, p->shape, p->rank);
     plan->first_head = p->heads.start;
-    RSP_TRY(rsp_needs_find(plan->mask, p->layout, &p->teams, p->rank, &p->needs));
+    RSP_TRY(rsp_needs_find(plan->mask, p->layout, &p->groups, p->rank, &p->needs));
     if (options->exact)
-        RSP_TRY(rsp_order_find(plan->mask, p->layout, &p->teams, p->shape, options->key_budget, order));
+        RSP_TRY(
+            rsp_exact_order_find(plan->mask, p->layout, &p->groups, p->shape, options->key_budget, order));
     for (int backward = 0; backward < 2; backward++) {
         p->pass = backward ? &plan->backward : &plan->forward;
         p->backward = backward;
         p->order = options->exact && !backward ? order : NULL;
-        p->rounds = p->order ? order->rounds
-                             : rsp_rounds(&p->teams, p->layout, p->shape, options->key_budget, backward);
+        p->chunks = p->order ? order->chunks
+                             : rsp_chunks_for(&p->groups, p->layout, p->shape, options->key_budget, backward);
         RSP_TRY(backward ? add_backward(p) : add_forward(p));
     }
     summarize(p, options, plan);
@@ -124,9 +126,11 @@ rsp_status rsp_plan_create(const rsp_mask *mask, const rsp_layout *layout, int r
                         .shape = *shape,
                         .key_budget = chosen.key_budget,
                         .exact = chosen.exact};
-    rsp_planner planner = {
-        .layout = layout, .shape = shape, .teams = rsp_teams_of(layout->degree, &chosen), .rank = rank};
-    rsp_order order = {0};
+    rsp_planner planner = {.layout = layout,
+                           .shape = shape,
+                           .groups = rsp_ulysses_groups_of(layout->degree, &chosen),
+                           .rank = rank};
+    rsp_exact_order order = {0};
     rsp_status status = fill(*plan, &planner, &chosen, &order);
     free(order.tiles.items);
     rsp_needs_free(&planner.needs);

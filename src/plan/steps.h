@@ -68,7 +68,7 @@ static inline rsp_range rsp_view_bytes(rsp_view view) {
 typedef enum rsp_step_kind {
     RSP_CLEAR,      /* to */
     RSP_PACK,       /* to, from; runs of rows of `from`, copied one behind the other */
-    RSP_ACCUMULATE, /* to, from; runs of rows of `to`, to which the rows of `from` are added in turn */
+    RSP_ACCUMULATE, /* to, from; runs of rows of `to`, to which the rows of `from` are added one by one */
     RSP_SEND,       /* a buffer's view; its one transfer */
     RSP_RECEIVE,    /* the same */
     RSP_LAUNCH,     /* no view; the transfers since the last launch, which are one exchange */

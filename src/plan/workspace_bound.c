@@ -7,7 +7,7 @@ enum { FEWEST_CHUNK_TOKENS = 16, FEWEST_EXACT_CHUNK_TOKENS = 32, FLOAT = sizeof(
 
 /* The budget under which a ring fetches so many tokens at a time. */
 static int64_t ring_budget(const rsp_shape *shape, int64_t tokens) {
-    return rsp_budget_for(&(rsp_teams){.degree = 2, .size = 1, .count = 2}, shape, tokens);
+    return rsp_budget_for(&(rsp_ulysses_groups){.degree = 2, .size = 1, .count = 2}, shape, tokens);
 }
 
 /* What a plan's key buffers take without a budget: every other shard, in one half of each pair of buffers.
@@ -42,7 +42,7 @@ rsp_status rsp_workspace_bound(const rsp_shape *shape, int degree, int64_t shard
     rsp_status status = rsp_list_candidates(&settled, degree, shape->heads, &candidates);
     int64_t scratch = 0;
     for (int64_t i = 0; i < candidates.count; i++) {
-        int size = candidates.items[i].team, last_size = degree % size ? degree % size : size;
+        int size = candidates.items[i].ulysses_degree, last_size = degree % size ? degree % size : size;
         scratch = rsp_max(scratch, rsp_max(scratch_bytes(shape, size, shard_tokens),
                                            scratch_bytes(shape, last_size, shard_tokens)));
     }

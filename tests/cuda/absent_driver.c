@@ -1,4 +1,4 @@
-/* Stands in for libcuda.so.1 while cuDNN builds plans without a card. It compiles each kernel for real, and
+/* Stands in for libcuda.so.1 while cuDNN builds plans without a GPU. It compiles each kernel for real, and
  * then wants to load it. */
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 #define EXPORTED __attribute__((visibility("default")))

@@ -8,8 +8,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cards.h"
 #include "emulator/checking.h"
+#include "gpu_ranks.h"
 #include "support/numbers.h"
 
 static const char SYNCHRONIZATION[] =
@@ -25,7 +25,7 @@ static bool is_right(int capability, int64_t size) {
     problem p = PROBLEM(1, 270, 9);
     p.shape = (rsp_shape){2, 1, size, 8, RSP_F16}, p.lse_slack = 1e-5;
     checking_reset((checking_settings){.capability = capability});
-    return is_right_on_cards(p, ONE_CARD, attend_once);
+    return is_right_on_gpus(p, ONE_GPU, attend_once);
 }
 
 /* In a process of its own, since a kernel without its barrier may reach anywhere. */

@@ -1,12 +1,12 @@
 /* What the back end promises of streams, refusals and failures, on the emulator. */
 #include <stdio.h>
 
-#include "cards.h"
 #include "emulator/checking.h"
+#include "gpu_ranks.h"
 #include "support/cases.h"
 #include "support/unit.h"
 
-#define EACH_CARRIER(how) for (carrier how = ONE_CARD; (how) <= BY_NCCL; (how)++)
+#define EACH_TRANSPORT(how) for (transport how = ONE_GPU; (how) <= BY_NCCL; (how)++)
 
 /* In a scenario, where cmocka's checks cannot be used: the call must fail so. */
 #define EXPECT(call, wanted, phrase)                                                                    \
@@ -37,9 +37,9 @@ static problem small_problem(int degree) {
 static void play(problem p, scenario *script) {
     problem_fill(&p);
     answer want = reference_answer(&p), got;
-    EACH_CARRIER (how) {
+    EACH_TRANSPORT(how) {
         checking_reset((checking_settings){.capability = 90});
-        assert_ok(solve_on_cards(&p, how, script, &got));
+        assert_ok(solve_on_gpus(&p, how, script, &got));
         assert_true(answers_agree(&p, &got, &want, usual_tolerance(p.shape.type)));
         assert_int_equal(checking_reset((checking_settings){0}), 0);
         answer_free(&got);
@@ -53,19 +53,19 @@ static rsp_status attend_and_close(stand *s) {
     return stand_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
 }
 
-static bool is_right_without(wait_role dropped, carrier how) {
+static bool is_right_without(wait_role dropped, transport how) {
     bool right = true;
     for (int eager = 0; eager < 2 && right; eager++) {
         for (int degree = 5; degree <= 8 && right; degree++) {
             checking_reset((checking_settings){90, .eager_transfers = eager, .dropped = dropped});
-            right = is_right_on_cards(small_problem(degree), how, attend_twice);
+            right = is_right_on_gpus(small_problem(degree), how, attend_twice);
         }
     }
     return right;
 }
 
 TEST(every_event_wait_is_needed) {
-    EACH_CARRIER (how) {
+    EACH_TRANSPORT(how) {
         assert_true(is_right_without(NO_WAIT, how));
         for (wait_role role = NO_WAIT + 1; role <= (how == BY_NCCL ? TRANSFERS_FOR_KERNELS : WAIT_ROLES - 1);
              role++)
@@ -221,24 +221,24 @@ static rsp_status call_other_plans(stand *s) {
 
 TEST(ranks_that_call_different_plans_or_scores_are_told) { play(small_problem(3), call_other_plans); }
 
-static rsp_status call_from_another_card(stand *s) {
+static rsp_status call_from_another_gpu(stand *s) {
     int own, after = -1;
     if (cudaGetDevice(&own) || cudaSetDevice(s->communicator ? 15 : own))
-        return RSP_FAIL(RSP_SYSTEM, "no card");
+        return RSP_FAIL(RSP_SYSTEM, "no GPU");
     rsp_status status = stand_open(s);
     if (status == RSP_OK && (cudaSetDevice(15) || stand_attend(s) || cudaGetDevice(&after) || after != 15))
-        status = RSP_FAIL(RSP_INVALID, "card %d is current: %s", after, rsp_last_error());
+        status = RSP_FAIL(RSP_INVALID, "GPU %d is current: %s", after, rsp_last_error());
     status = stand_close(s, status);
-    return cudaSetDevice(own) ? RSP_FAIL(RSP_SYSTEM, "no card") : status;
+    return cudaSetDevice(own) ? RSP_FAIL(RSP_SYSTEM, "no GPU") : status;
 }
 
-TEST(the_callers_current_card_does_not_matter_and_stays) { play(small_problem(3), call_from_another_card); }
+TEST(the_callers_current_gpu_does_not_matter_and_stays) { play(small_problem(3), call_from_another_gpu); }
 
-static rsp_status expect_failure(problem p, carrier how, scenario *script, checking_settings chosen) {
+static rsp_status expect_failure(problem p, transport how, scenario *script, checking_settings chosen) {
     answer got;
     problem_fill(&p);
     checking_reset(chosen);
-    rsp_status status = solve_on_cards(&p, how, script, &got);
+    rsp_status status = solve_on_gpus(&p, how, script, &got);
     answer_free(&got), problem_free(&p);
     return status;
 }
@@ -290,8 +290,8 @@ static rsp_status arm_rank_one(stand *s) {
 }
 
 TEST(every_status_is_checked) {
-    EACH_CARRIER (how) {
-        checks_itself = how == ONE_CARD && (!stand_options.backend || full_sweep());
+    EACH_TRANSPORT(how) {
+        checks_itself = how == ONE_GPU && (!stand_options.backend || full_sweep());
         int site = 1;
         for (;; site++) {
             rsp_status status = expect_failure(small_problem(3), how, arm_rank_one,
@@ -310,7 +310,7 @@ static bool every_other(void *context, int64_t query, int64_t key) {
 static rsp_status expect_refusal(problem p, int capability) {
     stand_options.backend = "cudnn";
     rsp_status status =
-        expect_failure(p, ONE_CARD, attend_once, (checking_settings){.capability = capability});
+        expect_failure(p, ONE_GPU, attend_once, (checking_settings){.capability = capability});
     stand_options.backend = NULL;
     return status;
 }
@@ -328,7 +328,7 @@ TEST(what_cudnn_does_not_take_is_named) {
         p.lse_slack = 1e-4;
         assert_error(expect_refusal(p, 80), RSP_UNSUPPORTED, names[i]);
         checking_reset((checking_settings){.capability = 80});
-        assert_true(is_right_on_cards(p, ONE_CARD, attend_once));
+        assert_true(is_right_on_gpus(p, ONE_GPU, attend_once));
     }
 }
 
@@ -358,7 +358,7 @@ int main(void) {
         cmocka_unit_test(a_bad_call_on_one_rank_gives_the_others_nan_and_then_its_error),
         cmocka_unit_test(a_rank_that_has_failed_sends_nan_until_all_know),
         cmocka_unit_test(ranks_that_call_different_plans_or_scores_are_told),
-        cmocka_unit_test(the_callers_current_card_does_not_matter_and_stays),
+        cmocka_unit_test(the_callers_current_gpu_does_not_matter_and_stays),
         cmocka_unit_test(every_status_is_checked),
     };
     checks_itself = false;

@@ -3,24 +3,24 @@
  *     test_kernels 80|90 */
 #include <cuda.h>
 
-#include "cards.h"
 #include "cuda/kernels/kernels.h"
 #include "emulator/checking.h"
+#include "gpu_ranks.h"
 #include "support/exact.h"
 #include "support/unit.h"
 
 static int capability;
 
-/* Turns go through both carriers, and transfers as late and as early as events allow. */
-static carrier next_turn(void) {
+/* Turns go through both transports, and transfers as late and as early as events allow. */
+static transport next_turn(void) {
     static int turn;
     turn++;
     assert_int_equal(checking_reset((checking_settings){capability, .eager_transfers = turn / 2 % 2}), 0);
-    return turn % 2 ? BY_NCCL : ONE_CARD;
+    return turn % 2 ? BY_NCCL : ONE_GPU;
 }
 
 static rsp_status solve_in_turn(const problem *p, answer *got) {
-    return solve_on_cards(p, next_turn(), attend_once, got);
+    return solve_on_gpus(p, next_turn(), attend_once, got);
 }
 
 /* In place of the problem's degree, which may be up to 16. */
@@ -34,7 +34,7 @@ static rsp_status solve_on_one_rank_or_three(const problem *p, answer *got) {
 static const case_device DEVICE = {solve_in_turn, RSP_BF16,           8e-3,
                                    1e-5,          .bf16_growth = 1.2, .takes_d_lse = true};
 
-static bool is_right(problem p) { return is_right_on_cards(p, next_turn(), attend_once); }
+static bool is_right(problem p) { return is_right_on_gpus(p, next_turn(), attend_once); }
 
 TEST(drawn_problems_match_float64) {
     for (uint64_t seed = 0; seed < (full_sweep() ? 2 * RINGSPAN_SWEEP : RINGSPAN_SWEEP / 10); seed++) {
@@ -157,7 +157,7 @@ TEST(a_stage_is_one_launch_and_leaves_room_only_for_nccl) {
         problem_fill(&p);
         answer got;
         checking_reset((checking_settings){capability, .on_launch = note_launch});
-        assert_ok(solve_on_cards(&p, turn == 2 ? BY_NCCL : ONE_CARD, count_launches, &got));
+        assert_ok(solve_on_gpus(&p, turn == 2 ? BY_NCCL : ONE_GPU, count_launches, &got));
         answer_free(&got), problem_free(&p);
     }
 }
@@ -179,7 +179,7 @@ TEST(a_layer_may_bring_its_own_scores) {
     p.shape = (rsp_shape){2, 1, 8, 8, RSP_F16}, p.scores.dropout = 0.3F, p.scores.dropout_seed = 7,
     p.has_sinks = true;
     p.lse_slack = 1e-5;
-    assert_true(is_right_on_cards(p, next_turn(), bring_scores_with_each_call));
+    assert_true(is_right_on_gpus(p, next_turn(), bring_scores_with_each_call));
 }
 
 /* They come last among an attention kernel's parameters, behind Hopper's maps. */
@@ -204,7 +204,7 @@ TEST(with_many_short_tasks_backward_keeps_groups_of_heads_whole) {
         p.layout = RSP_LAYOUT_CONTIGUOUS, p.scores.dropout = size == 72 ? 0.2F : 0, p.lse_slack = 1e-5;
         checking_reset((checking_settings){capability, .sms = 1, .on_launch = count_whole_groups});
         memset(&launched, 0, sizeof launched), launches_with_whole_groups = 0;
-        assert_true(is_right_on_cards(p, ONE_CARD, attend_once));
+        assert_true(is_right_on_gpus(p, ONE_GPU, attend_once));
         assert_true(launches_with_whole_groups > 0);
     }
 }
@@ -224,7 +224,7 @@ TEST(the_self_check_stops_a_wrong_kernel_and_passes_a_right_one) {
         answer got;
         checking_reset((checking_settings){capability, .on_launch = spoil_the_scale});
         memset(&launched, 0, sizeof launched);
-        assert_error(solve_on_cards(&p, ONE_CARD, attend_once, &got), RSP_SYSTEM,
+        assert_error(solve_on_gpus(&p, ONE_GPU, attend_once, &got), RSP_SYSTEM,
                      general ? "ringspan's general attention" : "ringspan's plain attention");
         checking_reset((checking_settings){0});
         answer_free(&got), problem_free(&p);

@@ -4,25 +4,25 @@
  *     test_on_gpu cuda|cudnn COUNT       so many drawn problems, and for our kernels some in exact mode */
 #include <stdio.h>
 
-#include "cards.h"
 #include "cuda/gpu.h"
+#include "gpu_ranks.h"
 #include "support/exact.h"
 #include "support/unit.h"
 
-static int cards;
+static int gpus;
 
-static carrier carrier_for(const problem *p) { return p->degree <= cards ? BY_NCCL : ONE_CARD; }
+static transport transport_for(const problem *p) { return p->degree <= gpus ? BY_NCCL : ONE_GPU; }
 
 static rsp_status solve_here(const problem *p, answer *got) {
     static int turn;
     checks_itself = turn++ % 50 == 0;
-    return solve_on_cards(p, carrier_for(p), attend_twice, got);
+    return solve_on_gpus(p, transport_for(p), attend_twice, got);
 }
 
 int main(int argc, char **argv) {
     if (argc != 3) return fprintf(stderr, "usage: test_on_gpu cuda|cudnn cases|COUNT\n"), 2;
     rsp_gpu gpu;
-    if (rsp_gpu_describe(0, &gpu) != RSP_OK || cudaGetDeviceCount(&cards) != cudaSuccess)
+    if (rsp_gpu_describe(0, &gpu) != RSP_OK || cudaGetDeviceCount(&gpus) != cudaSuccess)
         return fprintf(stderr, "%s\n", rsp_last_error()), 1;
     stand_options.backend = argv[1];
     bool is_ours = strcmp(argv[1], "cuda") == 0;
@@ -34,7 +34,7 @@ int main(int argc, char **argv) {
         problem p = is_ours ? problem_for_our_kernels(seed) : problem_for_cudnn(seed, gpu.capability);
         checks_itself = !is_ours || seed % 8 == 0;
         stand_options.deterministic = is_ours && seed % 4 == 3;
-        failed += !is_right_on_cards(p, carrier_for(&p), attend_twice);
+        failed += !is_right_on_gpus(p, transport_for(&p), attend_twice);
     }
     device.lse_slack = 5e-3;
     if (is_ours) failed += count_changed_bits(&device, (uint64_t)count / 8, true);

@@ -62,7 +62,7 @@ TEST(a_band_needs_four_windows_wherever_it_is_cut) {
 }
 
 /* 200 queries by 150 keys, causal from the top left. */
-static const rsp_block TALL = {.slice = {1000, 1200, 1000, 1150, -199, 0, 0}, .reach = 200};
+static const rsp_block TALL = {.slice = {1000, 1200, 1000, 1150, -199, 0, 0}, .rows_end = 200};
 
 TEST(the_verifier_finds_wrong_tiles) {
     const char *const phrases[] = {"kernels refuse", "the tiles have", "the tiles have", "overlap"};

@@ -1,4 +1,4 @@
-/* Number formats, and the dense product's promise about bits. */
+/* Number formats, and the GEMM's promise about bits. */
 #include "kernel/kernel.h"
 #include "support/unit.h"
 

@@ -164,7 +164,7 @@ TEST(auto_follows_the_mask_and_the_links) {
         rsp_mask_destroy(window);
 }
 
-TEST(auto_gathers_uneven_documents_in_rounds_of_bounded_memory) {
+TEST(auto_gathers_uneven_documents_in_chunks_of_bounded_memory) {
     rsp_mask *mask = mask_of(PROBLEM(64, 200000, 300, 9000, 70000, 4000, 150000, 17, 30000, 1000, 60000));
     rsp_layout *layout = layout_of(RSP_LAYOUT_BALANCED, mask, 64);
     int64_t shard_bytes = rsp_layout_tokens(layout, 0) * 8 * 256 * 2, most_keys = 0;
@@ -341,7 +341,7 @@ int main(void) {
         cmocka_unit_test(a_budget_is_kept_and_costs_no_more_bytes),
         cmocka_unit_test(every_transfer_of_a_ring_overlaps_computation),
         cmocka_unit_test(auto_follows_the_mask_and_the_links),
-        cmocka_unit_test(auto_gathers_uneven_documents_in_rounds_of_bounded_memory),
+        cmocka_unit_test(auto_gathers_uneven_documents_in_chunks_of_bounded_memory),
         cmocka_unit_test(a_predicate_is_asked_once_and_only_partial_tiles_keep_bits),
         cmocka_unit_test(the_verifier_finds_what_is_planted),
         cmocka_unit_test(the_verifier_finds_exchanges_that_wait_for_each_other),

@@ -40,7 +40,7 @@ bool gemm_is_right(rsp_cpu *cpu, uint64_t seed) {
             right &= fabs(at(c, i, j) - want) <= 1e-6 + 1e-7 * (double)p.depth;
         }
     }
-    if (!right) fprintf(stderr, "product %" PRIu64 " is wrong on %s\n", seed, rsp_cpu_isa(cpu));
+    if (!right) fprintf(stderr, "GEMM %" PRIu64 " is wrong on %s\n", seed, rsp_cpu_isa(cpu));
     free((void *)p.a.data), free((void *)p.b.data), free(p.c), free((void *)before.data);
     return right;
 }

@@ -3,7 +3,7 @@
 
 #include "kernel/kernel.h"
 
-/* Draws a dense product, and holds the kernel's result against float64. */
+/* Draws a GEMM, and holds the kernel's result against float64. */
 bool gemm_is_right(rsp_cpu *cpu, uint64_t seed);
 
 #endif

@@ -42,24 +42,24 @@ static int owner_of(const rsp_layout *layout, int64_t token) {
     }
 }
 
-/* A rank gets exactly the keys that some query of its team sees. */
+/* A rank gets exactly the keys that some query of its group sees. */
 static rsp_status check_counts(const problem *p, const int *owners, int rank,
                                const rsp_plan_summary *summary) {
-    int team = summary->ulysses_degree;
+    int ulysses_degree = summary->ulysses_degree;
     int64_t pairs = 0, keys = 0, budget = p->plan.key_budget;
     for (int64_t key = 0; key < p->tokens && summary->heads > 0; key++) {
         int64_t before = pairs;
         for (int64_t query = 0; query < p->tokens; query++)
-            pairs += owners[query] / team == rank / team && reference_sees(p, query, key);
+            pairs += owners[query] / ulysses_degree == rank / ulysses_degree && reference_sees(p, query, key);
         keys += pairs > before && owners[key] != rank;
     }
     if (summary->pairs != pairs || summary->keys_received != keys)
         return RSP_FAIL(RSP_INVALID,
                         "rank %d has %" PRId64 " pairs and %" PRId64 " keys, not %" PRId64 " and %" PRId64,
                         rank, summary->pairs, summary->keys_received, pairs, keys);
-    if (team == 1 && summary->forward.bytes_received != keys * p->shape.kv_heads *
-                                                            (p->shape.dim + p->shape.value_dim) *
-                                                            (p->shape.type == RSP_F32 ? 4 : 2))
+    if (ulysses_degree == 1 && summary->forward.bytes_received != keys * p->shape.kv_heads *
+                                                                      (p->shape.dim + p->shape.value_dim) *
+                                                                      (p->shape.type == RSP_F32 ? 4 : 2))
         return RSP_FAIL(RSP_INVALID, "rank %d receives other bytes than its keys in their own type", rank);
     if (budget > 0 &&
         (summary->forward.key_buffer_bytes > budget || summary->backward.key_buffer_bytes > budget))

@@ -72,7 +72,7 @@ static int64_t count_for_call(const entry *entries, int64_t count, int64_t most_
 }
 
 /* cuDNN takes empty tiles only from 9.25 on, so each spare entry of the batch is one token of zeros. */
-static void choose_sizes(const entry *entries, int64_t count, rsp_fused_shape *shape) {
+static void choose_sizes(const entry *entries, int64_t count, rsp_cudnn_shape *shape) {
     bool ragged = count > 1 && entries->buckets[0] == 0, whole = count == 1;
     shape->batch = ragged ? FEWEST_RAGGED_TILES : 1;
     while (shape->batch < count) shape->batch *= ragged ? 4 : 2;
@@ -96,7 +96,7 @@ static void choose_sizes(const entry *entries, int64_t count, rsp_fused_shape *s
 }
 
 static rsp_status add_lengths(rsp_lowered *lowered, const rsp_span_list *spans, int operand,
-                              rsp_fused_call *call) {
+                              rsp_cudnn_call *call) {
     RSP_TRY(rsp_add_table(lowered->tables, NULL, call->shape.batch * (int64_t)sizeof(int32_t),
                           &call->tables[operand]));
     int32_t *lengths = (int32_t *)(lowered->tables->items + call->tables[operand]);
@@ -106,7 +106,7 @@ static rsp_status add_lengths(rsp_lowered *lowered, const rsp_span_list *spans, 
 }
 
 static rsp_status add_offsets(rsp_lowered *lowered, const rsp_span_list *spans, int64_t used, int tensor,
-                              rsp_fused_call *call) {
+                              rsp_cudnn_call *call) {
     int64_t *start = &call->tables[RSP_OFFSETS + tensor];
     RSP_TRY(rsp_add_table(lowered->tables, NULL, (call->shape.batch + 1) * (int64_t)sizeof(int64_t), start));
     int64_t *offsets = (int64_t *)(lowered->tables->items + *start),
@@ -118,8 +118,8 @@ static rsp_status add_offsets(rsp_lowered *lowered, const rsp_span_list *spans, 
 
 /* `spans` has room for the entries, and their count. */
 static rsp_status add_side(rsp_lowered *lowered, const entry *entries, rsp_span_list *spans, bool keys,
-                           rsp_fused_call *call) {
-    const rsp_fused_shape *shape = &call->shape;
+                           rsp_cudnn_call *call) {
+    const rsp_cudnn_shape *shape = &call->shape;
     rsp_lowered_rows *rows = keys ? &call->keys : &call->queries;
     for (int64_t i = 0, at = 0; i < spans->count; i++) {
         spans->items[i] = (rsp_span){side_of(&entries[i], keys), at, entries[i].backwards};
@@ -139,7 +139,7 @@ static rsp_status add_side(rsp_lowered *lowered, const entry *entries, rsp_span_
 }
 
 rsp_status rsp_lower_attention(rsp_lowered *lowered, const rsp_pass *pass, const rsp_step *step,
-                               const rsp_fused_call *like, int capability) {
+                               const rsp_cudnn_call *like, int capability) {
     const rsp_view *views = pass->views.items + step->views.start;
     int64_t most_rows = rsp_max(2 * (views[0].tokens + views[1].tokens), ALWAYS_STAGED);
     rsp_tile_list tiles = {0};
@@ -154,7 +154,7 @@ rsp_status rsp_lower_attention(rsp_lowered *lowered, const rsp_pass *pass, const
         entries[i] = entry_for(tiles.items[i], rsp_takes_ragged(capability));
     qsort(entries, (size_t)tiles.count, sizeof *entries, compare_entries);
     for (int64_t first = 0; first < tiles.count; first += spans.count) {
-        rsp_fused_call call = *like;
+        rsp_cudnn_call call = *like;
         spans.count = count_for_call(entries + first, tiles.count - first, most_rows);
         choose_sizes(entries + first, spans.count, &call.shape);
         for (int keys = 0; keys < 2; keys++)

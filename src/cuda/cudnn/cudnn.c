@@ -38,45 +38,46 @@ int64_t rsp_staging_start(const rsp_pass *pass, const rsp_lowered *lowered) {
     return rsp_stand_in_start(pass) + rsp_round_up(lowered->stand_in_bytes, RSP_GPU_ALIGNMENT);
 }
 
-int64_t rsp_staged_start(const rsp_fused_shape *shape, int tensor) {
+int64_t rsp_staged_start(const rsp_cudnn_shape *shape, int tensor) {
     int64_t start = 0;
     for (int before = 0; before < tensor && rsp_uses(shape, before); before++) {
         rsp_extent extent = rsp_extent_of(shape, before);
         int64_t elements = rsp_rows_of(shape, rsp_has_keys(before)) * extent.sizes[1] * extent.sizes[3];
-        start += rsp_round_up(elements * rsp_type_bytes(before == RSP_FUSED_LSE ? RSP_F32 : shape->type),
+        start += rsp_round_up(elements * rsp_type_bytes(before == RSP_CUDNN_LSE ? RSP_F32 : shape->type),
                               RSP_GPU_ALIGNMENT);
     }
     return start;
 }
 
-static rsp_status find_or_build(rsp_cudnn *cudnn, const rsp_fused_shape *shape, rsp_built *built) {
+static rsp_status find_or_build(rsp_cudnn *cudnn, const rsp_cudnn_shape *shape, rsp_built *built) {
     for (int64_t i = 0; i < cudnn->built.count; i++) {
         *built = cudnn->built.items[i];
         if (rsp_same_shape(&built->shape, shape)) return RSP_OK;
     }
     built->shape = *shape;
-    RSP_TRY(rsp_fused_build(cudnn->fused, shape, &built->plan, &built->workspace_bytes));
+    RSP_TRY(rsp_cudnn_graph_build(cudnn->handle, shape, &built->plan, &built->workspace_bytes));
     return RSP_PUSH(cudnn->built, *built);
 }
 
 static rsp_status open_handle(rsp_cudnn *cudnn, cudaStream_t stream, int capability) {
     rsp_failure failure = {0};
-    if (rsp_keep(&failure, rsp_fused_create(stream, capability, &cudnn->fused)) == RSP_OK) return RSP_OK;
-    rsp_keep(&failure, rsp_fused_destroy(cudnn->fused));
-    cudnn->fused = NULL;
+    if (rsp_keep(&failure, rsp_cudnn_handle_create(stream, capability, &cudnn->handle)) == RSP_OK)
+        return RSP_OK;
+    rsp_keep(&failure, rsp_cudnn_handle_destroy(cudnn->handle));
+    cudnn->handle = NULL;
     return rsp_recall(&failure);
 }
 
 rsp_status rsp_cudnn_build(rsp_cudnn *cudnn, cudaStream_t stream, int capability, const rsp_pass *pass,
                            rsp_lowered *lowered, int64_t *workspace_bytes) {
-    if (!cudnn->fused) RSP_TRY(open_handle(cudnn, stream, capability));
+    if (!cudnn->handle) RSP_TRY(open_handle(cudnn, stream, capability));
     int64_t most = 0;
-    for (rsp_fused_call *call = lowered->calls.items; call < lowered->calls.items + lowered->calls.count;
+    for (rsp_cudnn_call *call = lowered->calls.items; call < lowered->calls.items + lowered->calls.count;
          call++) {
         rsp_built built;
         RSP_TRY(find_or_build(cudnn, &call->shape, &built));
         call->plan = built.plan;
-        most = rsp_max(most, rsp_staged_start(&call->shape, RSP_FUSED_TENSORS) + built.workspace_bytes);
+        most = rsp_max(most, rsp_staged_start(&call->shape, RSP_CUDNN_TENSORS) + built.workspace_bytes);
     }
     *workspace_bytes = rsp_staging_start(pass, lowered) + most;
     return RSP_OK;
@@ -84,6 +85,6 @@ rsp_status rsp_cudnn_build(rsp_cudnn *cudnn, cudaStream_t stream, int capability
 
 void rsp_cudnn_close(rsp_cudnn *cudnn, cudaStream_t stream, rsp_failure *failure) {
     if (cudnn->built.count > 0) rsp_keep(failure, RSP_CUDA(cudaStreamSynchronize, stream));
-    if (cudnn->fused) rsp_keep(failure, rsp_fused_destroy(cudnn->fused));
+    if (cudnn->handle) rsp_keep(failure, rsp_cudnn_handle_destroy(cudnn->handle));
     free(cudnn->built.items);
 }

@@ -6,14 +6,14 @@
 #include "cuda/device.h"
 
 typedef struct rsp_built {
-    rsp_fused_shape shape;
-    const rsp_fused_plan *plan;
+    rsp_cudnn_shape shape;
+    const rsp_cudnn_graph *plan;
     int64_t workspace_bytes;
 } rsp_built;
 
 /* A rank's handle and the kernels built so far. Zeroed, it has none. */
 typedef struct rsp_cudnn {
-    rsp_fused *fused;
+    rsp_cudnn_handle *handle;
     RSP_LIST(rsp_built) built;
 } rsp_cudnn;
 
@@ -40,7 +40,7 @@ extern const rsp_device rsp_cudnn_device;
 int64_t rsp_stand_in_start(const rsp_pass *pass);
 int64_t rsp_staging_start(const rsp_pass *pass, const rsp_lowered *lowered);
 
-/* Where a staged tensor starts among them. RSP_FUSED_TENSORS gives their end. */
-int64_t rsp_staged_start(const rsp_fused_shape *shape, int tensor);
+/* Where a staged tensor starts among them. RSP_CUDNN_TENSORS gives their end. */
+int64_t rsp_staged_start(const rsp_cudnn_shape *shape, int tensor);
 
 #endif

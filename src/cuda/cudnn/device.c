@@ -5,26 +5,26 @@
 /* One cuDNN call on its way. */
 typedef struct staging {
     const rsp_cudnn_run *run;
-    const rsp_fused_call *call;
+    const rsp_cudnn_call *call;
     void *operands[RSP_OPERANDS], *workspace;
 } staging;
 
-static staging staging_for(const rsp_cudnn_run *r, const rsp_fused_call *call) {
-    const rsp_fused_shape *shape = &call->shape;
-    char *room = r->gpu.workspace + rsp_staging_start(r->gpu.call->pass, r->lowered);
-    staging s = {r, call, .workspace = room + rsp_staged_start(shape, RSP_FUSED_TENSORS)};
+static staging staging_for(const rsp_cudnn_run *r, const rsp_cudnn_call *call) {
+    const rsp_cudnn_shape *shape = &call->shape;
+    char *space = r->gpu.workspace + rsp_staging_start(r->gpu.call->pass, r->lowered);
+    staging s = {r, call, .workspace = space + rsp_staged_start(shape, RSP_CUDNN_TENSORS)};
     for (int operand = 0; operand < RSP_OPERANDS; operand++)
         if (rsp_uses(shape, operand))
-            s.operands[operand] = operand < RSP_FUSED_TENSORS ? room + rsp_staged_start(shape, operand)
+            s.operands[operand] = operand < RSP_CUDNN_TENSORS ? space + rsp_staged_start(shape, operand)
                                                               : (char *)r->gpu.tables + call->tables[operand];
     return s;
 }
 
 static rsp_array staged(const staging *s, int tensor) {
-    const rsp_fused_shape *shape = &s->call->shape;
+    const rsp_cudnn_shape *shape = &s->call->shape;
     rsp_extent extent = rsp_extent_of(shape, tensor);
     return (rsp_array){.data = s->operands[tensor],
-                       .type = tensor == RSP_FUSED_LSE ? RSP_F32 : shape->type,
+                       .type = tensor == RSP_CUDNN_LSE ? RSP_F32 : shape->type,
                        .tokens = rsp_rows_of(shape, rsp_has_keys(tensor)),
                        .heads = extent.sizes[1],
                        .width = extent.sizes[3],
@@ -34,10 +34,10 @@ static rsp_array staged(const staging *s, int tensor) {
 
 /* A job between a staged tensor and its rows, without the arrays of either. */
 static rsp_row_job job_on(const staging *s, rsp_row_op op, int tensor) {
-    const rsp_fused_call *call = s->call;
+    const rsp_cudnn_call *call = s->call;
     bool keys = rsp_has_keys(tensor);
     return (rsp_row_job){op,
-                         .lse = staged(s, RSP_FUSED_LSE),
+                         .lse = staged(s, RSP_CUDNN_LSE),
                          .map = rsp_map_of(s->run->gpu.tables, keys ? &call->keys : &call->queries),
                          .head_group = keys ? call->head_group : 0,
                          .head_shift = keys ? call->head_shift : 0,
@@ -58,16 +58,17 @@ static void stage(staging *s, int tensor, const rsp_array *from) {
                      &job.to);
 }
 
-static void run_fused(const staging *s) {
+static void run_graph(const staging *s) {
     const rsp_cudnn_run *r = s->run;
     if (r->gpu.failure->status == RSP_OK)
-        rsp_gpu_note(&r->gpu, rsp_fused_run(r->cudnn->fused, s->call->plan, s->operands, s->workspace));
+        rsp_gpu_keep_failure(&r->gpu,
+                             rsp_cudnn_graph_run(r->cudnn->handle, s->call->plan, s->operands, s->workspace));
 }
 
 static void attend_forward(staging *s, const rsp_array *sums, const rsp_array *statistics) {
-    run_fused(s);
-    rsp_row_job job = job_on(s, RSP_ROWS_MERGE_SUMS, RSP_FUSED_OUT);
-    job.to = *sums, job.from = staged(s, RSP_FUSED_OUT), job.statistics = *statistics;
+    run_graph(s);
+    rsp_row_job job = job_on(s, RSP_ROWS_MERGE_SUMS, RSP_CUDNN_OUT);
+    job.to = *sums, job.from = staged(s, RSP_CUDNN_OUT), job.statistics = *statistics;
     rsp_gpu_rows(&s->run->gpu, job, job.map.used, sums);
     job.op = RSP_ROWS_MERGE_STATISTICS;
     rsp_gpu_rows(&s->run->gpu, job, job.map.used, sums);
@@ -75,15 +76,15 @@ static void attend_forward(staging *s, const rsp_array *sums, const rsp_array *s
 
 static void attend_backward(staging *s, const rsp_array *out, const rsp_array *d_out,
                             const rsp_array *statistics, const rsp_array gradients[3]) {
-    stage(s, RSP_FUSED_OUT, out);
-    stage(s, RSP_FUSED_D_OUT, d_out);
-    rsp_row_job job = job_on(s, RSP_ROWS_GATHER_LSE, RSP_FUSED_LSE);
+    stage(s, RSP_CUDNN_OUT, out);
+    stage(s, RSP_CUDNN_D_OUT, d_out);
+    rsp_row_job job = job_on(s, RSP_ROWS_GATHER_LSE, RSP_CUDNN_LSE);
     job.statistics = *statistics;
     rsp_gpu_rows(&s->run->gpu, job, s->call->queries.filled, statistics);
-    run_fused(s);
+    run_graph(s);
     for (int i = 0; i < 3; i++) {
-        job = job_on(s, RSP_ROWS_ADD, RSP_FUSED_DQ + i);
-        job.to = gradients[i], job.from = staged(s, RSP_FUSED_DQ + i);
+        job = job_on(s, RSP_ROWS_ADD, RSP_CUDNN_DQ + i);
+        job.to = gradients[i], job.from = staged(s, RSP_CUDNN_DQ + i);
         rsp_gpu_rows(&s->run->gpu, job, job.map.used, &job.to);
     }
 }
@@ -111,7 +112,7 @@ static void attend(void *context, const rsp_work *work) {
     rsp_range calls = r->lowered->steps[work->step - work->call->pass->steps.items];
     for (int64_t i = calls.start; i < calls.end && r->gpu.failure->status == RSP_OK; i++) {
         staging s = staging_for(r, &r->lowered->calls.items[i]);
-        for (int tensor = RSP_FUSED_Q; tensor <= RSP_FUSED_V; tensor++) stage(&s, tensor, &a[tensor]);
+        for (int tensor = RSP_CUDNN_Q; tensor <= RSP_CUDNN_V; tensor++) stage(&s, tensor, &a[tensor]);
         if (rsp_is_backward(r->gpu.call)) {
             rsp_array out = outputs_for(r, &a[3], &a[4]);
             attend_backward(&s, &out, &a[3], &a[4], &a[5]);

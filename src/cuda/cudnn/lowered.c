@@ -3,14 +3,14 @@
 #include "cuda/cudnn/support.h"
 
 /* What all calls of a step have in common. */
-static rsp_fused_call call_for(const rsp_plan *plan, const rsp_pass *pass, const rsp_step *step, float scale,
+static rsp_cudnn_call call_for(const rsp_plan *plan, const rsp_pass *pass, const rsp_step *step, float scale,
                                int capability) {
     const rsp_view *views = pass->views.items + step->views.start;
     rsp_shape padded = rsp_pad_heads(plan->shape, capability);
     int64_t heads = views[0].heads, kv_heads = views[1].heads,
             group = plan->shape.heads / plan->shape.kv_heads;
     bool even = kv_heads == 1 || (plan->first_head % group == 0 && heads % group == 0);
-    return (rsp_fused_call){.shape = {.heads = heads,
+    return (rsp_cudnn_call){.shape = {.heads = heads,
                                       .kv_heads = even ? kv_heads : heads,
                                       .dim = padded.dim,
                                       .value_dim = padded.value_dim,
@@ -28,7 +28,7 @@ rsp_status rsp_lower_pass(const rsp_plan *plan, const rsp_pass *pass, float scal
     for (int64_t index = 0; index < pass->steps.count; index++) {
         const rsp_step *step = &pass->steps.items[index];
         if (step->kind != RSP_ATTEND) continue;
-        rsp_fused_call like = call_for(plan, pass, step, scale, capability);
+        rsp_cudnn_call like = call_for(plan, pass, step, scale, capability);
         lowered->steps[index].start = lowered->calls.count;
         RSP_TRY(rsp_lower_attention(lowered, pass, step, &like, capability));
         lowered->steps[index].end = lowered->calls.count;

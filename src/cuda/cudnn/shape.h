@@ -11,7 +11,7 @@ typedef enum rsp_packing {
     RSP_RAGGED, /* tiles follow each other in so many rows, and further tables say where each starts */
 } rsp_packing;
 
-typedef struct rsp_fused_shape {
+typedef struct rsp_cudnn_shape {
     int64_t batch, queries, keys;
     int64_t longest; /* if not 0, no ragged tile has more queries or keys, which makes the grid smaller */
     int64_t heads, kv_heads, dim, value_dim;
@@ -21,9 +21,9 @@ typedef struct rsp_fused_shape {
     rsp_type type;
     rsp_packing packing;
     float scale;
-} rsp_fused_shape;
+} rsp_cudnn_shape;
 
-static inline bool rsp_same_shape(const rsp_fused_shape *a, const rsp_fused_shape *b) {
+static inline bool rsp_same_shape(const rsp_cudnn_shape *a, const rsp_cudnn_shape *b) {
     return a->batch == b->batch && a->queries == b->queries && a->keys == b->keys &&
            a->longest == b->longest && a->heads == b->heads && a->kv_heads == b->kv_heads &&
            a->dim == b->dim && a->value_dim == b->value_dim && a->left == b->left && a->causal == b->causal &&
@@ -32,18 +32,18 @@ static inline bool rsp_same_shape(const rsp_fused_shape *a, const rsp_fused_shap
 }
 
 typedef enum rsp_operand {
-    RSP_FUSED_Q,
-    RSP_FUSED_K,
-    RSP_FUSED_V,
-    RSP_FUSED_OUT,
-    RSP_FUSED_LSE, /* fp32, in natural logarithms */
+    RSP_CUDNN_Q,
+    RSP_CUDNN_K,
+    RSP_CUDNN_V,
+    RSP_CUDNN_OUT,
+    RSP_CUDNN_LSE, /* fp32, in natural logarithms */
     RSP_FORWARD_TENSORS,
-    RSP_FUSED_D_OUT = RSP_FORWARD_TENSORS,
-    RSP_FUSED_DQ,
-    RSP_FUSED_DK,
-    RSP_FUSED_DV,
-    RSP_FUSED_TENSORS,
-    RSP_QUERY_LENGTHS = RSP_FUSED_TENSORS, /* int32 [batch] */
+    RSP_CUDNN_D_OUT = RSP_FORWARD_TENSORS,
+    RSP_CUDNN_DQ,
+    RSP_CUDNN_DK,
+    RSP_CUDNN_DV,
+    RSP_CUDNN_TENSORS,
+    RSP_QUERY_LENGTHS = RSP_CUDNN_TENSORS, /* int32 [batch] */
     RSP_KEY_LENGTHS,
     RSP_OFFSETS, /* one table for each forward tensor: int64 [batch + 1], in elements */
     RSP_OPERANDS = RSP_OFFSETS + RSP_FORWARD_TENSORS,
@@ -51,22 +51,22 @@ typedef enum rsp_operand {
 
 /* A gradient lies as its tensor does. */
 static inline rsp_operand rsp_laid_like(int tensor) {
-    int like = tensor == RSP_FUSED_D_OUT ? RSP_FUSED_OUT
-               : tensor >= RSP_FUSED_DQ  ? tensor - RSP_FUSED_DQ
+    int like = tensor == RSP_CUDNN_D_OUT ? RSP_CUDNN_OUT
+               : tensor >= RSP_CUDNN_DQ  ? tensor - RSP_CUDNN_DQ
                                          : tensor;
     return (rsp_operand)like;
 }
 
 static inline bool rsp_has_keys(int tensor) {
-    return rsp_laid_like(tensor) == RSP_FUSED_K || rsp_laid_like(tensor) == RSP_FUSED_V;
+    return rsp_laid_like(tensor) == RSP_CUDNN_K || rsp_laid_like(tensor) == RSP_CUDNN_V;
 }
 
-static inline bool rsp_uses(const rsp_fused_shape *shape, int operand) {
-    if (operand < RSP_FUSED_TENSORS) return operand < RSP_FORWARD_TENSORS || shape->backward;
+static inline bool rsp_uses(const rsp_cudnn_shape *shape, int operand) {
+    if (operand < RSP_CUDNN_TENSORS) return operand < RSP_FORWARD_TENSORS || shape->backward;
     return operand < RSP_OFFSETS ? shape->packing != RSP_WHOLE : shape->packing == RSP_RAGGED;
 }
 
-static inline int64_t rsp_rows_of(const rsp_fused_shape *shape, bool keys) {
+static inline int64_t rsp_rows_of(const rsp_cudnn_shape *shape, bool keys) {
     return (keys ? shape->keys : shape->queries) * (shape->packing == RSP_RAGGED ? 1 : shape->batch);
 }
 
@@ -76,15 +76,15 @@ typedef struct rsp_extent {
 } rsp_extent;
 
 /* The log-sum-exp is the exception: cuDNN takes it token by token only in a ragged call. */
-static inline rsp_extent rsp_extent_of(const rsp_fused_shape *shape, int tensor) {
+static inline rsp_extent rsp_extent_of(const rsp_cudnn_shape *shape, int tensor) {
     rsp_operand like = rsp_laid_like(tensor);
     int64_t heads = rsp_has_keys(like) ? shape->kv_heads : shape->heads;
     int64_t tokens = rsp_has_keys(like) ? shape->keys : shape->queries;
     if (shape->longest > 0 && shape->longest < tokens) tokens = shape->longest;
-    int64_t width = like == RSP_FUSED_LSE ? 1 : like <= RSP_FUSED_K ? shape->dim : shape->value_dim;
+    int64_t width = like == RSP_CUDNN_LSE ? 1 : like <= RSP_CUDNN_K ? shape->dim : shape->value_dim;
     rsp_extent extent = {{shape->batch, heads, tokens, width},
                          {tokens * heads * width, width, heads * width, 1}};
-    if (like == RSP_FUSED_LSE && shape->packing != RSP_RAGGED)
+    if (like == RSP_CUDNN_LSE && shape->packing != RSP_RAGGED)
         extent.strides[1] = tokens, extent.strides[2] = 1;
     return extent;
 }

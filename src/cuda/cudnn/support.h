@@ -1,4 +1,4 @@
-/* What cuDNN can do on each card. A capability is 90 for sm_90. */
+/* What cuDNN can do on each GPU. A capability is 90 for sm_90. */
 #ifndef RSP_CUDA_CUDNN_SUPPORT_H
 #define RSP_CUDA_CUDNN_SUPPORT_H
 

@@ -108,7 +108,7 @@ DEVICE unsigned attend(storage &s, const parameters &p, int consumer, unsigned n
     const arguments &a = p.a;
     const int row = 64 * consumer + row_in_warpgroup();
     const int column_panel = DIM == 128 ? consumer : 0, query_panel = DIM == 128 ? 0 : consumer;
-    const bool leads = threadIdx.x % WARPGROUP == 0;
+    const bool is_first = threadIdx.x % WARPGROUP == 0;
     float dk[DIM / 2] = {}, dv[DIM / 2] = {};
     for (bool is_last = false; !is_last; n++) {
         const unsigned slot = n % SLOTS;
@@ -136,7 +136,7 @@ DEVICE unsigned attend(storage &s, const parameters &p, int consumer, unsigned n
         gemm_ab(dv, probabilities, s.d_out[slot]);
 
         fence_proxy_async();
-        if (leads) tma_wait_read();
+        if (is_first) tma_wait_read();
         barrier_sync(D_SCORES_BARRIER, CONSUMERS);
         gemm_atb(dq, s.k.panels[column_panel], s.d_scores[slot].panels[query_panel]);
         gemm_ab(dk, d_scores, s.q[slot]);
@@ -146,7 +146,7 @@ DEVICE unsigned attend(storage &s, const parameters &p, int consumer, unsigned n
         store_dq(s.dq[consumer], dq, a.scores.scale);
         fence_proxy_async();
         barrier_sync(DQ_BARRIER + consumer, WARPGROUP);
-        if (leads) {
+        if (is_first) {
             for (int box = 0; box < 2; box++)
                 tma_reduce_add(&p.dq, 64 * column_panel + DQ_BOX_COLUMNS * box, at.head,
                                at.column + 64 * query_panel, s.dq[consumer][box]);

@@ -30,8 +30,8 @@ template <rsp_side OWN> DEVICE task task_of(const arguments &a, int number) {
     const int first = max(kv_head * a.heads_per_kv - missing, 0);
     const int end = min((kv_head + 1) * a.heads_per_kv - missing, static_cast<int>(a.q.heads));
     if (is_whole) return {a.items[OWN][number % items], first, end, kv_head};
-    const int turn = number - first * items, head = first + turn % (end - first);
-    return {a.items[OWN][turn / (end - first)], head, head + 1, kv_head};
+    const int place = number - first * items, head = first + place % (end - first);
+    return {a.items[OWN][place / (end - first)], head, head + 1, kv_head};
 }
 
 DEVICE tile first_of_strip(const arguments &a, int head, int strip) {

@@ -1,10 +1,10 @@
-/* Exchanges as groups of NCCL sends and receives. The ranks' agreements travel the same way, through a small
- * buffer on the card, so that the caller needs nothing but its communicator. */
+/* Exchanges as groups of NCCL sends and receives. Consistency checks travel the same way, through a small
+ * buffer on the GPU, so that the caller needs nothing but its communicator. */
 #include "base/clock.h"
 #include "base/integer.h"
-#include "cuda/transport/link.h"
+#include "cuda/transport/transport.h"
 
-enum { BOUNCE_BYTES_A_RANK = 4096 }; /* twice an agreement's report */
+enum { BOUNCE_BYTES_PER_RANK = 4096 }; /* twice the report of a consistency check */
 enum { BOUNCED }; /* in the state of a host's transfer: its place in the buffer, if it is received */
 
 typedef struct connection {
@@ -19,64 +19,64 @@ static rsp_status from_nccl(ncclResult_t result, ncclComm_t communicator, const 
                     ncclGetLastError(communicator));
 }
 
-static rsp_status ask(const connection *c, ncclResult_t *state) {
+static rsp_status get_async_state(const connection *c, ncclResult_t *state) {
     RSP_TRY(
         from_nccl(ncclCommGetAsyncError(c->communicator, state), c->communicator, "ncclCommGetAsyncError"));
     return from_nccl(*state, c->communicator, "an earlier NCCL transfer");
 }
 
-static rsp_status watch(rsp_link *link) {
+static rsp_status watch(rsp_gpu_transport *transport) {
     ncclResult_t state;
-    return ask(link->state, &state);
+    return get_async_state(transport->state, &state);
 }
 
 /* A non-blocking communicator has put its work on the stream only once it is no longer in progress. */
-static rsp_status settle(rsp_link *link) {
+static rsp_status wait_until_queued(rsp_gpu_transport *transport) {
     for (double start = rsp_seconds();;) {
         ncclResult_t state;
-        RSP_TRY(ask(link->state, &state));
+        RSP_TRY(get_async_state(transport->state, &state));
         if (state != ncclInProgress) return RSP_OK;
-        RSP_TRY(rsp_link_pause(link, start));
+        RSP_TRY(rsp_gpu_transport_pause(transport, start));
     }
 }
 
 /* A group that was started is ended whatever happens, or the thread's later NCCL calls would join it. */
-static rsp_status carry(rsp_link *link) {
-    ncclComm_t communicator = ((connection *)link->state)->communicator;
+static rsp_status run_exchange(rsp_gpu_transport *transport) {
+    ncclComm_t communicator = ((connection *)transport->state)->communicator;
     RSP_TRY(from_nccl(ncclGroupStart(), communicator, "ncclGroupStart"));
     rsp_status status = RSP_OK;
-    for (const rsp_message *m = link->queue.items;
-         m < link->queue.items + link->queue.count && status == RSP_OK; m++)
+    for (const rsp_message *m = transport->queue.items;
+         m < transport->queue.items + transport->queue.count && status == RSP_OK; m++)
         status = m->sending ? from_nccl(ncclSend(m->data, (size_t)m->bytes, ncclUint8, m->peer, communicator,
-                                                 link->stream),
+                                                 transport->stream),
                                         communicator, "ncclSend")
                             : from_nccl(ncclRecv(m->data, (size_t)m->bytes, ncclUint8, m->peer, communicator,
-                                                 link->stream),
+                                                 transport->stream),
                                         communicator, "ncclRecv");
     ncclResult_t ended = ncclGroupEnd();
     RSP_TRY(status);
     RSP_TRY(from_nccl(ended, communicator, "ncclGroupEnd"));
-    return settle(link);
+    return wait_until_queued(transport);
 }
 
 /* A copy to or from pageable memory may wait for its stream, with no timeout, so that is drained first. */
-static rsp_status bounce(rsp_link *link, void *to, const void *from, int64_t bytes) {
-    RSP_TRY(rsp_link_drain(link, link->stream));
-    RSP_TRY(RSP_CUDA(cudaMemcpyAsync, to, from, (size_t)bytes, cudaMemcpyDefault, link->stream));
-    return rsp_link_drain(link, link->stream);
+static rsp_status bounce(rsp_gpu_transport *transport, void *to, const void *from, int64_t bytes) {
+    RSP_TRY(rsp_gpu_transport_drain(transport, transport->stream));
+    RSP_TRY(RSP_CUDA(cudaMemcpyAsync, to, from, (size_t)bytes, cudaMemcpyDefault, transport->stream));
+    return rsp_gpu_transport_drain(transport, transport->stream);
 }
 
-static rsp_status start_for_host(rsp_link *link, rsp_transfer *transfer, bool sending) {
-    connection *c = link->state;
-    if (link->queue.count == 0) c->bounce_used = 0;
+static rsp_status start_for_host(rsp_gpu_transport *transport, rsp_transfer *transfer, bool sending) {
+    connection *c = transport->state;
+    if (transport->queue.count == 0) c->bounce_used = 0;
     char *place = c->bounce + c->bounce_used;
     c->bounce_used += rsp_round_up(transfer->bytes, 16);
-    if (c->bounce_used > (int64_t)link->group->degree * BOUNCE_BYTES_A_RANK)
+    if (c->bounce_used > (int64_t)transport->group->degree * BOUNCE_BYTES_PER_RANK)
         return RSP_FAIL(RSP_TRANSPORT, "a message of %" PRId64 " bytes between hosts is too long",
                         transfer->bytes);
     transfer->state[BOUNCED].pointer = sending ? NULL : place;
-    if (sending) RSP_TRY(bounce(link, place, transfer->data, transfer->bytes));
-    return rsp_link_queue(link, (rsp_message){sending, transfer->peer, place, transfer->bytes});
+    if (sending) RSP_TRY(bounce(transport, place, transfer->data, transfer->bytes));
+    return rsp_gpu_transport_queue(transport, (rsp_message){sending, transfer->peer, place, transfer->bytes});
 }
 
 static int send_for_host(void *context, rsp_transfer *transfer) {
@@ -88,45 +88,45 @@ static int receive_for_host(void *context, rsp_transfer *transfer) {
 
 /* Collectives wait for all that they have started before they start more: the first wait ends an exchange. */
 static int wait_for_host(void *context, rsp_transfer *transfer) {
-    rsp_link *link = context;
-    rsp_status status = link->queue.count > 0 ? carry(link) : RSP_OK;
-    link->queue.count = 0;
+    rsp_gpu_transport *transport = context;
+    rsp_status status = transport->queue.count > 0 ? run_exchange(transport) : RSP_OK;
+    transport->queue.count = 0;
     if (status != RSP_OK) return (int)status;
     void *place = transfer->state[BOUNCED].pointer;
-    return (int)(place ? bounce(link, transfer->data, place, transfer->bytes)
-                       : rsp_link_drain(link, link->stream));
+    return (int)(place ? bounce(transport, transfer->data, place, transfer->bytes)
+                       : rsp_gpu_transport_drain(transport, transport->stream));
 }
 
 /* The communicator is the caller's to abort. The other ranks learn of it from NCCL, or at their timeout. */
 static void abort_for_host(void *context, const char *reason) {
-    rsp_keep(&((rsp_link *)context)->failure, RSP_FAIL(RSP_TRANSPORT, "%s", reason));
+    rsp_keep(&((rsp_gpu_transport *)context)->failure, RSP_FAIL(RSP_TRANSPORT, "%s", reason));
 }
 
-static void close_connection(rsp_link *link, rsp_failure *failure) {
-    connection *c = link->state;
-    if (c && c->bounce) rsp_keep(failure, RSP_CUDA(cudaFreeAsync, c->bounce, link->stream));
-    rsp_group_destroy(link->hosts);
+static void close_connection(rsp_gpu_transport *transport, rsp_failure *failure) {
+    connection *c = transport->state;
+    if (c && c->bounce) rsp_keep(failure, RSP_CUDA(cudaFreeAsync, c->bounce, transport->stream));
+    rsp_group_destroy(transport->host_group);
     free(c);
 }
 
-rsp_status rsp_card_of_nccl(ncclComm_t communicator, int *card) {
-    return from_nccl(ncclCommCuDevice(communicator, card), communicator, "ncclCommCuDevice");
+rsp_status rsp_gpu_of_nccl(ncclComm_t communicator, int *gpu) {
+    return from_nccl(ncclCommCuDevice(communicator, gpu), communicator, "ncclCommCuDevice");
 }
 
-rsp_status rsp_link_by_nccl(rsp_link *link, ncclComm_t communicator) {
-    static const rsp_carrier carrier = {carry, watch, close_connection};
+rsp_status rsp_gpu_transport_by_nccl(rsp_gpu_transport *transport, ncclComm_t communicator) {
+    static const rsp_exchange_ops ops = {run_exchange, watch, close_connection};
     static const rsp_transport for_hosts = {
         sizeof for_hosts, send_for_host, receive_for_host, NULL, wait_for_host, abort_for_host, NULL};
     int rank, degree;
     RSP_TRY(from_nccl(ncclCommUserRank(communicator, &rank), communicator, "ncclCommUserRank"));
     RSP_TRY(from_nccl(ncclCommCount(communicator, &degree), communicator, "ncclCommCount"));
-    RSP_TRY(rsp_link_open(link, &carrier, rank, degree));
+    RSP_TRY(rsp_gpu_transport_open(transport, &ops, rank, degree));
     connection *c;
     RSP_TRY(RSP_NEW(c, 1));
-    c->communicator = communicator, link->state = c;
-    RSP_TRY(
-        RSP_CUDA(cudaMallocAsync, (void **)&c->bounce, (size_t)degree * BOUNCE_BYTES_A_RANK, link->stream));
-    RSP_TRY(rsp_group_create(&for_hosts, link, rank, degree, &link->hosts));
-    link->hosts->sets_error_text = true;
+    c->communicator = communicator, transport->state = c;
+    RSP_TRY(RSP_CUDA(cudaMallocAsync, (void **)&c->bounce, (size_t)degree * BOUNCE_BYTES_PER_RANK,
+                     transport->stream));
+    RSP_TRY(rsp_group_create(&for_hosts, transport, rank, degree, &transport->host_group));
+    transport->host_group->sets_error_text = true;
     return RSP_OK;
 }

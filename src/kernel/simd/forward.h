@@ -107,12 +107,12 @@ static void forward_tile(const forward_chunk *c, const tile *t, const rsp_attend
 
 /* In exact mode a query must fold a batch in at once, however the mask and the layout cut it into blocks. */
 static bool must_join_blocks(const walk *w) {
-    for (int64_t i = w->blocks.start, reach = 0; i < w->blocks.end; i++) {
+    for (int64_t i = w->blocks.start, rows_end = 0; i < w->blocks.end; i++) {
         const rsp_block *block = &w->job->attend->blocks[i];
         if (block->tile.end == 0) return false;
         if (block->tile.end <= w->keys.start || block->k_row >= w->keys.end) continue;
-        if (block->q_row < reach) return true;
-        reach = rsp_query_rows(block).end;
+        if (block->q_row < rows_end) return true;
+        rows_end = rsp_query_rows(block).end;
     }
     return false;
 }

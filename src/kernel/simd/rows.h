@@ -62,10 +62,10 @@ static void finish_one(const row_job *job, int64_t token, int64_t head) {
     rsp_narrow(rsp_array_at(job->to, token, head), job->to->type, row, job->to->width);
 }
 
-static const float *as_floats(const rsp_array *array, int64_t token, int64_t head, float *room) {
+static const float *as_floats(const rsp_array *array, int64_t token, int64_t head, float *buffer) {
     if (array->type == RSP_F32) return rsp_array_at(array, token, head);
-    rsp_widen(room, rsp_array_at(array, token, head), array->type, array->width);
-    return room;
+    rsp_widen(buffer, rsp_array_at(array, token, head), array->type, array->width);
+    return buffer;
 }
 
 static void prepare_one(const row_job *job, int64_t token, int64_t head) {

@@ -1,4 +1,4 @@
-/* The register tile that attention and the dense gemm share: 6 rows by TILE_VECTORS vectors of sums.
+/* The register tile that attention and the dense GEMM share: 6 rows by TILE_VECTORS vectors of sums.
  * The left operand is broadcast an element at a time, so it may lie either way round and have any size.
  * The right operand is read in whole vectors. */
 #ifndef RSP_KERNEL_SIMD_TILE_H
@@ -81,7 +81,7 @@ INLINE void multiply_strip(const rsp_gemm *p, lookahead *ahead, const int vector
     }
 }
 
-/* A gemm small enough for the cache. b lies by rows, and the rows of b and c have room for whole vectors.
+/* A GEMM small enough for the cache. b lies by rows, and the rows of b and c have room for whole vectors.
  * `ahead` may be NULL. */
 static void multiply(lookahead *ahead, const rsp_gemm *gemm) {
     const rsp_gemm p = *gemm; /* a copy that no store can alias */

@@ -50,7 +50,7 @@ static int64_t plan_job(attend_job *job, rsp_cpu *cpu, const rsp_attend *attend,
     if (attend->block_count == 0) return 0;
     job->cpu = cpu;
     job->attend = attend;
-    job->rows = (rsp_range){attend->blocks[0].q_row, attend->blocks[attend->block_count - 1].reach};
+    job->rows = (rsp_range){attend->blocks[0].q_row, attend->blocks[attend->block_count - 1].rows_end};
     int64_t fitting = cache_floats / (attend->q.width + attend->v.width);
     int64_t sharing = rsp_length(job->rows) * attend->q.heads / 16;
     job->chunk_rows = rsp_clamp(rsp_min(fitting, sharing) / PANEL * PANEL, PANEL, MOST_CHUNK_ROWS);

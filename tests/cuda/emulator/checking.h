@@ -41,7 +41,7 @@ int checking_reset(checking_settings chosen);
 extern _Thread_local bool checking_armed;
 bool checking_has_failed_a_call(void);
 
-/* The calling thread's calls that wait for the card, allocate on it, or build a kernel. And the last alone.
+/* The calling thread's calls that wait for the GPU, allocate on it, or build a kernel. And the last alone.
  */
 extern _Thread_local int checking_stalls, checking_builds;
 

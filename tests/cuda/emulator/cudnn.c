@@ -1,7 +1,7 @@
 /* cuDNN's attention as its documentation states it: by sizes, strides, lengths and ragged offsets. It refuses
  * what cuDNN refuses, reads past a tile's end as blocked kernels do, and leaves NaN wherever cuDNN promises
  * nothing. */
-#include "cuda/cudnn/fused.h"
+#include "cuda/cudnn/graph.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -12,17 +12,17 @@
 
 enum { WORKSPACE_BYTES = 5000, BLOCK_ROWS = 128 };
 
-struct rsp_fused {
+struct rsp_cudnn_handle {
     cudaStream_t stream;
     int capability;
 };
 
-struct rsp_fused_plan {
-    rsp_fused_shape shape;
+struct rsp_cudnn_graph {
+    rsp_cudnn_shape shape;
 };
 
 typedef struct call {
-    rsp_fused_shape shape;
+    rsp_cudnn_shape shape;
     void *operands[RSP_OPERANDS], *workspace;
 } call;
 
@@ -37,7 +37,7 @@ static void require(bool condition, const char *what) {
 }
 
 static int64_t start_of(const tile *t, int tensor, int64_t head, int64_t token) {
-    const rsp_fused_shape *s = &t->call->shape;
+    const rsp_cudnn_shape *s = &t->call->shape;
     rsp_extent e = rsp_extent_of(s, tensor);
     const int64_t *offsets = t->call->operands[RSP_OFFSETS + rsp_laid_like(tensor)];
     return (s->packing == RSP_RAGGED ? offsets[t->entry] : t->entry * e.strides[0]) + head * e.strides[1] +
@@ -45,12 +45,12 @@ static int64_t start_of(const tile *t, int tensor, int64_t head, int64_t token) 
 }
 
 static float *lse_at(const tile *t, int64_t head, int64_t token) {
-    return (float *)t->call->operands[RSP_FUSED_LSE] + start_of(t, RSP_FUSED_LSE, head, token);
+    return (float *)t->call->operands[RSP_CUDNN_LSE] + start_of(t, RSP_CUDNN_LSE, head, token);
 }
 
 static int64_t width_of(const tile *t, int tensor) { return rsp_extent_of(&t->call->shape, tensor).sizes[3]; }
 
-static int64_t elements_of(const rsp_fused_shape *s, int tensor) {
+static int64_t elements_of(const rsp_cudnn_shape *s, int tensor) {
     rsp_extent e = rsp_extent_of(s, tensor);
     return s->packing == RSP_RAGGED ? e.strides[2] * (rsp_has_keys(tensor) ? s->keys : s->queries)
                                     : e.strides[0] * s->batch;
@@ -58,7 +58,7 @@ static int64_t elements_of(const rsp_fused_shape *s, int tensor) {
 
 /* The tile's rows of one head. If the rest of their last block has a NaN, 0 times that spoils the first. */
 static double *read_rows(const tile *t, int tensor, int64_t head) {
-    const rsp_fused_shape *s = &t->call->shape;
+    const rsp_cudnn_shape *s = &t->call->shape;
     int64_t width = width_of(t, tensor), count = rsp_has_keys(tensor) ? t->keys : t->queries;
     const uint16_t *data = t->call->operands[tensor];
     double *rows = zeros(count * width, sizeof *rows);
@@ -83,7 +83,7 @@ static void write_rows(const tile *t, int tensor, int64_t head, double *rows) {
 }
 
 static bool sees(const tile *t, int64_t query, int64_t key) {
-    const rsp_fused_shape *s = &t->call->shape;
+    const rsp_cudnn_shape *s = &t->call->shape;
     int64_t diagonal = query + t->keys - t->queries;
     return (!s->causal || key <= diagonal) &&
            (s->left < 0 || key >= diagonal - s->left + settings.wrong_window);
@@ -100,7 +100,7 @@ static void add(double *to, const double *from, double factor, int64_t count) {
 }
 
 static void forward(const tile *t, int64_t head, const double *q, const double *k, const double *v) {
-    const rsp_fused_shape *s = &t->call->shape;
+    const rsp_cudnn_shape *s = &t->call->shape;
     double *out = zeros(t->queries * s->value_dim, sizeof *out), *scores = zeros(t->keys, sizeof *scores);
     for (int64_t query = 0; query < t->queries; query++) {
         double top = -INFINITY, sum = 0;
@@ -115,15 +115,15 @@ static void forward(const tile *t, int64_t head, const double *q, const double *
                 add(out + query * s->value_dim, v + key * s->value_dim, scores[key] / sum, s->value_dim);
         *lse_at(t, head, query) = (float)(top + log(sum));
     }
-    write_rows(t, RSP_FUSED_OUT, head, out);
+    write_rows(t, RSP_CUDNN_OUT, head, out);
     free(scores);
 }
 
 static void backward(const tile *t, int64_t head, const double *q, const double *k, const double *v,
                      double *dk, double *dv) {
-    const rsp_fused_shape *s = &t->call->shape;
+    const rsp_cudnn_shape *s = &t->call->shape;
     int64_t dim = s->dim, width = s->value_dim;
-    double *out = read_rows(t, RSP_FUSED_OUT, head), *d_out = read_rows(t, RSP_FUSED_D_OUT, head);
+    double *out = read_rows(t, RSP_CUDNN_OUT, head), *d_out = read_rows(t, RSP_CUDNN_D_OUT, head);
     double *dq = zeros(t->queries * dim, sizeof *dq);
     for (int64_t query = 0; query < t->queries; query++) {
         double delta = dot(out + query * width, d_out + query * width, width), lse = *lse_at(t, head, query);
@@ -136,35 +136,35 @@ static void backward(const tile *t, int64_t head, const double *q, const double 
             add(dv + key * width, d_out + query * width, weight, width);
         }
     }
-    write_rows(t, RSP_FUSED_DQ, head, dq);
+    write_rows(t, RSP_CUDNN_DQ, head, dq);
     free(out), free(d_out);
 }
 
 static void attend(const tile *t, int64_t kv_head) {
-    const rsp_fused_shape *s = &t->call->shape;
-    double *k = read_rows(t, RSP_FUSED_K, kv_head), *v = read_rows(t, RSP_FUSED_V, kv_head);
+    const rsp_cudnn_shape *s = &t->call->shape;
+    double *k = read_rows(t, RSP_CUDNN_K, kv_head), *v = read_rows(t, RSP_CUDNN_V, kv_head);
     double *dk = zeros(t->keys * s->dim, sizeof *dk), *dv = zeros(t->keys * s->value_dim, sizeof *dv);
     for (int64_t group = s->heads / s->kv_heads, head = kv_head * group; head < (kv_head + 1) * group;
          head++) {
-        double *q = read_rows(t, RSP_FUSED_Q, head);
+        double *q = read_rows(t, RSP_CUDNN_Q, head);
         s->backward ? backward(t, head, q, k, v, dk, dv) : forward(t, head, q, k, v);
         free(q);
     }
     if (s->backward)
-        write_rows(t, RSP_FUSED_DK, kv_head, dk), write_rows(t, RSP_FUSED_DV, kv_head, dv);
+        write_rows(t, RSP_CUDNN_DK, kv_head, dk), write_rows(t, RSP_CUDNN_DV, kv_head, dv);
     else
         free(dk), free(dv);
     free(k), free(v);
 }
 
 static tile tile_of(const call *c, int64_t entry) {
-    const rsp_fused_shape *s = &c->shape;
+    const rsp_cudnn_shape *s = &c->shape;
     tile t = {c, entry, s->queries, s->keys};
     if (s->packing == RSP_WHOLE) return t;
     t.queries = ((const int32_t *)c->operands[RSP_QUERY_LENGTHS])[entry];
     t.keys = ((const int32_t *)c->operands[RSP_KEY_LENGTHS])[entry];
-    require(t.queries > 0 && t.queries <= rsp_extent_of(s, RSP_FUSED_Q).sizes[2] && t.keys > 0 &&
-                t.keys <= rsp_extent_of(s, RSP_FUSED_K).sizes[2],
+    require(t.queries > 0 && t.queries <= rsp_extent_of(s, RSP_CUDNN_Q).sizes[2] && t.keys > 0 &&
+                t.keys <= rsp_extent_of(s, RSP_CUDNN_K).sizes[2],
             "a length is out of range");
     require(!s->causal || t.keys >= t.queries, "a query sees no key");
     for (int tensor = 0; tensor < RSP_FORWARD_TENSORS && s->packing == RSP_RAGGED; tensor++) {
@@ -176,25 +176,25 @@ static tile tile_of(const call *c, int64_t entry) {
     return t;
 }
 
-static int64_t bytes_of(const rsp_fused_shape *s, int operand) {
-    if (operand >= RSP_FUSED_TENSORS) return operand >= RSP_OFFSETS ? 8 * (s->batch + 1) : 4 * s->batch;
-    return elements_of(s, operand) * (operand == RSP_FUSED_LSE ? 4 : 2);
+static int64_t bytes_of(const rsp_cudnn_shape *s, int operand) {
+    if (operand >= RSP_CUDNN_TENSORS) return operand >= RSP_OFFSETS ? 8 * (s->batch + 1) : 4 * s->batch;
+    return elements_of(s, operand) * (operand == RSP_CUDNN_LSE ? 4 : 2);
 }
 
-static bool attempt_call(void *argument, bool demand) {
+static bool attempt_call(void *argument, bool force) {
     const call *c = argument;
-    const rsp_fused_shape *s = &c->shape;
-    (void)demand;
-    require(card_of(c->workspace, WORKSPACE_BYTES) >= 0 && (uintptr_t)c->workspace % 256 == 0,
+    const rsp_cudnn_shape *s = &c->shape;
+    (void)force;
+    require(gpu_of(c->workspace, WORKSPACE_BYTES) >= 0 && (uintptr_t)c->workspace % 256 == 0,
             "the workspace is too small, or not aligned");
     memset(c->workspace, 0xff, WORKSPACE_BYTES);
     for (int operand = 0; operand < RSP_OPERANDS; operand++) {
         if (!rsp_uses(s, operand)) continue;
-        require(card_of(c->operands[operand], bytes_of(s, operand)) >= 0 &&
+        require(gpu_of(c->operands[operand], bytes_of(s, operand)) >= 0 &&
                     (uintptr_t)c->operands[operand] % 16 == 0,
                 "an operand is too small, or not aligned");
-        if (s->backward ? operand >= RSP_FUSED_DQ && operand <= RSP_FUSED_DV
-                        : operand == RSP_FUSED_OUT || operand == RSP_FUSED_LSE)
+        if (s->backward ? operand >= RSP_CUDNN_DQ && operand <= RSP_CUDNN_DV
+                        : operand == RSP_CUDNN_OUT || operand == RSP_CUDNN_LSE)
             memset(c->operands[operand], 0xff, (size_t)bytes_of(s, operand));
     }
     for (int64_t entry = 0; entry < s->batch; entry++) {
@@ -205,16 +205,16 @@ static bool attempt_call(void *argument, bool demand) {
 }
 
 /* Stated again, since this file reads by the library's own strides: BSHD or THD, and BHS1 or TH1. */
-static bool has_a_known_layout(const rsp_fused_shape *s, int tensor) {
+static bool has_a_known_layout(const rsp_cudnn_shape *s, int tensor) {
     rsp_extent e = rsp_extent_of(s, tensor);
     int64_t h = e.sizes[1], n = e.sizes[2], d = e.sizes[3];
     const int64_t by_token[] = {n * h * d, d, h * d, 1}, by_head[] = {h * n, n, 1, 1};
-    bool is_by_head = tensor == RSP_FUSED_LSE && s->packing != RSP_RAGGED;
+    bool is_by_head = tensor == RSP_CUDNN_LSE && s->packing != RSP_RAGGED;
     return e.sizes[0] == s->batch &&
            memcmp(e.strides, is_by_head ? by_head : by_token, sizeof e.strides) == 0;
 }
 
-static const char *refusal_of(const rsp_fused_shape *s, int capability) {
+static const char *refusal_of(const rsp_cudnn_shape *s, int capability) {
     int major = capability / 10, widest = major == 9 ? 256 : 128;
     if (s->type == RSP_F32) return "fp32";
     if (s->dim % 8 || s->value_dim % 8 || (s->packing == RSP_RAGGED && (s->dim % 16 || s->value_dim % 16)))
@@ -222,8 +222,8 @@ static const char *refusal_of(const rsp_fused_shape *s, int capability) {
     if ((s->dim > widest || s->value_dim > widest) && !(major == 10 && s->dim == 192 && s->value_dim == 128))
         return "so wide a head";
     if (s->heads % s->kv_heads) return "uneven groups of heads";
-    if (s->packing == RSP_RAGGED && major != 9 && major != 10) return "ragged calls on this card";
-    for (int tensor = 0; tensor < RSP_FUSED_TENSORS; tensor++)
+    if (s->packing == RSP_RAGGED && major != 9 && major != 10) return "ragged calls on this GPU";
+    for (int tensor = 0; tensor < RSP_CUDNN_TENSORS; tensor++)
         if (!has_a_known_layout(s, tensor)) return "such strides";
     if (s->packing == RSP_WHOLE && s->causal && s->queries > s->keys)
         return "more queries than keys under a mask";
@@ -232,23 +232,23 @@ static const char *refusal_of(const rsp_fused_shape *s, int capability) {
     return s->backward && s->queries == 1 && s->keys == 1 ? "a backward of 1 by 1" : NULL;
 }
 
-rsp_status rsp_fused_create(cudaStream_t stream, int capability, rsp_fused **fused) {
+rsp_status rsp_cudnn_handle_create(cudaStream_t stream, int capability, rsp_cudnn_handle **cudnn) {
     MAY_FAIL(RSP_FAIL(RSP_SYSTEM, "a planted error"));
-    *fused = zeros(1, sizeof **fused);
-    **fused = (rsp_fused){stream, capability};
+    *cudnn = zeros(1, sizeof **cudnn);
+    **cudnn = (rsp_cudnn_handle){stream, capability};
     return RSP_OK;
 }
 
-rsp_status rsp_fused_destroy(rsp_fused *fused) {
-    free(fused);
+rsp_status rsp_cudnn_handle_destroy(rsp_cudnn_handle *cudnn) {
+    free(cudnn);
     MAY_FAIL(RSP_FAIL(RSP_SYSTEM, "a planted error"));
     return RSP_OK;
 }
 
-rsp_status rsp_fused_build(rsp_fused *fused, const rsp_fused_shape *shape, const rsp_fused_plan **plan,
-                           int64_t *workspace_bytes) {
+rsp_status rsp_cudnn_graph_build(rsp_cudnn_handle *cudnn, const rsp_cudnn_shape *shape,
+                                 const rsp_cudnn_graph **plan, int64_t *workspace_bytes) {
     MAY_FAIL(RSP_FAIL(RSP_SYSTEM, "a planted error"));
-    const char *refusal = refusal_of(shape, fused->capability);
+    const char *refusal = refusal_of(shape, cudnn->capability);
     if (refusal) return RSP_FAIL(RSP_UNSUPPORTED, "cuDNN refuses %s", refusal);
     checking_stalls++, checking_builds++;
     lock_device();
@@ -258,12 +258,12 @@ rsp_status rsp_fused_build(rsp_fused *fused, const rsp_fused_shape *shape, const
     return RSP_OK;
 }
 
-rsp_status rsp_fused_run(rsp_fused *fused, const rsp_fused_plan *plan, void *const operands[RSP_OPERANDS],
-                         void *workspace) {
+rsp_status rsp_cudnn_graph_run(rsp_cudnn_handle *cudnn, const rsp_cudnn_graph *plan,
+                               void *const operands[RSP_OPERANDS], void *workspace) {
     MAY_FAIL(RSP_FAIL(RSP_SYSTEM, "a planted error"));
     call c = {.shape = plan->shape, .workspace = workspace};
     memcpy(c.operands, operands, sizeof c.operands);
-    return submit(fused->stream, attempt_call, &c, sizeof c) == cudaSuccess
+    return submit(cudnn->stream, attempt_call, &c, sizeof c) == cudaSuccess
                ? RSP_OK
-               : RSP_FAIL(RSP_SYSTEM, "another card is current");
+               : RSP_FAIL(RSP_SYSTEM, "another GPU is current");
 }

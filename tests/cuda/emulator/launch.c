@@ -18,8 +18,8 @@ cudaError_t allow_shared_memory(any_function *kernel, int bytes) {
     return bytes <= (emulated_capability() == 90 ? 227 : 99) << 10 ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-static bool attempt_kernel(void *launch, bool demand) {
-    (void)demand;
+static bool attempt_kernel(void *launch, bool force) {
+    (void)force;
     const char *fault = sticky_error ? NULL : run_kernel(launch);
     if (fault)
         fprintf(stderr, "the emulator found a fault in a kernel: %s\n", fault),

@@ -4,12 +4,12 @@
 #include "emulator/streams.h"
 #include "support/numbers.h"
 
-enum { CARDS = 16 };
+enum { GPUS = 16 };
 
 typedef struct allocation {
     char *data;
     int64_t bytes;
-    int card;
+    int gpu;
     struct allocation *next;
 } allocation;
 
@@ -23,9 +23,9 @@ static allocation *find(const void *data, int64_t bytes) {
     return a;
 }
 
-int card_of(const void *data, int64_t bytes) {
+int gpu_of(const void *data, int64_t bytes) {
     const allocation *a = find(data, bytes);
-    return a ? a->card : -1;
+    return a ? a->gpu : -1;
 }
 
 void forget_memory(void) {
@@ -39,9 +39,9 @@ typedef struct move {
     int value;
 } move;
 
-static bool attempt_move(void *argument, bool demand) {
+static bool attempt_move(void *argument, bool force) {
     const move *m = argument;
-    (void)demand;
+    (void)force;
     return (m->from ? memcpy(m->to, m->from, m->bytes) : memset(m->to, m->value, m->bytes)) != NULL;
 }
 
@@ -60,24 +60,24 @@ const char *cudaGetErrorString(cudaError_t error) {
     }
 }
 
-cudaError_t cudaGetDeviceCount(int *count) { return *count = CARDS, cudaSuccess; }
+cudaError_t cudaGetDeviceCount(int *count) { return *count = GPUS, cudaSuccess; }
 
-cudaError_t cudaGetDevice(int *card) {
+cudaError_t cudaGetDevice(int *gpu) {
     MAY_FAIL(cudaErrorUnknown);
-    return *card = current_card, emulated_capability() ? cudaSuccess : cudaErrorNoDevice;
+    return *gpu = current_gpu, emulated_capability() ? cudaSuccess : cudaErrorNoDevice;
 }
 
-cudaError_t cudaSetDevice(int card) {
+cudaError_t cudaSetDevice(int gpu) {
     MAY_FAIL(cudaErrorUnknown);
-    return current_card = card, cudaSuccess;
+    return current_gpu = gpu, cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int card) {
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int gpu) {
     MAY_FAIL(cudaErrorUnknown);
     const int values[] = {emulated_capability() / 10, emulated_capability() % 10,
                           settings.sms ? settings.sms : EMULATED_SMS};
     *value = values[attribute];
-    return card < CARDS ? cudaSuccess : cudaErrorInvalidDevice;
+    return gpu < GPUS ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
 cudaError_t cudaMallocAsync(void **data, size_t bytes, cudaStream_t stream) {
@@ -86,7 +86,7 @@ cudaError_t cudaMallocAsync(void **data, size_t bytes, cudaStream_t stream) {
     if (posix_memalign(data, 256, bytes)) return cudaErrorMemoryAllocation;
     lock_device();
     allocation *made = kept(sizeof *made);
-    *made = (allocation){memset(*data, 0xff, bytes), (int64_t)bytes, stream->card, allocations};
+    *made = (allocation){memset(*data, 0xff, bytes), (int64_t)bytes, stream->gpu, allocations};
     allocations = made, alive++;
     unlock_device();
     return cudaSuccess;
@@ -113,21 +113,21 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaM
     MAY_FAIL(cudaErrorUnknown);
     if (bytes == 0) return cudaSuccess;
     lock_device();
-    bool to_card = card_of(to, (int64_t)bytes) >= 0, from_card = card_of(from, (int64_t)bytes) >= 0;
-    if (!from_card) from = memcpy(kept(bytes), from, bytes);
+    bool to_gpu = gpu_of(to, (int64_t)bytes) >= 0, from_gpu = gpu_of(from, (int64_t)bytes) >= 0;
+    if (!from_gpu) from = memcpy(kept(bytes), from, bytes);
     unlock_device();
-    checking_stalls += !to_card || !from_card;
-    enum cudaMemcpyKind real = !from_card ? cudaMemcpyHostToDevice
-                               : to_card  ? cudaMemcpyDeviceToDevice
-                                          : cudaMemcpyDeviceToHost;
-    if ((!to_card && !from_card) || (kind != cudaMemcpyDefault && kind != real)) return cudaErrorInvalidValue;
+    checking_stalls += !to_gpu || !from_gpu;
+    enum cudaMemcpyKind real = !from_gpu ? cudaMemcpyHostToDevice
+                               : to_gpu  ? cudaMemcpyDeviceToDevice
+                                         : cudaMemcpyDeviceToHost;
+    if ((!to_gpu && !from_gpu) || (kind != cudaMemcpyDefault && kind != real)) return cudaErrorInvalidValue;
     return submit(stream, attempt_move, &(move){to, from, bytes, 0}, sizeof(move));
 }
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *data) {
     MAY_FAIL(cudaErrorUnknown);
     lock_device();
-    attributes->device = card_of(data, 1);
+    attributes->device = gpu_of(data, 1);
     unlock_device();
     attributes->type = attributes->device < 0 ? cudaMemoryTypeUnregistered : cudaMemoryTypeDevice;
     return cudaSuccess;

@@ -39,13 +39,13 @@ static message *partner_in(exchange *other, int rank, const message *own) {
     return NULL;
 }
 
-static void attempt_message(ncclComm_t self, message *own, bool demand) {
+static void attempt_message(ncclComm_t self, message *own, bool force) {
     ncclComm_t peer = &self->world[own->peer];
     exchange *other = peer->oldest;
     if (peer->aborted) self->error = ncclRemoteError;
     if (peer->aborted || !other) return;
     message *partner = partner_in(other, self->rank, own);
-    if (demand) advance(other->stream, other->place + !partner, true);
+    if (force) advance(other->stream, other->place + !partner, true);
     if (own->done || !partner || partner->done || other->stream->finished != other->place) return;
     if (partner->bytes != own->bytes) {
         self->error = peer->error = ncclInvalidUsage;
@@ -57,13 +57,13 @@ static void attempt_message(ncclComm_t self, message *own, bool demand) {
 }
 
 /* Of its messages to or from one peer, only the first that is not done may move. */
-static bool attempt_exchange(void *argument, bool demand) {
+static bool attempt_exchange(void *argument, bool force) {
     exchange *own = argument;
     ncclComm_t self = own->communicator;
     bool all_done = true;
     for (message *m = own->messages; m < own->messages + own->count && !self->aborted; all_done &= m++->done)
         if (partner_in(own, m->peer, &(message){.sending = !m->sending}) == m)
-            attempt_message(self, m, demand);
+            attempt_message(self, m, force);
     if (all_done) self->oldest = own->next;
     return all_done;
 }
@@ -81,10 +81,10 @@ static void put_on_stream(void) {
 
 static ncclResult_t add(message m, ncclDataType_t type, ncclComm_t communicator, cudaStream_t stream) {
     lock_device();
-    int card = card_of(m.data, (int64_t)m.bytes);
+    int gpu = gpu_of(m.data, (int64_t)m.bytes);
     unlock_device();
     if (depth == 0 || questions_left > 0 || open_group.count == MOST_MESSAGES || type != ncclUint8 ||
-        card != communicator->rank || stream->card != card || m.peer < 0 || m.peer >= communicator->degree)
+        gpu != communicator->rank || stream->gpu != gpu || m.peer < 0 || m.peer >= communicator->degree)
         return ncclInvalidUsage;
     open_group.communicator = communicator, open_group.stream = stream;
     open_group.messages[open_group.count++] = m;
@@ -127,8 +127,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t *error)
     return ncclSuccess;
 }
 
-/* Rank r is on card r. */
-ncclResult_t ncclCommInitAll(ncclComm_t *communicators, int degree, const int *cards) {
+/* Rank r is on GPU r. */
+ncclResult_t ncclCommInitAll(ncclComm_t *communicators, int degree, const int *gpus) {
     lock_device();
     ncclComm_t world = kept((size_t)degree * sizeof *world);
     unlock_device();
@@ -136,7 +136,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t *communicators, int degree, const int *c
         world[rank] = (struct ncclComm){.world = world, .rank = rank, .degree = degree};
         communicators[rank] = &world[rank];
     }
-    return cards ? ncclInvalidArgument : ncclSuccess;
+    return gpus ? ncclInvalidArgument : ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
@@ -156,9 +156,9 @@ ncclResult_t ncclCommUserRank(ncclComm_t communicator, int *rank) {
     return *rank = communicator->rank, ncclSuccess;
 }
 
-ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int *card) {
+ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int *gpu) {
     MAY_FAIL(ncclInternalError);
-    return *card = communicator->rank, ncclSuccess;
+    return *gpu = communicator->rank, ncclSuccess;
 }
 
 ncclResult_t ncclCommCount(ncclComm_t communicator, int *degree) {

@@ -26,7 +26,7 @@ typedef struct block {
 
 checking_settings settings;
 cudaError_t sticky_error;
-_Thread_local int current_card, checking_stalls, checking_builds;
+_Thread_local int current_gpu, checking_stalls, checking_builds;
 _Thread_local bool checking_armed;
 int alive;
 
@@ -71,12 +71,12 @@ bool fails_here(const void *site) {
 bool checking_has_failed_a_call(void) { return site_count > 0 && site_count == settings.failing_site; }
 
 /* A stream that is being run, or was found blocked, is not tried again in the same round. */
-bool advance(cudaStream_t stream, int64_t count, bool demand) {
+bool advance(cudaStream_t stream, int64_t count, bool force) {
     if (stream->finished >= count) return true;
     if (stream->blocked_in_round == search_round) return false;
     stream->blocked_in_round = search_round;
     while (stream->finished < count) {
-        if (!stream->first->attempt(stream->first->argument, demand)) return false;
+        if (!stream->first->attempt(stream->first->argument, force)) return false;
         stream->first = stream->first->next, stream->finished++, progress++;
     }
     stream->blocked_in_round = 0;
@@ -100,7 +100,7 @@ void *enqueue(cudaStream_t stream, attempt_function *attempt, const void *argume
 }
 
 cudaError_t submit(cudaStream_t stream, attempt_function *attempt, const void *argument, size_t bytes) {
-    if (stream && stream->card != current_card) return cudaErrorInvalidResourceHandle;
+    if (stream && stream->gpu != current_gpu) return cudaErrorInvalidResourceHandle;
     lock_device();
     if (stream)
         enqueue(stream, attempt, argument, bytes);
@@ -129,7 +129,7 @@ static cudaError_t create(cudaStream_t *stream, bool is_second) {
     lock_device();
     *stream = kept(sizeof **stream);
     **stream = (struct CUstream_st){
-        .card = current_card, .owner = pthread_self(), .is_second = is_second, .next = streams};
+        .gpu = current_gpu, .owner = pthread_self(), .is_second = is_second, .next = streams};
     streams = *stream, alive++;
     unlock_device();
     return cudaSuccess;
@@ -155,9 +155,9 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest) {
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamGetDevice(cudaStream_t stream, int *card) {
+cudaError_t cudaStreamGetDevice(cudaStream_t stream, int *gpu) {
     MAY_FAIL(cudaErrorUnknown);
-    *card = stream->card;
+    *gpu = stream->gpu;
     return cudaSuccess;
 }
 
@@ -201,9 +201,9 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     return cudaSuccess;
 }
 
-static bool attempt_wait(void *argument, bool demand) {
+static bool attempt_wait(void *argument, bool force) {
     const struct CUevent_st *event = argument;
-    return event->stream->finished >= event->count || (demand && advance(event->stream, event->count, true));
+    return event->stream->finished >= event->count || (force && advance(event->stream, event->count, true));
 }
 
 static wait_role role_of(cudaStream_t waiter, cudaStream_t source) {

@@ -7,7 +7,7 @@
 #include "emulator/checking.h"
 
 extern checking_settings settings;
-extern _Thread_local int current_card;
+extern _Thread_local int current_gpu;
 extern cudaError_t sticky_error; /* of a kernel. As on a GPU, nothing runs after it */
 
 /* 0 if RINGSPAN_EMULATED_GPU names none. */
@@ -24,13 +24,13 @@ bool fails_here(const void *site);
 
 /* The rest is for whoever holds the lock. */
 
-/* Does an operation, or returns false if it cannot yet. On `demand`, it first runs what it waits for. */
-typedef bool attempt_function(void *argument, bool demand);
+/* Does an operation, or returns false if it cannot yet. On `force`, it first runs what it waits for. */
+typedef bool attempt_function(void *argument, bool force);
 
 struct CUstream_st {
     struct operation *first, *last;
     int64_t queued, finished;
-    int card;
+    int gpu;
     pthread_t owner;
     bool is_second;
     int64_t blocked_in_round;
@@ -45,15 +45,15 @@ extern int alive;
 void *enqueue(cudaStream_t stream, attempt_function *attempt, const void *argument, size_t bytes);
 void run_eager_streams(void);
 
-/* Both at once, under the lock, if the stream is the current card's. The default stream runs it at once. */
+/* Both at once, under the lock, if the stream is the current GPU's. The default stream runs it at once. */
 cudaError_t submit(cudaStream_t stream, attempt_function *attempt, const void *argument, size_t bytes);
 
 /* Runs a stream until so many of its operations are finished. False if it is blocked before that. */
-bool advance(cudaStream_t stream, int64_t count, bool demand);
+bool advance(cudaStream_t stream, int64_t count, bool force);
 void note_progress(void);
 
-/* The card that holds all these bytes, or -1. */
-int card_of(const void *data, int64_t bytes);
+/* The GPU that holds all these bytes, or -1. */
+int gpu_of(const void *data, int64_t bytes);
 void forget_memory(void);
 
 #endif

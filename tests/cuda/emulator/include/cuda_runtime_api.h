@@ -48,9 +48,9 @@ struct cudaPointerAttributes {
 
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDeviceCount(int *count);
-cudaError_t cudaGetDevice(int *card);
-cudaError_t cudaSetDevice(int card);
-cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int card);
+cudaError_t cudaGetDevice(int *gpu);
+cudaError_t cudaSetDevice(int gpu);
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int gpu);
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                              unsigned long long flags, void *found);
 
@@ -64,7 +64,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
 cudaError_t cudaStreamCreate(cudaStream_t *stream);
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority);
 cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest);
-cudaError_t cudaStreamGetDevice(cudaStream_t stream, int *card);
+cudaError_t cudaStreamGetDevice(cudaStream_t stream, int *gpu);
 cudaError_t cudaStreamQuery(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);

@@ -15,12 +15,12 @@ typedef enum {
     ncclInProgress
 } ncclResult_t;
 
-ncclResult_t ncclCommInitAll(ncclComm_t *communicators, int degree, const int *cards);
+ncclResult_t ncclCommInitAll(ncclComm_t *communicators, int degree, const int *gpus);
 ncclResult_t ncclCommAbort(ncclComm_t communicator);
 ncclResult_t ncclCommDestroy(ncclComm_t communicator);
 ncclResult_t ncclCommCount(ncclComm_t communicator, int *degree);
 ncclResult_t ncclCommUserRank(ncclComm_t communicator, int *rank);
-ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int *card);
+ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int *gpu);
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t *error);
 const char *ncclGetErrorString(ncclResult_t result);
 const char *ncclGetLastError(ncclComm_t communicator);

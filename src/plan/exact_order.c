@@ -1,11 +1,11 @@
-#include "plan/order.h"
+#include "plan/exact_order.h"
 
 /* Something to sort by `key`. */
 typedef struct ranked {
     int64_t key, item;
 } ranked;
 
-/* The most tokens in a round: of all owners, and of each. */
+/* The most tokens in a chunk: of all owners, and of each. */
 typedef struct limits {
     int64_t tokens, of_an_owner;
 } limits;
@@ -16,7 +16,7 @@ static int64_t reversed(int64_t number, int64_t power_of_two) {
     return result;
 }
 
-static rsp_status cut_into_tiles(const rsp_mask *mask, rsp_order *order) {
+static rsp_status cut_into_tiles(const rsp_mask *mask, rsp_exact_order *order) {
     for (int64_t i = 0; i < mask->documents.count; i++) {
         rsp_range tokens = mask->documents.items[i].tokens;
         if (mask->documents.items[i].position != 0)
@@ -31,7 +31,7 @@ static rsp_status cut_into_tiles(const rsp_mask *mask, rsp_order *order) {
 
 /* A document's tiles come at equal steps through the merged order. Documents start at multiples of the golden
  * ratio within their first step, or the short ones would all come at once. */
-static void merge_documents(const rsp_mask *mask, rsp_order *order, ranked *merged) {
+static void merge_documents(const rsp_mask *mask, rsp_exact_order *order, ranked *merged) {
     for (int64_t i = 0, first = 0; i < mask->documents.count; i++) {
         int64_t count = rsp_divide_up(rsp_length(mask->documents.items[i].tokens), RSP_KEY_TILE), power = 1;
         while (power < count) power *= 2;
@@ -47,13 +47,13 @@ static void merge_documents(const rsp_mask *mask, rsp_order *order, ranked *merg
     rsp_sort_by_start(merged, order->tiles.count, sizeof *merged);
 }
 
-/* A round's keys arrive in two buffers and are ordered in a third. An owner's go out through two buffers,
+/* A chunk's keys arrive in two buffers and are ordered in a third. An owner's go out through two buffers,
  * once for each other rank. Both sides get a tile, and half of what is left. */
-static rsp_status find_limits(const rsp_layout *layout, const rsp_teams *teams, const rsp_shape *shape,
-                              int64_t budget, limits *most) {
+static rsp_status find_limits(const rsp_layout *layout, const rsp_ulysses_groups *groups,
+                              const rsp_shape *shape, int64_t budget, limits *most) {
     enum { SHARDS_WITHOUT_A_BUDGET = 8 };
-    int64_t readers = teams->degree - 1, fewest = RSP_KEY_TILE * (3 + 2 * readers);
-    int64_t bytes = rsp_most_key_elements(teams, shape) * rsp_type_bytes(shape->type);
+    int64_t readers = groups->degree - 1, fewest = RSP_KEY_TILE * (3 + 2 * readers);
+    int64_t bytes = rsp_most_key_elements(groups, shape) * rsp_type_bytes(shape->type);
     int64_t spare = budget > 0 ? (budget - RSP_ALIGNMENT_SLACK) / bytes - fewest
                                : SHARDS_WITHOUT_A_BUDGET * layout->largest_shard;
     if (spare < 0 && readers > 0)
@@ -77,25 +77,26 @@ static bool count_by_owner(const rsp_layout *layout, rsp_range keys, int64_t mos
     return fits;
 }
 
-static void cut_into_rounds(const rsp_layout *layout, const ranked *merged, limits most, int64_t *counts,
-                            rsp_order *order) {
+static void cut_into_chunks(const rsp_layout *layout, const ranked *merged, limits most, int64_t *counts,
+                            rsp_exact_order *order) {
     for (int64_t i = 0, tokens = 0; i < order->tiles.count; i++) {
         rsp_key_tile *tile = &order->tiles.items[merged[i].item];
         tokens += rsp_length(tile->keys);
         if (i == 0 || tokens > most.tokens || !count_by_owner(layout, tile->keys, most.of_an_owner, counts)) {
-            order->rounds++;
+            order->chunks++;
             tokens = rsp_length(tile->keys);
             memset(counts, 0, (size_t)layout->degree * sizeof *counts);
             count_by_owner(layout, tile->keys, most.of_an_owner, counts);
         }
-        tile->round = order->rounds - 1;
+        tile->chunk = order->chunks - 1;
     }
 }
 
-rsp_status rsp_order_find(const rsp_mask *mask, const rsp_layout *layout, const rsp_teams *teams,
-                          const rsp_shape *shape, int64_t budget, rsp_order *order) {
+rsp_status rsp_exact_order_find(const rsp_mask *mask, const rsp_layout *layout,
+                                const rsp_ulysses_groups *groups, const rsp_shape *shape, int64_t budget,
+                                rsp_exact_order *order) {
     limits most;
-    RSP_TRY(find_limits(layout, teams, shape, budget, &most));
+    RSP_TRY(find_limits(layout, groups, shape, budget, &most));
     RSP_TRY(cut_into_tiles(mask, order));
     ranked *merged = NULL;
     int64_t *counts = NULL;
@@ -103,83 +104,83 @@ rsp_status rsp_order_find(const rsp_mask *mask, const rsp_layout *layout, const 
     RSP_TRY_OR_DONE(RSP_NEW(merged, order->tiles.count));
     RSP_TRY_OR_DONE(RSP_NEW(counts, layout->degree));
     merge_documents(mask, order, merged);
-    cut_into_rounds(layout, merged, most, counts, order);
-    if (budget > 0 && order->rounds * order->tiles.count > RSP_MAX_WORK)
+    cut_into_chunks(layout, merged, most, counts, order);
+    if (budget > 0 && order->chunks * order->tiles.count > RSP_MAX_WORK)
         status = RSP_FAIL(RSP_INVALID,
-                          "exact mode in %" PRId64 " rounds is over the limit of %" PRId64
+                          "exact mode in %" PRId64 " chunks is over the limit of %" PRId64
                           " for this many tokens; give a larger key budget",
-                          order->rounds, RSP_MAX_WORK / order->tiles.count);
+                          order->chunks, RSP_MAX_WORK / order->tiles.count);
 done:
     free(merged);
     free(counts);
     return status;
 }
 
-static int64_t tile_of(const rsp_order *order, int64_t key) {
+static int64_t tile_of(const rsp_exact_order *order, int64_t key) {
     return RSP_FIRST_ABOVE(order->tiles.items, order->tiles.count, keys.end, key);
 }
 
-rsp_status rsp_order_part(const rsp_order *order, const rsp_needs *needs, rsp_parcel parcel, int64_t round,
-                          rsp_piece_list *pieces) {
+rsp_status rsp_exact_chunk(const rsp_exact_order *order, const rsp_needs *needs, rsp_kv_request request,
+                           int64_t chunk, rsp_kv_range_list *ranges) {
     const rsp_key_tile *tiles = order->tiles.items;
-    for (int64_t i = parcel.pieces.start; i < parcel.pieces.end; i++) {
-        rsp_piece piece = needs->pieces.items[i];
-        for (int64_t j = tile_of(order, piece.keys.start);
-             j < order->tiles.count && tiles[j].keys.start < piece.keys.end; j++) {
-            rsp_range keys = rsp_intersect(piece.keys, tiles[j].keys);
-            if (tiles[j].round == round && rsp_length(keys) > 0)
-                RSP_TRY(RSP_PUSH(*pieces, (rsp_piece){keys, piece.row + keys.start - piece.keys.start}));
+    for (int64_t i = request.ranges.start; i < request.ranges.end; i++) {
+        rsp_kv_range range = needs->ranges.items[i];
+        for (int64_t j = tile_of(order, range.keys.start);
+             j < order->tiles.count && tiles[j].keys.start < range.keys.end; j++) {
+            rsp_range keys = rsp_intersect(range.keys, tiles[j].keys);
+            if (tiles[j].chunk == chunk && rsp_length(keys) > 0)
+                RSP_TRY(RSP_PUSH(*ranges, (rsp_kv_range){keys, range.row + keys.start - range.keys.start}));
         }
     }
     return RSP_OK;
 }
 
-typedef struct ranked_piece {
+typedef struct ranked_range {
     int64_t key;
-    rsp_piece piece;
-} ranked_piece;
+    rsp_kv_range range;
+} ranked_range;
 
-/* The keys of a tile that no query sees have not come. Copies of the piece behind them fill their rows. */
-static rsp_status add_runs(rsp_pass *pass, rsp_piece piece, int64_t missing) {
-    int64_t length = rsp_length(piece.keys);
+/* The keys of a tile that no query sees have not come. Copies of the range behind them fill their rows. */
+static rsp_status add_runs(rsp_pass *pass, rsp_kv_range range, int64_t missing) {
+    int64_t length = rsp_length(range.keys);
     for (; missing > 0; missing -= length)
-        RSP_TRY(RSP_PUSH(pass->runs, (rsp_range){piece.row, piece.row + rsp_min(missing, length)}));
-    return RSP_PUSH(pass->runs, (rsp_range){piece.row, piece.row + length});
+        RSP_TRY(RSP_PUSH(pass->runs, (rsp_range){range.row, range.row + rsp_min(missing, length)}));
+    return RSP_PUSH(pass->runs, (rsp_range){range.row, range.row + length});
 }
 
-/* Parts of a tile that came from several owners become one piece again. */
-static rsp_status place_pieces(rsp_pass *pass, const ranked_piece *sorted, rsp_piece_list *pieces,
+/* Parts of a tile that came from several owners become one range again. */
+static rsp_status place_ranges(rsp_pass *pass, const ranked_range *sorted, rsp_kv_range_list *ranges,
                                rsp_range_list *tiles, int64_t *rows) {
-    int64_t count = pieces->count;
-    pieces->count = tiles->count = *rows = 0;
+    int64_t count = ranges->count;
+    ranges->count = tiles->count = *rows = 0;
     for (int64_t i = 0; i < count; i++) {
-        rsp_piece piece = sorted[i].piece;
+        rsp_kv_range range = sorted[i].range;
         bool same_tile = i > 0 && sorted[i].key / RSP_KEY_TILE == sorted[i - 1].key / RSP_KEY_TILE;
         if (!same_tile) RSP_TRY(RSP_PUSH(*tiles, (rsp_range){*rows, *rows}));
         rsp_range *tile = &tiles->items[tiles->count - 1];
         int64_t row = tile->start + sorted[i].key % RSP_KEY_TILE;
-        RSP_TRY(add_runs(pass, piece, row - tile->end));
+        RSP_TRY(add_runs(pass, range, row - tile->end));
         if (same_tile && row == tile->end)
-            pieces->items[pieces->count - 1].keys.end = piece.keys.end;
+            ranges->items[ranges->count - 1].keys.end = range.keys.end;
         else
-            pieces->items[pieces->count++] = (rsp_piece){piece.keys, row};
-        *rows = tile->end = row + rsp_length(piece.keys);
+            ranges->items[ranges->count++] = (rsp_kv_range){range.keys, row};
+        *rows = tile->end = row + rsp_length(range.keys);
     }
     return RSP_OK;
 }
 
-rsp_status rsp_add_ordering(rsp_pass *pass, const rsp_order *order, rsp_view arrived, rsp_view *ordered,
-                            rsp_piece_list *pieces, rsp_range_list *tiles) {
-    ranked_piece *sorted;
-    RSP_TRY(RSP_NEW(sorted, pieces->count));
-    for (int64_t i = 0; i < pieces->count; i++) {
-        rsp_piece piece = pieces->items[i];
-        const rsp_key_tile *tile = &order->tiles.items[tile_of(order, piece.keys.start)];
-        sorted[i] = (ranked_piece){tile->fold * RSP_KEY_TILE + piece.keys.start - tile->keys.start, piece};
+rsp_status rsp_add_ordering(rsp_pass *pass, const rsp_exact_order *order, rsp_view arrived, rsp_view *ordered,
+                            rsp_kv_range_list *ranges, rsp_range_list *tiles) {
+    ranked_range *sorted;
+    RSP_TRY(RSP_NEW(sorted, ranges->count));
+    for (int64_t i = 0; i < ranges->count; i++) {
+        rsp_kv_range range = ranges->items[i];
+        const rsp_key_tile *tile = &order->tiles.items[tile_of(order, range.keys.start)];
+        sorted[i] = (ranked_range){tile->fold * RSP_KEY_TILE + range.keys.start - tile->keys.start, range};
     }
-    rsp_sort_by_start(sorted, pieces->count, sizeof *sorted);
+    rsp_sort_by_start(sorted, ranges->count, sizeof *sorted);
     int64_t first_run = pass->runs.count, rows, used = 0;
-    rsp_status status = place_pieces(pass, sorted, pieces, tiles, &rows);
+    rsp_status status = place_ranges(pass, sorted, ranges, tiles, &rows);
     free(sorted);
     RSP_TRY(status);
     *ordered =

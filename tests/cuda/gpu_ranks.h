@@ -1,22 +1,22 @@
-/* Gives a problem to the CUDA back end, with ranks as threads. It serves the checking device and real cards
+/* Gives a problem to the CUDA back end, with ranks as threads. It serves the checking device and real GPUs
  * alike. */
-#ifndef TESTS_CARDS_H
-#define TESTS_CARDS_H
+#ifndef TESTS_GPU_RANKS_H
+#define TESTS_GPU_RANKS_H
 
 #include <ringspan/cuda.h>
 
 #include "support/solve.h"
 
-typedef enum carrier { ONE_CARD, BY_NCCL } carrier;
+typedef enum transport { ONE_GPU, BY_NCCL } transport;
 
-/* What a rank has before it first calls the library. Its tensors are on its card. */
+/* What a rank has before it first calls the library. Its tensors are on its GPU. */
 typedef struct stand {
     int rank;
     const problem *problem;
     const rsp_plan *plan;
     rsp_group *threads;
     cudaStream_t stream;
-    ncclComm_t communicator; /* NULL on one card */
+    ncclComm_t communicator; /* NULL on one GPU */
     rsp_qkv in, gradients;
     rsp_outputs outputs;
     float *lse, *d_sinks;
@@ -46,13 +46,13 @@ rsp_status stand_attend(const stand *s);
 rsp_status stand_close(stand *s, rsp_status status);
 
 /* Free `got` either way. */
-rsp_status solve_on_cards(const problem *p, carrier how, scenario *play, answer *got);
+rsp_status solve_on_gpus(const problem *p, transport how, scenario *play, answer *got);
 
 /* A drawn problem in 16 bits, and the same less what cuDNN refuses on that GPU. */
 problem problem_for_our_kernels(uint64_t seed);
 problem problem_for_cudnn(uint64_t seed, int capability);
 
 /* Whether it matches float64. If not, it prints why. */
-bool is_right_on_cards(problem p, carrier how, scenario *play);
+bool is_right_on_gpus(problem p, transport how, scenario *play);
 
 #endif

@@ -1,29 +1,29 @@
-#include "plan/team.h"
+#include "plan/ulysses.h"
 
 #include "base/half.h"
 
-int64_t rsp_most_key_elements(const rsp_teams *teams, const rsp_shape *shape) {
+int64_t rsp_most_key_elements(const rsp_ulysses_groups *groups, const rsp_shape *shape) {
     int64_t most_heads = 0;
-    for (int64_t rank = 0; rank < teams->degree; rank++)
-        most_heads = rsp_max(most_heads, rsp_length(rsp_kv_heads_of(teams, shape, rank)));
+    for (int64_t rank = 0; rank < groups->degree; rank++)
+        most_heads = rsp_max(most_heads, rsp_length(rsp_kv_heads_of(groups, shape, rank)));
     return most_heads * (shape->dim + shape->value_dim);
 }
 
-/* Keys go out and come in, each through two buffers, and in backward their fp32 gradients do too.
- * This is the most that those buffers grow when every transfer of a stage gets one token more. */
-static int64_t bytes_per_token(const rsp_teams *teams, const rsp_shape *shape, bool backward) {
-    int64_t peers = rsp_min(teams->all_at_once ? teams->degree : teams->size, teams->degree - 1);
-    return 4 * peers * rsp_most_key_elements(teams, shape) *
+/* Sent keys and received keys are both double-buffered, and in backward so are their fp32 gradients. This
+ * is the most that those buffers grow when every transfer of a stage gets one more token. */
+static int64_t bytes_per_token(const rsp_ulysses_groups *groups, const rsp_shape *shape, bool backward) {
+    int64_t peers = rsp_min(groups->all_at_once ? groups->degree : groups->size, groups->degree - 1);
+    return 4 * peers * rsp_most_key_elements(groups, shape) *
            (rsp_type_bytes(shape->type) + (backward ? 4 : 0));
 }
 
-int64_t rsp_budget_for(const rsp_teams *teams, const rsp_shape *shape, int64_t tokens) {
-    return tokens * bytes_per_token(teams, shape, true) + RSP_ALIGNMENT_SLACK;
+int64_t rsp_budget_for(const rsp_ulysses_groups *groups, const rsp_shape *shape, int64_t tokens) {
+    return tokens * bytes_per_token(groups, shape, true) + RSP_ALIGNMENT_SLACK;
 }
 
-int64_t rsp_rounds(const rsp_teams *teams, const rsp_layout *layout, const rsp_shape *shape, int64_t budget,
-                   bool backward) {
-    int64_t each = budget > 0 ? bytes_per_token(teams, shape, backward) : 0;
+int64_t rsp_chunks_for(const rsp_ulysses_groups *groups, const rsp_layout *layout, const rsp_shape *shape,
+                       int64_t budget, bool backward) {
+    int64_t each = budget > 0 ? bytes_per_token(groups, shape, backward) : 0;
     if (each == 0) return 1;
     int64_t tokens = (budget - RSP_ALIGNMENT_SLACK) / each;
     return tokens < 1 ? 0 : rsp_max(rsp_divide_up(layout->largest_shard, tokens), 1);

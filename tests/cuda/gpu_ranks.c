@@ -1,4 +1,4 @@
-#include "cards.h"
+#include "gpu_ranks.h"
 
 #include <math.h>
 
@@ -11,9 +11,9 @@ bool checks_itself = true;
 /* The linker sends the library here. */
 __typeof__(rsp_self_check) __real_rsp_self_check, __wrap_rsp_self_check;
 
-rsp_status __wrap_rsp_self_check(rsp_card *card, rsp_link *link, const rsp_call *call,
+rsp_status __wrap_rsp_self_check(rsp_gpu_context *gpu, rsp_gpu_transport *link, const rsp_call *call,
                                  const rsp_loaded_pass *pass) {
-    return checks_itself ? __real_rsp_self_check(card, link, call, pass) : RSP_OK;
+    return checks_itself ? __real_rsp_self_check(gpu, link, call, pass) : RSP_OK;
 }
 
 rsp_cuda_options stand_options = RSP_CUDA_DEFAULTS;
@@ -73,8 +73,8 @@ static void point_at(stand *s, const rsp_tensor *t) {
     if (p->has_bias) s->scores.bias = (float *)t[BIAS].data + (p->scores.bias - p->bias);
 }
 
-static rsp_status attend_on_card(void *context, rsp_group *threads, const problem *p, const rsp_plan *plan,
-                                 const local *tensors, float *d_sinks) {
+static rsp_status attend_on_gpu(void *context, rsp_group *threads, const problem *p, const rsp_plan *plan,
+                                const local *tensors, float *d_sinks) {
     const world *w = context;
     int rank = rsp_group_rank(threads);
     stand s = {rank, p, plan, threads, .communicator = w->communicators[rank]};
@@ -109,13 +109,13 @@ static rsp_status attend_on_card(void *context, rsp_group *threads, const proble
 static rsp_status solve_as_thread(rsp_group *threads, void *context) {
     const world *w = context;
     answer spare = answer_for(w->problem);
-    rsp_status status = solve_by(threads, attend_on_card, context, w->problem,
-                                 rsp_group_rank(threads) == 0 ? w->got : &spare);
+    rsp_status status =
+        solve_by(threads, attend_on_gpu, context, w->problem, rsp_group_rank(threads) == 0 ? w->got : &spare);
     answer_free(&spare);
     return status;
 }
 
-rsp_status solve_on_cards(const problem *p, carrier how, scenario *play, answer *got) {
+rsp_status solve_on_gpus(const problem *p, transport how, scenario *play, answer *got) {
     *got = answer_for(p);
     world w = {p, play, .got = got};
     if (how == BY_NCCL && ncclCommInitAll(w.communicators, p->degree, NULL) != ncclSuccess)
@@ -146,10 +146,10 @@ problem problem_for_cudnn(uint64_t seed, int capability) {
     return p;
 }
 
-bool is_right_on_cards(problem p, carrier how, scenario *play) {
+bool is_right_on_gpus(problem p, transport how, scenario *play) {
     problem_fill(&p);
     answer want = reference_answer(&p), got;
-    rsp_status status = solve_on_cards(&p, how, play, &got);
+    rsp_status status = solve_on_gpus(&p, how, play, &got);
     if (status != RSP_OK) fprintf(stderr, "%s\n", rsp_last_error()), problem_print(&p);
     bool right = status == RSP_OK && answers_agree(&p, &got, &want, usual_tolerance(p.shape.type));
     answer_free(&got), answer_free(&want), problem_free(&p);

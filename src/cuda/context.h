@@ -1,18 +1,18 @@
 /* What a rank of the C library keeps on its GPU: its plans' tables, cuDNN's kernels, and working memory.
  * Memory is allocated and freed in the stream's order, so neither waits for the GPU. */
-#ifndef RSP_CUDA_CARD_H
-#define RSP_CUDA_CARD_H
+#ifndef RSP_CUDA_CONTEXT_H
+#define RSP_CUDA_CONTEXT_H
 
 #include "cuda/cudnn/cudnn.h"
 
-typedef struct rsp_card {
+typedef struct rsp_gpu_context {
     rsp_gpu_settings settings;
     cudaStream_t stream;
     rsp_cudnn cudnn;
     RSP_LIST(uint64_t) checked; /* the kinds of kernel that have passed the self-check */
     char *memory;               /* the workspace, which grows to the largest pass so far */
     int64_t memory_bytes;
-} rsp_card;
+} rsp_gpu_context;
 
 typedef enum rsp_backend { RSP_BACKEND_CUDA, RSP_BACKEND_CUDNN, RSP_BACKEND_AUTO } rsp_backend;
 
@@ -34,18 +34,19 @@ typedef struct rsp_loaded {
 
 /* It starts zeroed but for its settings, and is to be closed also after a failure, which closing adds to
  * `failure`. */
-rsp_status rsp_card_open(rsp_card *card, int number, cudaStream_t stream);
-void rsp_card_close(rsp_card *card, rsp_failure *failure);
+rsp_status rsp_gpu_context_open(rsp_gpu_context *context, int number, cudaStream_t stream);
+void rsp_gpu_context_close(rsp_gpu_context *context, rsp_failure *failure);
 
 /* Makes, builds and allocates whatever the call needs and does not have yet. `loaded` starts zeroed, and is
  * to be unloaded also after a failure. */
-rsp_status rsp_card_load(rsp_card *card, rsp_loaded *loaded, const rsp_call *call, rsp_backend backend,
-                         const rsp_loaded_pass **pass);
-void rsp_card_unload(const rsp_card *card, rsp_loaded *loaded, rsp_failure *failure);
+rsp_status rsp_gpu_context_load(rsp_gpu_context *context, rsp_loaded *loaded, const rsp_call *call,
+                                rsp_backend backend, const rsp_loaded_pass **pass);
+void rsp_gpu_context_unload(const rsp_gpu_context *context, rsp_loaded *loaded, rsp_failure *failure);
 
 /* Queues a pass. If `failure` holds one, or gets one on the way, only the transfers go on, with NaN. They
  * need no `pass`. */
-void rsp_card_run(const rsp_card *card, const rsp_loaded *loaded, const rsp_loaded_pass *pass,
-                  rsp_group *group, const rsp_call *call, rsp_failure *failure);
+void rsp_gpu_context_run(const rsp_gpu_context *context, const rsp_loaded *loaded,
+                         const rsp_loaded_pass *pass, rsp_group *group, const rsp_call *call,
+                         rsp_failure *failure);
 
 #endif
