@@ -24,7 +24,8 @@ CUDA_FILES = $(filter src/cuda/% src/python/gpu_% tests/cuda/% bench/cuda/% exam
 HAS_CUDA = $(shell nvcc -E -x c -include cudnn.h -include nccl.h /dev/null >/dev/null 2>&1 && echo yes)
 PYTEST = $(VENV)/bin/python -m pytest -q
 CTEST = ctest --output-on-failure --no-tests=error
-CHECKED = -DRINGSPAN_TESTS=ON -DRINGSPAN_WERROR=ON
+# The checked builds share most of their objects through ccache.
+CHECKED = -DRINGSPAN_TESTS=ON -DRINGSPAN_WERROR=ON -DCMAKE_C_COMPILER_LAUNCHER=$(shell command -v ccache)
 
 # $(call cmake,FOLDER,OPTIONS,TARGETS)
 cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $2 >/dev/null && \
