@@ -13,7 +13,8 @@
 RSP_BEGIN_DECLARATIONS
 
 /* RSP_OK if a GPU can do all of this, and otherwise RSP_UNSUPPORTED with a text that names what it cannot.
- * `capability` is 90 for sm_90 and needs no GPU, or is 0 for the current GPU's. A NULL is not looked at. */
+ * `capability` is 90 for sm_90 and needs no GPU, or is 0 for the current GPU's. An argument that is NULL is
+ * not checked. */
 RSP_API rsp_status rsp_cuda_supports(int capability, const rsp_mask *mask, const rsp_shape *shape,
                                      const rsp_plan_options *options, const rsp_scores *scores);
 

@@ -56,8 +56,8 @@ RSP_API void rsp_group_destroy(rsp_group *group);
 RSP_API int rsp_group_rank(const rsp_group *group);
 RSP_API int rsp_group_degree(const rsp_group *group);
 
-/* Collective: makes one rank's failure everybody's. Returns RSP_OK if every rank passed that, and otherwise
- * on every rank the status and the error text of the lowest rank that failed. */
+/* Collective: turns one rank's failure into a failure on every rank. Returns RSP_OK if every rank passed
+ * that, and otherwise on every rank the status and the error text of the lowest rank that failed. */
 RSP_API rsp_status rsp_group_agree(rsp_group *group, rsp_status status);
 
 /* For a failure that the others cannot be told of by rsp_group_agree. Their waits fail, and the group and

@@ -1,8 +1,8 @@
 /* The terms of a loss on shards. A term is an unmasked token of a response, and belongs to the rank that
  * holds the token that predicts it. A masked token is no term, so nothing reads what stands in its place.
  *
- * An array "by entry" has the responses' arrays one after the other, and is the same on every rank. An array
- * "by term" has this rank's terms, in that order.
+ * An entry is a token of a response, masked or not. An array "by entry" has the responses' arrays one after
+ * the other, and is the same on every rank. An array "by term" has this rank's terms, in that order.
  *
  * The calls that take a group are collective, and fail on every rank alike. It is NULL for a rank alone. */
 #ifndef RINGSPAN_TERMS_H

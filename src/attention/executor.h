@@ -13,9 +13,9 @@ typedef struct rsp_work {
     rsp_array arrays[RSP_MOST_VIEWS];
 } rsp_work;
 
-/* What a device does for each kind of step that is no transfer. It returns no status: other ranks need this
- * one's transfers in any case, so a device that can fail keeps its failure for the end of the pass. NULL does
- * nothing.
+/* What a device does for each kind of step that is no transfer. It returns no status, because the other ranks
+ * need this rank's transfers even after a failure, so a device reports its failure at the end of the pass. A
+ * NULL entry does nothing.
  *
  * On every device, the statistics of a query and head are [maximum in units of log 2, sum] in forward, and
  * [natural log-sum-exp, delta] in backward. */

@@ -116,7 +116,7 @@ static int wait_for(void *context, rsp_transfer *transfer) {
     return (int)status;
 }
 
-/* After this no queue is read again, so it only has to outwait the copies that have begun. */
+/* After this no queue is read again, so it only has to wait for the copies that have begun. */
 static void abort_world(void *context, const char *reason) {
     member *self = context;
     world *w = self->world;

@@ -27,23 +27,24 @@ static const rsp_gpu_step *gpu_step(const rsp_gpu_run *run, const rsp_work *work
     return &run->pass->steps[work->step - run->call->pass->steps.items];
 }
 
-/* ---- The workspace: the pass's buffers, the launches' counters, the sinks' shares, aligned copies ---- */
+/* ---- The workspace: the pass's buffers, the launches' counters, the sinks' partial sums, aligned copies
+ * ---- */
 
 static int64_t counters_start(const rsp_call *call) {
     return rsp_round_up(rsp_workspace_bytes(call->pass), RSP_GPU_ALIGNMENT);
 }
 
-static int64_t shares_start(const rsp_gpu_pass *pass, const rsp_call *call) {
+static int64_t partial_sums_start(const rsp_gpu_pass *pass, const rsp_call *call) {
     return counters_start(call) + rsp_round_up(pass->launch_count * (int64_t)sizeof(int), RSP_GPU_ALIGNMENT);
 }
 
-static int64_t share_count(const rsp_call *call) {
+static int64_t partial_sum_count(const rsp_call *call) {
     return rsp_divide_up(call->plan->summary.tokens, RSP_TOKENS_PER_PARTIAL_SUM);
 }
 
 static int64_t copies_start(const rsp_gpu_pass *pass, const rsp_call *call) {
-    int64_t bytes = share_count(call) * call->plan->shape.heads * (int64_t)sizeof(float);
-    return shares_start(pass, call) + rsp_round_up(bytes, RSP_GPU_ALIGNMENT);
+    int64_t bytes = partial_sum_count(call) * call->plan->shape.heads * (int64_t)sizeof(float);
+    return partial_sums_start(pass, call) + rsp_round_up(bytes, RSP_GPU_ALIGNMENT);
 }
 
 static int list_operands(const rsp_gpu_pass *pass, const rsp_call *call, const rsp_launch *launch,
@@ -185,14 +186,19 @@ void rsp_gpu_move_runs(void *context, const rsp_work *work) {
     rsp_gpu_rows(run, (rsp_row_job){op, .to = a[0], .from = a[1], .map = map}, map.used, &a[0]);
 }
 
-/* In two levels, so that it is parallel and has one order. */
+/* Sums in two levels, so that the sum is parallel and has a fixed order. */
 static void sum_sink_gradients(const rsp_gpu_run *run, const rsp_array *statistics) {
     const rsp_call *call = run->call;
     int64_t heads = statistics->heads;
-    rsp_array shares = {
-        run->workspace + shares_start(run->pass, call), RSP_F32, share_count(call), heads, 1, heads, 1};
+    rsp_array shares = {run->workspace + partial_sums_start(run->pass, call),
+                        RSP_F32,
+                        partial_sum_count(call),
+                        heads,
+                        1,
+                        heads,
+                        1};
     rsp_array total = {call->d_sinks, RSP_F32, 1, heads, 1, heads, 1};
-    rsp_row_job job = {RSP_ROWS_SINK_SHARES, .to = shares, .statistics = *statistics,
+    rsp_row_job job = {RSP_ROWS_SINK_PARTIAL_SUMS, .to = shares, .statistics = *statistics,
                        .sinks = call->scores.sinks};
     rsp_gpu_rows(run, job, shares.tokens, &shares);
     rsp_gpu_rows(run, (rsp_row_job){RSP_ROWS_SUM_TOKENS, .to = total, .from = shares}, 1, &total);

@@ -15,7 +15,7 @@ typedef struct rsp_gpu {
 rsp_status rsp_current_gpu(int *number);
 rsp_status rsp_gpu_describe(int number, rsp_gpu *gpu);
 
-/* What no kernel takes. A NULL is not looked at. */
+/* Refuses what no kernel supports. An argument that is NULL is not checked. */
 rsp_status rsp_gpu_check(int capability, const rsp_mask *mask, const rsp_shape *shape);
 
 /* Whether our kernels have passed `make test-gpu` on this architecture, and were no slower than cuDNN's and

@@ -37,10 +37,10 @@ typedef enum rsp_row_op {
     /* These have one item for a token and head. */
     RSP_ROWS_MERGE_STATISTICS, /* folds staged lse into statistics */
     RSP_ROWS_GATHER_LSE,       /* staged lse = that of statistics */
-    RSP_ROWS_PREPARE,     /* statistics = [lse, out . d_out - d_lse], with out in `to` and d_out in `from` */
-    RSP_ROWS_SINK_SHARES, /* to = the gradient of sinks from so many tokens' statistics */
-    RSP_ROWS_SUM_TOKENS,  /* to = the sum of all tokens of `from` */
-    RSP_ROWS_STAND_IN,    /* to = the multiple of d_out, in `from`, whose product with it is delta */
+    RSP_ROWS_PREPARE, /* statistics = [lse, out . d_out - d_lse], with out in `to` and d_out in `from` */
+    RSP_ROWS_SINK_PARTIAL_SUMS, /* to = the gradient of sinks from so many tokens' statistics */
+    RSP_ROWS_SUM_TOKENS,        /* to = the sum of all tokens of `from` */
+    RSP_ROWS_STAND_IN,          /* to = the multiple of d_out, in `from`, whose product with it is delta */
     RSP_ROW_OPS,
 } rsp_row_op;
 
@@ -261,7 +261,7 @@ RSP_INLINE void rsp_do_item(rsp_row_op op, const rsp_row_job *job, int64_t token
     case RSP_ROWS_MERGE_SUMS: rsp_merge_item(job, token, head, column, true); break;
     case RSP_ROWS_FINISH: rsp_finish_item(job, token, head, column); break;
     case RSP_ROWS_FINISH_UNVISITED: rsp_finish_unvisited_item(job, token, head, column); break;
-    case RSP_ROWS_SINK_SHARES: rsp_sink_share_item(job, token, head); break;
+    case RSP_ROWS_SINK_PARTIAL_SUMS: rsp_sink_share_item(job, token, head); break;
     case RSP_ROWS_SUM_TOKENS: rsp_sum_tokens_item(job, head); break;
     case RSP_ROWS_MERGE_STATISTICS: rsp_merge_item(job, token, head, 0, false); break;
     case RSP_ROWS_GATHER_LSE: rsp_gather_lse_item(job, token, head); break;

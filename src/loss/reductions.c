@@ -1,4 +1,4 @@
-/* Sums over the terms of all ranks. No count in them is a rank's own. */
+/* Sums over the terms of all ranks. Every count that they divide by is over all ranks too. */
 #include <math.h>
 
 #include "base/integer.h"

@@ -1,4 +1,4 @@
-/* Predicts the seconds of forward plus backward from exact counts of pairs and keys; docs/planning.md has the
+/* Predicts the seconds of forward plus backward from exact counts of pairs and keys; docs/planner.md has the
  * formulas. It uses only arithmetic that IEEE 754 defines to the bit, so every rank makes the same choice. */
 #include "plan/cost.h"
 

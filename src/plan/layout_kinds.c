@@ -68,7 +68,7 @@ static rsp_status make(const request *r, rsp_layout_kind kind, rsp_layout **layo
     return status;
 }
 
-/* The sum over the layers; any figure from `bound` up once it is sure to reach that. */
+/* The predicted seconds of all layers. It stops early once the sum is sure to be at least `bound`. */
 static rsp_status layout_seconds(const request *r, const rsp_layout *layout, const rsp_shape *shape,
                                  const rsp_plan_options *options, double bound, double *total) {
     *total = 0;

@@ -1,4 +1,5 @@
-/* A stage's blocks in the forms that other people's kernels take. All indices here are rows. */
+/* A stage's blocks in the forms that FlashAttention, cuDNN and FlexAttention take. All indices here are rows.
+ */
 #ifndef RSP_PLAN_LOWER_H
 #define RSP_PLAN_LOWER_H
 
@@ -17,7 +18,7 @@ typedef struct rsp_tile {
 } rsp_tile;
 typedef RSP_LIST(rsp_tile) rsp_tile_list;
 
-/* What blocks ask of a kernel, from least to most. */
+/* What a kernel must support to compute some blocks, from least to most. */
 typedef enum rsp_mask_complexity {
     RSP_ONE_BLOCK,   /* full or causal */
     RSP_MANY_BLOCKS, /* of those */

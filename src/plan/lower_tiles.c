@@ -1,5 +1,6 @@
-/* Blocks become tiles in three moves: neighbours in memory join, shapes that kernels refuse are cut, and
- * tiles gather under as few windows as possible. A tight block is a window already, with no empty row. */
+/* Blocks become tiles in three steps: neighbours in memory are joined, shapes that kernels refuse are cut,
+ * and tiles are grouped under as few windows as possible. A tight block is already a FlashAttention window in
+ * which every query sees a key. */
 #include "plan/lower.h"
 
 static bool cut_left(const rsp_slice *s) { return s->lo > s->k0 - (s->q1 - 1); }
@@ -14,7 +15,8 @@ rsp_mask_complexity rsp_complexity_of(const rsp_block *blocks, int64_t count) {
     return complexity;
 }
 
-/* Two disjoint blocks are their hull if it has no more pairs than they. A mask without windows gets none. */
+/* Two disjoint blocks can be replaced by the slice around them if that adds no pair. Joining never gives a
+ * window to a mask that had none. */
 static bool join(rsp_block *block, const rsp_block *other) {
     const rsp_slice *a = &block->slice, *b = &other->slice;
     rsp_slice s = {rsp_min(a->q0, b->q0),
@@ -87,7 +89,8 @@ static int compare_tiles(const void *left, const void *right) {
     return 0;
 }
 
-/* Tiles with more bounds open the windows, since a short tile without one may still fit under it. */
+/* Tiles that are bounded on more sides choose the windows first, since a short tile without a bound may fit
+ * under one of those. */
 static rsp_status share_windows(rsp_tile_list *tiles) {
     RSP_LIST(rsp_window) windows = {0};
     rsp_status status = RSP_OK;

@@ -17,7 +17,7 @@ typedef struct rsp_tile_shape {
     int rows, columns;
 } rsp_tile_shape;
 
-/* It has one strip at least. */
+/* The rows that one thread block owns. It has at least one strip. */
 typedef struct rsp_item {
     int32_t row, rows;
     int32_t first_strip, end_strip;

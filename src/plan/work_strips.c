@@ -1,5 +1,5 @@
 /* All blocks that reach into a tile share it, so short documents waste little, and in exact mode a query
- * folds a tile's keys at once. Only blocks with different ALiBi offsets take a pass each. */
+ * accumulates a tile's keys at once. Only blocks with different ALiBi offsets take a pass each. */
 #include "plan/work_strips.h"
 
 #include "plan/lower.h"
@@ -107,8 +107,8 @@ static rsp_status add_strip(const item_cut *cut, const rsp_block *blocks, int64_
     return push_strip(cut, strip);
 }
 
-/* From `column` on, where does the block stop looking the same in every column? */
-static int64_t end_of_sameness(const item_cut *cut, const rsp_block *block, int64_t column) {
+/* The first column from `column` on in which the block's visible rows change. */
+static int64_t end_of_equal_columns(const item_cut *cut, const rsp_block *block, int64_t column) {
     band b = band_of(block, cut->cutter->side);
     if (block->bits || column < rsp_max(b.columns.start, b.rows.end - 1 + b.lo)) return column;
     return rsp_min(b.columns.end, b.rows.start + b.hi + 1);
@@ -120,12 +120,14 @@ static rsp_status add_group(const item_cut *cut, rsp_block *blocks, int64_t coun
     for (int64_t first = 0, next = 0; first < count;) {
         if (first == next) {
             int64_t gap = rsp_max(columns_of(cut, &blocks[next]).start - column, 0);
-            /* Tensor cores sum by columns, so exact mode keeps each key in its own. */
+            /* A tensor core's rounding depends on the column, so exact mode keeps each key in the column that
+             * it has in its tile. */
             column += rsp_length(blocks[next].tile) ? gap / width * width : gap;
         }
         while (next < count && columns_of(cut, &blocks[next]).start < column + width) next++;
         int64_t end = next < count ? columns_of(cut, &blocks[next]).start : RSP_ALL_ROWS.end;
-        for (int64_t i = first; i < next; i++) end = rsp_min(end, end_of_sameness(cut, &blocks[i], column));
+        for (int64_t i = first; i < next; i++)
+            end = rsp_min(end, end_of_equal_columns(cut, &blocks[i], column));
         int64_t tiles = rsp_max((end - column) / width, 1);
         RSP_TRY(add_strip(cut, blocks + first, next - first, column, tiles));
         column += tiles * width;

@@ -16,24 +16,24 @@ rsp_status __wrap_rsp_self_check(rsp_gpu_context *gpu, rsp_gpu_transport *link, 
     return checks_itself ? __real_rsp_self_check(gpu, link, call, pass) : RSP_OK;
 }
 
-rsp_cuda_options stand_options = RSP_CUDA_DEFAULTS;
+rsp_cuda_options gpu_rank_options = RSP_CUDA_DEFAULTS;
 
-rsp_status stand_create(stand *s, const rsp_cuda_options *options) {
+rsp_status gpu_rank_create(gpu_rank *s, const rsp_cuda_options *options) {
     return s->communicator ? rsp_cuda_create(s->stream, s->communicator, options, &s->cuda)
                            : rsp_cuda_create_on_one_card(s->stream, s->threads, options, &s->cuda);
 }
 
-rsp_status stand_open(stand *s) {
-    RSP_TRY(stand_create(s, &stand_options));
+rsp_status gpu_rank_open(gpu_rank *s) {
+    RSP_TRY(gpu_rank_create(s, &gpu_rank_options));
     return rsp_cuda_prepare(s->cuda, s->plan, &s->scores, &s->prepared);
 }
 
-rsp_status stand_attend(const stand *s) {
+rsp_status gpu_rank_attend(const gpu_rank *s) {
     RSP_TRY(rsp_cuda_forward(s->prepared, &s->in, s->outputs.out, s->lse));
     return rsp_cuda_backward_with(s->prepared, NULL, &s->in, &s->outputs, &s->gradients, s->d_sinks);
 }
 
-rsp_status stand_close(stand *s, rsp_status status) {
+rsp_status gpu_rank_close(gpu_rank *s, rsp_status status) {
     rsp_failure failure = {0};
     if (rsp_keep(&failure, status) != RSP_OK && s->communicator)
         ncclCommAbort(s->communicator), s->communicator = NULL;
@@ -42,14 +42,14 @@ rsp_status stand_close(stand *s, rsp_status status) {
     return rsp_recall(&failure);
 }
 
-static rsp_status attend_in_layers(stand *s, int layers) {
-    rsp_status status = stand_open(s);
-    for (int layer = 0; layer < layers && status == RSP_OK; layer++) status = stand_attend(s);
-    return stand_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
+static rsp_status attend_in_layers(gpu_rank *s, int layers) {
+    rsp_status status = gpu_rank_open(s);
+    for (int layer = 0; layer < layers && status == RSP_OK; layer++) status = gpu_rank_attend(s);
+    return gpu_rank_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
 }
 
-rsp_status attend_once(stand *s) { return attend_in_layers(s, 1); }
-rsp_status attend_twice(stand *s) { return attend_in_layers(s, 2); }
+rsp_status attend_once(gpu_rank *s) { return attend_in_layers(s, 1); }
+rsp_status attend_twice(gpu_rank *s) { return attend_in_layers(s, 2); }
 
 typedef struct world {
     const problem *problem;
@@ -61,7 +61,7 @@ typedef struct world {
 /* Beside the tensors. */
 enum { SLOPES = RSP_TENSORS, SINKS, BIAS, D_SINKS, ARRAYS };
 
-static void point_at(stand *s, const rsp_tensor *t) {
+static void point_at(gpu_rank *s, const rsp_tensor *t) {
     const problem *p = s->problem;
     s->in = (rsp_qkv){t[RSP_Q], t[RSP_K], t[RSP_V]},
     s->gradients = (rsp_qkv){t[RSP_DQ], t[RSP_DK], t[RSP_DV]};
@@ -77,7 +77,7 @@ static rsp_status attend_on_gpu(void *context, rsp_group *threads, const problem
                                 const local *tensors, float *d_sinks) {
     const world *w = context;
     int rank = rsp_group_rank(threads);
-    stand s = {rank, p, plan, threads, .communicator = w->communicators[rank]};
+    gpu_rank s = {rank, p, plan, threads, .communicator = w->communicators[rank]};
     local host[ARRAYS] = {[SLOPES] = {.tensor.data = (void *)p->slopes, .bytes = sizeof p->slopes},
                           {.tensor.data = (void *)p->sinks, .bytes = sizeof p->sinks},
                           {.tensor.data = p->bias, .bytes = p->bias_count * (int64_t)sizeof *p->bias},

@@ -1,4 +1,4 @@
-/* Gives a problem to the CUDA back end, with ranks as threads. It serves the checking device and real GPUs
+/* Gives a problem to the CUDA back end, with ranks as threads. It serves the emulator and real GPUs
  * alike. */
 #ifndef TESTS_GPU_RANKS_H
 #define TESTS_GPU_RANKS_H
@@ -10,7 +10,7 @@
 typedef enum transport { ONE_GPU, BY_NCCL } transport;
 
 /* What a rank has before it first calls the library. Its tensors are on its GPU. */
-typedef struct stand {
+typedef struct gpu_rank {
     int rank;
     const problem *problem;
     const rsp_plan *plan;
@@ -24,26 +24,26 @@ typedef struct stand {
     /* The scenario's to set. */
     rsp_cuda *cuda;
     rsp_cuda_plan *prepared;
-} stand;
+} gpu_rank;
 
 /* Each problem gets new ranks, whose self-checks would take most of the time. Unless this is set, they have
  * none. */
 extern bool checks_itself;
 
-/* What stand_open creates ranks with. */
-extern rsp_cuda_options stand_options;
+/* What gpu_rank_open creates ranks with. */
+extern rsp_cuda_options gpu_rank_options;
 
-typedef rsp_status scenario(stand *s);
+typedef rsp_status scenario(gpu_rank *s);
 
 /* The usual scenarios: they open, attend once or twice in a row, synchronize and close. */
-rsp_status attend_once(stand *s);
-rsp_status attend_twice(stand *s);
+rsp_status attend_once(gpu_rank *s);
+rsp_status attend_twice(gpu_rank *s);
 
 /* Its parts. Closing also aborts NCCL after a failure, and returns the first. */
-rsp_status stand_create(stand *s, const rsp_cuda_options *options);
-rsp_status stand_open(stand *s);
-rsp_status stand_attend(const stand *s);
-rsp_status stand_close(stand *s, rsp_status status);
+rsp_status gpu_rank_create(gpu_rank *s, const rsp_cuda_options *options);
+rsp_status gpu_rank_open(gpu_rank *s);
+rsp_status gpu_rank_attend(const gpu_rank *s);
+rsp_status gpu_rank_close(gpu_rank *s, rsp_status status);
 
 /* Free `got` either way. */
 rsp_status solve_on_gpus(const problem *p, transport how, scenario *play, answer *got);

@@ -46,7 +46,7 @@ static bool passes_without(const char *path, int line, int rounds) {
 int main(int argc, char **argv) {
     regex_t pattern;
     if (regcomp(&pattern, SYNCHRONIZATION, REG_EXTENDED | REG_NOSUB) != 0) return 2;
-    stand_options.backend = "cuda", checks_itself = false;
+    gpu_rank_options.backend = "cuda", checks_itself = false;
     int rounds = full_sweep() ? ROUNDS : 1, found = 0, unnoticed = 0;
     if (!passes_without("/hopper", 0, rounds) || !passes_without("/portable", 0, rounds)) return 1;
     for (int i = 1; i < argc; i++) {

@@ -65,7 +65,7 @@ int main(void) {
         cmocka_unit_test(many_tiles_that_share_rows_match_float64),
         cmocka_unit_test(tiny_gradients_survive_the_trade_for_heads),
     };
-    stand_options.backend = "cudnn";
+    gpu_rank_options.backend = "cudnn";
     int failed = run_cases(&(case_device){solve_in_turn, RSP_BF16, .unit = 8e-3, .bf16_growth = 1.6,
                                           .is_sampled = !full_sweep()});
     return failed + cmocka_run_group_tests(tests, NULL, NULL) + checking_reset((checking_settings){0});

@@ -12,7 +12,7 @@
 #define EXPECT(call, wanted, phrase)                                                                    \
     do {                                                                                                \
         if ((call) != (wanted) || !strstr(rsp_last_error(), phrase))                                    \
-            return stand_close(                                                                         \
+            return gpu_rank_close(                                                                      \
                 s, RSP_FAIL(RSP_INVALID, "rank %d lacks '%s': %s", s->rank, phrase, rsp_last_error())); \
     } while (0)
 
@@ -47,10 +47,10 @@ static void play(problem p, scenario *script) {
     answer_free(&want), problem_free(&p);
 }
 
-static rsp_status attend_and_close(stand *s) {
+static rsp_status attend_and_close(gpu_rank *s) {
     rsp_status status = s->prepared ? RSP_OK : rsp_cuda_prepare(s->cuda, s->plan, NULL, &s->prepared);
-    if (status == RSP_OK) status = stand_attend(s);
-    return stand_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
+    if (status == RSP_OK) status = gpu_rank_attend(s);
+    return gpu_rank_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
 }
 
 static bool is_right_without(wait_role dropped, transport how) {
@@ -73,12 +73,12 @@ TEST(every_event_wait_is_needed) {
     }
 }
 
-static rsp_status count_stalls(stand *s) {
-    RSP_TRY(stand_open(s));
+static rsp_status count_stalls(gpu_rank *s) {
+    RSP_TRY(gpu_rank_open(s));
     int before = checking_stalls;
-    RSP_TRY(stand_attend(s));
+    RSP_TRY(gpu_rank_attend(s));
     if (before == 0 || checking_stalls != before)
-        return stand_close(s, RSP_FAIL(RSP_INVALID, "a call stalled"));
+        return gpu_rank_close(s, RSP_FAIL(RSP_INVALID, "a call stalled"));
     return attend_and_close(s);
 }
 
@@ -87,7 +87,7 @@ TEST(forward_and_backward_neither_wait_nor_allocate) {
     EACH_STRATEGY (p) play(p, count_stalls);
 }
 
-static rsp_status plan_for(const stand *s, problem p, rsp_plan **plan) {
+static rsp_status plan_for(const gpu_rank *s, problem p, rsp_plan **plan) {
     rsp_plan *plans[8];
     RSP_TRY(problem_plans(&p, plans));
     *plan = plans[s->rank];
@@ -97,7 +97,7 @@ static rsp_status plan_for(const stand *s, problem p, rsp_plan **plan) {
 }
 
 /* Prepares another problem's plan, and drops it again. */
-static rsp_status try_plan(const stand *s, problem p) {
+static rsp_status try_plan(const gpu_rank *s, problem p) {
     rsp_plan *plan;
     rsp_cuda_plan *prepared;
     RSP_TRY(plan_for(s, p, &plan));
@@ -108,15 +108,15 @@ static rsp_status try_plan(const stand *s, problem p) {
 }
 
 /* The last is larger, so the memory moves while the first plan's work is still queued. */
-static rsp_status prepare_other_lengths(stand *s) {
-    RSP_TRY(stand_open(s));
+static rsp_status prepare_other_lengths(gpu_rank *s) {
+    RSP_TRY(gpu_rank_open(s));
     int before = checking_builds;
     problem p = *s->problem;
     p.lengths[0] += 3, p.lengths[1] -= 3;
     RSP_TRY(try_plan(s, p));
     if (before == 0 || checking_builds != before)
-        return stand_close(s, RSP_FAIL(RSP_INVALID, "a kernel was built again"));
-    RSP_TRY(stand_attend(s));
+        return gpu_rank_close(s, RSP_FAIL(RSP_INVALID, "a kernel was built again"));
+    RSP_TRY(gpu_rank_attend(s));
     p.lengths[0] = 4000;
     RSP_TRY(try_plan(s, p));
     return attend_and_close(s);
@@ -128,13 +128,13 @@ TEST(other_lengths_in_the_same_buckets_build_no_kernel) {
     play(p, prepare_other_lengths);
 }
 
-static rsp_status prepare_wrongly(stand *s) {
+static rsp_status prepare_wrongly(gpu_rank *s) {
     rsp_cuda_options options = RSP_CUDA_DEFAULTS;
     options.timeout = s->rank == 2 ? -1 : 0;
-    EXPECT(stand_create(s, &options), RSP_INVALID, "rank 2: the timeout is -1");
+    EXPECT(gpu_rank_create(s, &options), RSP_INVALID, "rank 2: the timeout is -1");
     options.timeout = 0, options.backend = s->rank == 1 ? "flash" : NULL;
-    EXPECT(stand_create(s, &options), RSP_INVALID, "rank 1: the backend is \"flash\"");
-    RSP_TRY(stand_create(s, &stand_options));
+    EXPECT(gpu_rank_create(s, &options), RSP_INVALID, "rank 1: the backend is \"flash\"");
+    RSP_TRY(gpu_rank_create(s, &gpu_rank_options));
     problem p = *s->problem;
     p.lengths[0] += s->rank == 1, p.lengths[1] -= s->rank == 1;
     EXPECT(try_plan(s, p), RSP_MISMATCH, "differ in the documents' lengths");
@@ -151,17 +151,17 @@ static rsp_status prepare_wrongly(stand *s) {
 
 TEST(bad_inputs_fail_on_every_rank_and_leave_it_usable) { play(small_problem(3), prepare_wrongly); }
 
-static rsp_status read_back(const stand *s, void *to, const void *from, size_t bytes) {
+static rsp_status read_back(const gpu_rank *s, void *to, const void *from, size_t bytes) {
     bool is_read = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, s->stream) == cudaSuccess &&
                    cudaStreamSynchronize(s->stream) == cudaSuccess;
     return is_read ? RSP_OK : RSP_FAIL(RSP_SYSTEM, "the copy failed");
 }
 
 /* Each rank's last query sees keys of rank 0, and the buffers hold a good call's. */
-static rsp_status call_wrongly(stand *s) {
+static rsp_status call_wrongly(gpu_rank *s) {
     static uint16_t on_host[4096];
-    RSP_TRY(stand_open(s));
-    RSP_TRY(stand_attend(s));
+    RSP_TRY(gpu_rank_open(s));
+    RSP_TRY(gpu_rank_attend(s));
     rsp_qkv in = s->in;
     if (s->rank == 0) in.k.data = on_host;
     rsp_status status = rsp_cuda_forward(s->prepared, &in, s->outputs.out, s->lse);
@@ -171,7 +171,7 @@ static rsp_status call_wrongly(stand *s) {
     int64_t last = rsp_plan_summarize(s->plan)->tokens * s->problem->shape.heads - 1;
     RSP_TRY(read_back(s, &lse, s->lse + last, sizeof lse));
     if (s->rank > 0 && !isnan(lse))
-        return stand_close(s, RSP_FAIL(RSP_INVALID, "rank %d got a number", s->rank));
+        return gpu_rank_close(s, RSP_FAIL(RSP_INVALID, "rank %d got a number", s->rank));
 
     EXPECT(rsp_cuda_backward_with(s->prepared, NULL, &s->in, &s->outputs, &s->gradients, s->lse), RSP_INVALID,
            "no sinks");
@@ -186,16 +186,16 @@ TEST(a_bad_call_on_one_rank_gives_the_others_nan_and_then_its_error) {
 }
 
 /* The last rank's outputs are a good call's, so its backward could give finite gradients from stale ones. */
-static rsp_status go_on_after_a_bad_call(stand *s) {
-    RSP_TRY(stand_open(s));
-    RSP_TRY(stand_attend(s));
+static rsp_status go_on_after_a_bad_call(gpu_rank *s) {
+    RSP_TRY(gpu_rank_open(s));
+    RSP_TRY(gpu_rank_attend(s));
     rsp_status forward = rsp_cuda_forward(s->prepared, s->rank == 2 ? NULL : &s->in, s->outputs.out, s->lse);
     rsp_status backward = rsp_cuda_backward(s->prepared, &s->in, &s->outputs, &s->gradients);
     EXPECT(rsp_cuda_synchronize(s->cuda), RSP_INVALID, "rank 2: q is NULL");
     uint16_t dv;
     RSP_TRY(read_back(s, &dv, s->gradients.v.data, sizeof dv));
     if (forward != backward || (s->rank == 0 && !isnan(decode_half(dv, RSP_F16))))
-        return stand_close(s, RSP_FAIL(RSP_INVALID, "rank %d went on as if nothing had failed", s->rank));
+        return gpu_rank_close(s, RSP_FAIL(RSP_INVALID, "rank %d went on as if nothing had failed", s->rank));
     return attend_and_close(s);
 }
 
@@ -205,9 +205,9 @@ TEST(a_rank_that_has_failed_sends_nan_until_all_know) {
     play(p, go_on_after_a_bad_call);
 }
 
-static rsp_status call_other_plans(stand *s) {
+static rsp_status call_other_plans(gpu_rank *s) {
     rsp_cuda_plan *twin;
-    RSP_TRY(stand_open(s));
+    RSP_TRY(gpu_rank_open(s));
     RSP_TRY(rsp_cuda_prepare(s->cuda, s->plan, NULL, &twin));
     RSP_TRY(rsp_cuda_forward(s->rank == 1 ? twin : s->prepared, &s->in, s->outputs.out, s->lse));
     RSP_TRY(rsp_cuda_plan_destroy(twin));
@@ -221,14 +221,14 @@ static rsp_status call_other_plans(stand *s) {
 
 TEST(ranks_that_call_different_plans_or_scores_are_told) { play(small_problem(3), call_other_plans); }
 
-static rsp_status call_from_another_gpu(stand *s) {
+static rsp_status call_from_another_gpu(gpu_rank *s) {
     int own, after = -1;
     if (cudaGetDevice(&own) || cudaSetDevice(s->communicator ? 15 : own))
         return RSP_FAIL(RSP_SYSTEM, "no GPU");
-    rsp_status status = stand_open(s);
-    if (status == RSP_OK && (cudaSetDevice(15) || stand_attend(s) || cudaGetDevice(&after) || after != 15))
+    rsp_status status = gpu_rank_open(s);
+    if (status == RSP_OK && (cudaSetDevice(15) || gpu_rank_attend(s) || cudaGetDevice(&after) || after != 15))
         status = RSP_FAIL(RSP_INVALID, "GPU %d is current: %s", after, rsp_last_error());
-    status = stand_close(s, status);
+    status = gpu_rank_close(s, status);
     return cudaSetDevice(own) ? RSP_FAIL(RSP_SYSTEM, "no GPU") : status;
 }
 
@@ -258,15 +258,15 @@ TEST(the_self_check_finds_a_window_that_is_off_by_one) {
 /* Rank 1 leaves after it has prepared: without a word, or by aborting its communicator. */
 static bool leaves_silently;
 
-static rsp_status lose_a_rank(stand *s) {
+static rsp_status lose_a_rank(gpu_rank *s) {
     rsp_cuda_options options = RSP_CUDA_DEFAULTS;
     options.timeout = leaves_silently && s->rank == 0 ? 3 : 0;
-    rsp_status status = stand_create(s, &options);
+    rsp_status status = gpu_rank_create(s, &options);
     if (status == RSP_OK) status = rsp_cuda_prepare(s->cuda, s->plan, NULL, &s->prepared);
-    if (status != RSP_OK) return stand_close(s, status);
+    if (status != RSP_OK) return gpu_rank_close(s, status);
     if (s->rank != 1) return attend_and_close(s);
     if (!leaves_silently) ncclCommAbort(s->communicator), s->communicator = NULL;
-    return stand_close(s, RSP_OK);
+    return gpu_rank_close(s, RSP_OK);
 }
 
 TEST(a_rank_that_leaves_is_an_error_and_no_hang) {
@@ -281,7 +281,7 @@ TEST(a_rank_that_leaves_is_an_error_and_no_hang) {
 
 static bool is_reported;
 
-static rsp_status arm_rank_one(stand *s) {
+static rsp_status arm_rank_one(gpu_rank *s) {
     checking_armed = s->rank == 1;
     rsp_status status = attend_once(s);
     checking_armed = false;
@@ -291,7 +291,7 @@ static rsp_status arm_rank_one(stand *s) {
 
 TEST(every_status_is_checked) {
     EACH_TRANSPORT(how) {
-        checks_itself = how == ONE_GPU && (!stand_options.backend || full_sweep());
+        checks_itself = how == ONE_GPU && (!gpu_rank_options.backend || full_sweep());
         int site = 1;
         for (;; site++) {
             rsp_status status = expect_failure(small_problem(3), how, arm_rank_one,
@@ -308,10 +308,10 @@ static bool every_other(void *context, int64_t query, int64_t key) {
 }
 
 static rsp_status expect_refusal(problem p, int capability) {
-    stand_options.backend = "cudnn";
+    gpu_rank_options.backend = "cudnn";
     rsp_status status =
         expect_failure(p, ONE_GPU, attend_once, (checking_settings){.capability = capability});
-    stand_options.backend = NULL;
+    gpu_rank_options.backend = NULL;
     return status;
 }
 
@@ -364,6 +364,6 @@ int main(void) {
     checks_itself = false;
     int failed =
         cmocka_run_group_tests(under_auto, NULL, NULL) + cmocka_run_group_tests(under_both, NULL, NULL);
-    stand_options.backend = "cuda";
+    gpu_rank_options.backend = "cuda";
     return failed + cmocka_run_group_tests(under_both, NULL, NULL);
 }

@@ -105,9 +105,9 @@ static bool gradients_repeat(bool deterministic) {
     p.shape = (rsp_shape){4, 1, 64, 64, RSP_F16};
     problem_fill(&p);
     answer want = reference_answer(&p), got[2];
-    stand_options.deterministic = deterministic;
+    gpu_rank_options.deterministic = deterministic;
     for (int i = 0; i < 2; i++) assert_ok(solve_in_turn(&p, &got[i]));
-    stand_options.deterministic = false;
+    gpu_rank_options.deterministic = false;
     assert_true(answers_agree(&p, got, &want, usual_tolerance(RSP_F16)));
     size_t bytes = (size_t)p.tokens * 64 * sizeof(double);
     bool repeat = !memcmp(got[0].dq, got[1].dq, 4 * bytes) && !memcmp(got[0].dk, got[1].dk, bytes) &&
@@ -133,20 +133,20 @@ static void note_launch(kernel_launch *launch) {
 }
 
 /* Each of two peers gets keys and values packed. */
-static rsp_status count_launches(stand *s) {
-    RSP_TRY(stand_open(s));
+static rsp_status count_launches(gpu_rank *s) {
+    RSP_TRY(gpu_rank_open(s));
     rsp_status status = rsp_cuda_forward(s->prepared, &s->in, s->outputs.out, s->lse);
     int degree = s->problem->degree;
     if (launched.attention != degree || launched.others != 2 * (degree - 1))
         status = RSP_FAIL(RSP_INVALID, "%d launches of attention and %d others", launched.attention,
                           launched.others);
     for (int stage = 0; stage < degree && capability == 90; stage++) {
-        unsigned room = s->communicator && stage + 1 < degree ? (unsigned)stand_options.reserved_sms : 0;
+        unsigned room = s->communicator && stage + 1 < degree ? (unsigned)gpu_rank_options.reserved_sms : 0;
         if (launched.blocks[stage] != EMULATED_SMS - room)
             status = RSP_FAIL(RSP_INVALID, "stage %d has %u thread blocks", stage, launched.blocks[stage]);
     }
     memset(&launched, 0, sizeof launched);
-    return stand_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
+    return gpu_rank_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
 }
 
 TEST(a_stage_is_one_launch_and_leaves_room_only_for_nccl) {
@@ -163,15 +163,15 @@ TEST(a_stage_is_one_launch_and_leaves_room_only_for_nccl) {
 }
 
 /* The plan is prepared with no scores, so under `auto` for cuDNN. */
-static rsp_status bring_scores_with_each_call(stand *s) {
-    RSP_TRY(stand_create(s, NULL));
+static rsp_status bring_scores_with_each_call(gpu_rank *s) {
+    RSP_TRY(gpu_rank_create(s, NULL));
     rsp_status status = rsp_cuda_prepare(s->cuda, s->plan, NULL, &s->prepared);
     if (status == RSP_OK)
         status = rsp_cuda_forward_with(s->prepared, &s->scores, &s->in, s->outputs.out, s->lse);
     if (status == RSP_OK)
         status =
             rsp_cuda_backward_with(s->prepared, &s->scores, &s->in, &s->outputs, &s->gradients, s->d_sinks);
-    return stand_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
+    return gpu_rank_close(s, status == RSP_OK ? rsp_cuda_synchronize(s->cuda) : status);
 }
 
 TEST(a_layer_may_bring_its_own_scores) {
@@ -246,7 +246,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(the_self_check_stops_a_wrong_kernel_and_passes_a_right_one),
     };
     capability = argc > 1 ? (int)strtol(argv[1], NULL, 10) : 90;
-    stand_options.backend = "cuda", checks_itself = false;
+    gpu_rank_options.backend = "cuda", checks_itself = false;
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
     case_device sampled = DEVICE;
     sampled.solve = solve_on_one_rank_or_three, sampled.is_sampled = true;

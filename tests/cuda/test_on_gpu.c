@@ -24,7 +24,7 @@ int main(int argc, char **argv) {
     rsp_gpu gpu;
     if (rsp_gpu_describe(0, &gpu) != RSP_OK || cudaGetDeviceCount(&gpus) != cudaSuccess)
         return fprintf(stderr, "%s\n", rsp_last_error()), 1;
-    stand_options.backend = argv[1];
+    gpu_rank_options.backend = argv[1];
     bool is_ours = strcmp(argv[1], "cuda") == 0;
     case_device device = {
         solve_here, RSP_BF16, 8e-3, 1e-4, .bf16_growth = is_ours ? 1.2 : 1.6, .takes_d_lse = is_ours};
@@ -33,7 +33,7 @@ int main(int argc, char **argv) {
     for (int seed = 0; seed < count; seed++) {
         problem p = is_ours ? problem_for_our_kernels(seed) : problem_for_cudnn(seed, gpu.capability);
         checks_itself = !is_ours || seed % 8 == 0;
-        stand_options.deterministic = is_ours && seed % 4 == 3;
+        gpu_rank_options.deterministic = is_ours && seed % 4 == 3;
         failed += !is_right_on_gpus(p, transport_for(&p), attend_twice);
     }
     device.lse_slack = 5e-3;

@@ -58,8 +58,8 @@ static int compare_entries(const void *left, const void *right) {
     return first_difference(differences, RSP_COUNT(differences));
 }
 
-/* How many entries the next call takes. Tiles may share rows, and a call stages them for each: this bounds
- * that. */
+/* How many entries the next call takes. Tiles may share rows, and a call copies them once for each tile, so
+ * this limits its memory. */
 static int64_t count_for_call(const entry *entries, int64_t count, int64_t most_rows) {
     int64_t taken = 0;
     for (int64_t rows = 0; taken < rsp_min(count, MOST_TILES) && compare_kinds(entries, &entries[taken]) == 0;

@@ -1,5 +1,6 @@
-/* The executor's table under cuDNN. Attention stages a call's rows as cuDNN wants them, runs it, and folds
- * its 16-bit results into the plan's fp32 sums, which a last job divides. The other steps are as usual. */
+/* The executor's table under cuDNN. An attention step copies a call's rows into cuDNN's layout, runs the
+ * call, and merges its 16-bit results into the plan's fp32 sums, which a last job divides. The other steps
+ * are as usual. */
 #include "cuda/cudnn/cudnn.h"
 
 /* One cuDNN call on its way. */

@@ -40,7 +40,7 @@ template <int N> DEVICE void multiply(float (&x)[N], const float (&factors)[N]) 
     for (int e = 0; e < N; e++) x[e] *= factors[e];
 }
 
-/* The result is the left operand of the next product. */
+/* The result is the left operand of the next GEMM. */
 template <int N> DEVICE void to_16_bits(uint32_t (&to)[N], const float (&from)[2 * N]) {
     UNROLL
     for (int i = 0; i < N; i++) to[i] = pack(from[2 * i], from[2 * i + 1]);

@@ -1,5 +1,5 @@
 /* Forward on sm_90a. A thread block owns 128 queries, 64 for each consumer. The consumers take turns at the
- * tensor cores, so that one's softmax runs beside the other's products. */
+ * tensor cores, so that one's softmax runs beside the other's GEMMs. */
 #include "cuda/kernels/hopper.cuh"
 #include "cuda/kernels/softmax.cuh"
 

@@ -170,7 +170,7 @@ DEVICE void tma_reduce_add(const CUtensorMap *map, int column, int head, int tok
 DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 DEVICE void tma_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-/* ---- Hopper: wgmma. Products are queued. Their registers and shared memory belong to the tensor cores until
+/* ---- Hopper: wgmma. GEMMs are queued. Their registers and shared memory belong to the tensor cores until
  * wgmma_wait leaves at most N later groups pending. pin_registers keeps the compiler from moving a use across
  * it. ---- */
 

@@ -94,7 +94,7 @@ template <rsp_variant VARIANT> struct softmax {
                 *reinterpret_cast<float2 *>(to) = make_float2(out[4 * j + 2 * i], out[4 * j + 2 * i + 1]);
     }
 
-    /* Adding 0 drops the sign of a zero, which would tell of tiles in which the query saw nothing. */
+    /* Adding 0 drops the sign of a zero, which would depend on tiles in which the query saw nothing. */
     DEVICE void finish(const arguments &a, int token, int head, int i, float total) const {
         const float share = total == 0 ? 0 : __fdividef(dropout_factor<VARIANT>(a), total);
         if (first_column() == 0) *row_of<float>(a.lse, token, head) = fmaf(maximum[i], LN_2, logf(total));

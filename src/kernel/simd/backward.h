@@ -102,7 +102,8 @@ static void backward_tile(const backward_chunk *c, const tile *t, const rsp_atte
                          PANEL_STRIDE, true});
 }
 
-/* Tasks announce themselves in order, so a task that has done so can find every earlier one that still runs.
+/* Tasks publish their progress in task order, so a task that has published its own can find every earlier one
+ * that still runs.
  */
 static void announce(attend_job *job, int64_t task, int thread) {
     while (job->started != task) sched_yield();

@@ -1,4 +1,5 @@
-/* Flash attention, forward: folds keys into each query's running maximum, sum and output. */
+/* Flash attention, forward: the online softmax, which accumulates keys into each query's running maximum, sum
+ * and output. */
 #ifndef RSP_KERNEL_SIMD_FORWARD_H
 #define RSP_KERNEL_SIMD_FORWARD_H
 
@@ -56,7 +57,7 @@ static void store_state(const walk *w, const forward_chunk *c) {
     }
 }
 
-/* Four chains, since one would wait for its own latency. */
+/* Four independent maxima, so that the instruction's latency is hidden. */
 INLINE vec column_maximum(const float *scores, int64_t keys, vec floor) {
     vec chains[4] = {floor, floor, floor, floor};
     int64_t key = 0;
@@ -69,7 +70,7 @@ INLINE vec column_maximum(const float *scores, int64_t keys, vec floor) {
     return vec_max(vec_max(chains[0], chains[1]), vec_max(chains[2], chains[3]));
 }
 
-/* Turns scores into weights under the new maximum, and shrinks what was summed under the old one. */
+/* Turns scores into weights under the new maximum, and rescales what was summed under the old one. */
 static void update_softmax(const forward_chunk *c, const tile *t, int64_t value_dim) {
     for (int64_t lane = 0; lane < t->lanes; lane += LANES) {
         int64_t row = t->row + lane, keys = t->keys;
@@ -89,7 +90,7 @@ static void update_softmax(const forward_chunk *c, const tile *t, int64_t value_
 }
 
 /* From a tile's scores, and its dropout factors if there are any. */
-static void fold(const forward_chunk *c, const tile *t, const rsp_attend *attend) {
+static void accumulate_tile(const forward_chunk *c, const tile *t, const rsp_attend *attend) {
     int64_t value_dim = attend->v.width, stride = spread(value_dim);
     update_softmax(c, t, value_dim);
     if (attend->scores->dropout > 0) scale_tile(c->scores, c->dropout, t);
@@ -102,10 +103,11 @@ static void fold(const forward_chunk *c, const tile *t, const rsp_attend *attend
 static void forward_tile(const forward_chunk *c, const tile *t, const rsp_attend *attend) {
     compute_scores(c->scores, NULL, t, attend, c->queries, c->keys);
     if (attend->scores->dropout > 0) draw_dropout(c->dropout, t, attend->scores);
-    fold(c, t, attend);
+    accumulate_tile(c, t, attend);
 }
 
-/* In exact mode a query must fold a batch in at once, however the mask and the layout cut it into blocks. */
+/* In exact mode a query must accumulate a batch of keys at once, however the mask and the layout cut it into
+ * blocks. */
 static bool must_join_blocks(const walk *w) {
     for (int64_t i = w->blocks.start, rows_end = 0; i < w->blocks.end; i++) {
         const rsp_block *block = &w->job->attend->blocks[i];
@@ -127,7 +129,7 @@ static void place_visible(float *whole, const float *part, const tile *t) {
     }
 }
 
-/* All blocks of one panel and the batch as one tile. A pair that none has adds exactly nothing. */
+/* Treats all blocks of one panel and the batch as one tile. A pair that is in no block adds exactly 0. */
 static void forward_joined(const forward_chunk *c, walk w, int64_t row) {
     const rsp_attend *attend = w.job->attend;
     tile whole = {.row = row, .lanes = rsp_round_up(rsp_length(panel_rows(&w, row)), LANES)};
@@ -142,7 +144,7 @@ static void forward_joined(const forward_chunk *c, walk w, int64_t row) {
         draw_dropout(c->part, &t, attend->scores);
         place_visible(c->dropout, c->part, &t);
     }
-    if (whole.keys > 0) fold(c, &whole, attend);
+    if (whole.keys > 0) accumulate_tile(c, &whole, attend);
 }
 
 static void forward_task(void *context, int64_t task, int thread) {

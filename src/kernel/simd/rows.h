@@ -55,7 +55,8 @@ static void finish_one(const row_job *job, int64_t token, int64_t head) {
         maximum = top;
     }
     *(float *)rsp_array_at(job->lse, token, head) = (float)(maximum + logf((float)sum));
-    /* Added to zeros, since the sign of a sum of 0 tells of tiles that the query did not see. */
+    /* Adding to zeros turns -0 into 0. The sign would otherwise depend on tiles that the query did not see.
+     */
     float row[RSP_MAX_HEAD_DIM];
     memset(row, 0, (size_t)job->to->width * sizeof *row);
     add_row(row, rsp_array_at(job->from, token, head), job->to->width, sum == 0 ? 0 : (float)(factor / sum));

@@ -1,5 +1,5 @@
 /* The register tile that attention and the dense GEMM share: 6 rows by TILE_VECTORS vectors of sums.
- * The left operand is broadcast an element at a time, so it may lie either way round and have any size.
+ * The left operand is broadcast an element at a time, so it may be transposed and have any size.
  * The right operand is read in whole vectors. */
 #ifndef RSP_KERNEL_SIMD_TILE_H
 #define RSP_KERNEL_SIMD_TILE_H
@@ -12,7 +12,7 @@ enum { TILE_ROWS = 6, TILE_COLUMNS = TILE_VECTORS * LANES, LINE_FLOATS = 16 };
 /* A stride for rows of this width: an odd number of cache lines, so that a column meets every cache set. */
 static inline int64_t spread(int64_t width) { return (rsp_divide_up(width, LINE_FLOATS) | 1) * LINE_FLOATS; }
 
-/* Rows that will be needed soon and lie too far apart for the processor to guess. One of each array is
+/* Rows that will be needed soon and lie too far apart for the hardware prefetcher. One of each array is
  * prefetched before each register tile, so that memory works while the multipliers do. */
 typedef struct lookahead {
     struct {
@@ -81,7 +81,7 @@ INLINE void multiply_strip(const rsp_gemm *p, lookahead *ahead, const int vector
     }
 }
 
-/* A GEMM small enough for the cache. b lies by rows, and the rows of b and c have room for whole vectors.
+/* A GEMM small enough for the cache. b is row-major, and the rows of b and c have room for whole vectors.
  * `ahead` may be NULL. */
 static void multiply(lookahead *ahead, const rsp_gemm *gemm) {
     const rsp_gemm p = *gemm; /* a copy that no store can alias */

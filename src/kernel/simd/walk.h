@@ -45,7 +45,8 @@ typedef struct tile {
     lookahead *ahead;
 } tile;
 
-/* Chunks are as long as the cache allows, since each packs the keys again, but leave every thread some. */
+/* Chunks are as long as the cache allows, since each packs the keys again, but short enough that every thread
+ * gets one. */
 static int64_t plan_job(attend_job *job, rsp_cpu *cpu, const rsp_attend *attend, int64_t cache_floats) {
     if (attend->block_count == 0) return 0;
     job->cpu = cpu;
@@ -164,7 +165,7 @@ static void pack_rows(float *to, const rsp_array *from, rsp_range rows, int64_t 
     }
 }
 
-/* Packs up to a panel of rows both ways: as rows, filled up with zeros, and transposed. */
+/* Packs up to a panel of rows both ways: as rows, padded with zeros, and transposed. */
 static void pack_panel(float *as_rows, float *panel, const rsp_array *from, rsp_range rows, int64_t head,
                        float factor) {
     int64_t count = rsp_length(rows), whole = rsp_round_up(count, LANES), stride = spread(from->width);
