@@ -32,7 +32,7 @@ cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_T
 	MAKEFLAGS=-s cmake --build $1 -j $(JOBS) $(if $3,--target $3)
 
 .PHONY: all demo test test-full checked-build lint test-library test-program test-pytorch test-project test-address test-thread \
-	test-oldest test-emulated test-qemu test-clang cuda cuda-tools cuda-build gpu-build emulator test-cuda test-emulator lint-emulator test-gpu \
+	test-oldest test-emulated test-qemu test-clang cuda cuda-tools cuda-build gpu-build emulator test-cuda test-nvcc test-emulator lint-emulator test-gpu \
 	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package test-gpu-vendor bench curves format clean
 
 all:
@@ -116,42 +116,44 @@ test-oldest:
 	@scripts/install-python $(VENV) $(OLDEST)
 	RINGSPAN_TEST_FULL= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(OLDEST) $(PYTEST) $(ON_TRANSFORMERS)
 
-# Open MPI leaks by design, so the sanitized builds leave it out.
-SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF
+# Open MPI leaks by design, so the sanitized builds leave it out. The portable kernels are slow to build with
+# sanitizers and share their source with the other instruction sets, so only the whole sweeps sanitize them.
+SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF \
+	-DRINGSPAN_PORTABLE_FLAGS=$(if $(RINGSPAN_TEST_FULL),,-fno-sanitize=all)
 
 # The whole sweeps also put the CUDA library and its kernels under the sanitizers, on the emulator.
 SANITIZED_CUDA = -DRINGSPAN_CUDA=$(if $(RINGSPAN_TEST_FULL),EMULATED,OFF)
 
 test-address:
-	$(call cmake,build/address,$(SANITIZED) $(SANITIZED_CUDA) -DRINGSPAN_SWEEP=75 -DRINGSPAN_SANITIZE='address$(comma)undefined')
+	$(call cmake,build/address,$(SANITIZED) $(SANITIZED_CUDA) -DRINGSPAN_SWEEP=40 -DRINGSPAN_SANITIZE='address$(comma)undefined')
 	$(CTEST) --test-dir build/address -E 'peer_shapes|cuda_'
 	$(if $(RINGSPAN_TEST_FULL),RINGSPAN_TEST_FULL= $(CTEST) --test-dir build/address -R cuda_ -E barriers)
 	RINGSPAN_BUILD=build/address $(PYTEST) tests/program -m sanitized -k 'not mpi'
 
 # ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
 test-thread:
-	$(call cmake,build/thread,$(SANITIZED) -DRINGSPAN_SWEEP=20 -DRINGSPAN_SANITIZE=thread,sweep test_group ringspan_program)
+	$(call cmake,build/thread,$(SANITIZED) -DRINGSPAN_SWEEP=10 -DRINGSPAN_SANITIZE=thread,sweep test_group ringspan_program)
 	setarch -R $(CTEST) --test-dir build/thread -R 'sweep|group'
 	RINGSPAN_BUILD=build/thread setarch -R $(PYTEST) tests/program -k 'must_not_change and not mpi'
 
 # Every instruction set through SIMDe, whatever this processor has: the library's kernels and the model's.
 test-emulated:
 	$(call cmake,build/emulated,$(CHECKED) -DRINGSPAN_MPI=OFF -DRINGSPAN_EMULATE=ON,sweep ringspan_program)
-	build/emulated/sweep 40
+	build/emulated/sweep 20
 	RINGSPAN_BUILD=build/emulated RINGSPAN_TEST_ISAS='avx512 avx2 neon' $(PYTEST) tests/program -k every_instruction_set
 
 test-clang:
 	$(call cmake,build/clang,$(CHECKED) -DCMAKE_C_COMPILER=clang -DRINGSPAN_MPI=OFF,sweep ringspan_program fuzz)
-	build/clang/sweep 20
+	build/clang/sweep 10
 	$(PYTEST) tests/fuzz
 
 # Real NEON code, and the choice at run time on a processor without AVX.
 test-qemu:
 ifeq ($(shell uname -m),x86_64)
-	$(call cmake,build/arm,$(CHECKED) --toolchain cmake/aarch64-qemu.cmake -DRINGSPAN_SWEEP=15 \
+	$(call cmake,build/arm,$(CHECKED) --toolchain cmake/aarch64-qemu.cmake -DRINGSPAN_SWEEP=8 \
 		-DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF,sweep)
 	$(CTEST) --test-dir build/arm
-	qemu-x86_64 -cpu Nehalem build/sweep 2
+	qemu-x86_64 -cpu Nehalem build/sweep 1
 endif
 
 # $(call with_package,FOLDER): lets Python import the package from the checkout, on that build.
@@ -160,7 +162,7 @@ with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 KERNEL_TESTS = tests/pytorch/test_kernels.py tests/pytorch/test_fine_tuning.py
 NEEDS_TOOLKIT = tests/cuda/test_plans.c tests/cuda/test_no_gpu.c tests/cuda/absent_driver.c src/cuda/cudnn/graph.cpp
 
-# clang-tidy 14 cannot read CUDA 13, so it reads the kernels as the emulator builds them, in two of their instances.
+# clang-tidy 14 cannot read CUDA 13, so it reads the kernels as the emulator builds them, in one or two of their instances.
 KERNEL_FLAGS = -- -x c++ -std=c++17 $(addprefix -I$(CURDIR)/,. include src tests/cuda tests/cuda/emulator tests/cuda/emulator/include)
 
 test-emulator:
@@ -171,19 +173,24 @@ test-emulator:
 
 lint-emulator:
 	@$(call tidy,build/emulator,$(filter-out $(NEEDS_TOOLKIT),$(filter %.c %.cpp,$(CUDA_FILES))))
-	@$(foreach size,128 256,printf '%s\n' $(filter %.cu,$(CUDA_FILES)) | xargs -I FILE -P $(JOBS) clang-tidy --quiet FILE \
+	@$(foreach size,128 $(if $(RINGSPAN_TEST_FULL),256),printf '%s\n' $(filter %.cu,$(CUDA_FILES)) | xargs -I FILE -P $(JOBS) clang-tidy --quiet FILE \
 		$(KERNEL_FLAGS) -DRSP_KERNEL_TYPE=bf16 -DRSP_KERNEL_DIM=$(size) -fno-caret-diagnostics $(ANALYSIS) &&) true
 
 cuda-build: cuda-tools
 	$(call cmake,build/cuda,$(WITH_CUDA) $(CHECKED),cuda_tests)
 
-# All that needs the toolkit and no GPU. What goes through cuDNN's frontend takes minutes, and is for the whole sweeps.
+# All that needs the toolkit and no GPU. The fp16 kernels and what goes through cuDNN's frontend take minutes, and
+# are for the whole sweeps.
+NVCC_SAMPLE = -DRINGSPAN_CUDA_FP16=$(if $(RINGSPAN_TEST_FULL),ON,OFF)
+
 test-cuda:
-	@[ -n "$(HAS_CUDA)" ] || echo "ringspan: skipping test-cuda: $(NO_CUDA)" >&2
-	$(if $(HAS_CUDA),@$(MAKE) cuda-build)
-	$(if $(HAS_CUDA),$(CTEST) --test-dir build/cuda -R cuda_ $(if $(RINGSPAN_TEST_FULL),,-E plans))
-	$(if $(HAS_CUDA),RINGSPAN_BUILD=build/cuda $(PYTEST) tests/cuda)
-	$(if $(HAS_CUDA),@$(call tidy,build/cuda,$(filter $(if $(RINGSPAN_TEST_FULL),%,%.c),$(NEEDS_TOOLKIT))))
+	@$(if $(HAS_CUDA),$(MAKE) test-nvcc,echo "ringspan: skipping test-cuda: $(NO_CUDA)" >&2)
+
+test-nvcc: cuda-tools
+	$(call cmake,build/nvcc,$(WITH_CUDA) $(CHECKED) $(NVCC_SAMPLE),cuda_tests)
+	$(CTEST) --test-dir build/nvcc -R cuda_ $(if $(RINGSPAN_TEST_FULL),,-E plans)
+	RINGSPAN_BUILD=build/nvcc $(PYTEST) tests/cuda
+	@$(call tidy,build/nvcc,$(filter $(if $(RINGSPAN_TEST_FULL),%,%.c),$(NEEDS_TOOLKIT)))
 
 # A GPU is rare, so each part has a time limit, and one part's failure does not keep the others from running.
 test-gpu:

@@ -18,7 +18,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   ringspan_isa(neon true)
 endif()
-ringspan_isa(portable true)
+ringspan_isa(portable true ${RINGSPAN_PORTABLE_FLAGS})
 
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/isa_list.h
      CONTENT "#define RSP_EACH_ISA(X)${RINGSPAN_ISA_ROWS}\n")

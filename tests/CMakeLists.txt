@@ -6,7 +6,7 @@ target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(test_support PRIVATE -fopenmp-simd)
 target_link_libraries(test_support PUBLIC ringspan_static ringspan_private_headers)
 
-set(RINGSPAN_SWEEP 300 CACHE STRING "How many problems the property test draws")
+set(RINGSPAN_SWEEP 150 CACHE STRING "How many problems the property test draws")
 if(NOT CMAKE_CROSSCOMPILING)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET GLOBAL cmocka)

@@ -34,6 +34,11 @@ rsp_status rsp_gpu_check(int capability, const rsp_mask *mask, const rsp_shape *
     if (shape && shape->type == RSP_F32)
         return RSP_FAIL(RSP_UNSUPPORTED,
                         "attention on a GPU takes bf16 and fp16, not fp32; the CPU's kernels do");
+#ifdef RSP_WITHOUT_FP16
+    if (shape && shape->type == RSP_F16)
+        return RSP_FAIL(RSP_UNSUPPORTED,
+                        "this build has no GPU kernels for fp16; configure it with RINGSPAN_CUDA_FP16=ON");
+#endif
     return RSP_OK;
 }
 

@@ -4,15 +4,16 @@ import re
 import subprocess
 import sys
 
+import manual
 import pytest
-from program import BUILD, REPOSITORY
+from program import BUILD, FULL, REPOSITORY
 
 ARCHITECTURES = {"hopper": ["sm_90a"], "portable": ["sm_100", "sm_80", "sm_90"]}
 LIBRARY = BUILD / "libringspan_python.so"
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
-@pytest.mark.parametrize("type_", ["bf16", "f16"])
+@pytest.mark.parametrize("type_", ["bf16", "f16"] if FULL else ["bf16"])
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_plain_kernels_spill_nothing_and_general_ones_little(family, direction, type_, size):
@@ -34,6 +35,12 @@ def test_the_packages_library_links_neither_cuda_nor_pytorch():
     assert "c" in needed and set(needed) <= {"c", "m", "dl", "rt", "pthread", "gcc", "ld"}
 
 
+def test_the_c_library_exports_only_its_own_functions():
+    names = subprocess.check_output(["nm", "-Dj", "--defined-only", BUILD / "libringspan_cuda.so"], text=True)
+    header = (REPOSITORY / "include/ringspan/cuda.h").read_text()
+    assert set(names.split()) == set(re.findall(r"RSP_API \w+ (\w+)\(", header))
+
+
 def test_it_serves_cpus_and_says_why_not_a_gpu():
     script = """if True:
         import torch, ringspan
@@ -51,3 +58,25 @@ def test_it_serves_cpus_and_says_why_not_a_gpu():
         [sys.executable, "-c", script], env=variables, text=True
     ).splitlines()
     assert float(mean) == pytest.approx(1) and "no NVIDIA GPU can be used" in absence
+
+
+AROUND_A_GPU = """
+#include <ringspan/cuda.h>
+
+void use(cudaStream_t stream, ncclComm_t communicator, rsp_cuda *cuda, rsp_mask *mask, rsp_layout *layout,
+         int rank, rsp_shape shape, rsp_plan *plan, rsp_cuda_plan *prepared, rsp_qkv in, rsp_tensor out,
+         float *lse, rsp_outputs outputs, rsp_qkv gradients) {
+    EXCERPT
+}
+
+int main(void) {}
+"""
+
+
+def test_the_excerpt_for_a_gpu_builds_with_the_manuals_command(tmp_path):
+    (tmp_path / "app.c").write_text(AROUND_A_GPU.replace("EXCERPT", manual.in_language("c")["cuda-1"]))
+    (tmp_path / "include").symlink_to(REPOSITORY / "include")
+    (tmp_path / "build").mkdir()
+    (tmp_path / "build/cuda").symlink_to(BUILD)
+    command = "cc app.c " + manual.in_language("sh")["cuda-1"].partition("cc app.c")[2].strip() + " -Werror"
+    assert subprocess.run(["bash", "-ec", command], cwd=tmp_path).returncode == 0

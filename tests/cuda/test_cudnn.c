@@ -22,7 +22,7 @@ static rsp_status solve_in_turn(const problem *p, answer *got) {
 }
 
 TEST(drawn_problems_match_float64) {
-    for (uint64_t seed = 0; seed < (uint64_t)RINGSPAN_SWEEP * (full_sweep() ? 10 : 1) / 5; seed++) {
+    for (uint64_t seed = 0; seed < (full_sweep() ? 4 * RINGSPAN_SWEEP : RINGSPAN_SWEEP / 10); seed++) {
         transport how = set_turn(seed);
         assert_true(is_right_on_gpus(problem_for_cudnn(seed, CAPABILITIES[seed % 3]), how, attend_twice));
     }
@@ -47,7 +47,7 @@ TEST(many_tiles_that_share_rows_match_float64) {
     }
 }
 
-TEST(tiny_gradients_survive_the_trade_for_heads) {
+TEST(tiny_gradients_survive_the_all_to_all) {
     problem p = PROBLEM(3, 41);
     p.shape = (rsp_shape){3, 3, 8, 8, RSP_BF16}, p.plan.strategy = RSP_STRATEGY_ALLTOALL;
     problem_fill(&p);
@@ -63,7 +63,7 @@ int main(void) {
         cmocka_unit_test(drawn_problems_match_float64),
         cmocka_unit_test(rows_that_fill_their_bucket_match_float64),
         cmocka_unit_test(many_tiles_that_share_rows_match_float64),
-        cmocka_unit_test(tiny_gradients_survive_the_trade_for_heads),
+        cmocka_unit_test(tiny_gradients_survive_the_all_to_all),
     };
     gpu_rank_options.backend = "cudnn";
     int failed = run_cases(&(case_device){solve_in_turn, RSP_BF16, .unit = 8e-3, .bf16_growth = 1.6,

@@ -37,7 +37,7 @@ static const case_device DEVICE = {solve_in_turn, RSP_BF16,           8e-3,
 static bool is_right(problem p) { return is_right_on_gpus(p, next_turn(), attend_once); }
 
 TEST(drawn_problems_match_float64) {
-    for (uint64_t seed = 0; seed < (full_sweep() ? 2 * RINGSPAN_SWEEP : RINGSPAN_SWEEP / 10); seed++) {
+    for (uint64_t seed = 0; seed < (full_sweep() ? 4 * RINGSPAN_SWEEP : RINGSPAN_SWEEP / 10); seed++) {
         problem p = problem_for_our_kernels(seed + 1000 * (uint64_t)capability);
         if (!full_sweep() || seed % 2) p.degree = seed % 4 ? 3 : 1, p.plan.ulysses_degree = 0;
         p.lse_slack = 1e-5;
@@ -52,6 +52,8 @@ static bool in_squares(void *context, int64_t query, int64_t key) {
 /* Long enough for full tiles, and for strips of several. */
 TEST(each_kernel_matches_float64) {
     for (int kernel = 0; kernel < 12; kernel++) {
+        if (!full_sweep() && kernel % 4 != 1 && kernel % 4 != 2)
+            continue; /* one type for each size and variant */
         problem p = PROBLEM(kernel % 4 == 1 ? 3 : 1, 397, 30);
         int64_t size = 64 << kernel / 4;
         p.shape =
@@ -67,7 +69,7 @@ TEST(each_kernel_matches_float64) {
 }
 
 TEST(exact_mode_has_the_same_bits_however_the_work_is_split) {
-    assert_int_equal(count_changed_bits(&DEVICE, full_sweep() ? 100 : 3, true), 0);
+    assert_int_equal(count_changed_bits(&DEVICE, full_sweep() ? 100 : 2, true), 0);
     check_alone_and_packed(&DEVICE, full_sweep() ? 40 : 1);
 }
 
@@ -198,6 +200,7 @@ static void count_whole_groups(kernel_launch *launch) {
 
 /* The middle rank has a part of each of two groups. */
 TEST(with_many_short_tasks_backward_keeps_groups_of_heads_whole) {
+    if (!full_sweep() && capability != 90) skip();
     for (int size = 8; size <= 136; size += 64) {
         problem p = PROBLEM(3, 70, 70, 70, 70, 70, 70, 70, 70, 70, 70, 70, 70);
         p.shape = (rsp_shape){6, 2, size, 8, RSP_F16}, p.plan.strategy = RSP_STRATEGY_ALLTOALL;

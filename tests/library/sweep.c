@@ -30,7 +30,7 @@ static bool attention_is_right(uint64_t seed, const char *isa) {
 }
 
 int main(int argc, char **argv) {
-    uint64_t count = argc > 1 ? strtoull(argv[1], NULL, 10) * (full_sweep() ? 20 : 1) : 1;
+    uint64_t count = argc > 1 ? strtoull(argv[1], NULL, 10) * (full_sweep() ? 40 : 1) : 1;
     uint64_t first = argc > 2 ? strtoull(argv[2], NULL, 10) : 0, failed = 0, sets = 0;
     rsp_cpu *cpus[MOST_ISAS];
     for (int isa = 0; rsp_isa_name(isa); isa++) {

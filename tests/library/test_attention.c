@@ -79,6 +79,8 @@ int main(void) {
         cmocka_unit_test(bits_depend_on_neither_the_run_nor_the_threads_nor_the_transport),
         cmocka_unit_test(every_head_size_is_right),
     };
-    const case_device cpu = {solve_checking, RSP_F32, .unit = 2e-6, .bf16_growth = 1.2, .takes_d_lse = true};
+    const case_device cpu = {solve_checking,      RSP_F32,
+                             .unit = 2e-6,        .bf16_growth = 1.2,
+                             .takes_d_lse = true, .is_sampled = small_sample()};
     return run_cases(&cpu) + cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -8,15 +8,16 @@ static rsp_status solve_on_cpu(const problem *p, answer *got) { return solve(p, 
 static const case_device CPU = {solve_on_cpu, .type = RSP_F32};
 
 TEST(no_degree_layout_strategy_budget_or_thread_count_changes_a_bit) {
-    assert_int_equal(count_changed_bits(&CPU, full_sweep() ? 1500 : 60, true), 0);
+    assert_int_equal(count_changed_bits(&CPU, sweep_size(30, 1500), true), 0);
 }
 
 TEST(without_it_they_do) { assert_true(count_changed_bits(&CPU, 6, false) > 0); }
 
-TEST(a_document_has_the_same_bits_alone_and_packed) { check_alone_and_packed(&CPU, full_sweep() ? 600 : 30); }
+TEST(a_document_has_the_same_bits_alone_and_packed) { check_alone_and_packed(&CPU, sweep_size(16, 600)); }
 
 /* 13,001 tokens are more tiles than one step takes. */
 TEST(a_causal_documents_start_does_not_depend_on_its_length) {
+    if (small_sample()) skip();
     problem p = PROBLEM(1, 13001);
     p.plan.exact = true, p.threads = 2;
     problem_fill(&p);

@@ -298,7 +298,7 @@ static int64_t largest_shard(rsp_plan *const *plans, int degree) {
 
 /* The layout is fixed first, since `auto` may choose another under the budget. */
 TEST(no_plan_needs_more_than_the_bound) {
-    for (uint64_t seed = 0, random = 1; seed < (full_sweep() ? 20000 : 2000); seed++) {
+    for (uint64_t seed = 0, random = 1; seed < (uint64_t)sweep_size(2000, 20000); seed++) {
         problem p = problem_draw(seed);
         for (int64_t i = 0; i < p.documents; i++)
             p.lengths[i] *= p.has_slices || p.predicate ? 1 : between(&random, 1, 40);

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,24 +27,28 @@ import ringspan
 
 SHELL, PYTHON, C = map(manual.in_language, ("sh", "python", "c"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HAS_CUDA = shutil.which("nvcc") and (BUILD / "cuda/libringspan_cuda.so").exists()
 
 
 def test_every_block_is_of_a_kind_that_is_run():
     assert {block.language for block in manual.BLOCKS} == {"sh", "python", "c", "cmake", "text"}
     assert set(manual.in_language("cmake")) == {"library-1"}  # in test_install.py
-    assert set(C) == {"objectives-1", "cuda-1"}
-    assert set(PYTHON) == {*SURROUNDINGS, "pytorch-1", "faults-1"}
+    assert set(C) == {"library-1", "cuda-1"}
+    assert set(PYTHON) == {*CONTEXTS, "pytorch-1", "faults-1"}
 
 
 def test_every_link_leads_somewhere():
-    for page in manual.PAGES:
+    for page in [*manual.PAGES, REPOSITORY / "CHANGELOG.md"]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
             anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
             assert not anchor or anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    listed = set(re.findall(r"\]\(([\w-]+\.md)", (REPOSITORY / "docs/README.md").read_text()))
+    assert listed == {page.name for page in manual.PAGES} - {"README.md"}
 
 
 # Commands
@@ -168,26 +171,29 @@ def around_the_trainer(group):
     return {"model": models.make(), "args": args, "data": data, "collator": torch.utils.data.default_collate}
 
 
-SURROUNDINGS = {
+CONTEXTS = {
     "README-1": under_fsdp,
     "README-2": around_whole_tensors,
+    "backends-1": around_shards,
+    "masks-1": lambda group: {},
     "objectives-1": around_rollouts,
+    "other-systems-1": around_whole_tensors,
     "pytorch-2": around_shards,
     "pytorch-3": around_a_module,
     "transformers-1": under_fsdp,
-    "transformers-2": around_replicas,
-    "transformers-3": around_a_pipeline,
-    "transformers-4": around_the_trainer,
+    "parallelism-1": around_replicas,
+    "parallelism-2": around_a_pipeline,
+    "trainer-1": around_the_trainer,
 }
 IMPORTED = [ringspan, DataLoader, fully_shard, init_device_mesh, parallelize_module]
 
 
 @pytest.mark.parametrize("group", [4])
-@pytest.mark.parametrize("name", SURROUNDINGS)
+@pytest.mark.parametrize("name", CONTEXTS)
 def test_an_excerpt_of_python(group, name):
     names = {thing.__name__: thing for thing in IMPORTED} | {"group": group}
     with mock.patch.dict(os.environ, gloo_ranks.torchrun_variables()):
-        exec(PYTHON[name], names | SURROUNDINGS[name](group))
+        exec(PYTHON[name], names | CONTEXTS[name](group))
     dist.barrier(group)
 
 
@@ -228,31 +234,9 @@ int main(void) {
 
 
 def test_the_excerpt_of_c(tmp_path):
-    (tmp_path / "app.c").write_text(AROUND_A_LOSS.replace("EXCERPT", C["objectives-1"]))
+    (tmp_path / "app.c").write_text(AROUND_A_LOSS.replace("EXCERPT", C["library-1"]))
     libraries = [BUILD / "libringspan.a", "-lm", "-pthread"]
     subprocess.run(
         ["cc", "-Werror", "app.c", f"-I{REPOSITORY}/include", *libraries], cwd=tmp_path, check=True
     )
     assert subprocess.run([tmp_path / "a.out"]).returncode == 0
-
-
-AROUND_A_CARD = """
-#include <ringspan/cuda.h>
-
-void use(cudaStream_t stream, ncclComm_t communicator, rsp_cuda *cuda, rsp_mask *mask, rsp_layout *layout,
-         int rank, rsp_shape shape, rsp_plan *plan, rsp_cuda_plan *prepared, rsp_qkv in, rsp_tensor out,
-         float *lse, rsp_outputs outputs, rsp_qkv gradients) {
-    EXCERPT
-}
-
-int main(void) {}
-"""
-
-
-@pytest.mark.skipif(not HAS_CUDA, reason="the CUDA library is not built")
-def test_the_excerpt_for_a_card_builds_with_the_manuals_command(tmp_path):
-    (tmp_path / "app.c").write_text(AROUND_A_CARD.replace("EXCERPT", C["cuda-1"]))
-    (tmp_path / "include").symlink_to(REPOSITORY / "include")
-    (tmp_path / "build").symlink_to(BUILD)
-    command = SHELL["cuda-1"][SHELL["cuda-1"].index("cc app.c") :].strip() + " -Werror"
-    assert subprocess.run(["bash", "-ec", command], cwd=tmp_path).returncode == 0

@@ -11,6 +11,21 @@ static inline bool full_sweep(void) {
     return value && value[0] == '1';
 }
 
+/* Sanitized builds are several times slower, and the plain build runs the same tests, so their sample is
+ * smaller. */
+static inline bool small_sample(void) {
+#ifdef __SANITIZE_ADDRESS__
+    return !full_sweep();
+#else
+    return false;
+#endif
+}
+
+/* How many cases a sweep draws. */
+static inline int sweep_size(int sample, int whole) {
+    return full_sweep() ? whole : small_sample() ? (sample + 3) / 4 : sample;
+}
+
 static inline void *zeros(int64_t count, size_t size) {
     void *memory = calloc((size_t)count + 1, size);
     if (!memory) abort();

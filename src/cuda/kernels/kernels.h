@@ -59,9 +59,12 @@ typedef struct rsp_gpu_kernel {
 typedef enum rsp_variant { RSP_PLAIN, RSP_GENERAL, RSP_VARIANTS } rsp_variant;
 
 /* Each source is compiled for every type and head size. Narrower heads load as if padded with zeros. */
-#define RSP_EACH_INSTANCE(X, source) \
-    X(source, bf16, 64)              \
-    X(source, bf16, 128) X(source, bf16, 256) X(source, f16, 64) X(source, f16, 128) X(source, f16, 256)
+#define RSP_EACH_SIZE(X, source, type) X(source, type, 64) X(source, type, 128) X(source, type, 256)
+#ifdef RSP_WITHOUT_FP16
+#define RSP_EACH_INSTANCE(X, source) RSP_EACH_SIZE(X, source, bf16)
+#else
+#define RSP_EACH_INSTANCE(X, source) RSP_EACH_SIZE(X, source, bf16) RSP_EACH_SIZE(X, source, f16)
+#endif
 #define RSP_INSTANCE(source, type, size) rsp_##source##_##type##_##size
 #define RSP_DECLARE_INSTANCE(source, type, size) \
     extern const rsp_gpu_kernel RSP_INSTANCE(source, type, size)[RSP_VARIANTS];
