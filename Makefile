@@ -1,7 +1,7 @@
 # A thin layer over CMake that also installs what is missing. CMake alone never installs anything.
 #
 #   make            build/ringspan, the libraries and the example
-#   make demo       fine-tune SmolLM2-135M-Instruct on this project's own text, split over two ranks
+#   make demo       fine-tune SmolLM2-135M-Instruct on the README, split over two ranks
 #   make cuda       build/cuda/libringspan_cuda.so and its example, where the CUDA toolkit is
 #   make emulator   build/emulator/libringspan_python.so, whose GPU kernels run on a CPU, for tests
 #   make test       a seeded sample of every kind of test; make test-full runs the whole sweeps
@@ -60,9 +60,8 @@ emulator:
 	@echo "ringspan: built build/emulator/libringspan_python.so" >&2
 
 demo: all
-	@mkdir -p build && cat README.md docs/*.md include/ringspan/*.h src/plan/*.c > build/demo.txt
-	build/ringspan train --model HuggingFaceTB/SmolLM2-135M-Instruct --data build/demo.txt --out $(DEMO_OUT) \
-		--cp 2 --seq-len 4096 --steps 12 --lr 1e-4
+	build/ringspan train --model HuggingFaceTB/SmolLM2-135M-Instruct --data README.md --out $(DEMO_OUT) \
+		--cp 2 --seq-len 2048 --steps 6 --lr 1e-4
 
 # Three at a time on two cores, since the tests of faults mostly wait.
 test:

@@ -88,7 +88,7 @@ mpirun() {{ command {shlex.join(MPIRUN)} "$@"; }}
 
 @pytest.mark.parametrize("name", [name for name in SHELL if not name.startswith("cuda")])
 def test_commands(name, cache, tmp_path):
-    if not FULL and re.search(r"torchrun|python |--steps (20|1000)", SHELL[name]):
+    if not FULL and re.search(r"torchrun|python |bible |--steps (20|1000)", SHELL[name]):
         pytest.skip("a minute or so")
     for folder in ("docs", "examples", "include"):
         (tmp_path / folder).symlink_to(REPOSITORY / folder)
