@@ -1,71 +1,107 @@
 /* The objectives. All that crosses ranks is their metrics, and GSPO's log-ratio for each sample. */
-#include <math.h>
-#include <ringspan/objective.h>
+#include "loss/objective.h"
 
-#include "base/integer.h"
 #include "base/memory.h"
+#include "base/range.h"
 #include "core/options.h"
+#include "loss/formulas.h"
 #include "loss/terms.h"
 
-/* A value, and its derivative by the log-prob. */
-typedef struct curve {
-    double value, slope;
-    bool clipped;
-} curve;
-
-/* Where a clip holds, the ratio is not used at all, so one that overflows does no harm. */
-static curve clipped_loss(const rsp_objective *o, double log_ratio, double advantage) {
-    if (advantage == 0) return (curve){0};
-    double ratio = exp(log_ratio);
-    double lowest = advantage < 0 ? 1 - o->clip_low : 0;
-    double highest = advantage > 0 ? 1 + o->clip_high : o->dual_clip > 0 ? o->dual_clip : INFINITY;
-    if (ratio < lowest) return (curve){-advantage * lowest, 0, true};
-    if (ratio > highest) return (curve){-advantage * highest, 0, true};
-    return (curve){-advantage * ratio, -advantage * ratio, false};
-}
-
-static curve divergence(rsp_kl_estimator estimator, double k) {
-    switch (estimator) {
-    case RSP_KL_K1: return (curve){.value = k, .slope = 1};
-    case RSP_KL_K2: return (curve){.value = k * k / 2, .slope = k};
-    default: return (curve){.value = expm1(-k) + k, .slope = -expm1(-k)};
+void rsp_add_terms(const rsp_objective *o, const rsp_term_arrays *terms, rsp_metrics *sums) {
+    for (int64_t i = 0; i < terms->count; i++) {
+        double weight = terms->weights[i], logprob = terms->logprobs[i];
+        double log_ratio = logprob - (terms->old_logprobs ? terms->old_logprobs[i] : logprob);
+        double advantage = terms->advantages ? terms->advantages[i] : 0;
+        rsp_loss_part policy = rsp_policy_loss(o, logprob, log_ratio, advantage), kl = {0};
+        if (terms->ref_logprobs) kl = rsp_kl_estimate(o->kl_estimator, logprob - terms->ref_logprobs[i]);
+        sums->policy += weight * policy.value;
+        sums->clipped += weight * policy.clipped;
+        sums->kl += weight * kl.value;
+        sums->entropy += terms->entropy ? weight * terms->entropy[i] : 0;
+        sums->abs_log_ratio += weight * fabs(log_ratio);
+        terms->d_logprobs[i] = weight * (policy.slope + (o->kl_coef > 0 ? o->kl_coef * kl.slope : 0));
+        terms->d_entropy[i] = -weight * o->entropy_coef;
     }
 }
 
-/* Adds a term to `sums`, and writes its gradients. */
-static void add_term(const rsp_terms *terms, const rsp_objective *o, const rsp_loss_inputs *in, int64_t i,
-                     float *d_logprobs, float *d_entropy, rsp_metrics *sums) {
-    int64_t sample = terms->summary.sample_of[i];
-    double weight = rsp_term_weight(terms, o->reduction, o->step_count, sample), logprob = in->logprobs[i];
-    double log_ratio = logprob - (in->old_logprobs ? in->old_logprobs[i] : logprob);
-    curve policy = {0}, kl = {0};
-    if (o->kind == RSP_OBJECTIVE_LM) policy = (curve){.value = -logprob, .slope = -1};
-    if (o->kind == RSP_OBJECTIVE_GRPO)
-        policy = clipped_loss(o, log_ratio, in->advantages ? in->advantages[sample] : in->term_advantages[i]);
-    if (in->ref_logprobs) kl = divergence(o->kl_estimator, logprob - in->ref_logprobs[i]);
-    sums->policy += weight * policy.value;
-    sums->clipped += weight * policy.clipped;
-    sums->kl += weight * kl.value;
-    sums->entropy += in->entropy ? weight * in->entropy[i] : 0;
-    sums->abs_log_ratio += weight * fabs(log_ratio);
-    double slope = policy.slope + (o->kl_coef > 0 ? o->kl_coef * kl.slope : 0);
-    if (d_logprobs) d_logprobs[i] = (float)(weight * slope);
-    if (d_entropy) d_entropy[i] = (float)(-weight * o->entropy_coef);
-}
-
-/* GSPO's policy term. Every rank has all samples' ratios, so the metrics need no further exchange. */
-static void add_samples(const rsp_terms *terms, const rsp_objective *o, const float *advantages,
-                        const float *log_ratios, float *d_logprobs, rsp_metrics *sums) {
-    const rsp_terms_summary *s = &terms->summary;
-    for (int64_t sample = 0, i = 0; sample < s->samples; sample++) {
-        double targets = (double)s->sample_targets[sample];
+void rsp_add_samples(const rsp_objective *o, const rsp_sample_arrays *samples, rsp_metrics *sums) {
+    for (int64_t i = 0; i < samples->count; i++) {
+        double targets = samples->targets[i], weight = samples->weights[i];
+        samples->losses[i] = samples->d_logprobs[i] = 0;
         if (targets == 0) continue;
-        double weight = rsp_term_weight(terms, o->reduction, o->step_count, sample);
-        curve policy = clipped_loss(o, log_ratios[sample] / targets, advantages[sample]);
+        rsp_loss_part policy =
+            rsp_clipped_loss(o, samples->log_ratio_sums[i] / targets, samples->advantages[i]);
         sums->policy += targets * weight * policy.value;
         sums->clipped += targets * weight * policy.clipped;
-        for (; d_logprobs && i < s->count && s->sample_of[i] == sample; i++)
-            d_logprobs[i] += (float)(weight * policy.slope);
+        samples->losses[i] = weight * policy.value;
+        samples->d_logprobs[i] = weight * policy.slope;
+    }
+}
+
+double rsp_total_loss(const rsp_objective *o, const rsp_metrics *sums) {
+    return sums->policy + (o->kl_coef > 0 ? o->kl_coef * sums->kl : 0) - o->entropy_coef * sums->entropy;
+}
+
+/* The public functions take floats, which they convert on the stack, so many at a time. */
+enum { CHUNK = 128 };
+
+static const double *as_doubles(const float *values, int64_t first, int64_t count, double *room) {
+    if (!values) return NULL;
+    for (int64_t i = 0; i < count; i++) room[i] = values[first + i];
+    return room;
+}
+
+static void add_float_terms(const rsp_terms *terms, const rsp_objective *o, const rsp_loss_inputs *in,
+                            rsp_range range, float *d_logprobs, float *d_entropy, rsp_metrics *sums) {
+    double weights[CHUNK], advantages[CHUNK], inputs[4][CHUNK], gradients[2][CHUNK];
+    for (int64_t first = range.start; first < range.end; first += CHUNK) {
+        int64_t count = rsp_min(CHUNK, range.end - first);
+        for (int64_t i = 0; i < count; i++) {
+            int64_t sample = terms->summary.sample_of[first + i];
+            weights[i] = rsp_term_weight(terms, o->reduction, o->step_count, sample);
+            advantages[i] = in->advantages ? in->advantages[sample] : 0;
+        }
+        rsp_term_arrays arrays = {
+            .count = count,
+            .weights = weights,
+            .logprobs = as_doubles(in->logprobs, first, count, inputs[0]),
+            .entropy = as_doubles(in->entropy, first, count, inputs[1]),
+            .old_logprobs = as_doubles(in->old_logprobs, first, count, inputs[2]),
+            .ref_logprobs = as_doubles(in->ref_logprobs, first, count, inputs[3]),
+            .advantages =
+                in->advantages ? advantages : as_doubles(in->term_advantages, first, count, advantages),
+            .d_logprobs = gradients[0],
+            .d_entropy = gradients[1],
+        };
+        rsp_add_terms(o, &arrays, sums);
+        for (int64_t i = 0; d_logprobs && i < count; i++) d_logprobs[first + i] = (float)gradients[0][i];
+        for (int64_t i = 0; d_entropy && i < count; i++) d_entropy[first + i] = (float)gradients[1][i];
+    }
+}
+
+static void add_float_samples(const rsp_terms *terms, const rsp_objective *o, const float *advantages,
+                              const float *log_ratio_sums, float *d_logprobs, rsp_metrics *sums) {
+    const rsp_terms_summary *s = &terms->summary;
+    double targets[CHUNK], weights[CHUNK], inputs[2][CHUNK], losses[CHUNK], gradients[CHUNK];
+    for (int64_t first = 0, term = 0; first < s->samples; first += CHUNK) {
+        int64_t count = rsp_min(CHUNK, s->samples - first);
+        for (int64_t i = 0; i < count; i++) {
+            targets[i] = (double)s->sample_targets[first + i];
+            weights[i] = targets[i] > 0 ? rsp_term_weight(terms, o->reduction, o->step_count, first + i) : 0;
+        }
+        rsp_sample_arrays arrays = {
+            .count = count,
+            .targets = targets,
+            .weights = weights,
+            .log_ratio_sums = as_doubles(log_ratio_sums, first, count, inputs[0]),
+            .advantages = as_doubles(advantages, first, count, inputs[1]),
+            .losses = losses,
+            .d_logprobs = gradients,
+        };
+        rsp_add_samples(o, &arrays, sums);
+        for (int64_t i = 0; d_logprobs && i < count; i++)
+            for (; term < s->count && s->sample_of[term] == first + i; term++)
+                d_logprobs[term] += (float)gradients[i];
     }
 }
 
@@ -95,18 +131,17 @@ rsp_status rsp_objective_check(const rsp_objective *objective) {
     return take_objective(objective, &(rsp_objective){0});
 }
 
-static rsp_status check_present(const rsp_terms_summary *s, const rsp_objective *o,
-                                const rsp_loss_inputs *in) {
+rsp_status rsp_check_given_inputs(const rsp_objective *o, const rsp_given_inputs *given) {
     const char *problem = NULL;
-    if (s->count > 0 && !in->logprobs) problem = "the log-probs are NULL";
-    if (s->count > 0 && o->kl_coef > 0 && !in->ref_logprobs) problem = "a KL coefficient needs ref_logprobs";
-    if (s->count > 0 && o->entropy_coef != 0 && !in->entropy)
-        problem = "an entropy coefficient needs the entropy";
-    if (o->kind == RSP_OBJECTIVE_LM && (in->advantages || in->term_advantages))
+    if (given->has_terms && !given->logprobs) problem = "the log-probs are NULL";
+    if (given->has_terms && o->kl_coef > 0 && !given->ref_logprobs) problem = "kl_coef needs ref_logprobs";
+    if (given->has_terms && o->entropy_coef != 0 && !given->entropy)
+        problem = "entropy_coef needs the entropy";
+    if (o->kind == RSP_OBJECTIVE_LM && (given->advantages || given->term_advantages))
         problem = "the lm objective takes no advantages; choose grpo or gspo";
-    if (o->kind == RSP_OBJECTIVE_GRPO && s->count > 0 && !in->advantages == !in->term_advantages)
-        problem = "grpo needs advantages either by sample or by term";
-    if (o->kind == RSP_OBJECTIVE_GSPO && s->samples > 0 && (!in->advantages || in->term_advantages))
+    if (o->kind == RSP_OBJECTIVE_GRPO && given->has_terms && given->advantages == given->term_advantages)
+        problem = "grpo needs either advantages or term_advantages";
+    if (o->kind == RSP_OBJECTIVE_GSPO && given->has_samples && (!given->advantages || given->term_advantages))
         problem = "gspo needs advantages by sample, not by term";
     return problem ? RSP_FAIL(RSP_INVALID, "%s", problem) : RSP_OK;
 }
@@ -138,7 +173,13 @@ static rsp_status take_inputs(const rsp_terms *terms, const rsp_objective *given
     if (!terms || !in) return RSP_FAIL(RSP_INVALID, "the %s are NULL", terms ? "inputs" : "terms");
     RSP_TRY(take_objective(given, o));
     RSP_TRY(rsp_take_reduction(terms, o->reduction, &o->step_count));
-    return check_present(&terms->summary, o, in);
+    return rsp_check_given_inputs(o, &(rsp_given_inputs){.has_terms = terms->summary.count > 0,
+                                                         .has_samples = terms->summary.samples > 0,
+                                                         .logprobs = in->logprobs,
+                                                         .entropy = in->entropy,
+                                                         .ref_logprobs = in->ref_logprobs,
+                                                         .advantages = in->advantages,
+                                                         .term_advantages = in->term_advantages});
 }
 
 rsp_status rsp_loss_gradients(const rsp_terms *terms, const rsp_objective *objective,
@@ -151,8 +192,7 @@ rsp_status rsp_loss_gradients(const rsp_terms *terms, const rsp_objective *objec
     if (start < 0 || end > terms->summary.count)
         return RSP_FAIL(RSP_INVALID, "this rank has %" PRId64 " terms, not [%" PRId64 ", %" PRId64 ")",
                         terms->summary.count, start, end);
-    for (int64_t i = start; i < end; i++)
-        add_term(terms, &o, inputs, i, d_logprobs, d_entropy, &(rsp_metrics){0});
+    add_float_terms(terms, &o, inputs, (rsp_range){start, end}, d_logprobs, d_entropy, &(rsp_metrics){0});
     return RSP_OK;
 }
 
@@ -188,8 +228,9 @@ rsp_status rsp_loss(rsp_group *group, const rsp_terms *terms, const rsp_objectiv
     rsp_status status = rsp_terms_check_items(group, terms, "rsp_loss", items);
     if (status == RSP_OK) status = take_collective_inputs(terms, objective, in, &o, items + RSP_TERMS_ITEMS);
     if (status == RSP_OK && o.kind == RSP_OBJECTIVE_GSPO) status = rsp_new_sample_buffer(terms, &log_ratios);
-    for (int64_t i = 0; status == RSP_OK && i < terms->summary.count; i++)
-        add_term(terms, &o, in, i, d_logprobs, d_entropy, &sums.named);
+    if (status == RSP_OK)
+        add_float_terms(terms, &o, in, (rsp_range){0, terms->summary.count}, d_logprobs, d_entropy,
+                        &sums.named);
     /* A rank without terms may pass any array as NULL, so the ranks count who has this one, in the loss's
      * place. */
     if (status == RSP_OK && in->old_logprobs) sums.named.loss = (double)terms->summary.count;
@@ -199,11 +240,10 @@ rsp_status rsp_loss(rsp_group *group, const rsp_terms *terms, const rsp_objectiv
     if (log_ratios) {
         const float *old = in->old_logprobs ? in->old_logprobs : in->logprobs;
         RSP_TRY_OR_DONE(rsp_sum_samples(group, terms, in->logprobs, old, log_ratios));
-        add_samples(terms, &o, in->advantages, log_ratios, d_logprobs, &sums.named);
+        add_float_samples(terms, &o, in->advantages, log_ratios, d_logprobs, &sums.named);
     }
-    rsp_metrics *m = &sums.named;
-    m->loss = m->policy + (o.kl_coef > 0 ? o.kl_coef * m->kl : 0) - o.entropy_coef * m->entropy;
-    if (metrics) *metrics = *m;
+    sums.named.loss = rsp_total_loss(&o, &sums.named);
+    if (metrics) *metrics = sums.named;
 done:
     free(log_ratios);
     return status;

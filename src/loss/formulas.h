@@ -1,0 +1,53 @@
+/* The formulas of the objectives, for one term. docs/objectives.md states them. They are valid C and CUDA, so
+ * that a kernel can use the same ones. */
+#ifndef RSP_LOSS_FORMULAS_H
+#define RSP_LOSS_FORMULAS_H
+
+#include <math.h>
+#include <ringspan/objective.h>
+
+#include "base/integer.h"
+
+/* One part of a term's loss, and its derivative by the log-prob. */
+typedef struct rsp_loss_part {
+    double value, slope;
+    bool clipped;
+} rsp_loss_part;
+
+RSP_INLINE rsp_loss_part rsp_loss_part_of(double value, double slope, bool clipped) {
+    rsp_loss_part part = {value, slope, clipped};
+    return part;
+}
+
+/* PPO's clipped loss. Where a clip holds, the ratio is not used at all, so one that overflows does no harm.
+ */
+RSP_INLINE rsp_loss_part rsp_clipped_loss(const rsp_objective *o, double log_ratio, double advantage) {
+    if (advantage == 0) return rsp_loss_part_of(0, 0, false);
+    double ratio = exp(log_ratio);
+    double lowest = advantage < 0 ? 1 - o->clip_low : 0;
+    double highest = advantage > 0 ? 1 + o->clip_high : o->dual_clip > 0 ? o->dual_clip : INFINITY;
+    if (ratio < lowest) return rsp_loss_part_of(-advantage * lowest, 0, true);
+    if (ratio > highest) return rsp_loss_part_of(-advantage * highest, 0, true);
+    return rsp_loss_part_of(-advantage * ratio, -advantage * ratio, false);
+}
+
+/* The policy loss of a term by itself. It is 0 under GSPO, whose ratio is that of the term's whole sample. */
+RSP_INLINE rsp_loss_part rsp_policy_loss(const rsp_objective *o, double logprob, double log_ratio,
+                                         double advantage) {
+    switch (o->kind) {
+    case RSP_OBJECTIVE_LM: return rsp_loss_part_of(-logprob, -1, false);
+    case RSP_OBJECTIVE_GRPO: return rsp_clipped_loss(o, log_ratio, advantage);
+    default: return rsp_loss_part_of(0, 0, false);
+    }
+}
+
+/* `k` is the log-prob minus the reference policy's. */
+RSP_INLINE rsp_loss_part rsp_kl_estimate(rsp_kl_estimator estimator, double k) {
+    switch (estimator) {
+    case RSP_KL_K1: return rsp_loss_part_of(k, 1, false);
+    case RSP_KL_K2: return rsp_loss_part_of(k * k / 2, k, false);
+    default: return rsp_loss_part_of(expm1(-k) + k, -expm1(-k), false);
+    }
+}
+
+#endif
