@@ -1,5 +1,5 @@
-"""Ranks as threads of one process, with copies between them. NCCL refuses two ranks on one card, and this
-lets one card run every strategy. All threads use one stream, so the host's order is the card's."""
+"""Ranks as threads of one process, with copies between them. NCCL refuses two ranks on one GPU, and this
+lets one GPU run every strategy. All threads use one stream, so the GPU works in the host's order."""
 
 import queue
 from collections.abc import Callable, Sequence
@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ringspan._peers import Peers, Transfer, Work
+from ringspan._distributed.communicator import Communicator, Transfer, Work
 
 Result = TypeVar("Result")
 Channels = list[list["queue.SimpleQueue[Any]"]]
 PATIENCE = 240  # seconds
 
 
-class ThreadPeers(Peers):
+class ThreadCommunicator(Communicator):
     """A batch of transfers ends before the next starts, as under NCCL: what would hang there hangs here."""
 
     def __init__(self, rank: int, sent: Channels, taken: Channels, on_gpus: bool) -> None:
@@ -44,10 +44,10 @@ class ThreadPeers(Peers):
             channel.put(item)
         return [self._take(self.sent, peer) for peer in range(self.degree)]
 
-    def gather(self, data: Tensor) -> Tensor:
+    def all_gather(self, data: Tensor) -> Tensor:
         return torch.stack(self._exchange(data))
 
-    def gather_words(self, words: Sequence[int]) -> list[list[int]]:
+    def all_gather_ints(self, words: Sequence[int]) -> list[list[int]]:
         return self._exchange(list(words))
 
 
@@ -60,7 +60,7 @@ def on_threads(degree: int, work: Callable[[Any], Result], on_gpus: bool = False
         try:
             # Or else one thread would run every rank's backward, one after the other.
             with torch.autograd.set_multithreading_enabled(False):
-                return work(ThreadPeers(rank, sent, taken, on_gpus))
+                return work(ThreadCommunicator(rank, sent, taken, on_gpus))
         except BaseException as error:
             for channel in (*sent[rank], *taken[rank]):
                 channel.put(error)

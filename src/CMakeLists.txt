@@ -25,8 +25,18 @@ target_link_libraries(ringspan PRIVATE Threads::Threads m)
 set_target_properties(ringspan PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 set_target_properties(ringspan_static PROPERTIES OUTPUT_NAME ringspan)
 
-# What the Python package loads. It uses nothing of Python's, so one wheel serves every version.
-add_library(ringspan_python MODULE python/binding.c $<TARGET_OBJECTS:ringspan_objects> ${kernels})
+# What the Python package loads. It uses nothing of Python's, so one wheel serves every version. It carries its own
+# declarations for cffi. With -E, the object file of ringspan_python_header is the preprocessed header.
+file(CONFIGURE OUTPUT binding_header.c CONTENT "#include \"python/binding.h\"\n")
+add_library(ringspan_python_header OBJECT ${CMAKE_CURRENT_BINARY_DIR}/binding_header.c)
+target_link_libraries(ringspan_python_header PRIVATE ringspan_private_headers)
+target_compile_options(ringspan_python_header PRIVATE -E -w $<$<C_COMPILER_ID:GNU>:-ftrack-macro-expansion=0>)
+set_target_properties(ringspan_python_header PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+set(embed ${PROJECT_SOURCE_DIR}/cmake/PythonDeclarations.cmake)
+add_custom_command(OUTPUT declarations.c VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DINPUT=$<TARGET_OBJECTS:ringspan_python_header> -DOUTPUT=declarations.c -P ${embed}
+  DEPENDS ringspan_python_header $<TARGET_OBJECTS:ringspan_python_header> ${embed})
+add_library(ringspan_python MODULE python/binding.c declarations.c $<TARGET_OBJECTS:ringspan_objects> ${kernels})
 target_link_libraries(ringspan_python PRIVATE ringspan_private_headers Threads::Threads m)
 if(SKBUILD)
   install(TARGETS ringspan_python LIBRARY DESTINATION ringspan)

@@ -3,18 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ringspan import _pickles
+
 if TYPE_CHECKING:
-    from ringspan.drop_in import flex_attention, scaled_dot_product_attention
-    from ringspan.functional import attention
-    from ringspan.head import logprobs, logprobs_from_logits
-    from ringspan.mask import Mask, Slice
-    from ringspan.objective import Loss, policy_loss
-    from ringspan.parallel import Parallelized, parallelize
-    from ringspan.plan import Machine, Plan
-    from ringspan.rollouts import Rollouts, group_advantages, pack_rollouts
-    from ringspan.style import ContextParallel
-    from ringspan.terms import Response, Terms
-    from ringspan.watchdog import watch
+    from ringspan._attention.functional import attention
+    from ringspan._distributed.watchdog import watch
+    from ringspan._drop_in.functions import flex_attention, scaled_dot_product_attention
+    from ringspan._drop_in.style import ContextParallel
+    from ringspan._loss.logprobs import logprobs, logprobs_from_logits
+    from ringspan._loss.objective import Loss, policy_loss
+    from ringspan._loss.rollouts import Rollouts, group_advantages, pack_rollouts
+    from ringspan._loss.terms import Response, Terms
+    from ringspan._planning.mask import Mask, Slice
+    from ringspan._planning.plan import Machine, Plan
+    from ringspan._transformers.parallelize import Parallelized, parallelize
 
 __version__ = "0.1.0"
 
@@ -42,15 +44,27 @@ __all__ = [
 ]
 
 _MODULES = (
-    "drop_in", "functional", "head", "mask", "objective", "parallel", "plan", "rollouts", "style", "terms",
-    "watchdog",
-)  # fmt: skip
+    "_attention.functional",
+    "_distributed.watchdog",
+    "_drop_in.functions",
+    "_drop_in.style",
+    "_loss.logprobs",
+    "_loss.objective",
+    "_loss.rollouts",
+    "_loss.terms",
+    "_planning.mask",
+    "_planning.plan",
+    "_transformers.parallelize",
+)
+
+_pickles.register_former_modules()
 
 if not TYPE_CHECKING:  # or a misspelt name would pass the type check
 
     def __getattr__(name: str) -> object:
-        """PyTorch and the C library load at the first use of a name: `prepare` and `report` need neither."""
-        if name not in __all__ and name not in _MODULES:
+        """PyTorch and the C library load at the first use of a name, since `prepare` and `report` need
+        neither. All names load together, so that torch.compile never has to trace this function."""
+        if name not in __all__:
             raise AttributeError(f"module 'ringspan' has no attribute {name!r}")
         for module in _MODULES:
             names = vars(importlib.import_module(f"ringspan.{module}"))

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+SAVE_AS_UTF8 = "save the file as UTF-8, or convert it with iconv"
+
 
 class BadInput(ValueError):
     """Exit code 2. The message names the thing, the cause and the way out."""
@@ -27,7 +29,7 @@ def require(extra: str, *modules: str) -> None:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With escapes for the characters that could steer a terminal or reorder a line."""
+    """Escapes the characters that could steer a terminal or reorder a line."""
     return "".join(
         ascii(character)[1:-1]
         if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp") and character not in keep
@@ -37,7 +39,7 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def tell(text: str) -> None:
-    """The work goes on when nobody reads its messages any more."""
+    """Prints to standard error. The work goes on even if nobody reads that any more."""
     try:
         print(text, file=sys.stderr)
     except BrokenPipeError:
@@ -50,7 +52,7 @@ def say(command: str, message: object) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """Takes its name when the block ends without an error."""
+    """Opens a temporary file, which takes the name `path` when the block ends without an error."""
     taken = BadInput(f"{path}: exists, and nothing is overwritten; remove it or give another --out")
     if os.path.lexists(path):
         raise taken

@@ -1,4 +1,4 @@
-"""What a field means, by the table in fields.txt and the user's own names. app/io/fields.c does the same."""
+"""What a field means, by the table in fields.txt and the user's own names. The program has the same rules."""
 
 import functools
 import itertools
@@ -26,7 +26,7 @@ def _usual_meaning(name: str) -> str:
 
 
 class Fields:
-    """`renamings` gives names, which may have * in them, the name of a known field or "ignore"."""
+    """`renamings` maps names, which may contain *, to the name of a known field or to "ignore"."""
 
     def __init__(self, renamings: Mapping[str, str] | None = None) -> None:
         self._renamings = dict(renamings or {})
@@ -46,7 +46,7 @@ class Fields:
         return _usual_meaning(name) if known is None else _MEANING_NAMED[known]
 
     def by_meaning(self, record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        """Without the fields that are None or ignored."""
+        """Groups a record's fields by their meanings, without those that are None or ignored."""
         groups: dict[str, dict[str, Any]] = {}
         for name, value in record.items():
             if value is not None and (meaning := self.meaning(name)) != IGNORE:
@@ -55,7 +55,8 @@ class Fields:
         return groups
 
     def leaves(self, record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-        """A field inside another, or inside a list of others, is named as "meta.mask"."""
+        """Yields every field. One inside another, or inside a list of others, gets a name such as
+        "meta.mask"."""
         for key, value in record.items():
             if self.meaning(name := f"{prefix}{key}") == IGNORE:
                 continue
@@ -93,14 +94,15 @@ def could_be_a_mark(value: Any) -> bool:
     return isinstance(value, bool) or (isinstance(value, (int, float)) and value == 0) or holds_numbers(value)
 
 
-def likeness(values: Any, tokens: int) -> str | None:
-    """What a list would be to so many tokens, if anything."""
+def token_relation(values: Any, tokens: int) -> str | None:
+    """If the length or the sum of a list suggests that it describes so many tokens, returns a phrase that
+    says how."""
     if isinstance(values, str) and values.startswith("[") and values.count(",") + 1 == tokens > 1:
         return "has a value for each token"
     if not isinstance(values, (list, tuple)) or not values:
         return None
     if len(values) == 1 and isinstance(values[0], (list, tuple)):
-        return likeness(values[0], tokens)
+        return token_relation(values[0], tokens)
     is_numeric = isinstance(values[0], (int, float))
     if len(values) == tokens and (is_numeric or tokens > 1):
         return "has a value for each token"

@@ -12,24 +12,26 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
-from ringspan._library import integer
-from ringspan._model.attention import STAGE_INPUT
-from ringspan._model.hooks import ModelForward
-from ringspan._model.shard import Batch
-from ringspan._peers import peers_of
-from ringspan.parallel import Parallelized
+from ringspan._distributed.communicator import communicator_of
+from ringspan._native import integer
+from ringspan._transformers.hooks import ModelForward
+from ringspan._transformers.parallelize import Parallelized
+from ringspan._transformers.shard import STAGE_INPUT
+from ringspan._transformers.sharder import Batch
 
-_LAYOUT_SLACK = 65  # tokens by which a layout may pass an even share, and one of filler
+# A layout may give a rank up to 64 tokens more than an even share, and a shard may need one token of padding.
+_EXTRA_TOKENS = 65
 
 
 class Pipeline:
     """Shares the model's layers out over `group`, and drops those of other ranks from it.
 
-    Stages exchange tensors of one shape, so each shard is filled up to its share of `max_tokens`, the most
+    Stages exchange tensors of one shape, so each shard is padded to its share of `max_tokens`, the most
     that a micro-batch may have. Apart from that, micro-batches may differ in length and documents.
 
     Args:
-        schedule: a class of `torch.distributed.pipelining`. Stages go round the ranks, so no V shape.
+        schedule: a class of `torch.distributed.pipelining`. Stages are dealt to the ranks in turn, so
+            V-shaped schedules cannot be used.
     """
 
     stages: list[nn.Module]
@@ -44,14 +46,14 @@ class Pipeline:
         schedule: type = Schedule1F1B,
         stages_per_rank: int = 1,
     ) -> None:
-        self._cp, self._peers, self._kind = cp, peers_of(group), schedule
+        self._cp, self._comm, self._kind = cp, communicator_of(group), schedule
         self._schedules: dict[str, Any] = {}
         self._group = group.get_group() if isinstance(group, DeviceMesh) else group
         self._microbatches = integer("microbatches", microbatches)
-        self._length = -(-integer("max_tokens", max_tokens) // cp._around.peers.degree) + _LAYOUT_SLACK
-        self._count = self._peers.degree * integer("stages_per_rank", stages_per_rank)
-        self._numbers = range(self._peers.rank, self._count, self._peers.degree)
-        cp._around._check_apart("the pipeline", self._peers)
+        self._length = -(-integer("max_tokens", max_tokens) // cp._state.cp_comm.degree) + _EXTRA_TOKENS
+        self._count = self._comm.degree * integer("stages_per_rank", stages_per_rank)
+        self._numbers = range(self._comm.rank, self._count, self._comm.degree)
+        cp._state._check_apart("the pipeline", self._comm)
         is_single = issubclass(schedule, PipelineScheduleSingle)
         if (is_single and stages_per_rank != 1) or schedule.__name__ in (
             "ScheduleZBVZeroBubble",
@@ -63,7 +65,7 @@ class Pipeline:
         _check_model(cp._model, self._count)
         self.stages = [_Stage(cp._model, cp._forward, [number], self._count) for number in self._numbers]
         _prune(cp._model, self._numbers, self._count)
-        cp._roots, cp._around.stage_peers, cp._forward.is_whole = self.stages, self._peers, False
+        cp._roots, cp._state.pp_comm, cp._forward.is_whole = self.stages, self._comm, False
 
     def step(self, batches: Sequence[Mapping[str, Any]]) -> Tensor:
         """Collective: forward and backward on these micro-batches, each as for `cp.shard`. It adds the
@@ -89,7 +91,7 @@ class Pipeline:
         run = getattr(self._built(device, method), method)
         run(number=numbers, shards=shards, target=numbers, losses=losses, return_outputs=False)
         own = sum((loss.detach() for loss in losses), torch.zeros((), device=device))
-        return self._cp.reduce(self._peers.sum(own))
+        return self._cp.reduce(self._comm.all_reduce(own))
 
     def _built(self, device: torch.device, method: str) -> Any:
         """Stages learn at their first call whether gradients travel, so each method has its own."""
@@ -106,20 +108,21 @@ class Pipeline:
 
 
 class _Microbatches:
-    """No container, so that the schedule hands each micro-batch all of it."""
+    """This is not a container, so the schedule passes it whole to every micro-batch instead of splitting
+    it."""
 
     def __init__(self, batches: list[Batch]) -> None:
         self.batches = batches
 
 
 class _Stage(nn.Module):
-    """A model's shell around some of its modules. Their names stay, behind `model.`"""
+    """A shallow copy of the model with only this stage's modules. They keep their names, after `model.`"""
 
     def __init__(self, whole: Any, forward: ModelForward, numbers: list[int], count: int) -> None:
         super().__init__()
         self.model, self.is_last = _shell(whole), count - 1 in numbers
         setattr(self.model, whole.base_model_prefix, _shell(whole.base_model))
-        self.model.forward = ModelForward(self.model, forward.usual_attention, forward.surroundings)
+        self.model.forward = ModelForward(self.model, forward.usual_attention, forward.state)
         _prune(self.model, numbers, count)
         self.model.forward.decoder.refresh()
 
@@ -137,7 +140,7 @@ class _Stage(nn.Module):
 
 
 class _Elsewhere(nn.Module):
-    """In the place of a layer of another stage."""
+    """Takes the place of a layer that belongs to another stage."""
 
     def __init__(self, is_earlier: bool) -> None:
         super().__init__()

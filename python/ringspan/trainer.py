@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
-from ringspan._head.predictions import NO_TARGET
-from ringspan._library import integer
-from ringspan._model.columns import ColumnKeeper
-from ringspan._model.stream import Stream
-from ringspan._peers import peers_of
-from ringspan.parallel import parallelize
+from ringspan._batches.collator import ColumnKeeper
+from ringspan._batches.packed import PackedBatch
+from ringspan._distributed.communicator import communicator_of
+from ringspan._loss.predictions import NO_TARGET
+from ringspan._native import integer
+from ringspan._transformers.parallelize import parallelize
 
 _PACKING = ("lengths", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "max_length_q", "max_length_k")
 _ROWS = "ringspan_rows"  # in an evaluation batch: how many of the dataset's rows it has
@@ -46,7 +46,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             data_parallel=False if replicas is None else replicas,
             **cp_options or {},
         )
-        self._replicas = peers_of(replicas)
+        self._replicas = communicator_of(replicas)
         # Accelerate would give each process its own batch, and count each one's results.
         self.accelerator.prepare_data_loader = self._prepare_for_replica
         self.accelerator.gather = self._gather_over_replicas
@@ -122,7 +122,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 )
 
     def _for_evaluation(self, loader: Any) -> DataLoader[Any]:
-        """Accelerate would fill up the replicas' last batches with rows that then count twice."""
+        """Accelerate would pad the replicas' last batches with rows that then count twice."""
         replicas = self._replicas
         rows = (
             -(-loader.batch_size // replicas.degree) if self.accelerator.split_batches else loader.batch_size
@@ -145,7 +145,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         )
 
     def _gather_over_replicas(self, tensor: Tensor) -> Tensor:
-        return self._replicas.gather(tensor.reshape(-1, *tensor.shape[1:]).contiguous()).flatten(0, 1)
+        return self._replicas.all_gather(tensor.reshape(-1, *tensor.shape[1:]).contiguous()).flatten(0, 1)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """Columns that the model's forward does not name would be dropped, masks among them."""
@@ -207,7 +207,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         evaluated, self._evaluated = self._evaluated, outer
         if evaluated:
             losses, rows = zip(*evaluated, strict=True)
-            weights = self._replicas.sum(torch.tensor(rows, device=losses[0].device))
+            weights = self._replicas.all_reduce(torch.tensor(rows, device=losses[0].device))
             mean = (torch.stack(losses) * weights).sum() / weights.sum()
             output.metrics[f"{metric_key_prefix}_loss"] = mean.item()
         return output
@@ -231,16 +231,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         raise NotImplementedError("predict needs whole logits, which no rank has; use evaluate")
 
 
-def _rows_with_targets(stream: Stream, rows: int) -> int:
-    """Of the dataset's `rows` in this batch. If the collator has flattened them, they are its documents."""
-    if stream.responses is None or stream.targets is None:
+def _rows_with_targets(packed: PackedBatch, rows: int) -> int:
+    """Counts how many of the dataset's `rows` in this batch have a target. If the collator has flattened the
+    rows into one, each of them is a document."""
+    if packed.responses is None or packed.targets is None:
         return 0
-    by_document = torch.split(stream.targets != NO_TARGET, [response.length for response in stream.responses])
-    starts = itertools.accumulate(stream.lengths, initial=0)
+    by_document = torch.split(packed.targets != NO_TARGET, [response.length for response in packed.responses])
+    starts = itertools.accumulate(packed.lengths, initial=0)
     trained = [start for start, targets in zip(starts, by_document, strict=False) if targets.any()]
-    if stream.shape[0] < rows:
+    if packed.shape[0] < rows:
         return min(len(trained), rows)
-    return min(len(set((stream.places[trained] // stream.shape[1]).tolist())), rows)
+    return min(len(set((packed.places[trained] // packed.shape[1]).tolist())), rows)
 
 
 def _collate_share(collate: Any, first: int, count: int, rows: list[Any]) -> dict[str, Any]:

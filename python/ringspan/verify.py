@@ -21,11 +21,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.experimental import context_parallel
 
 import ringspan
-from ringspan._backends import BACKENDS
-from ringspan._layer import STRATEGIES
-from ringspan._plain import plain_attention
+from ringspan._backends.reference import plain_attention
+from ringspan._backends.registry import BACKENDS
+from ringspan._planning.layer import STRATEGIES
 
-# Of the largest value of each result.
+# The largest error, as a share of the largest value of each result.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2, "float16": 5e-3}
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -57,7 +57,7 @@ def positive(text: str) -> int:
 
 
 def differentiate(attend: Attend, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """From q, k, v and the output's gradient to the output, dq, dk and dv."""
+    """Takes q, k, v and the output's gradient. Returns the output, dq, dk and dv."""
     q, k, v = (x.detach().requires_grad_() for x in inputs[:3])
     out = attend(q, k, v)
     return [out.detach(), *torch.autograd.grad(out, (q, k, v), inputs[3])]
@@ -74,7 +74,7 @@ def pytorch_causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
-    """The most that it adds to PyTorch's tensors."""
+    """The most bytes of PyTorch's tensors that `run` adds at any time."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -104,7 +104,7 @@ class Check:
         ]
 
     def largest(self, value: float) -> float:
-        """Over the ranks, for which it also waits."""
+        """The maximum over the ranks. It also serves as a barrier."""
         tensor = torch.tensor(value, dtype=torch.float64, device=self.device).nan_to_num(torch.inf, torch.inf)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return float(tensor)

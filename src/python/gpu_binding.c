@@ -1,12 +1,8 @@
-/* The GPU device, for the Python package. A wheel that was built without nvcc lacks these. PyTorch owns the
- * stream and all of the GPU's memory. */
+/* The GPU device, for the Python package. */
 #include "cuda/device.h"
+#include "python/binding.h"
 
-/* Python is the only caller, and reads no prototypes. */
-#pragma GCC diagnostic ignored "-Wmissing-prototypes"
-
-/* The emulator takes tensors in the host's memory. */
-RSP_API bool rsp_py_gpu_is_emulated(void) {
+bool rsp_py_gpu_is_emulated(void) {
 #ifdef RSP_EMULATED_GPU
     return true;
 #else
@@ -14,46 +10,58 @@ RSP_API bool rsp_py_gpu_is_emulated(void) {
 #endif
 }
 
-RSP_API rsp_status rsp_py_gpu_describe(int number, rsp_gpu *gpu) {
-    RSP_TRY(rsp_gpu_describe(number, gpu));
-    return rsp_gpu_check(gpu->capability, NULL, NULL);
+rsp_status rsp_py_gpu_create(int number, rsp_gpu **gpu) {
+    rsp_gpu described;
+    RSP_TRY(rsp_gpu_describe(number, &described));
+    RSP_TRY(rsp_gpu_check(described.capability, NULL, NULL));
+    RSP_TRY(RSP_NEW(*gpu, 1));
+    **gpu = described;
+    return RSP_OK;
 }
 
-RSP_API bool rsp_py_gpu_is_proven(const rsp_gpu *gpu) { return rsp_gpu_is_proven(gpu->capability); }
+void rsp_py_gpu_destroy(rsp_gpu *gpu) { free(gpu); }
 
-RSP_API const rsp_gpu_kernel *rsp_py_gpu_kernel(const rsp_gpu_settings *settings, const rsp_call *call) {
-    return rsp_kernel_for(&settings->gpu, call, settings->deterministic);
+int rsp_py_gpu_capability(const rsp_gpu *gpu) { return gpu->capability; }
+
+bool rsp_py_gpu_is_proven(int capability) { return rsp_gpu_is_proven(capability); }
+
+static const rsp_gpu_kernel *kernel_of(const rsp_py_gpu_call *call) {
+    return rsp_kernel_for(call->gpu, call->call, call->deterministic);
 }
 
-RSP_API void rsp_py_gpu_pass_destroy(rsp_gpu_pass *pass) {
+uintptr_t rsp_py_gpu_kernel(const rsp_py_gpu_call *call) { return (uintptr_t)kernel_of(call); }
+
+void rsp_py_gpu_pass_destroy(rsp_gpu_pass *pass) {
     if (pass) rsp_gpu_pass_free(pass);
     free(pass);
 }
 
-RSP_API rsp_status rsp_py_gpu_pass_create(const rsp_gpu_settings *settings, const rsp_call *call,
-                                          rsp_gpu_pass **pass) {
-    RSP_TRY(rsp_gpu_check(settings->gpu.capability, call->plan->mask, &call->plan->shape));
+rsp_status rsp_py_gpu_pass_create(const rsp_py_gpu_call *call, rsp_gpu_pass **pass) {
+    const rsp_plan *plan = call->call->plan;
+    RSP_TRY(rsp_gpu_check(call->gpu->capability, plan->mask, &plan->shape));
     RSP_TRY(RSP_NEW(*pass, 1));
-    rsp_status status = rsp_gpu_pass_create(call->pass, rsp_py_gpu_kernel(settings, call), *pass);
+    rsp_status status = rsp_gpu_pass_create(call->call->pass, kernel_of(call), *pass);
     if (status != RSP_OK) rsp_py_gpu_pass_destroy(*pass);
     return status;
 }
 
-RSP_API const rsp_tables *rsp_py_gpu_tables(const rsp_gpu_pass *pass) { return &pass->tables; }
-
-RSP_API int64_t rsp_py_gpu_workspace_bytes(const rsp_gpu_pass *pass, const rsp_call *call) {
-    return rsp_gpu_workspace_bytes(pass, call);
+const char *rsp_py_gpu_tables(const rsp_gpu_pass *pass, int64_t *bytes) {
+    *bytes = pass->tables.count;
+    return pass->tables.items;
 }
 
-/* This library has a CUDA runtime of its own, which must be told the GPU. The caller has made it PyTorch's
- * current one. */
-RSP_API rsp_status rsp_py_gpu_compute(const rsp_gpu_settings *settings, const rsp_call *call,
-                                      const rsp_gpu_pass *pass, const char *tables, char *workspace,
-                                      cudaStream_t stream, int64_t step) {
-    RSP_TRY(RSP_CUDA(cudaSetDevice, settings->gpu.number));
+int64_t rsp_py_gpu_workspace_bytes(const rsp_py_gpu_call *call, const rsp_gpu_pass *pass) {
+    return rsp_gpu_workspace_bytes(pass, call->call);
+}
+
+rsp_status rsp_py_gpu_compute(const rsp_py_gpu_call *call, const rsp_gpu_pass *pass, const char *tables,
+                              char *workspace, void *stream, int64_t step) {
+    /* This library has a CUDA runtime of its own, which does not know PyTorch's current GPU. */
+    RSP_TRY(RSP_CUDA(cudaSetDevice, call->gpu->number));
+    rsp_gpu_settings settings = {*call->gpu, call->reserved_sms, call->deterministic};
     rsp_failure failure = {0};
-    rsp_gpu_run run = {settings, call, pass, tables, workspace, stream, &failure};
+    rsp_gpu_run run = {&settings, call->call, pass, tables, workspace, stream, &failure};
     rsp_executor executor = {.device = &rsp_gpu_device, .context = &run, .workspace = workspace};
-    rsp_compute(&executor, call, &call->pass->steps.items[step]);
+    rsp_compute(&executor, call->call, &call->call->pass->steps.items[step]);
     return rsp_recall(&failure);
 }

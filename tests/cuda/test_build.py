@@ -40,7 +40,7 @@ def test_it_serves_cpus_and_says_why_not_a_gpu():
         from ringspan._backends import cuda
         x = torch.ones(9, 1, 8)
         print(ringspan.attention(x, x, x, ringspan.Plan(ringspan.Mask(9))).mean().item())
-        print(cuda.absence(torch.device("cuda", 0)))
+        print(cuda.missing_support(torch.device("cuda", 0)))
     """
     variables = {
         "RINGSPAN_LIBRARY": LIBRARY,

@@ -1,5 +1,5 @@
 """CPU kernels for the CUDA operators, made of PyTorch's CPU flash operator. They refuse what the real ones
-refuse or get wrong, so the adapters run unchanged and give real numbers without a card."""
+refuse or get wrong, so the adapters run unchanged and give real numbers without a GPU."""
 
 import collections
 import contextlib

@@ -10,19 +10,22 @@ import torch.distributed as dist
 import unsplit
 from problems import STRATEGIES, Problem, check, check_sinks, draw_problem
 from program import FULL
+from sweeps import sweep
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import ringspan
 from ringspan import Mask, Plan
-from ringspan._backends import native
-from ringspan._steps import Kind
+from ringspan._native import ffi, lib
+from ringspan._planning import layer as layers
+from ringspan._planning.steps import StepKind
 
 
 @pytest.mark.parametrize("group", [1, 2, 3, 4])
 def test_random_problems_match_float64(group):
-    for seed in range(400 if FULL else 50):
+    """Ten consecutive seeds have every kind of mask, and the next ten pair them with other strategies."""
+    for seed in range(400) if FULL else range(10 * group.size(), 10 * group.size() + 10):
         problem = draw_problem(seed, group.size())
         if sinks := check(problem, group):
             dist.all_reduce(sinks[0], group=group)
@@ -55,7 +58,7 @@ MEAN_PROBES = [
 ]
 
 
-@pytest.mark.parametrize("group", [2, 3, 4])
+@pytest.mark.parametrize("group", sweep([2, 3, 4], sample=[3]))
 def test_each_row_is_the_mean_of_the_indices_that_it_sees(group):
     for lengths, settings, expected in MEAN_PROBES:
         for strategy in STRATEGIES:
@@ -110,7 +113,7 @@ def test_positions_are_those_of_the_whole_document(group):
     assert Plan(Mask(8), group, layout=plan.runs).indices.tolist() == plan.indices.tolist()
 
 
-@pytest.mark.parametrize("group", [1, 3, 4])
+@pytest.mark.parametrize("group", sweep([1, 3, 4], sample=[1, 4]))
 def test_unshard_undoes_shard_for_any_type_and_dimension(group):
     for tokens in (0, 3, 29):
         plan = Plan(Mask([tokens]), group, layout="zigzag")
@@ -149,17 +152,17 @@ def test_recomputation_finds_its_own_plan(group, reentrant):
 def test_a_graph_keeps_its_plan_and_nothing_else_does():
     x = torch.randn(9, 1, 4, requires_grad=True)
     gc.collect()
-    before = len(ringspan._layer._sources)
+    before = len(layers._sources)
     with torch.autograd.graph.save_on_cpu():
         out = ringspan.attention(x, x, x, Plan(Mask(9)))
     gc.collect()
     out.sum().backward()
     assert x.grad.abs().sum() > 0
     del out
-    assert len(ringspan._layer._sources) == before
+    assert len(layers._sources) == before
 
 
-@pytest.mark.parametrize("group", [2, 3, 4])
+@pytest.mark.parametrize("group", sweep([2, 3, 4], sample=[3]))
 def test_dropout_is_the_same_at_every_degree_in_backward_and_on_recomputation(group):
     def kept(plan, seed=None):
         if seed is not None:
@@ -183,7 +186,7 @@ def test_dropout_is_the_same_at_every_degree_in_backward_and_on_recomputation(gr
 @pytest.mark.parametrize("group", [4])
 def test_every_transfer_of_a_ring_is_in_flight_while_a_kernel_runs(group):
     plan, events = Plan(Mask(400), group, "ring", "zigzag"), []
-    start, compute = plan._peers.start, native.c.rsp_py_compute
+    start, compute = plan._comm.start, lib.rsp_py_compute
 
     class Watched:
         def __init__(self, work):
@@ -194,12 +197,14 @@ def test_every_transfer_of_a_ring_is_in_flight_while_a_kernel_runs(group):
             self.work.wait()
 
     def watched_compute(cpu, call, workspace, step):
-        events.append("attend" if call._obj.steps.contents.steps.items[step].kind == Kind.ATTEND else "other")
+        events.append(
+            "attend" if getattr(call, "pass").steps.items[step].kind == StepKind.ATTEND else "other"
+        )
         compute(cpu, call, workspace, step)
 
-    plan._peers.start = lambda transfers: [[Watched(work) for work in works] for works in start(transfers)]
+    plan._comm.start = lambda transfers: [[Watched(work) for work in works] for works in start(transfers)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native.c, "rsp_py_compute", watched_compute)
+        patch.setitem(vars(lib), "rsp_py_compute", watched_compute)
         x = torch.randn(100, 2, 8, requires_grad=True)
         ringspan.attention(x, x, x, plan).sum().backward()
     assert events.count("overlapped") == 18 and "exposed" not in events
@@ -207,13 +212,13 @@ def test_every_transfer_of_a_ring_is_in_flight_while_a_kernel_runs(group):
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
 def test_the_kernels_read_and_write_the_callers_memory(monkeypatch, order):
-    seen, compute = set(), native.c.rsp_py_compute
+    seen, compute = set(), lib.rsp_py_compute
 
     def watched(cpu, call, *others):
-        seen.update(tensor.data for tensor in call._obj.tensors)
+        seen.update(int(ffi.cast("uintptr_t", tensor.data)) for tensor in call.tensors)
         compute(cpu, call, *others)
 
-    monkeypatch.setattr(native.c, "rsp_py_compute", watched)
+    monkeypatch.setitem(vars(lib), "rsp_py_compute", watched)
     q, k, v, d_out = (x.permute(order) for x in torch.randn(1, 6, 6, 4, 8).unbind(3))
     q, k, v = (x.requires_grad_() for x in (q, k, v))
     out = ringspan.attention(q, k, v, Plan(Mask(6)))
@@ -284,5 +289,5 @@ def test_attention_is_one_operator_that_selective_checkpointing_can_name():
 
 
 @pytest.mark.parametrize("group", [3])
-def test_a_small_models_key_budget_is_judged_by_its_own_heads(group):
+def test_a_small_models_key_budget_applies_to_its_own_heads(group):
     check(Problem.of([99], heads=(1, 1), plan={"key_budget": 8000}), group)

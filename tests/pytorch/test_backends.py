@@ -21,24 +21,28 @@ from problems import (
     draw_problem,
 )
 from program import FULL
+from sweeps import WHOLE, sweep
 from thread_ranks import on_threads
 
 import ringspan
-from ringspan import Mask, Plan, _self_check
-from ringspan._backends import fused
-from ringspan._steps import Kind, Shape
+from ringspan import Mask, Plan
+from ringspan._attention import call as attention_call
+from ringspan._backends import aten, self_check
+from ringspan._planning.steps import Shape, StepKind
 
 DEVICE = os.environ.get("RINGSPAN_TEST_DEVICE", "cpu")
-without_a_card = pytest.mark.skipif(DEVICE != "cpu", reason="it looks into the stand-ins")
+without_a_gpu = pytest.mark.skipif(DEVICE != "cpu", reason="it looks into the stand-ins")
 
 SERVED = {
     "cudnn": {"masks": PLAIN_MASKS, "scores": ["scale", "sinks"], "dtypes": HALVES},
     "flash": {"masks": PLAIN_MASKS + WINDOW_MASKS, "scores": ["scale", "sinks"], "dtypes": HALVES},
     "flex": {"masks": MASKS[::-1], "scores": SCORES},
 }
-# On a card, each new shape costs cuDNN a second and flex many.
+# On a GPU, each new shape costs cuDNN a second and flex many.
 PROBLEMS = (
-    {"cudnn": 2, "flash": 27, "flex": 2} if DEVICE != "cpu" else dict.fromkeys(SERVED, 100 if FULL else 10)
+    {"cudnn": 2, "flash": 27, "flex": 2}
+    if DEVICE != "cpu"
+    else {name: 100 if FULL else len(served["masks"]) for name, served in SERVED.items()}
 )
 
 
@@ -54,39 +58,53 @@ def check_on_threads(problem, degree, **options):
         check_sinks(problem, sum(share for share, _ in sinks), sinks[0][1])
 
 
-@pytest.mark.parametrize("degree", [2, 3, 5])
-@pytest.mark.parametrize("backend", SERVED)
-def test_random_problems_match_float64(backend, degree):
+@pytest.mark.parametrize(
+    ("backend", "degree"), sweep(SERVED, [2, 3, 5], sample=[("cudnn", 5), ("flash", 3), ("flex", 2)])
+)
+def test_random_problems_match_float64(backend, degree, monkeypatch):
+    if not WHOLE:  # nearly every problem would need a self-check of its own, and other tests have those
+        monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
     for seed in range(degree * PROBLEMS[backend], (degree + 1) * PROBLEMS[backend]):
         check_on_threads(draw_problem(seed, degree, **SERVED[backend]), degree, backend=backend)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES[:4])
-@pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("backend", ["cudnn", "flash"])
+@pytest.mark.parametrize(
+    ("backend", "causal", "strategy"),
+    sweep(
+        ["cudnn", "flash"],
+        [True, False],
+        STRATEGIES[:4],
+        sample=[
+            ("cudnn", True, "ring"),
+            ("cudnn", False, "hybrid"),
+            ("flash", True, "alltoall"),
+            ("flash", False, "allgather"),
+        ],
+    ),
+)
 def test_one_long_document(backend, causal, strategy):
     plan = {"strategy": strategy, "layout": "zigzag"}
     problem = Problem.of([512], settings={"causal": causal}, dims=(64, 64), dtype=torch.bfloat16, plan=plan)
     check_on_threads(problem, 4, backend=backend)
 
 
-@pytest.mark.parametrize("tokens", [33, 127])
+@pytest.mark.parametrize("tokens", sweep([33, 127], sample=[33]))
 def test_flex_takes_short_shards_with_grouped_heads(tokens):
     plan = {"strategy": "ring", "layout": "contiguous"}
     check_on_threads(Problem.of([2 * tokens], heads=(8, 2), dims=(64, 64), plan=plan), 2, backend="flex")
 
 
-@without_a_card
+@without_a_gpu
 def test_a_flash_call_has_a_bounded_number_of_tiles(monkeypatch):
     """Its grid takes 65,535, and its backward pads each to 128 rows."""
     sizes = []
-    monkeypatch.setattr(fused, "Flash", lambda tiles, device: sizes.append(len(tiles)))
+    monkeypatch.setattr(aten, "FlashCall", lambda tiles, device: sizes.append(len(tiles)))
     for length, count, most in (2, 70_000, 4375), (40, 70_000, 65_535):
         layer = Plan(Mask([length] * count))._layer
         (steps,) = layer.passes_for(1, Shape(1, 1, 8, 8, torch.bfloat16), backward=True)
         sizes.clear()
-        fused.flash_calls(
-            steps, next(step for step in steps.steps if step.kind == Kind.ATTEND), torch.device("cpu")
+        aten.flash_calls(
+            steps, next(step for step in steps.steps if step.kind == StepKind.ATTEND), torch.device("cpu")
         )
         assert sum(sizes) == count and max(sizes) == most
 
@@ -108,7 +126,7 @@ def test_a_score_mod_sees_global_indices():
     check_on_threads(problem, 3, attend=attend, change=lambda scores: score_mod(scores, b, h, q, k))
 
 
-@without_a_card
+@without_a_gpu
 def test_bf16_error_grows_little_with_the_degree():
     q, k, v, d_out = torch.randn(4, 512, 2, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
 
@@ -127,7 +145,7 @@ def test_bf16_error_grows_little_with_the_degree():
     assert ((split - exact).flatten(1).norm(dim=1) <= 1.6 * (alone - exact).flatten(1).norm(dim=1)).all()
 
 
-@without_a_card
+@without_a_gpu
 @pytest.mark.parametrize(("backend", "lengths"), [("flash", [90, 7, 200, 1, 33, 64]), ("cudnn", [395])])
 def test_a_stage_is_one_call(backend, lengths):
     def attend(group):
@@ -141,7 +159,7 @@ def test_a_stage_is_one_call(backend, lengths):
     assert stand_ins.calls == {backend: 4 * 4}
 
 
-@without_a_card
+@without_a_gpu
 @pytest.mark.parametrize(
     ("backend", "operator", "wrong", "phrase"),
     [
@@ -164,7 +182,7 @@ def test_a_stage_is_one_call(backend, lengths):
 def test_the_self_check_stops_a_wrong_kernel(backend, operator, wrong, phrase):
     right = getattr(stand_ins, f"{backend}_{'backward' if 'backward' in operator else 'forward'}")
     x = torch.ones(9, 1, 8, dtype=torch.bfloat16)
-    _self_check._compare.cache_clear()
+    self_check._compare.cache_clear()
     with (
         stand_ins.registered(**{operator: lambda *args, **kwargs: wrong(*right(*args, **kwargs))}),
         pytest.raises(RuntimeError, match=f"'{backend}' fails its self-check.*{phrase}"),
@@ -193,7 +211,7 @@ def test_what_a_backend_lacks_is_refused_by_name(backend, mask, options, phrase)
         ringspan.attention(x, x, x, Plan(mask), backend=backend, **options)
 
 
-@without_a_card
+@without_a_gpu
 def test_the_gpu_benchmark_checks_and_times_every_case(capsys, monkeypatch):
     monkeypatch.setattr(
         gpu, "alternate", lambda contenders, rounds: {name: run()[0] for name, run in contenders.items()}

@@ -7,15 +7,15 @@ import transformers
 from field_cases import HONOURED, IDS, LAST_TWO, MASKED, REFUSED
 
 import ringspan
+from ringspan._batches.collator import ColumnKeeper, unless_refused
+from ringspan._batches.packed import read_batch
 from ringspan._fields import Fields
-from ringspan._model.columns import ColumnKeeper, unless_refused
-from ringspan._model.stream import read_batch
 from ringspan.trainer import Trainer
 
 
 def lengths_and_targets(batch, renamings=None):
-    stream = read_batch(batch, Fields(renamings))
-    return [stream.lengths, [target for target in stream.targets.tolist() if target != -100]]
+    packed = read_batch(batch, Fields(renamings))
+    return [packed.lengths, [target for target in packed.targets.tolist() if target != -100]]
 
 
 def stacked(value):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from models import assert_gradients, documents, gradients_of, packed, summed
 from program import FULL
+from sweeps import sweep
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed import pipelining
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -61,8 +62,10 @@ def with_fsdp(model, mesh, **options):
 
 
 @pytest.mark.parametrize("group", [4])
-@pytest.mark.parametrize("accumulates", [True, False])
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "hsdp"])
+@pytest.mark.parametrize(
+    ("kind", "accumulates"),
+    sweep(["ddp", "fsdp", "hsdp"], [True, False], sample=[("ddp", False), ("fsdp", True), ("hsdp", False)]),
+)
 def test_data_parallelism_and_accumulation(group, kind, accumulates):
     mesh, model = mesh_of("dp", "cp"), models.make()
     if kind == "ddp":
@@ -228,19 +231,22 @@ def with_lora(model, **options):
     return adapted
 
 
+LORAS = {
+    "all layers": {"target_modules": "all-linear"},
+    "on the head": {"target_modules": ["k_proj", "lm_head"]},
+    "a saved head": {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]},
+}
+
+
 @pytest.mark.parametrize("group", [3])
-@pytest.mark.parametrize("split_first", [True, False])
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"target_modules": "all-linear"},
-        {"target_modules": ["k_proj", "lm_head"]},
-        {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]},
-    ],
-    ids=str,
+    ("place", "split_first"),
+    sweep(
+        LORAS, [True, False], sample=[("all layers", True), ("on the head", False), ("a saved head", True)]
+    ),
 )
-def test_lora(group, options, split_first):
-    model = models.make()
+def test_lora(group, place, split_first):
+    model, options = models.make(), LORAS[place]
     cp = ringspan.parallelize(model, group, "mean") if split_first else None
     adapted = with_lora(model, **options)
     cp = cp or ringspan.parallelize(adapted, group, "mean")
@@ -251,7 +257,7 @@ def test_lora(group, options, split_first):
     assert loss.item() == pytest.approx(models.solve(models.exact(), ALL), rel=1e-5)
 
 
-@pytest.mark.parametrize("group", [3 if FULL else 2])
+@pytest.mark.parametrize("group", [3 if FULL else 1])
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"] if FULL else ["aot_eager"])
 def test_compiling_once_for_training_and_once_for_evaluation(group, backend):
     torch._dynamo.reset()

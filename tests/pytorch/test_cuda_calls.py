@@ -1,4 +1,4 @@
-"""The CUDA path without a card: the choice of a backend, and its calls on fake tensors."""
+"""The CUDA path without a GPU: the choice of a backend, and its calls on fake tensors."""
 
 from contextlib import nullcontext
 
@@ -7,25 +7,26 @@ import torch
 import unsplit
 from problems import Problem, check
 from program import FULL
+from sweeps import WHOLE, sweep
 from thread_ranks import on_threads
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ringspan import Mask, Plan, _backends, _call
-from ringspan._backends import flex
-from ringspan._interpreter import Job
-from ringspan._peers import Peers
-from ringspan._scores import Scores
-from ringspan._steps import Kind, Pass, Place, Shape
+from ringspan import Mask, Plan
+from ringspan._attention import call as attention_call
+from ringspan._backends import flex, registry
+from ringspan._backends.interface import Job, Scores
+from ringspan._distributed.communicator import Communicator
+from ringspan._planning.steps import Pass, Place, Shape, StepKind
 
 CUDA = torch.device("cuda", 0)
 LLAMA = Shape(32, 8, 128, 128, torch.bfloat16)
 PREDICATE = Mask(700).filter(lambda b, h, q, k: (q - k < 300) | (k % 9 == 0))
 
 
-class MutePeers(Peers):
-    """One rank of three, whose peers agree with it and send nothing."""
+class MuteCommunicator(Communicator):
+    """One rank of three, whose peers pass every consistency check and send nothing."""
 
     rank, degree = 1, 3
 
@@ -33,8 +34,8 @@ class MutePeers(Peers):
         assert all(transfer.data.is_cuda and transfer.data.is_contiguous() for transfer in transfers)
         return [[] for _ in transfers]
 
-    def gather_words(self, words):
-        return [list(words)] * 3
+    def all_gather_ints(self, values):
+        return [list(values)] * 3
 
 
 @pytest.fixture(autouse=True)
@@ -56,20 +57,20 @@ def an_h100(monkeypatch):
     ],
 )
 def test_the_default_picks_by_what_the_call_needs(mask, shape, scores, expected):
-    assert _backends.choose("auto", CUDA, shape, mask._rows, Scores(1.0, **scores)).name == expected
+    assert registry.choose("auto", CUDA, shape, mask._rows, Scores(1.0, **scores)).name == expected
 
 
 def test_a_build_without_our_kernels_says_so_where_only_they_would_do():
     with pytest.raises(
         NotImplementedError, match=r"'flex' lacks dropout_p; backend 'cuda' .*again with nvcc"
     ):
-        _backends.choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0, dropout=0.1))
+        registry.choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0, dropout=0.1))
 
 
 @pytest.mark.parametrize("warn_only", [False, True])
 def test_deterministic_algorithms_keep_backward_from_cudnn(warn_only):
     def chosen(name, backward=True):
-        return _backends.choose(name, CUDA, LLAMA, Mask(99)._rows, Scores(1.0), backward).name
+        return registry.choose(name, CUDA, LLAMA, Mask(99)._rows, Scores(1.0), backward).name
 
     assert chosen("auto") == "cudnn"
     torch.use_deterministic_algorithms(True, warn_only=warn_only)
@@ -85,17 +86,19 @@ def test_deterministic_algorithms_keep_backward_from_cudnn(warn_only):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("strategy", ["ring", "alltoall"])
+CALLS = {
+    "causal": ("cudnn", Mask(701), "_scaled_dot_product_cudnn_attention"),
+    "full": ("cudnn", Mask(701, causal=False), "_scaled_dot_product_cudnn_attention"),
+    "windows": ("flash", Mask([300, 1, 400], sliding_window=150), "_flash_attention"),
+}
+
+
 @pytest.mark.parametrize(
-    ("backend", "mask", "operator"),
-    [
-        ("cudnn", Mask(701), "_scaled_dot_product_cudnn_attention"),
-        ("cudnn", Mask(701, causal=False), "_scaled_dot_product_cudnn_attention"),
-        ("flash", Mask([300, 1, 400], sliding_window=150), "_flash_attention"),
-    ],
+    ("call", "strategy"),
+    sweep(CALLS, ["ring", "alltoall"], sample=[("causal", "ring"), ("windows", "alltoall")]),
 )
-def test_the_cuda_operators_take_our_calls(monkeypatch, backend, mask, operator, strategy):
-    seen = set()
+def test_the_cuda_operators_take_our_calls(monkeypatch, call, strategy):
+    (backend, mask, operator), seen = CALLS[call], set()
 
     class Listing(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -104,18 +107,18 @@ def test_the_cuda_operators_take_our_calls(monkeypatch, backend, mask, operator,
                 assert all(x.is_cuda for x in args if torch.is_tensor(x))
             return operator(*args, **kwargs or {})
 
-    monkeypatch.setattr(_call, "self_check", lambda *arguments: None)  # it needs numbers
-    plan = Plan(mask, MutePeers(), strategy)
-    settings = _call.Settings(Scores(0.1), backend)
+    monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)  # it needs numbers
+    plan = Plan(mask, MuteCommunicator(), strategy)
+    settings = attention_call.Settings(Scores(0.1), backend)
     with FakeTensorMode(allow_non_fake_inputs=True), Listing():
         q, k = (
             torch.empty(2, heads, len(plan.indices), 128, dtype=torch.bfloat16, device=CUDA)
             for heads in (32, 8)
         )
         given = {Place.Q: q, Place.K: k, Place.V: k}
-        out, lse = _call.run(plan._layer, settings, given)
+        out, lse = attention_call.run(plan._layer, settings, given)
         given |= {Place.OUT: out, Place.LSE: lse, Place.D_OUT: out, Place.D_LSE: lse}
-        dq, dk, *_ = _call.run(plan._layer, settings, given)
+        dq, dk, *_ = attention_call.run(plan._layer, settings, given)
     assert len(seen) == 2 and all(name.startswith(f"aten::{operator}") for name in seen)
     assert (dq.shape, dk.shape, dq.device) == (q.shape, k.shape, CUDA)
 
@@ -129,20 +132,20 @@ def test_flex_attention_takes_our_forward_call_on_cuda_tensors(monkeypatch):
         with unset_fake_temporarily():
             return read_grid(steps, step)
 
-    monkeypatch.setattr(_call, "self_check", lambda *arguments: None)
+    monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
     monkeypatch.setattr(Pass, "grid", real_grid)
     monkeypatch.setattr(flex, "compiled", lambda: flex_attention)
-    plan = Plan(PREDICATE, MutePeers(), "alltoall", "contiguous")
+    plan = Plan(PREDICATE, MuteCommunicator(), "alltoall", "contiguous")
     with FakeTensorMode(allow_non_fake_inputs=True):
         q = torch.empty(1, 6, len(plan.indices), 64, dtype=torch.bfloat16, device=CUDA)
-        settings = _call.Settings(Scores(0.1, softcap=3.0), "flex")
-        out, _ = _call.run(plan._layer, settings, dict.fromkeys((Place.Q, Place.K, Place.V), q))
+        settings = attention_call.Settings(Scores(0.1, softcap=3.0), "flex")
+        out, _ = attention_call.run(plan._layer, settings, dict.fromkeys((Place.Q, Place.K, Place.V), q))
     assert (out.shape, out.device) == (q.shape, CUDA)
 
 
 @pytest.fixture
 def flex_stage():
-    """A call as a card would get it, of a rank that holds the second half before the first."""
+    """A call as a GPU would get it, of a rank that holds the second half before the first."""
     q, k, v = torch.randn(1, 4, 700, 16), torch.randn(1, 2, 700, 16), torch.randn(1, 2, 700, 16)
     scores = {"softcap": 2.0, "alibi_slopes": torch.rand(4) / 9, "bias": torch.randn(4, 700, 700)}
     index = torch.arange(700)
@@ -151,8 +154,8 @@ def flex_stage():
 
     layer = Plan(PREDICATE, layout=[[(350, 700), (0, 350)]])._layer
     (steps,) = layer.passes_for(1, Shape(4, 2, 16, 16, torch.float32), backward=False)
-    (step,) = (step for step in steps.steps if step.kind == Kind.ATTEND)
-    call = flex.Flex(flex.Stage(steps, step, q.device), q.device)
+    (step,) = (step for step in steps.steps if step.kind == StepKind.ATTEND)
+    call = flex.FlexCall(flex.Stage(steps, step, q.device), q.device)
     job = Job(steps, 0, {}, None, Scores(0.3, **scores), None, False)
     return call, job, [x.roll(350, 2) for x in (q, k, v)], [x.roll(350, 2) for x in expected]
 
@@ -191,19 +194,19 @@ def test_compiled_flex_attention_gives_the_reference_on_our_block_mask(flex_stag
     unsplit.assert_close("out", out, expected[0], 1e-5)
 
 
-def test_the_flex_adapter_of_a_card_gives_the_reference_gradients_on_pytorchs_own_backward(monkeypatch):
+def test_the_flex_adapter_of_a_gpu_gives_the_reference_gradients_on_pytorchs_own_backward(monkeypatch):
     """Without Inductor, PyTorch's flex_attention has a backward anywhere, behind a check of the device."""
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *tensors: None)
     kernel = torch.compile(flex_attention, backend="aot_eager", fullgraph=True, dynamic=True)
     monkeypatch.setattr(flex, "compiled", lambda: kernel)
-    monkeypatch.setattr(_call, "self_check", lambda *arguments: None)
+    monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
     monkeypatch.setattr(
-        flex, "calls", lambda steps, step, device: [flex.Flex(flex.Stage(steps, step, device), device)]
+        flex, "calls", lambda steps, step, device: [flex.FlexCall(flex.Stage(steps, step, device), device)]
     )
     problem = Problem.of([170, 31], lse_in_loss=True, scores={"softcap": 2.0}, plan={"layout": "zigzag"})
-    on_threads(3, lambda group: check(problem, group, backend="flex"))
+    on_threads(3 if WHOLE else 2, lambda group: check(problem, group, backend="flex"))
 
 
 def test_pytorchs_switches_turn_backends_off():
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
-        assert _backends.choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0)).name == "flash"
+        assert registry.choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0)).name == "flash"

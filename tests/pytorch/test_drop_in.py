@@ -11,6 +11,7 @@ import torch.nn.attention.flex_attention as pytorch
 import torch.nn.functional as F
 from problems import Problem, check
 from program import FULL
+from sweeps import sweep
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
@@ -54,7 +55,7 @@ def split(module, group, **settings):
 
 
 def uneven_runs(tokens, degree):
-    """Contiguous, and rank 1 has nothing."""
+    """ContiguousShards, and rank 1 has nothing."""
     return [[run] for run in itertools.pairwise([0, 31, *range(31, 29 + degree), tokens])]
 
 
@@ -70,7 +71,7 @@ def test_the_signatures_are_pytorchs():
     ]
 
 
-@pytest.mark.parametrize("group", [2, 3, 4])
+@pytest.mark.parametrize("group", sweep([2, 3, 4], sample=[3]))
 def test_the_mask_argument_carries_the_plan(group):
     problem = Problem.of(LENGTHS, batch=2, scores={"scale": 0.4})
     options = {"scale": 0.4, "enable_gqa": True}
@@ -102,7 +103,7 @@ def test_without_a_plan_they_are_unsplit():
     )
 
 
-@pytest.mark.parametrize("group", [2, 3, 4])
+@pytest.mark.parametrize("group", sweep([2, 3, 4], sample=[2]))
 def test_the_style_takes_the_plan_from_the_mask_argument_or_its_own(group):
     problem, block_mask = Problem.of(LENGTHS), block_mask_of(documents)
     plan = Plan(problem.mask, group)
@@ -122,7 +123,7 @@ def test_the_style_takes_the_plan_from_the_mask_argument_or_its_own(group):
     check(problem, group, lambda q, k, v, _: with_plan(q, k, v, block_mask=block_mask, enable_gqa=True))
 
 
-@pytest.mark.parametrize("group", [2, 3, 4])
+@pytest.mark.parametrize("group", sweep([2, 3, 4], sample=[3]))
 def test_without_a_plan_the_shards_are_contiguous(group):
     sdpa, flex = split(Calls(F.scaled_dot_product_attention), group), split(PytorchsFlex(), group)
     for tokens, causal in itertools.product((50, 177), (False, True)):
@@ -210,7 +211,7 @@ FACES = {
 
 
 @pytest.mark.parametrize("group", [2])
-@pytest.mark.parametrize("face", FACES)
+@pytest.mark.parametrize("face", sweep(FACES, sample=["attention", "flex", "sdpa style"]))
 def test_other_lengths_and_documents_compile_nothing(group, face):
     torch.compiler.reset()
     modules = {
@@ -224,7 +225,7 @@ def test_other_lengths_and_documents_compile_nothing(group, face):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("group", [3])
+@pytest.mark.parametrize("group", [3 if FULL else 2])
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_shard_and_unshard_compile_once_too(group):
     def step(x, plan):
@@ -242,15 +243,15 @@ def test_shard_and_unshard_compile_once_too(group):
         torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("group", [3])
-@pytest.mark.parametrize("kind", ["sdpa", "flex"])
+@pytest.mark.parametrize("group", [3 if FULL else 2])
+@pytest.mark.parametrize("kind", sweep(["sdpa", "flex"], sample=["sdpa"]))
 def test_a_module_without_a_plan_compiles_inside_the_style_and_around_it(group, kind):
     function = F.scaled_dot_product_attention if kind == "sdpa" else ringspan.flex_attention
     torch.compiler.reset()
     options = {"backend": "aot_eager", "fullgraph": True, "dynamic": True}
     inside = split(Calls(torch.compile(lambda *args, **kwargs: function(*args, **kwargs), **options)), group)
-    around = torch.compile(split(Calls(function), group), **options)
-    for tokens, module in itertools.product((40, 71), (inside, around)):
+    state = torch.compile(split(Calls(function), group), **options)
+    for tokens, module in itertools.product((40, 71), (inside, state)):
         problem = Problem.of([tokens], settings={"causal": False}, plan={"layout": "contiguous"})
         check(problem, group, lambda q, k, v, _: module(q, k, v, enable_gqa=True))  # noqa: B023
 
@@ -279,7 +280,7 @@ def test_a_module_that_is_wrapped_for_checkpointing_already_is_split_inside_the_
 
 
 @pytest.mark.parametrize("group", [2])
-@pytest.mark.parametrize("face", ["sdpa", "sdpa style", "flex style"])
+@pytest.mark.parametrize("face", sweep(["sdpa", "sdpa style", "flex style"], sample=["sdpa", "flex style"]))
 def test_a_checkpointed_block_compiles_whole_and_once(group, face):
     torch.compiler.reset()
     modules = {

@@ -30,7 +30,7 @@ AFTER_A_RESTART = (
 def ends(ranks, fault, prepare="", finish=""):
     """The status and standard error of these ranks."""
     script = SCRIPT.format(prepare=prepare, fault=fault, finish=finish)
-    with started(3, "-c", script, stderr=subprocess.PIPE) as processes:
+    with started(3, "-c", script, forked=not FULL, stderr=subprocess.PIPE) as processes:
         said = [processes[rank].communicate(timeout=200)[1] for rank in ranks]
     return [(processes[rank].returncode, text) for rank, text in zip(ranks, said, strict=True)]
 

@@ -14,14 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ringspan
-from ringspan import _library
+from ringspan._native import HAS_GPU_KERNELS
 
 pytestmark = pytest.mark.skipif(
-    DEVICE == "cpu" and not _library.HAS_GPU_KERNELS, reason="it needs the emulator's library"
+    DEVICE == "cpu" and not HAS_GPU_KERNELS, reason="it needs the emulator's library"
 )
 
 
-class ProductsInFp32(TorchDispatchMode):
+class GemmsInFp32(TorchDispatchMode):
     """Most CPUs multiply bf16 matrices a hundred times slower than fp32 ones. This sums and rounds as they
     do."""
 
@@ -42,7 +42,7 @@ def train(model, batches, loss_of, rate, reduce=lambda x: x):
     """Under autocast, with fp32 weights. Returns the losses, and the first step's gradients."""
     optimizer, losses, first = torch.optim.AdamW(model.parameters(), lr=rate), [], None
     for docs in batches:
-        with ProductsInFp32():
+        with GemmsInFp32():
             with torch.autocast(DEVICE, torch.bfloat16):
                 loss = loss_of(docs)
             loss.backward()
@@ -60,7 +60,7 @@ def train_split(source, batches, rate):
         model = copy.deepcopy(source)
         cp = ringspan.parallelize(model, group, "sum", backend="cuda")
         return train(
-            model, batches, lambda docs: model(**cp.shard(**models.packed(docs))).loss, rate, group.sum
+            model, batches, lambda docs: model(**cp.shard(**models.packed(docs))).loss, rate, group.all_reduce
         )
 
     return on_threads(3, work)[0]

@@ -1,4 +1,4 @@
-"""Log-probs and entropy against float64. `make test-gpu` runs this on a card."""
+"""Log-probs and entropy against float64. `make test-gpu` runs this on a GPU."""
 
 import os
 
@@ -8,7 +8,7 @@ import torch
 import unsplit
 
 import ringspan
-from ringspan._head import tiles
+from ringspan._loss import head_tiled
 from ringspan.verify import peak_bytes
 
 DEVICE = os.environ.get("RINGSPAN_TEST_DEVICE", "cpu")
@@ -19,7 +19,7 @@ GRADIENT_TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     for name in ("CPU_TILE", "GPU_TILE"):
-        monkeypatch.setattr(tiles, name, (16, 9000))
+        monkeypatch.setattr(head_tiled, name, (16, 9000))
 
 
 def draw(dtype=torch.float32):
@@ -110,7 +110,7 @@ def test_batches_strides_frozen_weights_and_no_target_at_all(dtype):
         assert not any(x.grad.any() for x in leaves)
 
 
-def test_autocast_lowers_the_product_and_keeps_fp32_results():
+def test_autocast_lowers_the_gemm_and_keeps_fp32_results():
     hidden, weight, targets, _ = (x.to(DEVICE) for x in draw())
     with torch.autocast(DEVICE, torch.bfloat16):
         got, _ = ringspan.logprobs(hidden, weight.requires_grad_(), targets)

@@ -16,22 +16,22 @@ from program import FULL
 from thread_ranks import on_threads
 
 import ringspan
-from ringspan import Mask, Plan, _backends, _call, _library, _self_check
-from ringspan._backends import cuda
-from ringspan._scores import Scores
-from ringspan._steps import Shape
+from ringspan import Mask, Plan
+from ringspan._attention import call as attention_call
+from ringspan._backends import cuda, registry, self_check
+from ringspan._backends.interface import Job, Scores
+from ringspan._native import HAS_GPU_KERNELS, lib
+from ringspan._planning.steps import Place, Shape
 
 DEVICE = os.environ.get("RINGSPAN_TEST_DEVICE", "cpu")
 EMULATED = DEVICE == "cpu"
-pytestmark = pytest.mark.skipif(
-    EMULATED and not _library.HAS_GPU_KERNELS, reason="it needs the emulator's library"
-)
+pytestmark = pytest.mark.skipif(EMULATED and not HAS_GPU_KERNELS, reason="it needs the emulator's library")
 only_emulated = pytest.mark.skipif(not EMULATED, reason="it needs CPU tensors")
 
 
 def play(architecture):
     os.environ["RINGSPAN_EMULATED_GPU"] = architecture
-    cuda._describe.cache_clear()
+    cuda._gpu_of.cache_clear()
 
 
 @pytest.fixture(params=["sm_90", "sm_80"] if EMULATED else ["here"])
@@ -39,7 +39,7 @@ def architecture(request, monkeypatch):
     """The emulator would spend most of its time on self-checks, which have a test of their own."""
     if EMULATED:
         play(request.param)
-        monkeypatch.setattr(_call, "self_check", lambda *arguments: None)
+        monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
     yield request.param
     play("sm_90")
 
@@ -101,17 +101,17 @@ def test_gloo_ranks(group):
 @only_emulated
 @pytest.mark.parametrize("group", [2])
 def test_a_plan_says_how_many_multiprocessors_transfers_get(group):
-    x, compute, seen = torch.ones(4, 1, 8, dtype=torch.bfloat16), cuda.c.rsp_py_gpu_compute, []
+    x, compute, seen = torch.ones(4, 1, 8, dtype=torch.bfloat16), lib.rsp_py_gpu_compute, []
 
     def reserved(plan):
         ringspan.attention(x, x, x, plan, backend="cuda")
         return seen[-1]
 
-    def watched(settings, *others):
-        seen.append(settings.contents.reserved_sms)
-        return compute(settings, *others)
+    def watched(call, *others):
+        seen.append(call.reserved_sms)
+        return compute(call, *others)
 
-    with mock.patch.object(cuda.c, "rsp_py_gpu_compute", watched):
+    with mock.patch.dict(vars(lib), rsp_py_gpu_compute=watched):
         assert reserved(Plan(Mask(8), group, layout="zigzag")) == 0
         assert reserved(Plan([Mask(8), Mask([4, 4])], group, layout="zigzag", reserved_sms=3)[1]) == 3
         with mock.patch.object(torch.distributed, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl"):
@@ -215,17 +215,18 @@ def test_deterministic_algorithms_give_a_backward_that_repeats(architecture):
 
 @only_emulated
 def test_the_self_check_tries_both_kernels_and_stops_a_wrong_one(monkeypatch):
-    call_of, x = cuda.call_of, torch.ones(9, 1, 8, dtype=torch.bfloat16)
+    as_c_call, x = Job.as_c_call, torch.ones(9, 1, 8, dtype=torch.bfloat16)
     ringspan.attention(x, x, x, Plan(Mask(9)), backend="cuda")
     for field in ("scale", "dropout"):
 
         def wrong(job, field=field):
-            call = call_of(job)
-            setattr(call.scores, field, getattr(call.scores, field) * 1.3)
+            call = as_c_call(job)
+            if job.tensors[Place.Q].dtype != torch.float32:  # which is the reference's
+                setattr(call.scores, field, getattr(call.scores, field) * 1.3)
             return call
 
-        monkeypatch.setattr(cuda, "call_of", wrong)
-        _self_check._compare.cache_clear()
+        monkeypatch.setattr(Job, "as_c_call", wrong)
+        self_check._compare.cache_clear()
         with pytest.raises(RuntimeError, match=r"'cuda' fails its self-check.*out is off"):
             ringspan.attention(x, x, x, Plan(Mask(9)), backend="cuda")
 
@@ -246,13 +247,13 @@ def test_auto_takes_our_kernels_for_what_the_others_refuse_until_they_are_proven
 ):
     def chosen():
         shape = Shape(32, 8, 128, 128, torch.bfloat16)
-        return _backends.choose(
+        return registry.choose(
             "auto", torch.device("cuda", 0), shape, Mask(99)._rows, Scores(1.0, **scores)
         ).name
 
-    h100 = _library.Gpu(0, 90, 132)
+    h100 = cuda._gpu_of(torch.device("cpu"))  # the emulator plays one
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
-    monkeypatch.setattr(cuda, "_describe", lambda device: h100)
+    monkeypatch.setattr(cuda, "_gpu_of", lambda device: h100)
     assert chosen() == unproven
     monkeypatch.setattr(cuda, "is_proven", lambda device: True)
     assert chosen() == proven
@@ -281,9 +282,9 @@ def test_the_benchmark_checks_and_times_every_row(capsys, monkeypatch):
             ["--tokens", "32", "--heads", "2", "--kv-heads", "1", "--dim", "16", "--device", "cpu"]
         )
     rows = capsys.readouterr().out.splitlines()[5:]
-    peers = [re.findall(r"(cuDNN|flash|flex|usual one) \d", row) for row in rows]
+    baselines = [re.findall(r"(cuDNN|flash|flex|usual one) \d", row) for row in rows]
     flash_and_flex, usual = ["flash", "flex"], ["usual one"]
-    assert peers == [
+    assert baselines == [
         usual,
         usual,
         flash_and_flex,

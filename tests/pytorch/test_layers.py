@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from models import assert_gradients, documents, gradients_of, packed, summed
 from program import FULL
+from sweeps import sweep
 from test_composing import ALL, check, learn, mesh_of, with_fsdp, with_lora, with_tensor_parallelism
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
@@ -351,8 +352,9 @@ def with_variant(model, name):
 
 
 @pytest.mark.parametrize("group", [3])
-@pytest.mark.parametrize("split_first", [True, False])
-@pytest.mark.parametrize("name", list(VARIANTS)[: None if FULL else 1])
+@pytest.mark.parametrize(
+    ("name", "split_first"), sweep(VARIANTS, [True, False], sample=[("layer_replication", True)])
+)
 def test_lora_variants_that_treat_each_token_alone(group, name, split_first):
     model = models.make()
     cp = ringspan.parallelize(model, group, "sum") if split_first else None

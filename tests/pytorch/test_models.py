@@ -13,7 +13,8 @@ from program import FULL
 from thread_ranks import on_threads
 
 import ringspan
-from ringspan._model.families import FAMILIES
+from ringspan._transformers import head
+from ringspan._transformers.families import FAMILIES
 
 DOCUMENTS = documents(41, 1, 2, 23)
 
@@ -201,7 +202,7 @@ def test_a_policy_and_its_reference_take_a_grpo_step_on_shared_prompts():
 
 @pytest.mark.parametrize("family", ["qwen3", "phi"])
 def test_no_tensor_holds_a_ranks_logits(family, monkeypatch):
-    monkeypatch.setattr(ringspan._model.head, "_CHUNK_LOGITS", 1 << 20)
+    monkeypatch.setattr(head, "_CHUNK_LOGITS", 1 << 20)
     model = models.make(family, vocab_size=20000)
     batch = ringspan.parallelize(model, None, "sum").shard(**packed(documents(600)))
     activities = [torch.profiler.ProfilerActivity.CPU]
@@ -262,7 +263,7 @@ IDS = torch.tensor([[1, 2, 3, 4]])
 def test_a_bad_or_different_batch_is_an_error_on_every_rank(on_rank_1, phrase):
     def work(model, cp):
         with pytest.raises((TypeError, ValueError), match=phrase):
-            cp.shard(**{"input_ids": IDS, "labels": IDS} | (on_rank_1 if cp._around.peers.rank else {}))
+            cp.shard(**{"input_ids": IDS, "labels": IDS} | (on_rank_1 if cp._state.cp_comm.rank else {}))
         cp.shard(input_ids=IDS)
 
     on_ranks(2, work)

@@ -8,7 +8,7 @@ import formulas
 import pytest
 import torch
 import unsplit
-from thread_ranks import ThreadPeers, on_threads
+from thread_ranks import ThreadCommunicator, on_threads
 
 import ringspan
 from ringspan import Mask, Plan, Terms
@@ -273,15 +273,49 @@ def test_advantages_by_term_and_ratios_that_overflow():
         )
 
 
+@pytest.mark.parametrize("objective", ["lm", "grpo", "gspo"])
+def test_float64_keeps_its_precision(objective):
+    settings, samples = settings_of(objective), list(score_whole(ROLLOUTS, *parameters(torch.float64)))
+    packed = ringspan.pack_rollouts(column("prompt_ids"), column("response_ids"))
+    terms = Terms(Plan(packed.mask), packed.responses, column("loss_mask"))
+    given = {
+        name: terms.shard([torch.as_tensor(x, dtype=torch.float64) for x in column(name, samples)]).detach()
+        for name in ("logprobs", "entropy", "old_logprobs", "ref_logprobs")
+    }
+    leaves = {name: given[name].to(DEVICE).requires_grad_() for name in ("logprobs", "entropy")}
+    advantages = None if objective == "lm" else column("advantage")
+    loss = ringspan.policy_loss(terms, **given | leaves, advantages=advantages, **settings)
+    want = formulas.metrics_of(samples, **settings)["total"]
+    assert [loss.share.item(), loss.total] == [pytest.approx(want.item(), rel=1e-13)] * 2
+    for name, leaf in leaves.items():
+        (got,) = torch.autograd.grad(3 * loss.share, leaf, retain_graph=True)
+        wants = torch.autograd.grad(3 * want, column(name, samples), retain_graph=True)
+        unsplit.assert_close(name, got, terms.shard(wants), 1e-14)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(loss.share, leaves["logprobs"], create_graph=True)
+
+
+def test_an_entropy_without_a_coefficient_is_only_reported():
+    def work(terms, own):
+        entropy = own([math.nan] * 2).requires_grad_()
+        return ringspan.policy_loss(terms, own([-1, -3]), "lm", entropy=entropy)
+
+    for loss in on_two_ranks([2], work):
+        assert loss.total == 2 and math.isnan(loss.entropy)
+        assert loss.share.isfinite() and not loss.share.requires_grad
+
+
 @pytest.mark.parametrize("objective", ["grpo", "gspo"])
 @pytest.mark.parametrize("length", [3, 3000])
 def test_the_traffic_does_not_grow_with_the_length(monkeypatch, objective, length):
-    sent, exchange = [], ThreadPeers._exchange
-    monkeypatch.setattr(ThreadPeers, "start", None)
-    monkeypatch.setattr(ThreadPeers, "_exchange", lambda self, x: (sent.append(len(x)), exchange(self, x))[1])
+    sent, exchange = [], ThreadCommunicator._exchange
+    monkeypatch.setattr(ThreadCommunicator, "start", None)
+    monkeypatch.setattr(
+        ThreadCommunicator, "_exchange", lambda self, x: (sent.append(len(x)), exchange(self, x))[1]
+    )
 
     def work(terms, own):
-        states = torch.ones(length * 7 // 2 + terms._peers.rank * (length % 2), 2, requires_grad=True)
+        states = torch.ones(length * 7 // 2 + terms._comm.rank * (length % 2), 2, requires_grad=True)
         logprobs, _ = ringspan.logprobs(states, torch.eye(2), [[0] * length] * 7, terms)
         ringspan.policy_loss(terms, logprobs, objective, advantages=range(7)).share.backward()
 
@@ -306,6 +340,9 @@ def test_the_traffic_does_not_grow_with_the_length(monkeypatch, objective, lengt
         ({"kl_coef": 1}, "needs ref_logprobs"),
         ({"entropy_coef": 1}, "needs the entropy"),
         ({"dual_clip": 0.5}, "above 1"),
+        ({"dual_clip": 0}, "above 1"),
+        ({"clip_low": -1}, "must be at least 0"),
+        ({"kl_estimator": "k4"}, "one of k1, k2, k3"),
         ({"reduction": "mean"}, "one of token, sample"),
         ({"step_count": 3}, "alone has 4 targets"),
     ],
@@ -314,7 +351,7 @@ def test_one_ranks_bad_input_is_everybodys_error(on_rank_1, phrase):
     def work(terms, own):
         with pytest.raises(ValueError, match=phrase):
             ringspan.policy_loss(
-                terms, own([0] * 4), **{"advantages": [1, 1]} | (on_rank_1 if terms._peers.rank else {})
+                terms, own([0] * 4), **{"advantages": [1, 1]} | (on_rank_1 if terms._comm.rank else {})
             )
         return ringspan.policy_loss(terms, own([-1] * 4), "lm").total
 

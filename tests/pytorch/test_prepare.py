@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ringspan import prepare
-from ringspan._chats import labels, records
+from ringspan._chats import json_records, labels, records
 from ringspan._fields import Fields
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -157,7 +158,7 @@ def test_a_token_across_an_edge_is_trained_only_if_it_holds_no_header(run):
     assert trained(row) == ["\n\nb<|im_end|>"] and "edge" not in error
     (row,), error = run({"messages": turns("a", ") b!", "c", "d")}, template=PLAIN.replace("': '", "':'"))
     assert trained(row) == [" b!\n", "d</s>"]
-    assert "in 1 chat(s), first at chats.jsonl:1, a token joins" in error
+    assert "in 1 chat(s), first at chats.jsonl:1, a token counts_jointly" in error
 
 
 def test_a_header_inside_a_question_starts_no_span(run):
@@ -406,14 +407,17 @@ def test_a_template_may_come_from_a_file_and_must_be_usable(run):
 
 
 CHATS = [
-    {"messages": turns("é\u2028🙂", "a\r\nb" * 30), "score": -1.5e-3, "ok": True},
+    {"messages": turns("é\u2028🙂", "a\r\nb" * 30), "score": -1.5e-3, "ok": True, "id": 10**30},
     {"messages": turns("c", "d")},
 ]
 TEXT = lines(*CHATS)
 FILES = {
     "bom, crlf and blank lines": ("\ufeff\n" + TEXT.replace("\n", "\n \n")).replace("\n", "\r\n").encode(),
     "no last line break": TEXT.rstrip().encode(),
-    "utf-16": TEXT.encode("utf-16"),
+    "joined files": "".join("\ufeff" + lines(chat) for chat in CHATS).encode(),
+    "indented records": "\n".join(json.dumps(chat, indent=2) for chat in CHATS).encode(),
+    "records on one line": " ".join(map(json.dumps, CHATS)).encode(),
+    "a line and then an array": (lines(CHATS[0]) + "\ufeff" + json.dumps(CHATS[1:]) + "[]").encode(),
     "array": json.dumps(CHATS).encode(),
     "indented array": json.dumps(CHATS, indent=2).encode(),
     "gzip": gzip.compress(TEXT[:50].encode()) + gzip.compress(TEXT[50:].encode()),
@@ -427,13 +431,26 @@ FILES = {
 def test_every_form_of_file_gives_the_same_records_wherever_reads_end(tmp_path, monkeypatch, form):
     (tmp_path / "data").write_bytes(FILES[form])
     for chunk in range(1, 400, 3):
-        monkeypatch.setattr(records, "_CHUNK", chunk)
+        monkeypatch.setattr(json_records, "_CHUNK", chunk)
         assert [record for _, record in records.read_records(tmp_path / "data", Fields())] == CHATS
 
 
 def test_records_arrive_before_the_file_is_read(tmp_path):
     (tmp_path / "cut.json.gz").write_bytes(gzip.compress(json.dumps(CHATS * 3000).encode())[:-20])
     assert next(records.read_records(tmp_path / "cut.json.gz", Fields()))[1] == CHATS[0]
+
+
+def test_json_lines_may_hold_nan_and_need_no_ijson(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ijson", None)
+    assert len(run(answered() | {"score": math.nan, "most": -math.inf})[0]) == 1
+    assert "pip install '.[prepare]'" in run(json.dumps([answered()]).encode(), status=1)[1]
+
+
+def test_a_record_in_an_array_has_a_limit_too(run, monkeypatch):
+    monkeypatch.setattr(json_records, "_CHUNK", 50)
+    monkeypatch.setattr(json_records, "_LONGEST", 500)
+    assert len(run(json.dumps([answered()] * 20).encode())[0]) == 20
+    assert "over the limit of 500" in run(json.dumps([answered(content="b" * 600)]).encode(), status=2)[1]
 
 
 DAMAGED = {
@@ -443,7 +460,14 @@ DAMAGED = {
     "chats.jsonl:1: record 2: ": json.dumps([answered(), {}]).encode(),
     "chats.jsonl:2: byte 0xe9 is not UTF-8": ("\n" + lines(answered(content="é"))).encode("latin-1"),
     "half of a surrogate pair": json.dumps(answered(content="\ud83d")).encode(),
+    "half of a surrogate pair; remove": json.dumps([answered(content="\ud83d!")]).encode(),
+    "chats.jsonl:1: byte 0xff is not UTF-8 text; save the file as UTF-8": TEXT.encode("utf-16"),
+    "chats.jsonl:1: byte 0x00 is not UTF-8": json.dumps(CHATS).encode("utf-32-le"),
+    "chats.jsonl:2: not JSON (Unexpected symbol 'N', on line 3; NaN": b'[\n{"a":\nNaN}]',
+    "chats.jsonl:2: not JSON (Unexpected symbol '{')": f"[{json.dumps(answered())}\n{{}}]".encode(),
+    "chats.jsonl:1: not JSON (Invalid control character)": b'["a\tb"]',
     "nested too deeply": b"[" * 100_000,
+    "has a huge number": b'{"a": ' + b"1" * 5000 + b"}",
     "over the limit of 67108864": gzip.compress(b'{"a": "') + gzip.compress(b"a" * (1 << 24)) * 1000,
     "ended before": FILES["gzip"][:-9],
     "cut or damaged": FILES["zstd"][:-9],
@@ -488,7 +512,7 @@ def test_a_folder_is_read_as_a_dataset(run, names, expected):
         assert [trained(row) for row in run(folder)[0]] == [[f"{name}<|im_end|>"] for name in expected]
 
 
-def test_splits_that_only_the_card_knows_are_not_mixed(run):
+def test_splits_that_only_the_dataset_card_knows_are_not_mixed(run):
     folder = write_folder(Path("data"), ["a.jsonl", "b.jsonl", "README.md"], lambda name: CARD)
     assert "README.md has splits" in run(folder, status=2)[1]
 

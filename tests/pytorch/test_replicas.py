@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import ringspan
-from ringspan._model import comparison
+from ringspan._transformers import model_check
 
 WRAPPERS = {
     "ddp": DistributedDataParallel,
@@ -221,8 +221,8 @@ def test_ranks_with_different_models_are_refused_at_the_first_batch(change, phra
 
 def test_weights_are_compared_once_and_again_with_a_new_adapter(monkeypatch):
     source, compared = models.make(), []
-    compare = comparison.compare_weights
-    monkeypatch.setattr(comparison, "compare_weights", lambda *given: compare(*given) or compared.append(1))
+    compare = model_check.compare_weights
+    monkeypatch.setattr(model_check, "compare_weights", lambda *given: compare(*given) or compared.append(1))
 
     def work(group):
         model = copy.deepcopy(source)

@@ -86,7 +86,7 @@ def test_a_loss_that_is_no_number_is_the_largest_difference():
     assert "no step in common" in report.describe(report.read_run(write("c", [], tail=line(7, 1))), first)
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r"), ("utf-8", "\r\n")])
 def test_metrics_that_an_editor_saved_read_the_same(encoding, newline):
     expected = report.read_run(write("run", [4, 3]))
     path = Path("run/metrics.jsonl")
@@ -100,6 +100,7 @@ def test_metrics_that_an_editor_saved_read_the_same(encoding, newline):
         ("metrics.jsonl", '{"step": 1, "lo\n' + line(2, 1), "metrics.jsonl:1: not a JSON object"),
         ("metrics.jsonl", line(1, 1) + line(1, 1), "metrics.jsonl:2: step 1 follows step 1"),
         ("metrics.jsonl", line(1, "low"), "metrics.jsonl:1: `loss` must be a number, but is 'low'"),
+        ("metrics.jsonl", line(1, 1).encode("utf-16-le").decode(), "not UTF-8 text; save the file as UTF-8"),
         ("metrics.jsonl", "", "metrics.jsonl: has no step yet"),
         ("metrics.jsonl", None, "metrics.jsonl: No such file"),
         ("settings.json", "{\n,", "settings.json:2: not JSON"),

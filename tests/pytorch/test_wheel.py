@@ -32,7 +32,8 @@ def pip(command, *words, nvcc=False):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    assert "built without its GPU kernels" in pip("wheel", "--wheel-dir", folder, REPOSITORY)
+    quickly = [] if FULL else ["--config-settings=cmake.define.CMAKE_C_FLAGS_RELEASE=-O0"]
+    assert "built without its GPU kernels" in pip("wheel", *quickly, "--wheel-dir", folder, REPOSITORY)
     pip("install", "--target", folder / "site", *folder.glob("*.whl"))
     return folder / "site"
 
@@ -46,7 +47,7 @@ def test_with_nvcc_the_wheel_has_our_kernels_and_still_serves_cpus(tmp_path):
 
 
 def launch(site, ranks, *arguments):
-    with started(ranks, *arguments, site=site) as processes:
+    with started(ranks, *arguments, site=site, forked=not FULL) as processes:
         printed = [process.communicate(timeout=600)[0] for process in processes]
     return [process.returncode for process in processes], printed[0]
 
@@ -64,8 +65,8 @@ def test_one_typed_wheel_serves_every_python_and_needs_no_mpi_or_cuda(site):
     ("example", "kinds"), [("llama3.py", ["sdpa", "flex"]), ("post_training.py", ["grpo", "dpo"])][: 1 + FULL]
 )
 def test_an_example_gives_the_unsplit_losses(site, example, kinds):
-    statuses, printed = launch(site, 3, REPOSITORY / "examples" / example)
-    assert statuses == [0] * 3
+    statuses, printed = launch(site, 2 + FULL, REPOSITORY / "examples" / example)
+    assert statuses == [0] * (2 + FULL)
     lines = re.findall(r"(\w+) step \d: loss (\S+), unsplit (\S+)", printed)
     assert [kind for kind, _, _ in lines] == [kind for kind in kinds for _ in range(3)]
     assert all(float(loss) == pytest.approx(float(unsplit), abs=1e-5) for _, loss, unsplit in lines)
@@ -118,13 +119,14 @@ def test_verify_passes_every_strategy(site):
 
 def test_verify_fails_if_one_ranks_keys_arrive_wrong(site):
     spoil = """if True:
-        import sys, ringspan.verify, ringspan._peers
-        start = ringspan._peers.Group.start
+        import sys, ringspan.verify
+        from ringspan._distributed.communicator import GroupCommunicator
+        start = GroupCommunicator.start
         def spoiled(self, transfers):
             for transfer in transfers:
                 transfer.data.mul_(1.01 if transfer.sending and self.rank == 1 else 1)
             return start(self, transfers)
-        ringspan._peers.Group.start = spoiled
+        GroupCommunicator.start = spoiled
         sys.exit(ringspan.verify.main())
     """
     statuses, printed = launch(site, 2, "-c", spoil, *SMALL)

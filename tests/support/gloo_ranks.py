@@ -4,6 +4,7 @@ The four processes outlive a test, since starting them takes longer than most te
 """
 
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -21,7 +22,18 @@ os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's threads spin while oth
 MEMBERS = {1: [[2]], 2: [[1, 3]], 3: [[0, 2, 3]], 4: [[0, 1, 2, 3]], "two pairs": [[0, 2], [1, 3]]}
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor.parallel", "peft"])
+# The server imports these once for all ranks. ringspan is not among them, since some ranks take it from a
+# wheel.
+CONTEXT.set_forkserver_preload(
+    [
+        *("pytest", "peft", "torch._dynamo.testing", "torch._inductor.compile_fx"),
+        *(
+            f"torch.distributed.{name}"
+            for name in ("fsdp", "pipelining", "tensor.experimental", "tensor.parallel")
+        ),
+        *(f"transformers.{name}" for name in ("trainer", "models.llama.modeling_llama")),
+    ]
+)
 
 _processes, _pipes, _folder = [], [], None
 
@@ -30,6 +42,7 @@ def _serve(rank, store, pipe):
     import torch
     import torch.distributed as dist
 
+    gc.freeze()
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=300)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=4, timeout=patience)
@@ -95,6 +108,11 @@ def run(function, group, **arguments):
     if failures:
         stop()
     return failures
+
+
+def pytest_collection_finish():
+    """Each full collection would walk through all that PyTorch and transformers have defined."""
+    gc.freeze()
 
 
 def pytest_pyfunc_call(pyfuncitem):

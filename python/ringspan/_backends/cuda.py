@@ -1,6 +1,5 @@
 """ringspan's own GPU kernels, on PyTorch's current stream and in its memory. See src/cuda/device.h."""
 
-import ctypes
 import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -8,52 +7,52 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ringspan import _library
-from ringspan._backends.native import call_of
-from ringspan._interpreter import Compute, Job
-from ringspan._library import Owned, c
-from ringspan._steps import Pass, Step
+from ringspan._backends.interface import Compute, Job
+from ringspan._native import HAS_GPU_KERNELS, CData, check, copy_of, create, ffi, lib, pointer_to
+from ringspan._planning.steps import Step
 
 
-class _Loaded(NamedTuple):
-    """A pass's work lists for one kernel, and their copy on the GPU."""
+class _WorkLists(NamedTuple):
+    """A pass's work lists for one kernel."""
 
-    steps: Owned
-    tables: Tensor
+    on_host: CData  # an rsp_gpu_pass
+    on_gpu: Tensor
 
 
 @functools.cache
-def _describe(device: torch.device) -> Any:
-    if not _library.HAS_GPU_KERNELS:
+def _gpu_of(device: torch.device) -> CData:
+    if not HAS_GPU_KERNELS:
         raise NotImplementedError(
             "this ringspan was built without them; install it again with nvcc (12.8 or later) on the PATH"
         )
-    if c.rsp_py_gpu_is_emulated():
+    if lib.rsp_py_gpu_is_emulated():
         if device.type != "cpu":
             raise NotImplementedError("the emulator takes CPU tensors")
     elif device.type != "cuda" or torch.version.hip:
         raise NotImplementedError("they run on NVIDIA GPUs")
-    gpu = _library.Gpu()
-    _library.check(c.rsp_py_gpu_describe(device.index or 0, ctypes.byref(gpu)))
-    return gpu
+    return create("rsp_gpu", lib.rsp_py_gpu_create, device.index or 0, destroy=lib.rsp_py_gpu_destroy)
 
 
-def absence(device: torch.device) -> str | None:
-    """What keeps the kernels from running there."""
+def missing_support(device: torch.device) -> str | None:
     try:
-        _describe(device)
+        _gpu_of(device)
     except NotImplementedError as error:
         return f"kernels for {device} ({error})"
     return None
 
 
 def is_proven(device: torch.device) -> bool:
-    """Whether they have passed `make test-gpu` on this architecture, and were no slower than PyTorch's."""
-    return absence(device) is None and bool(c.rsp_py_gpu_is_proven(ctypes.byref(_describe(device))))
+    """Whether the kernels have passed `make test-gpu` on this architecture, and were no slower than
+    PyTorch's."""
+    return missing_support(device) is None and bool(lib.rsp_py_gpu_is_proven(_capability(device)))
 
 
 def architecture(device: torch.device) -> str:
-    return f"sm_{_describe(device).capability}"
+    return f"sm_{_capability(device)}"
+
+
+def _capability(device: torch.device) -> int:
+    return int(lib.rsp_py_gpu_capability(_gpu_of(device)))
 
 
 def _stream_of(device: torch.device) -> int:
@@ -64,36 +63,48 @@ def _made_current(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if device.type == "cpu" else torch.cuda.device(device)
 
 
-def _load(steps: Pass, device: torch.device, settings: Any, call: Any) -> _Loaded:
-    """Tables are kept for each stream, since the allocator knows only of the one that made them."""
-    key = device, _stream_of(device), c.rsp_py_gpu_kernel(settings, call)
-    if key not in steps.prepared:
-        made = Owned(c.rsp_py_gpu_pass_destroy, c.rsp_py_gpu_pass_create, settings, call)
-        tables = c.rsp_py_gpu_tables(made).contents
-        on_host = _library.copy_of(tables.items, torch.uint8, tables.count)
-        steps.prepared[key] = _Loaded(made, on_host.to(device, non_blocking=True))
-    loaded: _Loaded = steps.prepared[key]
-    return loaded
+class _GpuCall:
+    """A job as the C library's GPU device takes it."""
 
+    def __init__(self, job: Job) -> None:
+        self.job, self.stream = job, _stream_of(job.device)
+        self.call, self.gpu = job.as_c_call(), _gpu_of(job.device)  # kept alive for the struct below
+        self.pointer = ffi.new(
+            "rsp_py_gpu_call *",
+            {
+                "call": self.call,
+                "gpu": self.gpu,
+                "reserved_sms": job.reserved_sms,
+                "deterministic": torch.are_deterministic_algorithms_enabled(),
+            },
+        )
+        # Each stream gets its own copy, since PyTorch's allocator tracks only the stream that made a tensor.
+        key = job.device, self.stream, lib.rsp_py_gpu_kernel(self.pointer)
+        if key not in job.steps.prepared:
+            job.steps.prepared[key] = self._make_work_lists()
+        self.work_lists: _WorkLists = job.steps.prepared[key]
 
-def _arguments(job: Job) -> tuple[Any, Any, _Loaded]:
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    settings = ctypes.pointer(_library.GpuSettings(_describe(job.device), job.reserved_sms, deterministic))
-    call = ctypes.pointer(call_of(job))
-    return settings, call, _load(job.steps, job.device, settings, call)
+    def _make_work_lists(self) -> _WorkLists:
+        made = create(
+            "rsp_gpu_pass", lib.rsp_py_gpu_pass_create, self.pointer, destroy=lib.rsp_py_gpu_pass_destroy
+        )
+        size = ffi.new("int64_t *")
+        tables = lib.rsp_py_gpu_tables(made, size)
+        return _WorkLists(made, copy_of(tables, torch.uint8, size[0]).to(self.job.device, non_blocking=True))
 
 
 def prepare(job: Job) -> int:
-    _, call, loaded = _arguments(job)
-    return int(c.rsp_py_gpu_workspace_bytes(loaded.steps, call))
+    call = _GpuCall(job)
+    return int(lib.rsp_py_gpu_workspace_bytes(call.pointer, call.work_lists.on_host))
 
 
 def start(job: Job) -> Compute:
-    settings, call, loaded = _arguments(job)
-    memory, stream = (loaded.tables.data_ptr(), job.workspace.data_ptr()), _stream_of(job.device)
+    call = _GpuCall(job)
+    memory = pointer_to(call.work_lists.on_gpu), pointer_to(job.workspace)
+    stream = ffi.cast("void *", call.stream)
 
     def compute(step: Step) -> None:
         with _made_current(job.device):
-            _library.check(c.rsp_py_gpu_compute(settings, call, loaded.steps, *memory, stream, step.number))
+            check(lib.rsp_py_gpu_compute(call.pointer, call.work_lists.on_host, *memory, stream, step.number))
 
     return compute

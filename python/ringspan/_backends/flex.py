@@ -1,7 +1,7 @@
-"""FlexAttention, on the grid that the C planner lowered a stage to. It serves any mask and any score.
+"""An adapter for FlexAttention, on the grid that C lowers a stage to. It serves any mask and any score_mod.
 
-PyTorch has no flex backward on a CPU, so there the same grid and functions run as plain attention, a piece
-at a time.
+PyTorch has no flex backward on a CPU. There the same grid and functions run as plain attention, on a few
+cells at a time.
 """
 
 import functools
@@ -12,27 +12,28 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from ringspan._backends.calls import Call, Rows, widen
-from ringspan._interpreter import Job
-from ringspan._mods import ScoreMod, index_tensor, mask_table, modify_scores
-from ringspan._plain import plain_attention
-from ringspan._steps import CELL, EMPTY_CELL, FULL_CELL, Grid, Pass, Step
+from ringspan._backends.interface import Job
+from ringspan._backends.kernel_calls import KernelCall, Rows, pad_head_dim
+from ringspan._backends.reference import plain_attention
+from ringspan._planning.flex_mods import ScoreMod, index_tensor, modify_scores, tile_predicate
+from ringspan._planning.steps import CELL, EMPTY_CELL, FULL_CELL, Grid, Pass, Step
 
-_PIECE = 16  # cells of one row
+_CELLS_PER_DENSE_CALL = 16  # all from one row of the grid
 # Below 128 queries PyTorch would pick its kernel for decoding. That puts a KV head's query heads into one
 # tile, and does not compile where they are more rows than a cell.
 _KERNEL: Any = {"BACKEND": "TRITON"}
 
 
 class Stage:
-    """The kernel counts a stage's rows and a rank's heads. These functions make them global."""
+    """The mask_mod and score_mod of one stage. The kernel passes them indices of the stage's rows and of this
+    rank's heads, which they translate to indices of the whole sequence and of all heads."""
 
     def __init__(self, steps: Pass, step: Step, device: torch.device) -> None:
         grid = steps.grid(step)
         self.cells = grid.cells
         self.grid = Grid(*(x.to(device, non_blocking=True) for x in grid))
         self.positions = [
-            steps.pattern.positions[indices].int().to(device, non_blocking=True) for indices in grid[2:]
+            steps.positions[indices].int().to(device, non_blocking=True) for indices in grid[2:]
         ]
         cells, bitmaps = self.grid[:2]
 
@@ -46,7 +47,7 @@ class Stage:
         scores, (queries, keys), (query_positions, key_positions) = job.scores, self.grid[2:], self.positions
         if not scores.features():
             return None
-        # As tensors, so that another value compiles nothing.
+        # These are tensors, so that another value causes no recompilation.
         row, first_head = (queries.new_full((), number) for number in (job.row, job.steps.first_head))
         cap = queries.new_full((), scores.softcap, dtype=torch.float32) if scores.softcap else None
         slopes, bias, theirs = scores.alibi_slopes, scores.bias, scores.score_mod
@@ -79,7 +80,7 @@ def compiled() -> Callable[..., Any]:
     return torch.compile(flex_attention, fullgraph=True)
 
 
-class Flex(Call):
+class FlexCall(KernelCall):
     def __init__(self, stage: Stage, device: torch.device) -> None:
         self.stage, self.block_mask = stage, stage.block_mask()
         self.queries, self.keys = (Rows([(0, length)], device) for length in self.block_mask.seq_lengths)
@@ -88,7 +89,7 @@ class Flex(Call):
         # Each set of score options, types and grad modes is a graph of its own.
         with torch._dynamo.config.patch(recompile_limit=256):
             out, aux = compiled()(
-                *(widen(x, max(x.size(-1), 16))[None].transpose(1, 2) for x in (q, k, v)),
+                *(pad_head_dim(x, max(x.size(-1), 16))[None].transpose(1, 2) for x in (q, k, v)),
                 self.stage.score_mod(job),
                 self.block_mask,
                 job.scores.scale,
@@ -99,7 +100,7 @@ class Flex(Call):
         return out[0].transpose(0, 1)[..., : v.size(-1)], aux.lse[0].T
 
 
-class Piece(Call):
+class DenseCall(KernelCall):
     def __init__(self, stage: Stage, queries: range, keys: range, device: torch.device) -> None:
         self.stage, self.ranges = stage, (queries, keys)
         self.queries, self.keys = (Rows([(rows.start, rows.stop)], device) for rows in self.ranges)
@@ -107,23 +108,23 @@ class Piece(Call):
     def forward(self, job: Job, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         mod = self.stage.score_mod(job)
         indices = [index_tensor(rows, q.device).int() for rows in (range(q.size(1)), *self.ranges)]
-        visible = mask_table(self.stage.mask_mod, 0, q.device)(*self.ranges)
+        visible = tile_predicate(self.stage.mask_mod, 0, q.device)(*self.ranges)
         return plain_attention(
             q, k, v, job.scores.scale, visible, mod and (lambda scores: modify_scores(mod, scores, *indices))
         )
 
 
-def calls(steps: Pass, step: Step, device: torch.device) -> list[Call]:
+def calls(steps: Pass, step: Step, device: torch.device) -> list[KernelCall]:
     stage = Stage(steps, step, device)
     if device.type == "cuda":
-        return [Flex(stage, device)]
+        return [FlexCall(stage, device)]
     queries, keys = range(step.views[0].tokens), range(step.views[1].tokens)
-    pieces: list[Call] = []
+    dense_calls: list[KernelCall] = []
     for y, row in enumerate(stage.cells):
         used = (row != EMPTY_CELL).nonzero().flatten().tolist()
         while used:
-            near = [x for x in used[:_PIECE] if x < used[0] + _PIECE]
+            near = [x for x in used[:_CELLS_PER_DENSE_CALL] if x < used[0] + _CELLS_PER_DENSE_CALL]
             rows = queries[y * CELL : (y + 1) * CELL], keys[near[0] * CELL : (near[-1] + 1) * CELL]
-            pieces.append(Piece(stage, *rows, device))
+            dense_calls.append(DenseCall(stage, *rows, device))
             used = used[len(near) :]
-    return pieces
+    return dense_calls

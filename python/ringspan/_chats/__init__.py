@@ -1,2 +1,2 @@
-"""From files to labelled tokens, in this order: `folders`, `records`, `marks`, `messages`, `template`,
-`omissions`, `spans`, `labels`."""
+"""The parts of `python -m ringspan.prepare`. A chat passes through them in this order: `folders`, `records`
+(with `json_records`), `marks`, `messages`, `template`, `omissions`, `spans`, `labels`."""

@@ -1,4 +1,5 @@
-"""Which files of a folder are data, by the rules of app/io/data_folder.c: no card, and one split."""
+"""Which files of a folder are data, by the same rules as the program: one split, and no dataset card or other
+description."""
 
 import os
 import re
@@ -21,7 +22,7 @@ SPLITS = (*_WORDS, "all")
 
 
 def find_files(path: Path, split: str) -> list[Path]:
-    """A file itself, or the data files under a folder in the byte order of their names."""
+    """Returns a file itself, or the data files under a folder in the byte order of their names."""
     try:
         files = list(_walk(path)) if path.is_dir() else [path]
         for file in files:
@@ -54,10 +55,10 @@ def _of_split(folder: Path, files: list[Path], wanted: str) -> list[Path]:
     for file in files:
         splits.setdefault(_split_of(str(file.relative_to(folder))), []).append(file)
     unnamed, holds_out = splits.pop(None, []), bool(splits.keys() & {"validation", "test"})
-    if not holds_out and len(files) > 1 and (card := folder / "README.md").is_file():
-        listed = re.findall(r"""(?m)^[ -]*split: *["']?(\w*)""", card.read_text("utf-8", "replace"))
+    if not holds_out and len(files) > 1 and (dataset_card := folder / "README.md").is_file():
+        listed = re.findall(r"""(?m)^[ -]*split: *["']?(\w*)""", dataset_card.read_text("utf-8", "replace"))
         if any(_split_of(name) in ("validation", "test") for name in listed):
-            raise BadInput(f"{card} has splits that the files' names do not show; {_NAME_FILES}")
+            raise BadInput(f"{dataset_card} has splits that the files' names do not show; {_NAME_FILES}")
     if splits and wanted not in splits:
         split, (file, *_) = splits.popitem()
         raise BadInput(

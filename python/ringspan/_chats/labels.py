@@ -33,11 +33,11 @@ class Labelled:
             if trained:
                 offsets = [offset for _, offset in run]
                 edges += [offsets[0][0], offsets[-1][1]]
-        pieces = [
+        parts = [
             printable(self.text[start:end], keep="\n\t").replace("⟦", r"\u27e6").replace("⟧", r"\u27e7")
             for start, end in itertools.pairwise([*edges, len(self.text)])
         ]
-        return "".join(f"⟦{piece}⟧" if index % 2 else piece for index, piece in enumerate(pieces))
+        return "".join(f"⟦{part}⟧" if index % 2 else part for index, part in enumerate(parts))
 
 
 def load_tokenizer(model: str) -> Any:
@@ -106,7 +106,9 @@ class Labeller:
             raise BadInput(
                 "no token of this chat is the assistant's, so there is nothing to learn; remove it"
             )
-        notes = ["a token joins an answer's edge to the template's text, and is not trained"] * straddling
+        notes = [
+            "a token counts_jointly an answer's edge to the template's text, and is not trained"
+        ] * straddling
         if self.special.search(json.dumps([chat.messages, chat.tools], ensure_ascii=False, default=str)):
             notes.append("a message spells out a special token, which becomes that token")
         if getattr(self.tokenizer, "sanitize_control_tokens", False):

@@ -12,7 +12,7 @@ from ringspan._fields import (
     could_be_a_mark,
     holds_numbers,
     is_nested_mask,
-    likeness,
+    token_relation,
 )
 
 MARKS = {"loss_mask": 1, "label": 1, "masked": 0}  # each meaning, with the value that asks for training
@@ -35,8 +35,9 @@ def refusal(name: str, cause: str) -> BadInput:
     )
 
 
-def wishes(holder: Mapping[str, Any], fields: Fields) -> dict[str, bool]:
-    """Whether each of its marks asks for training. Refuses any field that could bear on it otherwise."""
+def training_marks(holder: Mapping[str, Any], fields: Fields) -> dict[str, bool]:
+    """Returns, for each mark of a record or message, whether it asks for training. Any other field that could
+    affect training is refused."""
     found = {}
     for meaning, named in fields.by_meaning(holder).items():
         for name, value in named.items():
@@ -67,7 +68,9 @@ def is_wanted(record: Mapping[str, Any], fields: Fields) -> bool:
     for name, value in classes.items():
         if value in (0, -1) or str(value).lower() in _BAD:
             raise refusal(name, f"is {value!r}, which may be a class or mark a bad answer")
-    return all(wishes({name: record[name] for name in record if name not in classes}, fields).values())
+    return all(
+        training_marks({name: record[name] for name in record if name not in classes}, fields).values()
+    )
 
 
 def check_shapes(record: Mapping[str, Any], fields: Fields, roles: list[str], tokens: int) -> None:
@@ -90,5 +93,5 @@ def check_shapes(record: Mapping[str, Any], fields: Fields, roles: list[str], to
             continue
         if len(values) in turns and 0 in values and all(value in (0, 1) for value in values):
             raise refusal(name, "has a 0 or 1 for each message, where the messages' own `weight` is read")
-        if cause := likeness(values, tokens):
+        if cause := token_relation(values, tokens):
             raise refusal(name, f"{cause}, and would not be used")

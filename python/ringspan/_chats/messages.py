@@ -6,7 +6,7 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from ringspan._chats.marks import MARKS, is_wanted, wishes
+from ringspan._chats.marks import MARKS, is_wanted, training_marks
 from ringspan._command import BadInput
 from ringspan._fields import IGNORE, Fields
 
@@ -36,8 +36,8 @@ class Chat:
     messages: list[Message]
     tools: list[Any] | None
     trained: dict[int, bool]  # for each of the assistant's messages, by its index
-    carriers: dict[str, str]  # the messages' further fields that hold content, with their meanings
-    extras: dict[str, Any]  # the record's further fields that do
+    content_fields: dict[str, str]  # the messages' further fields that hold content, with their meanings
+    extras: dict[str, Any]  # the record's further fields that hold content
 
 
 def parse_chat(record: Any, fields: Fields) -> Chat | None:
@@ -76,7 +76,7 @@ def parse_chat(record: Any, fields: Fields) -> Chat | None:
     lost = (*_CONTENT, *(() if messages[-1]["role"] == "assistant" else ("answer", "text")))
     extras = {name: value for meaning in lost for name, value in unused.get(meaning, {}).items()}
     extras = {name: value for name, value in extras.items() if isinstance(value, (str, list, dict))}
-    return Chat(messages, tools, trained, _carriers(messages, fields), extras)
+    return Chat(messages, tools, trained, _content_fields(messages, fields), extras)
 
 
 def _take(unused: dict[str, dict[str, Any]], meaning: str) -> tuple[str, Any]:
@@ -87,7 +87,7 @@ def _take(unused: dict[str, dict[str, Any]], meaning: str) -> tuple[str, Any]:
 
 
 def _turns(unused: dict[str, dict[str, Any]], record: dict[str, Any]) -> tuple[list[Message], list[Message]]:
-    """Those that are only context, and the rest."""
+    """Returns the turns that are only context, and the rest."""
     if "messages" in unused:
         field, turns = _take(unused, "messages")
         if "completion" in unused and "prompt" not in unused:
@@ -107,7 +107,7 @@ def _turns(unused: dict[str, dict[str, Any]], record: dict[str, Any]) -> tuple[l
     return prompt, completion
 
 
-def _carriers(messages: list[Message], fields: Fields) -> dict[str, str]:
+def _content_fields(messages: list[Message], fields: Fields) -> dict[str, str]:
     return {
         name: meaning
         for message in messages
@@ -191,7 +191,7 @@ def is_text_parts(content: Any) -> bool:
 
 def _wanted(turn: Message, role: str, fields: Fields) -> bool | None:
     """Whether the message's marks ask for training, if it has any."""
-    found = wishes(turn, fields)
+    found = training_marks(turn, fields)
     for name in found:
         if found[name] and role != "assistant":
             raise BadInput(f"`{name}` asks to train a {role} turn, but only the assistant's are; remove it")
@@ -203,7 +203,7 @@ def _wanted(turn: Message, role: str, fields: Fields) -> bool | None:
         if (
             role == "assistant"
             and isinstance(part, dict)
-            and (wanted is False) in wishes(part, fields).values()
+            and (wanted is False) in training_marks(part, fields).values()
         ):
             raise BadInput("a part of it has a mark of its own, but a turn is trained whole or not at all")
     return wanted

@@ -1,4 +1,4 @@
-"""Checks a rendered chat against the whole record, since templates drop what they do not know without a word.
+"""Checks a rendered chat against the whole record, since templates silently drop what they do not know.
 
 A part that is dropped whole is found by rendering the chat with a probe in each part's place. A part that is
 cut is found by looking for its words, in order: templates trim, quote and escape, but leave those alone. Only
@@ -25,11 +25,11 @@ _REASONING_TAG = re.compile(_REASONING_END.replace("/", "/?"), re.IGNORECASE)
 _STRUCTURE = ("role", "from", "type", "id")
 
 
-def _carriers(chat: Chat, message: Message, is_earlier: bool) -> list[str]:
-    """Its fields beside `content` and `tool_calls` that have to be written."""
+def _content_fields(chat: Chat, message: Message, is_earlier: bool) -> list[str]:
+    """The message's fields, beside `content` and `tool_calls`, that the template has to write."""
     return [
         name
-        for name, meaning in chat.carriers.items()
+        for name, meaning in chat.content_fields.items()
         if message.get(name)
         and message[name] != message.get("content")
         and not (is_earlier and meaning == "reasoning")
@@ -66,7 +66,7 @@ def left_out(template: Template, chat: Chat) -> list[str]:
                 "content": [{"type": "text", "text": probe(turn)}] if content == [] else probe(turn),
             }
         # Servers give one text under two names, of which a template reads one.
-        texts = {name: message[name] for name in _carriers(chat, message, index < last)}
+        texts = {name: message[name] for name in _content_fields(chat, message, index < last)}
         probes = {text: name for name, text in texts.items() if isinstance(text, str) and text.strip()}
         probes = {
             text: probe(f"`{name}` (if that is harmless, give --field {name}=ignore)")
@@ -103,8 +103,8 @@ def _texts(value: Any, with_keys: bool = False) -> Iterator[str]:
         yield str(value)
 
 
-def _first_missing(piece: str, text: str) -> str | None:
-    """The first of the piece's words that does not follow the others in the text, which is in lower case."""
+def _first_missing(part: str, text: str) -> str | None:
+    """The first of the part's words that does not follow the others in the text, which is in lower case."""
 
     def look(spelt: str) -> str | None:
         position = 0
@@ -114,12 +114,12 @@ def _first_missing(piece: str, text: str) -> str | None:
             position += len(word)
         return None
 
-    if piece.strip().casefold() in text or (word := look(piece)) is None:
+    if part.strip().casefold() in text or (word := look(part)) is None:
         return None
-    return word if look(json.dumps(piece)) else None
+    return word if look(json.dumps(part)) else None
 
 
-def _pieces(chat: Chat, message: Message, is_earlier: bool) -> Iterator[tuple[str, str]]:
+def _labelled_texts(chat: Chat, message: Message, is_earlier: bool) -> Iterator[tuple[str, str]]:
     """The texts of a message, each with what it is."""
     content = message.get("content")
     parts = list(_texts([part["text"] for part in message["content"]] if is_text_parts(content) else content))
@@ -129,7 +129,7 @@ def _pieces(chat: Chat, message: Message, is_earlier: bool) -> Iterator[tuple[st
     for call in message.get("tool_calls", []):
         yield from (("tool call", text) for text in _texts(function_of(call)["name"]))
         yield from (("tool call", text) for text in _texts(decoded(function_of(call).get("arguments")), True))
-    for name in _carriers(chat, message, is_earlier):
+    for name in _content_fields(chat, message, is_earlier):
         yield from ((f"`{name}`", text) for text in _texts(message[name]))
 
 
@@ -152,17 +152,17 @@ def check_words(chat: Chat, text: str, spans: list[tuple[int, int]]) -> None:
     for place, index in enumerate(trained if len(answers) == len(trained) else ()):
         own[index] = " ".join(answers[place : place + 1 + ("tool_calls" in chat.messages[index])])
     for index, message in enumerate(chat.messages):
-        for what, piece in _pieces(chat, message, index < last):
-            if word := _first_missing(piece, own.get(index, whole)):
-                fate = "leaves out" if _first_missing(piece, whole) else "does not train"
+        for what, part in _labelled_texts(chat, message, index < last):
+            if word := _first_missing(part, own.get(index, whole)):
+                fate = "leaves out" if _first_missing(part, whole) else "does not train"
                 raise BadInput(
                     f"message {index + 1}: the template {fate} a part of its {what}, at {word[:40]!r}; "
                     f"{WAY_OUT}"
                 )
     for number, tool in enumerate(chat.tools or [], 1):
-        if any(_first_missing(piece, whole) for piece in _tool_texts(tool)):
+        if any(_first_missing(part, whole) for part in _tool_texts(tool)):
             raise BadInput(f"the template leaves out tool {number} of `tools`, or a part of it; {WAY_OUT}")
     squeezed = "".join(whole.split()) if chat.extras else ""
     for name, value in chat.extras.items():
-        if any("".join(piece.casefold().split()) not in squeezed for piece in _texts(decoded(value))):
+        if any("".join(part.casefold().split()) not in squeezed for part in _texts(decoded(value))):
             raise refusal(name, "is not a part of the chat, and would be lost")

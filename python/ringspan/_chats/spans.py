@@ -56,14 +56,14 @@ def _by_swapping(template: Template, chat: Chat, text: str, index: int) -> Span 
     messages[index] = {"role": "assistant", "content": PROBE}
     if "name" in chat.messages[index]:  # which may stand in the header
         messages[index]["name"] = chat.messages[index]["name"]
-    pieces = template.render(messages, chat.tools).split(PROBE)
+    parts = template.render(messages, chat.tools).split(PROBE)
     if "tool_calls" in chat.messages[index] and left_out(
         template, dataclasses.replace(chat, messages=messages)
     ):
         return None  # the results went with the call, and would be taken for a part of it
-    if len(pieces) != 2:
+    if len(parts) != 2:
         return None
-    before, after = pieces[0].removesuffix(template.lead), pieces[1]
+    before, after = parts[0].removesuffix(template.lead), parts[1]
     endings = (template.last_ending, template.ending)
     rest = next((after[len(ending) :] for ending in endings if after.startswith(ending)), None)
     if rest is None or not text.startswith(before) or not text[len(before) :].endswith(rest):
@@ -107,13 +107,13 @@ def _end_of_turn(template: Template, text: str) -> int:
 def _marked_spans(template: Template, chat: Chat, text: str) -> list[Span]:
     """The marks are made to print themselves: transformers' own offsets are wrong for one inside a macro."""
     source = _MARK.sub(rf'\1print "{PROBE}"\3', template.source)
-    pieces = template.render(chat.messages, chat.tools, source=source).split(PROBE)
-    if "".join(pieces) != text or len(pieces) % 2 == 0 or len(pieces) == 1:
+    parts = template.render(chat.messages, chat.tools, source=source).split(PROBE)
+    if "".join(parts) != text or len(parts) % 2 == 0 or len(parts) == 1:
         raise BadInput(
             "the template's {% generation %} marks enclose nothing, or text that it changes later; "
             "correct or remove them in a copy, and give that with --chat-template"
         )
-    edges = list(itertools.accumulate(map(len, pieces[:-1])))
+    edges = list(itertools.accumulate(map(len, parts[:-1])))
     spans: list[Span] = []
     for start, end in zip(edges[::2], edges[1::2], strict=True):
         if spans and spans[-1][1] == start and not text.startswith(template.header or PROBE, start):

@@ -1,0 +1,1 @@
+"""`ringspan.attention` as a collective, differentiable PyTorch operator."""

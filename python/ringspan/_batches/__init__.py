@@ -1,0 +1,1 @@
+"""Reading a collated batch, in any of its usual forms, as packed documents. Nothing here knows of ranks."""

@@ -1,0 +1,1 @@
+"""Communication between ranks. Nothing here knows of masks, plans or models."""

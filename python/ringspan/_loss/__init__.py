@@ -1,0 +1,1 @@
+"""Log-probs, entropy and policy losses on shards."""

@@ -1,0 +1,209 @@
+"""Log-probs and entropy of a rank's own tokens, without the logits ever being whole.
+
+Two modules compute them: `head_cpu` for fp32 on a CPU without a soft cap, and `head_tiled` for all else. Both
+have
+
+    forward(predictions) -> log-probs, entropy, and any statistics that backward needs
+    backward(predictions, [entropy, statistics], [d_logprobs, d_entropy], d_inputs, d_weight)
+
+where the gradients start as zeros, or are None if they are not needed.
+"""
+
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ringspan._loss import head_cpu, head_tiled
+from ringspan._loss.predictions import NO_TARGET, Predictions, check_targets
+from ringspan._loss.terms import ByResponse, Terms, at_least_fp32
+
+
+def logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: ByResponse,
+    terms: Terms | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The targets' log-probs and the entropy under `softmax(hidden @ weight.T / temperature)`.
+
+    Both are differentiable, and in fp32 at least. Nothing is sent. Logits exist for one chunk at a time, and
+    backward computes them again.
+
+    Args:
+        hidden: this rank's states, [..., hidden size].
+        weight: the output head, [vocabulary, hidden size]. Its gradient is this rank's share.
+        targets: with `terms`, the ids of every response; the results are then by term. Without `terms`, one
+            id for each state, already shifted; the results then have that shape. -100 is skipped, and gives
+            0.
+        softcap: the logits are `softcap * tanh(logits / softcap)` before the temperature, as in Gemma 2.
+    """
+    if softcap is not None and not 0 < softcap < 1e30:
+        raise ValueError(f"softcap is {softcap}, but must be None or positive and finite")
+    return _checked(targets, terms, temperature, softcap, hidden, weight)
+
+
+def logprobs_from_logits(
+    logits: Tensor, targets: ByResponse, terms: Terms | None = None, temperature: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """The same from this rank's logits, [..., vocabulary]. A logit of -inf rules its id out."""
+    return _checked(targets, terms, temperature, None, logits)
+
+
+def _checked(
+    targets: Any, terms: Terms | None, temperature: float, softcap: float | None, *source: Tensor
+) -> tuple[Tensor, Tensor]:
+    if terms is None:
+        _check(temperature, *source)
+        if not isinstance(targets, Tensor) or targets.shape != source[0].shape[:-1]:
+            raise ValueError(
+                f"without terms, targets must be a tensor of shape {tuple(source[0].shape[:-1])}"
+            )
+        rows, shape = None, targets.shape
+    else:
+        targets = _targets_of(terms, targets, temperature, *source)
+        rows, shape = terms.rows.to(source[0].device), targets.shape
+    inputs, weight = source[0].reshape(-1, source[0].size(-1)), source[1] if len(source) > 1 else None
+    values, entropy = predict(inputs, weight, targets.flatten().to(inputs.device), rows, temperature, softcap)
+    return values.view(shape), entropy.view(shape)
+
+
+def predict(
+    inputs: Tensor,
+    weight: Tensor | None,
+    targets: Tensor,
+    rows: Tensor | None,
+    temperature: float,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    """Every way to log-probs ends here. `inputs` is [tokens, width], and holds states, or logits if there is
+    no weight."""
+    if weight is not None and torch.is_autocast_enabled(inputs.device.type) and inputs.dtype != torch.float64:
+        inputs, weight = (x.to(torch.get_autocast_dtype(inputs.device.type)) for x in (inputs, weight))
+    values, entropy, _ = _forward(inputs, weight, targets, rows, float(temperature), softcap or 0.0)
+    return values, entropy
+
+
+def check_temperature(temperature: float) -> None:
+    if not isinstance(temperature, (float, Real)) or not 1e-30 <= float(temperature) <= 1e30:
+        raise ValueError(f"temperature is {temperature!r}, but must be a positive number")
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _targets_of(terms: Terms, targets: ByResponse, temperature: float, *source: Tensor) -> Tensor:
+    """Every rank checks every target, so that all raise the same error without sending anything."""
+    if not isinstance(terms, Terms):
+        raise TypeError(f"terms must be a ringspan.Terms, not {type(terms).__name__}")
+    _check(temperature, *source)
+    if source[0].shape[:-1].numel() != terms._tokens:
+        raise ValueError(
+            f"this rank holds {terms._tokens} tokens, which is not {tuple(source[0].shape[:-1])}"
+        )
+    whole = terms._joined("targets", targets)
+    unmasked = whole if terms._kept is None else whole[terms._kept]
+    check_targets(unmasked, source[-1].size(0 if len(source) > 1 else -1))
+    if (unmasked == NO_TARGET).any():
+        raise ValueError("a term has the target -100, and would count all the same; mask it with loss_mask")
+    return terms.shard(whole)
+
+
+def _check(temperature: float, *source: Tensor) -> None:
+    if not all(
+        isinstance(x, Tensor) and not isinstance(x, DTensor) and x.is_floating_point() for x in source
+    ):
+        raise TypeError("the states, the weight and the logits must be plain tensors of floats")
+    check_temperature(temperature)
+    inputs, *weights = source
+    if inputs.dim() == 0 or inputs.size(-1) == 0:
+        raise ValueError(f"the states or logits are {tuple(inputs.shape)}, and have no last dimension to use")
+    for weight in weights:
+        if weight.dim() != 2 or weight.size(0) == 0 or weight.size(1) != inputs.size(-1):
+            raise ValueError(f"weight is {tuple(weight.shape)}, but must be [vocabulary, {inputs.size(-1)}]")
+        is_cast = torch.is_autocast_enabled(inputs.device.type)
+        if weight.device != inputs.device or (weight.dtype != inputs.dtype and not is_cast):
+            raise TypeError(
+                "the states and the weight differ: " + ", ".join(f"{x.dtype} on {x.device}" for x in source)
+            )
+
+
+def _kernels(p: Predictions) -> Any:
+    return head_cpu if p.inputs.is_cpu and p.inputs.dtype == torch.float32 and not p.softcap else head_tiled
+
+
+@torch.library.custom_op("ringspan::logprobs", mutates_args=())
+def _forward(
+    inputs: Tensor,
+    weight: Tensor | None,
+    targets: Tensor,
+    rows: Tensor | None,
+    temperature: float,
+    softcap: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the log-probs, the entropy, and two numbers for each target that backward may use."""
+    p = Predictions.of(inputs, weight, targets, rows, temperature, softcap)
+    with torch.autocast(inputs.device.type, enabled=False):
+        found = _kernels(p).forward(p)
+    results: tuple[Tensor, Tensor, Tensor] = _results(inputs, weight, targets)
+    for result, values in zip(results, found, strict=False):
+        result[p.chosen] = values
+    return results
+
+
+@_forward.register_fake
+def _results(
+    inputs: Tensor, weight: Tensor | None, targets: Tensor, *others: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    values = inputs.new_zeros(targets.size(0), dtype=at_least_fp32(inputs))
+    return values, torch.zeros_like(values), values.new_zeros(targets.size(0), 2)
+
+
+@torch.library.custom_op("ringspan::logprobs_backward", mutates_args=())
+def _backward(
+    inputs: Tensor,
+    weight: Tensor | None,
+    targets: Tensor,
+    rows: Tensor | None,
+    temperature: float,
+    softcap: float,
+    saved: list[Tensor],
+    upstream: list[Tensor],
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor]:
+    """A gradient that is not wanted is empty."""
+    p = Predictions.of(inputs, weight, targets, rows, temperature, softcap)
+    gradients: tuple[Tensor, Tensor] = _gradients(inputs, weight, wanted)
+    with torch.autocast(inputs.device.type, enabled=False):
+        _kernels(p).backward(
+            p,
+            [x[p.chosen] for x in saved],
+            [x[p.chosen] for x in upstream],
+            *(x if want else None for x, want in zip(gradients, wanted, strict=True)),
+        )
+    return gradients
+
+
+@_backward.register_fake
+def _gradients(inputs: Tensor, weight: Any, *others: Any) -> tuple[Tensor, Tensor]:
+    wanted = others[-1]
+    return inputs.new_zeros(inputs.shape if wanted[0] else 0), inputs.new_zeros(
+        weight.shape if wanted[1] else 0
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output[1:])
+    ctx.numbers = inputs[4:]
+
+
+def _differentiate(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *inputs, entropy, statistics = ctx.saved_tensors
+    wanted = list(ctx.needs_input_grad[:2])
+    gradients = _backward(*inputs, *ctx.numbers, [entropy, statistics], [d_logprobs, d_entropy], wanted)
+    return *(x if want else None for x, want in zip(gradients, wanted, strict=True)), *[None] * 4
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

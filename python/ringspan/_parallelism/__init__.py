@@ -1,0 +1,1 @@
+"""How context parallelism combines with DDP, FSDP, and tensor and pipeline parallelism around a model."""

@@ -1,0 +1,125 @@
+"""What an attention call needs to know of a plan, and the handle by which that passes through an operator."""
+
+import functools
+import itertools
+import weakref
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from ringspan._distributed.communicator import Communicator
+from ringspan._distributed.consistency import CheckItems, Hashed, raise_on_all_ranks
+from ringspan._native import CData, enum_choices, ffi
+from ringspan._planning.layout import Layout
+from ringspan._planning.mask import Mask, RowMask
+from ringspan._planning.steps import Pass, Shape, plan_passes
+
+STRATEGIES = enum_choices("rsp_strategy", "RSP_STRATEGY_")
+_STRATEGY_NAMES = {strategy: name for name, strategy in STRATEGIES.items()}
+
+
+class LayerSource(ABC):
+    """Gives the LayerPlan for a call. Some sources need the length of every shard for that, so all ranks must
+    ask together."""
+
+    comm: Communicator
+    forward_calls = 0  # counts a model's attention calls, also inside a compiled graph
+
+    @abstractmethod
+    def layer_for(self, own_tokens: int) -> "LayerPlan": ...
+
+
+@dataclass(eq=False)
+class LayerPlan(LayerSource):
+    """One layer's mask on a layout. It caches the steps for each head shape that it has been called with."""
+
+    mask: Mask
+    layout: Layout
+    comm: Communicator
+    options: CData  # an rsp_plan_options
+    reserved_sms: int | None = None  # overrides the communicator's
+    passes: dict[tuple[RowMask, Shape, bool], tuple[Pass, Pass]] = field(default_factory=dict)
+
+    def layer_for(self, own_tokens: int) -> "LayerPlan":
+        return self
+
+    def passes_for(self, batch: int, shape: Shape, backward: bool, exact: bool = False) -> list[Pass]:
+        """Returns a pass for each row of the batch."""
+        rows = self.mask._rows
+        if self.mask._by_row and batch != len(rows):
+            raise ValueError(
+                f"the batch has {batch} rows, but the mask is made row by row and has {len(rows)}; "
+                "a mask_mod that reads its batch index needs the batch size"
+            )
+        for row in rows:
+            if (row, shape, exact) not in self.passes:
+                options = ffi.new("rsp_plan_options *", self.options[0])
+                options.exact = exact
+                self.passes[row, shape, exact] = plan_passes(
+                    row.pointer, row.positions, self.layout.pointer, self.comm.rank, shape, options
+                )
+        return [self.passes[rows[i % len(rows)], shape, exact][backward] for i in range(batch)]
+
+    @functools.cached_property
+    def check_items(self) -> CheckItems:
+        rows, options = self.mask._rows, self.options
+        machine = (
+            options.ranks_per_node,
+            options.flops,
+            options.bandwidth,
+            options.node_bandwidth,
+            options.latency,
+        )
+        return {
+            "the number of tokens": self.mask.tokens,
+            "the number of documents": sum(row.documents for row in rows),
+            "the documents' lengths or positions": Hashed.of([row.lengths_hash for row in rows]),
+            "the mask's number of pairs": self.mask.pairs,
+            "the mask": Hashed.of([row.hash for row in rows]),
+            "the strategy": _STRATEGY_NAMES[options.strategy],
+            "the Ulysses degree": options.ulysses_degree,
+            "the key budget": options.key_budget,
+            "the machine": Hashed.of(machine),
+            "the layout": Hashed.of(self.layout.hash),
+        }
+
+
+# Operators take only tensors and numbers, and torch.compile does not look inside a tensor. So a source is
+# passed as a handle: a tensor that holds its number in this table. The table does not keep a source alive.
+# The handle's storage does, and an autograd graph keeps that.
+_sources: "weakref.WeakValueDictionary[int, LayerSource]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def handle_of(source: LayerSource) -> Tensor:
+    number = next(_numbers)
+    _sources[number] = source
+    with torch.inference_mode(False):
+        handle = torch.tensor([number], device="cpu")
+    handle.untyped_storage().__dict__["source"] = source
+    return handle
+
+
+def source_of(handle: Tensor) -> LayerSource:
+    source = _sources.get(int(handle))
+    if source is None:
+        raise RuntimeError(
+            "this call's plan is gone; under hooks that copy saved tensors, keep it until backward"
+        )
+    return source
+
+
+def fail(handle: Tensor, kind: type[Exception], message: str) -> NoReturn:
+    """Raises on all ranks of the handle's group. It is for bad arguments that are found outside the operator,
+    in code that torch.compile may be tracing."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break(msg=message)  # under fullgraph, this is the error that shows
+    raise _raise_on_all_ranks(handle, kind, message)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _raise_on_all_ranks(handle: Tensor, kind: type[Exception], message: str) -> Exception:
+    raise_on_all_ranks(source_of(handle).comm, kind(message))

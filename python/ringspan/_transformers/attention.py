@@ -1,0 +1,81 @@
+"""ringspan as one of transformers' attention implementations: a mask function and an attention function."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+from ringspan._attention.operators import attend, check_tensors
+from ringspan._transformers.shard import KEYWORD, STAGE_INPUT, LayerMask, Shard
+
+NAME = "ringspan"
+UNSHARDED = "this model is split over ranks; call it as model(**cp.shard(...))"
+
+# Keyword arguments that reach the attention function, but have no effect on attention.
+_HARMLESS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "output_hidden_states",
+    "return_dict",
+    STAGE_INPUT,
+}
+
+
+def _mask(
+    mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **others: Any
+) -> LayerMask:
+    if others.get("attention_mask") is None:
+        raise RuntimeError(UNSHARDED)
+    if use_vmap or (local_size is None and mask_function is not causal_mask_function):
+        raise NotImplementedError("this model's mask is neither causal nor a sliding window")
+    return LayerMask(local_size)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    shard: Shard | None = others.pop(KEYWORD, None)
+    if shard is None:
+        raise RuntimeError(UNSHARDED)
+    for name, given in others.items():
+        if name not in _HARMLESS and given is not None and given is not False:
+            raise NotImplementedError(f"attention on shards would ignore its argument {name}")
+    if not isinstance(attention_mask, LayerMask) or is_causal is False:
+        raise NotImplementedError(f"{type(module).__name__} has a mask of its own, which cannot be split")
+    window = attention_mask.window or None
+    if window not in shard.handles or (sliding_window or window) != window:
+        raise NotImplementedError(f"{type(module).__name__}'s window is not the one in the model's config")
+    handle, length = shard.handles[window], query.size(2)
+    check_tensors(handle, query, key, value, packed=False)
+    if shard.is_probe:
+        return _each_token_alone(query, key, value), None
+    if shard.has_padding:
+        query, key, value = (x.narrow(2, 0, shard.indices.size(0)) for x in (query, key, value))
+    out, _ = attend(query, key, value, handle, scaling, softcap, None, s_aux, None, dropout, shard.backend)
+    out = out.transpose(1, 2)
+    return F.pad(out, (0, 0, 0, 0, 0, length - out.size(1))) if shard.has_padding else out, None
+
+
+def _each_token_alone(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Stands in for attention while a layer is probed. It depends on q, k and v, but mixes no tokens."""
+    own = (value + key[..., :1]).repeat_interleave(query.size(1) // key.size(1), 1) + query[..., :1]
+    return own.to(value.dtype).transpose(1, 2).contiguous()
+
+
+# Without a mask function of the same name, transformers would drop the mask in silence.
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

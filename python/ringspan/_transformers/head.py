@@ -1,0 +1,110 @@
+"""A forward for the model's output head that gives log-probs in place of logits. It runs inside the head's
+own call, so that what FSDP and tensor parallelism have hooked to it runs too."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.utils.checkpoint import checkpoint
+
+from ringspan._loss.logprobs import predict
+from ringspan._loss.predictions import NO_TARGET
+from ringspan._parallelism.randomness import forked
+from ringspan._transformers.families import Logits
+
+_CHUNK_LOGITS = 1 << 24
+
+
+class Request:
+    """Asks the head for log-probs. It is not a container, so that no hook casts or moves what it holds."""
+
+    def __init__(
+        self, rows: Tensor, targets: Tensor, temperature: float, logits: Logits, vocabulary: int, salt: int
+    ) -> None:
+        self.rows, self.targets, self.vocabulary, self.salt = rows, targets, vocabulary, salt
+        self.temperature = temperature / logits.scale
+        self.softcap = logits.softcap and logits.softcap / logits.scale
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.weight, self.bias)
+
+
+class HeadForward:
+    def __init__(self, head: nn.Module) -> None:
+        self.head = head
+
+    def __call__(
+        self, hidden: Tensor, *args: Any, ringspan_request: Request | None = None, **kwargs: Any
+    ) -> Any:
+        """With a request, it returns [2, terms, 1 or more], whose first column has the log-probs and the
+        entropy."""
+        head: Any = self.head
+        if ringspan_request is None:
+            return type(head).forward(head, hidden, *args, **kwargs)
+        request = ringspan_request
+        if type(head).forward is not nn.Linear.forward:
+            if isinstance(hidden, DTensor):
+                raise NotImplementedError(
+                    f"under tensor parallelism the head must be a Linear, not {type(head)}"
+                )
+            return _score_by_module(head, hidden, request)
+        if isinstance(head.weight, DTensor):
+            return _score_in_parts(head, hidden, request)
+        hidden = hidden.full_tensor() if isinstance(hidden, DTensor) else hidden
+        return _score(Linear(head.weight, head.bias), hidden, request.targets, request)
+
+
+def _score(project: Any, hidden: Tensor, targets: Tensor, request: Request) -> Tensor:
+    settings = request.temperature, request.softcap
+    if isinstance(project, Linear) and project.bias is None:
+        return torch.stack(predict(hidden[0], project.weight, targets, request.rows, *settings))[..., None]
+
+    def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
+        return torch.stack(predict(project(states), None, ids, None, *settings))
+
+    scores: Tensor = _in_chunks(
+        of_chunk, hidden[0, request.rows], targets, max(_CHUNK_LOGITS // request.vocabulary, 1)
+    )
+    return scores
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _in_chunks(of_chunk: Any, states: Tensor, targets: Tensor, rows: int) -> Tensor:
+    """A head that is not a plain matrix, such as one with a bias or an adapter, computes each chunk's logits
+    itself, and computes them again in backward."""
+    chunks = zip(torch.split(states, rows), torch.split(targets, rows), strict=True)
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks], 1)[..., None]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _score_by_module(head: Any, hidden: Tensor, request: Request) -> Tensor:
+    """An adapter may have dropout, for which a rank without terms draws nothing."""
+    has_dropout = any(isinstance(x, nn.Dropout) and x.training and x.p > 0 for x in head.modules())
+    with forked(hidden.device, request.salt, others_may_draw=has_dropout):
+        return _score(lambda states: type(head).forward(head, states), hidden, request.targets, request)
+
+
+def _score_in_parts(head: Any, hidden: Tensor, request: Request) -> Tensor:
+    """Under tensor parallelism, each rank gathers the weight and takes a share of the terms."""
+    mesh = head.weight.device_mesh
+    if not isinstance(hidden, DTensor) or mesh.ndim != 1:
+        raise NotImplementedError("the head's weight is split, but not by ColwiseParallel or RowwiseParallel")
+    states, weight, bias = (
+        None if x is None else x.full_tensor(grad_placements=[Partial()])
+        for x in (hidden, head.weight, head.bias)
+    )
+    is_others = (
+        torch.arange(request.targets.size(0), device=hidden.device) % mesh.size() != mesh.get_local_rank()
+    )
+    assert states is not None and weight is not None
+    own = _score(Linear(weight, bias), states, request.targets.masked_fill(is_others, NO_TARGET), request)
+    # The head's hook may split the last dimension. Each rank then still has the values in its first column.
+    columns = torch.cat([own, own.detach().expand(-1, -1, mesh.size() - 1)], -1)
+    return DTensor.from_local(columns, mesh, [Partial()], run_check=False).redistribute(mesh, [Replicate()])

@@ -1,0 +1,122 @@
+"""Cuts this rank's part out of a packed batch, and makes the plans for it. It sends nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringspan._batches.packed import PackedBatch, digest
+from ringspan._distributed.communicator import Communicator
+from ringspan._distributed.consistency import CheckItems, Hashed
+from ringspan._loss.logprobs import check_temperature
+from ringspan._loss.predictions import check_targets
+from ringspan._loss.terms import Terms
+from ringspan._parallelism.state import Placement
+from ringspan._planning.mask import Mask
+from ringspan._planning.plan import Plan, mark_dynamic
+from ringspan._transformers import families
+from ringspan._transformers.shard import KEYWORD, Shard
+
+_SAME = "each rank of a group needs the same batch; see cp.sampler"
+
+
+class Batch(dict[str, Any]):
+    """The model's keyword arguments on this rank."""
+
+    plan: Plan
+    terms: Terms | None
+    """With labels or responses: what the output's `logprobs` and `entropy` are of."""
+
+    def __init__(
+        self,
+        packed: PackedBatch,
+        plan: Plan,
+        shard: Shard,
+        length: int,
+        device: torch.device,
+        terms: Terms | None,
+    ) -> None:
+        self.plan, self.terms, self.shard = plan, terms, shard
+        self._shape, self._places = packed.shape, packed.places
+        shard.columns = packed.shape[1]
+
+        def padded_shard(whole: Tensor, value: int) -> Tensor:
+            own = plan.shard(whole)
+            padding = own.new_full((length - len(own), *own.shape[1:]), value)
+            return mark_dynamic(torch.cat([own, padding])[None].to(device), 1)
+
+        name = "inputs_embeds" if packed.tokens.is_floating_point() else "input_ids"
+        super().__init__(
+            {name: padded_shard(packed.tokens, 0), KEYWORD: shard},
+            # RoPE that depends on the length reads the largest position, which is then the whole batch's.
+            position_ids=padded_shard(packed.positions, packed.last_position),
+            # With a mask, transformers does not take the jumps in a shard's positions for documents.
+            attention_mask=mark_dynamic(torch.ones(1, length, dtype=torch.bool, device=device), 1),
+            use_cache=False,
+        )
+
+    def unshard(self, values: Tensor) -> Tensor:
+        """Collective: turns this rank's [1, tokens, ...], such as logits or hidden states, into the batch's
+        [rows, columns, ...], with zeros on padding. Its gradient is that of `Plan.unshard`."""
+        whole = self.plan.unshard(values[0, : len(self.plan.indices)])
+        padded = whole.new_zeros(self._shape[0] * self._shape[1], *whole.shape[1:])
+        return padded.index_copy(0, self._places.to(whole.device), whole).view(*self._shape, *whole.shape[1:])
+
+
+@dataclass(frozen=True)
+class Sharder:
+    config: Any
+    comm: Communicator
+    backend: str
+    plan_options: dict[str, Any]
+
+    def plans(self, lengths: Sequence[int], parents: Sequence[int] | None) -> dict[int | None, Plan]:
+        """Returns a plan for each window that a layer may ask for. They share one layout."""
+        windows = families.layer_windows(self.config)
+        masks = {w: Mask(lengths, sliding_window=w, parents=parents) for w in dict.fromkeys([*windows, None])}
+        plan = Plan([masks[w] for w in windows], self.comm, **self.plan_options)  # type: ignore[arg-type]
+        return {w: plan[windows.index(w)] if w in windows else plan._with_mask(masks[w]) for w in masks}
+
+    def shard(
+        self, packed: PackedBatch, placement: Placement, temperature: float, length: int
+    ) -> tuple[Batch, CheckItems]:
+        """`length` is that of the shard with its padding, or 0 for the least that will do."""
+        check_temperature(temperature)
+        ids, vocabulary = None if packed.tokens.is_floating_point() else packed.tokens, self.config.vocab_size
+        if ids is not None and len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < vocabulary:
+            raise ValueError(
+                f"input_ids run from {ids.min()} to {ids.max()}, outside the model's {vocabulary}"
+            )
+        plans = self.plans(packed.lengths, packed.parents)
+        plan, unit = plans[None], placement.tp_comm.degree
+        # torch.compile would treat a length of 1 as a special case.
+        least = max(len(plan.indices) + families.rope_reads_the_length(self.config), 2)
+        if 0 < length < least:
+            raise ValueError(
+                f"a micro-batch of {len(packed.places)} tokens is longer than the pipeline's max_tokens"
+            )
+        padded_length = -(-(length or least) // unit) * unit
+        shard, terms = (
+            Shard(plans, self.backend, has_padding=padded_length > len(plan.indices) or unit > 1),
+            None,
+        )
+        if packed.responses is not None and packed.targets is not None:
+            check_targets(packed.targets, vocabulary)
+            terms = Terms(plan, packed.responses, packed.loss_mask)
+            shard.rows = mark_dynamic(terms.rows.to(placement.device, copy=True), 0)
+            shard.targets = mark_dynamic(terms.shard(packed.targets).to(placement.device, torch.int64), 0)
+            shard.temperature = float(temperature)
+        elif temperature != 1:
+            raise ValueError("a temperature needs labels; without them the model gives its own logits")
+        check_items: CheckItems = {
+            f"the batch's shape ({_SAME})": packed.shape,
+            f"the batch's tokens ({_SAME})": Hashed(digest(ids, packed.places)),
+            "the batch's documents": Hashed.of((packed.lengths, packed.parents, digest(packed.positions))),
+            "the batch's labels": Hashed.of(
+                (digest(packed.targets), None if terms is None else terms._check_items)
+            ),
+            "the temperature": float(temperature),
+        }
+        return Batch(packed, plan, shard, padded_length, placement.device, terms), check_items
