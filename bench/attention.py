@@ -102,14 +102,14 @@ class Inputs:
             (self.folder / name).unlink(missing_ok=True)
         return self.checked(native("attention", "--folder", self.folder, *flags, launcher=launcher))
 
-    def peer(self, attend: Attend | None = None, repeats: int | None = None) -> Contender:
+    def baseline(self, attend: Attend | None = None, repeats: int | None = None) -> Contender:
         chosen = attend or self.work.sdpa()
         return in_process(lambda: self.run(chosen, self.tensors), repeats or self.work.repeats)
 
     def gloo_ring(self) -> Contender:
         command = [
             sys.executable,
-            Path(__file__).with_name("ring_peer.py"),
+            Path(__file__).with_name("ring_baseline.py"),
             self.folder,
             self.work.dim,
             self.work.repeats,
@@ -128,27 +128,29 @@ def inputs(work: Work) -> Iterator[Inputs]:
         yield Inputs(work, folder)
 
 
-def ratio(work: str, ours: float, peer_name: str, peer: float, target: float | None) -> Row:
-    measure = "of that" if peer_name.startswith(("FMA", "twice", "our")) else "times the peer"
-    return Row(work, f"{ours:.0f} GFLOP/s", f"{peer_name}: {peer:.0f}", measure, ours / peer, target)
+def ratio(work: str, ours: float, baseline_name: str, baseline: float, target: float | None) -> Row:
+    measure = "of that" if baseline_name.startswith(("FMA", "twice", "our")) else "times the baseline"
+    return Row(
+        work, f"{ours:.0f} GFLOP/s", f"{baseline_name}: {baseline:.0f}", measure, ours / baseline, target
+    )
 
 
 def causal(rounds: int) -> Iterator[Row]:
     for dim, target in [(64, 1.35), (128, 1.15)]:
         for tokens in (4096, 8192):
             with inputs(Work((tokens,), dim)) as x:
-                s = x.speeds(rounds, ours=x.ours(), peer=x.peer())
+                s = x.speeds(rounds, ours=x.ours(), baseline=x.baseline())
                 name = f"Causal, size {dim}, {tokens} tokens"
-                yield ratio(name, s["ours"], "SDPA", s["peer"], target)
+                yield ratio(name, s["ours"], "SDPA", s["baseline"], target)
 
 
 def ranks(rounds: int) -> Iterator[Row]:
     for tokens in (4096, 8192):
         with inputs(Work((tokens,))) as x:
-            s = x.speeds(rounds, threads=x.ours(1, 2), MPI=x.ours(1, 2, mpirun(2)), peer=x.gloo_ring())
+            s = x.speeds(rounds, threads=x.ours(1, 2), MPI=x.ours(1, 2, mpirun(2)), baseline=x.gloo_ring())
         for transport in ("threads", "MPI"):
             name = f"Causal, size 64, {tokens} tokens, 2 ranks over {transport}"
-            yield ratio(name, s[transport], "zigzag ring on SDPA over gloo", s["peer"], 1.35)
+            yield ratio(name, s[transport], "zigzag ring on SDPA over gloo", s["baseline"], 1.35)
 
 
 def crowded(rounds: int) -> Iterator[Row]:
@@ -164,11 +166,11 @@ def crowded(rounds: int) -> Iterator[Row]:
 
 def masks(rounds: int) -> Iterator[Row]:
     with inputs(Work((301, 977, 128, 640, 512, 833, 450, 255))) as x:
-        s = x.speeds(rounds, ours=x.ours(), peer=x.peer())
-        yield ratio("8 documents in 4096 tokens", s["ours"], "SDPA for each document", s["peer"], 1.7)
+        s = x.speeds(rounds, ours=x.ours(), baseline=x.baseline())
+        yield ratio("8 documents in 4096 tokens", s["ours"], "SDPA for each document", s["baseline"], 1.7)
     with inputs(Work((8192,), window=512)) as x:
-        s = x.speeds(rounds, ours=x.ours(), peer=x.peer(repeats=1), peak=peak(CORES))
-        yield ratio("Window of 512 in 8192 tokens", s["ours"], "SDPA with a dense mask", s["peer"], None)
+        s = x.speeds(rounds, ours=x.ours(), baseline=x.baseline(repeats=1), peak=peak(CORES))
+        yield ratio("Window of 512 in 8192 tokens", s["ours"], "SDPA with a dense mask", s["baseline"], None)
         yield ratio("Window of 512 in 8192 tokens", s["ours"], "FMA peak", s["peak"], 0.6)
     with inputs(Work((4096,), window=512, forward_only=True)) as x:
         blocks = create_block_mask(
@@ -176,16 +178,18 @@ def masks(rounds: int) -> Iterator[Row]:
         )
         flex: Callable[..., Tensor] = torch.compile(flex_attention)
         torch.testing.assert_close(flex(*x.tensors[:3], block_mask=blocks), x.expected[0], rtol=0, atol=1e-4)
-        s = x.speeds(rounds, ours=x.ours(), peer=x.peer(lambda q, k, v: flex(q, k, v, block_mask=blocks)))
+        s = x.speeds(
+            rounds, ours=x.ours(), baseline=x.baseline(lambda q, k, v: flex(q, k, v, block_mask=blocks))
+        )
         yield ratio(
-            "Window of 512 in 4096 tokens, forward", s["ours"], "compiled flex_attention", s["peer"], 3
+            "Window of 512 in 4096 tokens, forward", s["ours"], "compiled flex_attention", s["baseline"], 3
         )
 
 
 def types_and_heads(rounds: int) -> Iterator[Row]:
     with inputs(Work((4096,), type="bf16")) as x:
-        s = x.speeds(rounds, ours=x.ours(), peer=x.peer())
-        yield ratio("Causal, size 64, 4096 tokens, bf16", s["ours"], "SDPA in bf16", s["peer"], None)
+        s = x.speeds(rounds, ours=x.ours(), baseline=x.baseline())
+        yield ratio("Causal, size 64, 4096 tokens, bf16", s["ours"], "SDPA in bf16", s["baseline"], None)
     with inputs(Work((4096,), kv_heads=1)) as x:
         s = x.speeds(rounds, ours=x.ours(), one=x.ours(1))
         yield ratio(

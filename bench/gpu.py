@@ -1,4 +1,4 @@
-"""Split attention on one card, with ranks as threads, beside one unsplit call. All ranks share the card, so
+"""Split attention on one GPU, with ranks as threads, beside one unsplit call. All ranks share the GPU, so
 the ratio is what splitting costs: smaller kernels, copies and merges. It says nothing of a network."""
 
 import argparse
@@ -52,7 +52,7 @@ def compare(inputs: Sequence[Tensor], degree: int, backend: str, strategy: str, 
         )
 
     def ended(run: Callable[[], object]) -> Callable[[], object]:
-        return lambda: (run(), inputs[0][0, 0, 0, 0].item())  # reading a value waits for the card
+        return lambda: (run(), inputs[0][0, 0, 0, 0].item())  # reading a value waits for the GPU
 
     split, expected = split_run(inputs, degree, backend, strategy, causal), unsplit()
     for plan, results in split():

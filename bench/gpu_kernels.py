@@ -25,7 +25,7 @@ from ringspan.verify import Attend, differentiate
 
 Run = Callable[[], object]
 WARM_SECONDS, ROUNDS, RANKS = 0.15, 5, 8
-STOCK = ("cuDNN", "flash", "flex")
+PYTORCH_KERNELS = ("cuDNN", "flash", "flex")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Workload:
     name: str
     lengths: list[int]
     target: float
-    peers: Sequence[str] = STOCK  # the target is against the fastest of these
+    baselines: Sequence[str] = PYTORCH_KERNELS  # the target is against the fastest of these
     window: int | None = None
     softcap: float | None = None
     shares_prompt: bool = False
@@ -169,9 +169,9 @@ class Bench:
                 samples[name].append([self.mean_seconds(runs[name], repeats[name]) for _ in range(2)][1])
         return {name: statistics.median(each) for name, each in samples.items()}
 
-    def tflops(self, work: Workload, seconds: float, products: int = 7) -> float:
+    def tflops(self, work: Workload, seconds: float, gemms: int = 7) -> float:
         width: int = self.options.heads * self.options.dim
-        return 2 * products * work.mask.pairs * width / seconds / 1e12
+        return 2 * gemms * work.mask.pairs * width / seconds / 1e12
 
     def beside_stock(self, work: Workload) -> str:
         inputs, attend = self.draw(sum(work.lengths)), ours(work)
@@ -181,19 +181,21 @@ class Bench:
             "forward": lambda: attend(*inputs[:3]),
         }
         failed = []
-        for name, make in zip(STOCK, (cudnn, flash, flex), strict=True):
+        for name, make in zip(PYTORCH_KERNELS, (cudnn, flash, flex), strict=True):
             try:
-                if peer := make(work, self.device):
-                    require_close(name, differentiate(peer, inputs), expected)
-                    runs[name] = functools.partial(differentiate, peer, inputs)
-            except Exception as error:  # one peer's failure must not cost the other figures
+                if baseline := make(work, self.device):
+                    require_close(name, differentiate(baseline, inputs), expected)
+                    runs[name] = functools.partial(differentiate, baseline, inputs)
+            except Exception as error:  # one baseline's failure must not cost the other figures
                 print(f"{work.name}, {name}: {error}", file=sys.stderr)
                 failed.append(f"**{name} failed**")
         seconds = self.seconds(runs)
         speeds = {name: self.tflops(work, each) for name, each in seconds.items()}
-        fastest = min((seconds[name] for name in work.peers if name in seconds), default=float("nan"))
+        fastest = min((seconds[name] for name in work.baselines if name in seconds), default=float("nan"))
         own = f"{speeds['ours']:.0f} (forward {self.tflops(work, seconds['forward'], 2):.0f})"
-        others = ", ".join([f"{name} {speeds[name]:.0f}" for name in STOCK if name in speeds] + failed)
+        others = ", ".join(
+            [f"{name} {speeds[name]:.0f}" for name in PYTORCH_KERNELS if name in speeds] + failed
+        )
         return row(work, own + missed(speeds["ours"], work.least_tflops), others, fastest / seconds["ours"])
 
     def split(self, work: Workload) -> str:
@@ -208,9 +210,9 @@ class Bench:
         require_close("exact mode", [exact(*inputs)], [usual(*inputs)])
         return self.beside_usual(work, lambda: exact(*inputs), lambda: usual(*inputs), 2)
 
-    def beside_usual(self, work: Workload, run: Run, usual: Run, products: int) -> str:
+    def beside_usual(self, work: Workload, run: Run, usual: Run, gemms: int) -> str:
         own, other = (
-            self.tflops(work, each, products) for each in self.seconds({"": run, "usual": usual}).values()
+            self.tflops(work, each, gemms) for each in self.seconds({"": run, "usual": usual}).values()
         )
         return row(work, f"{own:.0f}", f"our usual one {other:.0f}", own / other)
 

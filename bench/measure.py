@@ -1,4 +1,5 @@
-"""What all benchmarks share: running ringspan's side, alternating it with a peer, and a row of results."""
+"""What all benchmarks share: running ringspan's side, alternating it with a baseline, and a row of
+results."""
 
 import itertools
 import os
@@ -23,7 +24,7 @@ class Row:
 
     work: str
     ours: str
-    peer: str
+    baseline: str
     measure: str
     value: float
     target: float | None = None

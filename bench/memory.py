@@ -96,11 +96,11 @@ def under_a_cap(folder: Path) -> Row:
     )
     assert math.isclose(whole.losses[0], split.losses[0], rel_tol=1e-5) and whole.peaks[0] > CAP
     work = f"One step on a document of {LONG} tokens, degree 8, {CAP // MIB} MiB a process"
-    peer = f"unsplit, recomputing: {whole.peaks[0] / MIB:.0f} MiB (refused under the cap)"
+    baseline = f"unsplit, recomputing: {whole.peaks[0] / MIB:.0f} MiB (refused under the cap)"
     return Row(
         work,
         f"{max(split.peaks) / MIB:.0f} MiB",
-        peer,
+        baseline,
         "of the cap",
         max(split.peaks) / CAP,
         1,

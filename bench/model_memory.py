@@ -60,12 +60,12 @@ def run(rounds: int) -> Iterator[Row]:
     for degree in (2, 4):
         ours, split_loss = largest_and_loss(degree)
         assert abs(split_loss - loss) < 1e-5 * loss
-        work, peer = (
+        work, baseline = (
             f"Activations at {TOKENS} tokens, degree {degree}",
             f"transformers, unsplit: {unsplit:.0f}",
         )
         yield Row(
-            work, f"{ours:.0f} MiB", peer, "of that", ours / unsplit, 0.3 if degree == 4 else None, True
+            work, f"{ours:.0f} MiB", baseline, "of that", ours / unsplit, 0.3 if degree == 4 else None, True
         )
 
 

@@ -64,10 +64,12 @@ def compare_heads(rounds: int) -> Iterator[Row]:
     )
     mebibytes = {name: int(output_of(sys.executable, __file__, name)) / runs.MIB for name in HEADS}
     work = f"Log-probs with entropy, {TOKENS} tokens"
-    ours, peer = seconds.values()
-    yield Row(work, f"{ours:.1f} s", f"plain PyTorch: {peer:.1f}", "times as fast", peer / ours, 1.2)
-    ours, peer = mebibytes.values()
-    yield Row(work, f"{ours:.0f} MiB", f"plain PyTorch: {peer:.0f}", "of its memory", ours / peer, 0.1, True)
+    ours, baseline = seconds.values()
+    yield Row(work, f"{ours:.1f} s", f"plain PyTorch: {baseline:.1f}", "times as fast", baseline / ours, 1.2)
+    ours, baseline = mebibytes.values()
+    yield Row(
+        work, f"{ours:.0f} MiB", f"plain PyTorch: {baseline:.0f}", "of its memory", ours / baseline, 0.1, True
+    )
 
 
 def cost_of_exact_mode(name: str, data: Path, degree: int, rounds: int) -> Row:

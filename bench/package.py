@@ -21,7 +21,7 @@ WORKS = [
 ]
 
 
-def compare(name: str, work: Work, peer: str, target: float | None, rounds: int) -> Row:
+def compare(name: str, work: Work, baseline: str, target: float | None, rounds: int) -> Row:
     plan = ringspan.Plan(ringspan.Mask(work.lengths))
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -30,8 +30,8 @@ def compare(name: str, work: Work, peer: str, target: float | None, rounds: int)
     with inputs(work) as x:
         for got, want in zip(x.run(attend, x.tensors), x.expected, strict=True):
             torch.testing.assert_close(got, want, rtol=0, atol=2e-5 * float(want.abs().max()))
-        speeds = x.speeds(rounds, ours=x.peer(attend), peer=x.peer())
-    return ratio(name, speeds["ours"], peer, speeds["peer"], target)
+        speeds = x.speeds(rounds, ours=x.baseline(attend), baseline=x.baseline())
+    return ratio(name, speeds["ours"], baseline, speeds["baseline"], target)
 
 
 def run(rounds: int) -> Iterator[Row]:

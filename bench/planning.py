@@ -127,11 +127,11 @@ def run(rounds: int) -> Iterator[Row]:
         1.02,
         True,
     )
-    peers = f"zigzag: {zigzag.shards:.2f}, greedy: {greedy.shards:.2f}"
+    baselines = f"zigzag: {zigzag.shards:.2f}, greedy: {greedy.shards:.2f}"
     yield Row(
         name,
         f"{ours.shards:.2f} shards",
-        peers,
+        baselines,
         "of greedy's keys received",
         ours.shards / greedy.shards,
         0.5,
@@ -139,11 +139,11 @@ def run(rounds: int) -> Iterator[Row]:
     )
 
     ours, zigzag, greedy = means([CausalRow([TOKENS], 1024)])
-    peers = f"zigzag: {zigzag.shards:.2f}, greedy: {greedy.shards:.2f}"
+    baselines = f"zigzag: {zigzag.shards:.2f}, greedy: {greedy.shards:.2f}"
     yield Row(
         "Window of 1024, 512K tokens, 64 ranks",
         f"balanced, work {ours.work:.2f}",
-        peers,
+        baselines,
         "shards received",
         ours.shards,
         0.13,

@@ -1,4 +1,4 @@
-"""Whole training runs, ours and the peer's, with their losses, times and peak memory."""
+"""Whole training runs, ours and the baseline's, with their losses, times and peak memory."""
 
 import json
 import random
@@ -55,5 +55,5 @@ def ours(
         )
 
 
-def peer(model: object, data: Path, steps: int, mode: str) -> Run:
-    return measured([sys.executable, HERE / "training_peer.py", model, data, steps, mode])
+def baseline(model: object, data: Path, steps: int, mode: str) -> Run:
+    return measured([sys.executable, HERE / "training_baseline.py", model, data, steps, mode])

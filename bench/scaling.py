@@ -1,4 +1,5 @@
-"""Attention beside the machine's peak and beside itself. These ratios are near 1, so they get more turns."""
+"""Attention beside the machine's peak and beside itself. These ratios are near 1, so they are timed more
+often."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from measure import Contender, Row, medians, mpirun, peak, samples
 
 from attention import Work, inputs, ratio
 
-TURNS = 3  # for each round
+SAMPLES_PER_ROUND = 3
 
 
 def at_once(first: Contender, second: Contender) -> Contender:
@@ -41,9 +42,9 @@ def one_and_two(tokens: int, rounds: int) -> Iterator[Row]:
 
 
 def run(rounds: int) -> Iterator[Row]:
-    yield from one_and_two(4096, TURNS * rounds)
+    yield from one_and_two(4096, SAMPLES_PER_ROUND * rounds)
     yield from one_and_two(8192, rounds)
     name = "Causal, 4096 tokens"
     with inputs(Work((4096,))) as x, inputs(Work((4096,), type="bf16")) as half:
-        s = x.speeds(TURNS * rounds, fp32=x.ours(), bf16=half.ours())
+        s = x.speeds(SAMPLES_PER_ROUND * rounds, fp32=x.ours(), bf16=half.ours())
         yield ratio(f"{name}, bf16", s["bf16"], "our fp32", s["fp32"], 0.95)

@@ -17,14 +17,14 @@ TCP = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_i
 def compare(
     data: Path, tokens: int, flags: list[str], modes: dict[str, float | None], rounds: int, steps: int
 ) -> Iterator[Row]:
-    """Each run's first step is left out: the peer allocates its optimizer then, and compiles."""
+    """Each run's first step is left out: the baseline allocates its optimizer then, and compiles."""
     results: dict[str, list[runs.Run]] = {name: [] for name in ["ours", *modes]}
-    for turn in range(rounds):
+    for number in range(rounds):
         results["ours"].append(runs.ours(MODEL, data, steps, "--cp", 2, *flags))
         for mode in modes:
-            if mode == "compiled" and turn > 0:  # each run would compile again
+            if mode == "compiled" and number > 0:  # each run would compile again
                 continue
-            results[mode].append(runs.peer(MODEL, data, steps, mode))
+            results[mode].append(runs.baseline(MODEL, data, steps, mode))
             for got, want in zip(results["ours"][-1].losses, results[mode][-1].losses, strict=True):
                 assert math.isclose(got, want, rel_tol=1e-3), (got, want)
     speed = {
@@ -34,12 +34,12 @@ def compare(
     memory = {name: max(run.peaks[0] for run in each) / 2**30 for name, each in results.items()}
     work = f"Step at {tokens} tokens, `{' '.join(['--cp 2', *flags])}`"
     for mode, target in modes.items():
-        peer = f"transformers, {mode}"
+        baseline = f"transformers, {mode}"
         yield Row(
             work,
             f"{speed['ours']:.0f} tokens/s",
-            f"{peer}: {speed[mode]:.0f}",
-            "times the peer",
+            f"{baseline}: {speed[mode]:.0f}",
+            "times the baseline",
             speed["ours"] / speed[mode],
             target,
         )
@@ -47,8 +47,8 @@ def compare(
         yield Row(
             work,
             f"{memory['ours']:.1f} GiB",
-            f"{peer}: {memory[mode]:.1f}",
-            "of the peer's memory",
+            f"{baseline}: {memory[mode]:.1f}",
+            "of the baseline's memory",
             memory["ours"] / memory[mode],
             half,
             True,

@@ -12,8 +12,10 @@ def logprobs_and_entropy(logits, targets, temperature=1.0):
 
 
 def advantages_of(rewards, groups):
-    def among(reward, peers):
-        return (reward - statistics.mean(peers)) / (statistics.stdev(peers) + 1e-6) if len(peers) > 1 else 0.0
+    def among(reward, others):
+        return (
+            (reward - statistics.mean(others)) / (statistics.stdev(others) + 1e-6) if len(others) > 1 else 0.0
+        )
 
     pairs = list(zip(rewards, groups, strict=True))
     return [among(reward, [r for r, g in pairs if g == group]) for reward, group in pairs]

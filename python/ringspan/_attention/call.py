@@ -113,9 +113,8 @@ def run(source: LayerSource, settings: Settings, given: dict[Place, Tensor]) -> 
         "the backend": backend.name,
         "the instruction set, which exact mode needs alike": scores.exact and backend.instructions(q.device),
     }
-    seeds, lse_gradients = zip(
-        *check_consistency(layer.comm, check_items, (scores.seed, Place.D_LSE in given)), strict=True
-    )
+    payloads = check_consistency(layer.comm, check_items, (scores.seed, Place.D_LSE in given))
+    seeds, lse_gradients = zip(*payloads, strict=True)
     layer.comm.open(q.device)
     for planned in jobs:
         seeded = _seeded(planned.scores, seeds[0], planned.row)

@@ -143,7 +143,7 @@ class GroupCommunicator(Communicator):
             ):
                 message.wait()
             return rows.tolist()
-        # On a stream of its own, the host waits for earlier transfers, but not for the kernels queued since.
+        # With a stream of its own, the host waits for earlier transfers but not for the kernels queued since.
         with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
             return self.all_gather(torch.tensor(values, dtype=torch.int64, device="cuda")).tolist()
 

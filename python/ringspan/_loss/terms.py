@@ -195,8 +195,8 @@ class Terms:
         return int(self.counts.sum()) if reduction == "token" else len(self.counts)
 
     def _part_of_step(self, reduction: str, step_count: float | None, has_gradient: bool) -> float:
-        """The factor from `_weights` to a share of the replicas' joint loss. It is collective over them, at
-        most once for each reduction."""
+        """Returns the factor that turns `_weights` into weights of the replicas' joint loss. It is collective
+        over the replicas, at most once for each reduction."""
         counter, own = self._counter, self._count(reduction)
         if counter is None or not counter.counts_jointly(has_gradient):
             return 1.0

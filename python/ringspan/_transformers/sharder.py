@@ -90,18 +90,16 @@ class Sharder:
                 f"input_ids run from {ids.min()} to {ids.max()}, outside the model's {vocabulary}"
             )
         plans = self.plans(packed.lengths, packed.parents)
-        plan, unit = plans[None], placement.tp_comm.degree
+        plan, tp_degree = plans[None], placement.tp_comm.degree
         # torch.compile would treat a length of 1 as a special case.
         least = max(len(plan.indices) + families.rope_reads_the_length(self.config), 2)
         if 0 < length < least:
             raise ValueError(
                 f"a micro-batch of {len(packed.places)} tokens is longer than the pipeline's max_tokens"
             )
-        padded_length = -(-(length or least) // unit) * unit
-        shard, terms = (
-            Shard(plans, self.backend, has_padding=padded_length > len(plan.indices) or unit > 1),
-            None,
-        )
+        padded_length = -(-(length or least) // tp_degree) * tp_degree
+        shard = Shard(plans, self.backend, has_padding=padded_length > len(plan.indices) or tp_degree > 1)
+        terms = None
         if packed.responses is not None and packed.targets is not None:
             check_targets(packed.targets, vocabulary)
             terms = Terms(plan, packed.responses, packed.loss_mask)

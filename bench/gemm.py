@@ -1,4 +1,4 @@
-"""The dense product at SmolLM2-135M's shapes, beside the OpenBLAS that numpy ships."""
+"""Our GEMM at SmolLM2-135M's shapes, beside the OpenBLAS that numpy ships."""
 
 import statistics
 import tempfile
@@ -44,9 +44,10 @@ def compare(rows: int, columns: int, depth: int, form: str, threads: int, rounds
         ours()
         got = np.fromfile(Path(folder, "c"), np.float32).reshape(rows, columns)
         np.testing.assert_allclose(got, left @ right, rtol=0, atol=2e-5 * depth**0.5)
-        peer = in_process(lambda: np.matmul(left, right, out=c), repeats)
+        baseline = in_process(lambda: np.matmul(left, right, out=c), repeats)
         return {
-            name: flops / s / 1e9 for name, s in alternate({"ours": ours, "peer": peer}, 3 * rounds).items()
+            name: flops / s / 1e9
+            for name, s in alternate({"ours": ours, "baseline": baseline}, 3 * rounds).items()
         }
 
 
@@ -61,16 +62,16 @@ def run(rounds: int) -> Iterator[Row]:
                     "TN": (outputs, inputs, tokens),
                 }
                 results[name] = compare(*sizes[form], form, threads, rounds)
-            ours, peer = (
-                statistics.geometric_mean(r[side] for r in results.values()) for side in ("ours", "peer")
+            ours, baseline = (
+                statistics.geometric_mean(r[side] for r in results.values()) for side in ("ours", "baseline")
             )
-            ratios = {name: r["ours"] / r["peer"] for name, r in results.items()}
+            ratios = {name: r["ours"] / r["baseline"] for name, r in results.items()}
             worst = min(ratios, key=lambda name: ratios[name])
             yield Row(
-                f"Product, {purpose}, {threads} thread{'s' * (threads > 1)}",
+                f"GEMM, {purpose}, {threads} thread{'s' * (threads > 1)}",
                 f"{ours:.0f} GFLOP/s",
-                f"OpenBLAS: {peer:.0f}",
-                f"times the peer (worst shape: {worst}, {ratios[worst]:.2f})",
-                ours / peer,
+                f"OpenBLAS: {baseline:.0f}",
+                f"times the baseline (worst shape: {worst}, {ratios[worst]:.2f})",
+                ours / baseline,
                 1.0,
             )

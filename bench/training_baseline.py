@@ -1,6 +1,6 @@
-"""The peer for a training step: transformers with SDPA and fused AdamW, in fp32.
+"""The baseline for a training step: transformers with SDPA and fused AdamW, in fp32.
 
-Usage: training_peer.py MODEL DATA STEPS plain|checkpointing|compiled
+Usage: training_baseline.py MODEL DATA STEPS plain|checkpointing|compiled
 Prints each step's loss and seconds as a line of JSON.
 """
 

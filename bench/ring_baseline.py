@@ -1,6 +1,7 @@
-"""The peer on two ranks: a zigzag ring on PyTorch's CPU flash operator over gloo, with overlapped transfers.
+"""The baseline on two ranks: a zigzag ring on PyTorch's CPU flash operator over gloo, with overlapped
+transfers.
 
-PyTorch's own context parallelism does not run on a CPU. Usage: ring_peer.py FOLDER DIM REPEATS
+PyTorch's own context parallelism does not run on a CPU. Usage: ring_baseline.py FOLDER DIM REPEATS
 """
 
 import os
