@@ -158,8 +158,8 @@ class Bench:
         return (time.perf_counter() - start) / repeats
 
     def seconds(self, runs: dict[str, Run]) -> dict[str, float]:
-        """Medians. A GPU is limited by its power, so each is timed right after a while of itself, in shuffled
-        turns."""
+        """Medians. A GPU is limited by its power, so each is timed right after a while of itself, in random
+        order."""
         repeats = {
             name: max(round(WARM_SECONDS / self.mean_seconds(run, 2)), 1) for name, run in runs.items()
         }
@@ -173,7 +173,7 @@ class Bench:
         width: int = self.options.heads * self.options.dim
         return 2 * gemms * work.mask.pairs * width / seconds / 1e12
 
-    def beside_stock(self, work: Workload) -> str:
+    def beside_pytorch(self, work: Workload) -> str:
         inputs, attend = self.draw(sum(work.lengths)), ours(work)
         expected = differentiate(attend, inputs)
         runs: dict[str, Run] = {
@@ -220,7 +220,7 @@ class Bench:
         tokens = self.options.tokens
         yield self.split(Workload(f"A ring of {RANKS} ranks on one GPU", [2 * tokens], 0.95))
         yield self.exact(Workload("Exact mode's forward", [tokens], 0.9))
-        yield from map(self.beside_stock, workloads(tokens))  # last, since flex compiles for each
+        yield from map(self.beside_pytorch, workloads(tokens))  # last, since flex compiles for each
 
 
 def missed(value: float, target: float) -> str:

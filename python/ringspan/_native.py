@@ -44,6 +44,8 @@ def text_of(string: CData) -> str:
 lib = _load()
 HAS_GPU_KERNELS = hasattr(lib, "rsp_py_gpu_compute")
 
+_VOID_POINTER = ffi.typeof("void *")
+
 C_TYPES: dict[torch.dtype, int] = {
     torch.float32: lib.RSP_F32,
     torch.bfloat16: lib.RSP_BF16,
@@ -119,7 +121,7 @@ def never_compiled(function: Function) -> Function:
 
 def pointer_to(tensor: Tensor | None) -> CData:
     """The address of a tensor's data, or NULL for None. It does not keep the tensor alive."""
-    return ffi.NULL if tensor is None else ffi.cast("void *", tensor.data_ptr())
+    return ffi.NULL if tensor is None else ffi.cast(_VOID_POINTER, tensor.data_ptr())
 
 
 def copy_of(pointer: CData, dtype: torch.dtype, *shape: int) -> Tensor:

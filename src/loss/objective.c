@@ -88,13 +88,14 @@ static void add_float_samples(const rsp_terms *terms, const rsp_objective *o, co
         for (int64_t i = 0; i < count; i++) {
             targets[i] = (double)s->sample_targets[first + i];
             weights[i] = targets[i] > 0 ? rsp_term_weight(terms, o->reduction, o->step_count, first + i) : 0;
+            inputs[0][i] = log_ratio_sums[first + i], inputs[1][i] = advantages[first + i];
         }
         rsp_sample_arrays arrays = {
             .count = count,
             .targets = targets,
             .weights = weights,
-            .log_ratio_sums = as_doubles(log_ratio_sums, first, count, inputs[0]),
-            .advantages = as_doubles(advantages, first, count, inputs[1]),
+            .log_ratio_sums = inputs[0],
+            .advantages = inputs[1],
             .losses = losses,
             .d_logprobs = gradients,
         };

@@ -1,5 +1,8 @@
+"""The sampled cases are so small that more threads only add waiting. And gloo_ranks.py forks its ranks from
+this process, which therefore must not have started OpenMP threads."""
+
 import torch
 from sweeps import WHOLE
 
 if not WHOLE:
-    torch.set_num_threads(1)  # the sampled cases are so small that more threads only add waiting
+    torch.set_num_threads(1)

@@ -11,5 +11,7 @@ WHOLE = FULL or os.environ.get("RINGSPAN_TEST_DEVICE", "cpu") != "cpu"
 def sweep(*axes, sample):
     """Every combination of the axes' values, or else the sample. With one axis, cases are not tuples."""
     cases = list(itertools.product(*axes) if len(axes) > 1 else axes[0])
+    if WHOLE:
+        return cases
     assert all(case in cases for case in sample)
-    return cases if WHOLE else sample
+    return sample

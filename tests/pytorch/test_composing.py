@@ -153,10 +153,10 @@ def test_tensor_and_sequence_parallelism_also_with_fsdp(group, head, fsdp):
 @pytest.mark.parametrize(
     ("schedule", "each", "family", "fsdp"),
     [
-        ("Schedule1F1B", 1, "qwen2", False),
         ("ScheduleGPipe", 1, "granite", True),
         ("ScheduleInterleaved1F1B", 2, "gpt_neox", False),
-    ],
+        ("Schedule1F1B", 1, "qwen2", False),
+    ][: None if FULL else 2],
 )
 def test_a_pipeline_of_micro_batches_with_different_plans(group, schedule, each, family, fsdp):
     mesh, settings = mesh_of("pp", "cp"), {"num_hidden_layers": 2 * each}

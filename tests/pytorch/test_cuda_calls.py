@@ -204,7 +204,7 @@ def test_the_flex_adapter_of_a_gpu_gives_the_reference_gradients_on_pytorchs_own
         flex, "calls", lambda steps, step, device: [flex.FlexCall(flex.Stage(steps, step, device), device)]
     )
     problem = Problem.of([170, 31], lse_in_loss=True, scores={"softcap": 2.0}, plan={"layout": "zigzag"})
-    on_threads(3 if WHOLE else 2, lambda group: check(problem, group, backend="flex"))
+    on_threads(3 if WHOLE else 1, lambda group: check(problem, group, backend="flex"))
 
 
 def test_pytorchs_switches_turn_backends_off():

@@ -200,6 +200,9 @@ def test_what_would_come_out_wrong_is_refused(group):
             attempt()
 
 
+# Each rank compiles the same graph, so most of these tests use more than one only in the whole sweeps.
+COMPILING_RANKS = 2 if FULL else 1
+
 FACES = {
     "attention": lambda f, q, k, v, plan: ringspan.attention(q, k, v, plan[1], return_lse=True),
     "flex backend": lambda f, q, k, v, plan: ringspan.attention(q, k, v, plan, backend="flex"),
@@ -210,8 +213,10 @@ FACES = {
 }
 
 
-@pytest.mark.parametrize("group", [2])
-@pytest.mark.parametrize("face", sweep(FACES, sample=["attention", "flex", "sdpa style"]))
+@pytest.mark.parametrize(
+    ("face", "group"),
+    [(face, 2) for face in FACES] if FULL else [("attention", 1), ("flex", 2), ("sdpa style", 1)],
+)
 def test_other_lengths_and_documents_compile_nothing(group, face):
     torch.compiler.reset()
     modules = {
@@ -225,7 +230,7 @@ def test_other_lengths_and_documents_compile_nothing(group, face):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("group", [3 if FULL else 2])
+@pytest.mark.parametrize("group", [3 if FULL else 1])
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_shard_and_unshard_compile_once_too(group):
     def step(x, plan):
@@ -256,7 +261,7 @@ def test_a_module_without_a_plan_compiles_inside_the_style_and_around_it(group, 
         check(problem, group, lambda q, k, v, _: module(q, k, v, enable_gqa=True))  # noqa: B023
 
 
-@pytest.mark.parametrize("group", [2])
+@pytest.mark.parametrize("group", [COMPILING_RANKS])
 def test_a_block_mask_and_a_score_mod_work_in_a_compiled_module(group):
     torch.compiler.reset()
     module, block_mask = (
@@ -279,7 +284,7 @@ def test_a_module_that_is_wrapped_for_checkpointing_already_is_split_inside_the_
         check(problem, group, lambda q, k, v, _: module(q, k, v, None, 0.0, True))  # noqa: B023
 
 
-@pytest.mark.parametrize("group", [2])
+@pytest.mark.parametrize("group", [COMPILING_RANKS])
 @pytest.mark.parametrize("face", sweep(["sdpa", "sdpa style", "flex style"], sample=["sdpa", "flex style"]))
 def test_a_checkpointed_block_compiles_whole_and_once(group, face):
     torch.compiler.reset()
@@ -295,7 +300,7 @@ def test_a_checkpointed_block_compiles_whole_and_once(group, face):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("group", [2])
+@pytest.mark.parametrize("group", [COMPILING_RANKS])
 def test_another_block_mask_compiles_nothing(group):
     torch.compiler.reset()
     counter, counts = CompileCounterWithBackend("aot_eager"), []

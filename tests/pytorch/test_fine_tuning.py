@@ -9,6 +9,7 @@ import pytest
 import torch
 from models import DEVICE
 from program import FULL, REPOSITORY
+from sweeps import sweep
 from thread_ranks import on_threads
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -70,7 +71,7 @@ def distance(got, want):
     return float((got.cpu() - want.cpu()).norm() / want.norm())
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", sweep(["gemma2", "gpt_oss"], sample=["gpt_oss"]))
 def test_a_tiny_model_follows_the_unsplit_run(family):
     """Gemma 2 has a soft cap, gpt-oss has sinks, and both have windows. Every expert is on, so rounding moves
     no token."""

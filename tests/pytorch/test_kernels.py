@@ -13,6 +13,7 @@ import torch
 import unsplit
 from problems import HALVES, STRATEGIES, Problem, check, check_sinks, draw_problem
 from program import FULL
+from sweeps import sweep
 from thread_ranks import on_threads
 
 import ringspan
@@ -34,7 +35,10 @@ def play(architecture):
     cuda._gpu_of.cache_clear()
 
 
-@pytest.fixture(params=["sm_90", "sm_80"] if EMULATED else ["here"])
+ARCHITECTURES = ["sm_90", "sm_80"] if EMULATED else ["here"]
+
+
+@pytest.fixture(params=ARCHITECTURES)
 def architecture(request, monkeypatch):
     """The emulator would spend most of its time on self-checks, which have a test of their own."""
     if EMULATED:
@@ -83,7 +87,11 @@ def test_so_many_short_documents_that_backward_keeps_groups_of_heads_whole(archi
     check_equal_documents(26 if EMULATED else 320, 60, (16, 8), 64, torch.float16)
 
 
-@pytest.mark.parametrize("degree", [1, 3])
+@pytest.mark.parametrize(
+    ("architecture", "degree"),
+    sweep(ARCHITECTURES, [1, 3], sample=[("sm_90", 3), ("sm_80", 1)]),
+    indirect=["architecture"],
+)
 def test_random_problems_match_float64(architecture, degree):
     first = 10 * degree + 5 * (architecture == "sm_80")
     for seed in range(first, first + (30 if FULL else 2 if EMULATED else 15)):
@@ -146,7 +154,11 @@ def test_any_strides_give_the_bits_of_dense_tensors(architecture, form):
     )
 
 
-@pytest.mark.parametrize("strategy", ["ring", "alltoall"])
+@pytest.mark.parametrize(
+    ("architecture", "strategy"),
+    sweep(ARCHITECTURES, ["ring", "alltoall"], sample=[("sm_90", "ring"), ("sm_80", "alltoall")]),
+    indirect=["architecture"],
+)
 def test_dropout_drops_the_very_scores_that_the_cpu_drops(architecture, strategy, monkeypatch):
     monkeypatch.setattr(
         torch, "randint", lambda *arguments, **options: torch.tensor([7])
@@ -197,8 +209,9 @@ def deterministic():
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("architecture", sweep(ARCHITECTURES, sample=["sm_90"]), indirect=True)
 def test_deterministic_algorithms_give_a_backward_that_repeats(architecture):
-    tokens = 400 if EMULATED else 9001
+    tokens = 9001 if not EMULATED else 400 if FULL else 280
     inputs = draw(tokens, (4, 1), 64, torch.float16)
 
     def gradients(group):
@@ -274,6 +287,10 @@ def test_what_they_lack_is_named(architecture):
 def test_the_benchmark_checks_and_times_every_row(capsys, monkeypatch):
     """Without Inductor, PyTorch's flex_attention has a backward anywhere, behind a check of the device."""
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *tensors: None)
+    monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
+    if not FULL:  # the second has every baseline, and flex takes a second for each
+        sample = gpu_kernels.workloads(32)[:2]
+        monkeypatch.setattr(gpu_kernels, "workloads", lambda tokens: sample)
     monkeypatch.setattr(gpu_kernels, "compiled", lambda function: function)
     for name, value in {"ROUNDS": 1, "WARM_SECONDS": 0, "RANKS": 2}.items():
         monkeypatch.setattr(gpu_kernels, name, value)
@@ -284,13 +301,6 @@ def test_the_benchmark_checks_and_times_every_row(capsys, monkeypatch):
     rows = capsys.readouterr().out.splitlines()[5:]
     baselines = [re.findall(r"(cuDNN|flash|flex|usual one) \d", row) for row in rows]
     flash_and_flex, usual = ["flash", "flex"], ["usual one"]
-    assert baselines == [
-        usual,
-        usual,
-        flash_and_flex,
-        ["cuDNN", *flash_and_flex],
-        flash_and_flex,
-        ["flex"],
-        ["flex"],
-    ]
+    expected = [usual, usual, flash_and_flex, ["cuDNN", *flash_and_flex], flash_and_flex, ["flex"], ["flex"]]
+    assert baselines == expected[: None if FULL else 4]
     assert "cuDNN failed" in rows[2]  # PyTorch picks it for no CPU tensor

@@ -8,6 +8,7 @@ import formulas
 import pytest
 import torch
 import unsplit
+from sweeps import sweep
 from thread_ranks import ThreadCommunicator, on_threads
 
 import ringspan
@@ -112,9 +113,22 @@ def settings_of(objective, reduction="token", kl_estimator="k3"):
     return chosen | EXTRAS | (CLIPS if objective != "lm" else {})
 
 
-@pytest.mark.parametrize("degree", [1, 2, 3, 8])
-@pytest.mark.parametrize("reduction", ["token", "sample"])
-@pytest.mark.parametrize("objective", ["lm", "grpo", "gspo"])
+@pytest.mark.parametrize(
+    ("objective", "reduction", "degree"),
+    sweep(
+        ["lm", "grpo", "gspo"],
+        ["token", "sample"],
+        [1, 2, 3, 8],
+        sample=[
+            ("lm", "token", 3),
+            ("lm", "sample", 2),
+            ("grpo", "token", 1),
+            ("grpo", "sample", 8),
+            ("gspo", "token", 8),
+            ("gspo", "sample", 3),
+        ],
+    ),
+)
 def test_loss_metrics_and_gradients_match_float64(objective, reduction, degree):
     settings = settings_of(objective, reduction, ["k3", "k1", "k2"][degree % 3])
     shares = [parameters(torch.float32, DEVICE) for _ in range(degree)]

@@ -12,28 +12,18 @@ import tempfile
 import traceback
 
 import pytest
-from program import BUILD
+from program import BUILD, FULL
 
 os.environ["RINGSPAN_LIBRARY"] = str(BUILD / "libringspan_python.so")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's threads spin while other tests need the cores
 
 # Most are no prefix of the world, so that a rank in a group differs from its rank in the world.
-MEMBERS = {1: [[2]], 2: [[1, 3]], 3: [[0, 2, 3]], 4: [[0, 1, 2, 3]], "two pairs": [[0, 2], [1, 3]]}
+MEMBERS = {1: [[3]], 2: [[1, 3]], 3: [[0, 2, 3]], 4: [[0, 1, 2, 3]], "two pairs": [[0, 2], [1, 3]]}
 
 CONTEXT = multiprocessing.get_context("forkserver")
-# The server imports these once for all ranks. ringspan is not among them, since some ranks take it from a
-# wheel.
-CONTEXT.set_forkserver_preload(
-    [
-        *("pytest", "peft", "torch._dynamo.testing", "torch._inductor.compile_fx"),
-        *(
-            f"torch.distributed.{name}"
-            for name in ("fsdp", "pipelining", "tensor.experimental", "tensor.parallel")
-        ),
-        *(f"transformers.{name}" for name in ("trainer", "models.llama.modeling_llama")),
-    ]
-)
+# ringspan is not loaded here, since launcher.py forks ranks from this server that take it from a wheel.
+CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.tensor.parallel"])
 
 _processes, _pipes, _folder = [], [], None
 
@@ -42,7 +32,6 @@ def _serve(rank, store, pipe):
     import torch
     import torch.distributed as dist
 
-    gc.freeze()
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=300)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=4, timeout=patience)
@@ -71,12 +60,12 @@ def torchrun_variables():
     return ranks | sizes | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
 
 
-def _start():
+def _start(context):
     global _folder
     _folder = tempfile.TemporaryDirectory()
     for rank in range(4):
-        ours, theirs = CONTEXT.Pipe()
-        _processes.append(CONTEXT.Process(target=_serve, args=(rank, f"{_folder.name}/store", theirs)))
+        ours, theirs = context.Pipe()
+        _processes.append(context.Process(target=_serve, args=(rank, f"{_folder.name}/store", theirs)))
         _processes[-1].start()
         _pipes.append(ours)
 
@@ -92,7 +81,7 @@ def stop():
 def run(function, group, **arguments):
     """Returns what went wrong. After a failure the ranks may be out of step, so they are replaced."""
     if not _processes:
-        _start()
+        _start(CONTEXT)
     for pipe in _pipes:
         pipe.send((function, group, arguments))
     waiting, failures = list(_pipes), []
@@ -110,9 +99,13 @@ def run(function, group, **arguments):
     return failures
 
 
-def pytest_collection_finish():
-    """Each full collection would walk through all that PyTorch and transformers have defined."""
-    gc.freeze()
+def pytest_collection_finish(session):
+    """Ranks that are forked now have all imports done. That is safe only while this process has started no
+    OpenMP threads and no GPU, so the runs that may have done so use the server instead."""
+    gc.freeze()  # or each full collection would walk through all that PyTorch and transformers have defined
+    may_fork = not FULL and "RINGSPAN_TEST_DEVICE" not in os.environ
+    if may_fork and any("group" in item.fixturenames for item in session.items):
+        _start(multiprocessing.get_context("fork"))
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 from ringspan._command import SAVE_AS_UTF8, BadInput, require
 
@@ -21,6 +21,7 @@ _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # a zero byte, as in UTF-16, or a b
 _CHUNK = 1 << 16  # the characters that are read at once, unless a line ends first
 _LONGEST = 1 << 26  # the most characters of a record
 _DEEPEST = 500  # the most levels of nesting in a record, which other code walks by recursion
+_NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 def read_json(path: Path, file: TextIO) -> Iterator[Located]:
@@ -42,7 +43,7 @@ def read_json(path: Path, file: TextIO) -> Iterator[Located]:
             else:
                 yield f"{path}:{line}", record
                 continue
-        yield from _streamed_records(path, _events(itertools.chain([(line, text)], chunks)))
+        yield from _streamed_records(path, itertools.chain([(line, text)], chunks))
 
 
 def _chunks(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
@@ -67,74 +68,58 @@ def _whole_line(where: str, start: str, chunks: Iterator[tuple[int, str]]) -> st
     return "".join(parts)
 
 
-class _Event(NamedTuple):
-    line: int
-    characters: int  # read so far
-    kind: str  # one of ijson's events, "chunk" after each chunk, or "error" with the cause as the value
-    value: Any
+def _parse(chunks: Iterator[tuple[int, str]]) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
+    """Yields each chunk's line, its length and its ijson events. ijson reports no lines, so it is fed one
+    chunk at a time. A syntax error becomes a last event, "error", so that the records before it are still
+    read."""
+    import ijson
+
+    events = ijson.sendable_list()
+    # The C backend would silently turn half of a surrogate pair into "?", and refuse integers beyond 64 bits.
+    parser = ijson.get_backend("python").basic_parse_coro(events, multiple_values=True, use_float=True)
+    line = 0
+    try:
+        for line, text in chunks:
+            if text:  # the parser would take an empty chunk for the end of the file
+                parser.send(text.encode())
+                yield line, len(text), events
+                events.clear()
+        parser.close()
+    except (ijson.JSONError, json.JSONDecodeError) as error:
+        events.append(("error", re.sub(r" at( \d+)?$", "", getattr(error, "msg", str(error)))[:80]))
+    finally:
+        with contextlib.suppress(ijson.JSONError):  # reading may stop in the middle of a value
+            parser.close()
+    yield line, 0, events
 
 
-def _events(chunks: Iterator[tuple[int, str]]) -> Iterator[_Event]:
-    """ijson reports no lines, so it is fed one chunk at a time."""
+def _streamed_records(path: Path, chunks: Iterator[tuple[int, str]]) -> Iterator[Located]:
+    """Builds one record at a time from arrays of records, or from records that span lines or share one."""
     require("prepare", "ijson")
     import ijson
 
-    found = ijson.sendable_list()
-    # The C backend would silently turn half of a surrogate pair into "?", and refuse integers beyond 64 bits.
-    parser = ijson.get_backend("python").basic_parse_coro(found, multiple_values=True, use_float=True)
-    line = characters = 0
-    try:
-        for line, text in chunks:
-            if text:  # the parser takes no bytes for the end of the file
-                parser.send(text.encode())
-            characters += len(text)
-            yield from (_Event(line, characters, *event) for event in (*found, ("chunk", None)))
-            found.clear()
-        parser.close()
-    except (ijson.JSONError, json.JSONDecodeError) as error:
-        found.append(("error", re.sub(r" at( \d+)?$", "", getattr(error, "msg", str(error)))[:80]))
-    finally:
-        with contextlib.suppress(ijson.JSONError):  # if reading stops in the middle of a value
-            parser.close()
-    yield from (_Event(line, characters, *event) for event in found)
-
-
-def _streamed_records(path: Path, events: Iterator[_Event]) -> Iterator[Located]:
-    """Builds one record at a time from arrays of records, or from records that span lines or share one."""
-    number = None  # of the last record, while an array is open
-    for event in events:
-        where = f"{path}:{event.line}"
-        if event.kind == "start_array" and number is None:
-            number = 0
-        elif event.kind == "end_array":
-            number = None
-        elif event.kind == "error":
-            if number is not None and event.value == "Incomplete JSON content":
-                raise BadInput(f"{where}: the array has no end; is the file cut?")
-            raise _not_json(where, event.value)
-        elif event.kind != "chunk":
-            record = _build_record(where, event, events)
-            number = None if number is None else number + 1
-            yield where if number is None else f"{where}: record {number}", record
-
-
-def _build_record(where: str, first: _Event, events: Iterator[_Event]) -> Any:
-    import ijson
-
-    builder, depth = ijson.ObjectBuilder(), 0
-    for event in itertools.chain([first], events):
-        if event.kind == "error":
-            raise _not_json(where, event.value + f", on line {event.line}" * (event.line != first.line))
-        if event.characters - first.characters > _LONGEST:
-            raise _too_long(where)
-        if event.kind != "chunk":
-            builder.event(event.kind, event.value)
-            depth += event.kind.startswith("start_") - event.kind.startswith("end_")
-        if depth > _DEEPEST:
-            raise _too_complex(where)
-        if depth == 0:
-            break
-    return builder.value
+    number: int | None = None  # of the last record, while an array of records is open
+    first_line = length = depth = 0  # of the record that is being built
+    for line, chunk_length, events in _parse(chunks):
+        if depth and (length := length + chunk_length) > _LONGEST:
+            raise _too_long(f"{path}:{first_line}")
+        for kind, value in events:
+            if depth == 0:
+                if kind == ("start_array" if number is None else "end_array"):
+                    number = 0 if number is None else None
+                    continue
+                builder, first_line, length = ijson.ObjectBuilder(), line, 0
+            if kind == "error":
+                if depth == 0 and number is not None and value == "Incomplete JSON content":
+                    raise BadInput(f"{path}:{line}: the array has no end; is the file cut?")
+                raise _not_json(f"{path}:{first_line}", value + f", on line {line}" * (line != first_line))
+            builder.event(kind, value)
+            depth += _NESTING.get(kind, 0)
+            if depth > _DEEPEST:
+                raise _too_complex(f"{path}:{first_line}")
+            if depth == 0:
+                number = None if number is None else number + 1
+                yield f"{path}:{first_line}" + (f": record {number}" if number else ""), builder.value
 
 
 def _not_json(where: str, cause: str) -> BadInput:
