@@ -22,7 +22,7 @@ from ringspan._planning import layer as layers
 from ringspan._planning.steps import StepKind
 
 
-@pytest.mark.parametrize("group", [1, 2, 3, 4])
+@pytest.mark.parametrize("group", sweep([1, 2, 3, 4], sample=[1, 3, 4]))
 def test_random_problems_match_float64(group):
     """Ten consecutive seeds have every kind of mask, and the next ten pair them with other strategies."""
     for seed in range(400) if FULL else range(10 * group.size(), 10 * group.size() + 10):
@@ -113,7 +113,7 @@ def test_positions_are_those_of_the_whole_document(group):
     assert Plan(Mask(8), group, layout=plan.runs).indices.tolist() == plan.indices.tolist()
 
 
-@pytest.mark.parametrize("group", sweep([1, 3, 4], sample=[1, 4]))
+@pytest.mark.parametrize("group", sweep([1, 3, 4], sample=[1, 3]))
 def test_unshard_undoes_shard_for_any_type_and_dimension(group):
     for tokens in (0, 3, 29):
         plan = Plan(Mask([tokens]), group, layout="zigzag")

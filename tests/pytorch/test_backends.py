@@ -59,7 +59,7 @@ def check_on_threads(problem, degree, **options):
 
 
 @pytest.mark.parametrize(
-    ("backend", "degree"), sweep(SERVED, [2, 3, 5], sample=[("cudnn", 5), ("flash", 3), ("flex", 2)])
+    ("backend", "degree"), sweep(SERVED, [2, 3, 5], sample=[("cudnn", 3), ("flash", 3), ("flex", 2)])
 )
 def test_random_problems_match_float64(backend, degree, monkeypatch):
     if not WHOLE:  # nearly every problem would need a self-check of its own, and other tests have those
@@ -123,7 +123,9 @@ def test_a_score_mod_sees_global_indices():
     def attend(q, k, v, plan):
         return ringspan.flex_attention(q, k, v, score_mod, plan, enable_gqa=True)
 
-    check_on_threads(problem, 3, attend=attend, change=lambda scores: score_mod(scores, b, h, q, k))
+    check_on_threads(
+        problem, 3 if WHOLE else 2, attend=attend, change=lambda scores: score_mod(scores, b, h, q, k)
+    )
 
 
 @without_a_gpu

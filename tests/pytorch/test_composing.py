@@ -64,7 +64,7 @@ def with_fsdp(model, mesh, **options):
 @pytest.mark.parametrize("group", [4])
 @pytest.mark.parametrize(
     ("kind", "accumulates"),
-    sweep(["ddp", "fsdp", "hsdp"], [True, False], sample=[("ddp", False), ("fsdp", True), ("hsdp", False)]),
+    sweep(["ddp", "fsdp", "hsdp"], [True, False], sample=[("fsdp", True)]),
 )
 def test_data_parallelism_and_accumulation(group, kind, accumulates):
     mesh, model = mesh_of("dp", "cp"), models.make()
@@ -188,7 +188,9 @@ def test_a_pipeline_of_micro_batches_with_different_plans(group, schedule, each,
 
 
 @pytest.mark.parametrize("group", [3])
-@pytest.mark.parametrize("kind", ["reentrant", "non-reentrant", "selective"])
+@pytest.mark.parametrize(
+    "kind", sweep(["reentrant", "non-reentrant", "selective"], sample=["reentrant", "selective"])
+)
 def test_checkpointing_finds_each_batchs_own_plan(group, kind):
     model = models.make("gemma2")
     cp = ringspan.parallelize(model, group, "sum")
@@ -241,9 +243,7 @@ LORAS = {
 @pytest.mark.parametrize("group", [3])
 @pytest.mark.parametrize(
     ("place", "split_first"),
-    sweep(
-        LORAS, [True, False], sample=[("all layers", True), ("on the head", False), ("a saved head", True)]
-    ),
+    sweep(LORAS, [True, False], sample=[("on the head", False), ("a saved head", True)]),
 )
 def test_lora(group, place, split_first):
     model, options = models.make(), LORAS[place]

@@ -213,10 +213,8 @@ FACES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("face", "group"),
-    [(face, 2) for face in FACES] if FULL else [("attention", 1), ("flex", 2), ("sdpa style", 1)],
-)
+@pytest.mark.parametrize("group", [COMPILING_RANKS])
+@pytest.mark.parametrize("face", sweep(FACES, sample=["attention", "flex", "sdpa style"]))
 def test_other_lengths_and_documents_compile_nothing(group, face):
     torch.compiler.reset()
     modules = {

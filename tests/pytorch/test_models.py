@@ -10,6 +10,7 @@ import transformers
 import unsplit
 from models import DEVICE, documents, packed
 from program import FULL
+from sweeps import WHOLE
 from thread_ranks import on_threads
 
 import ringspan
@@ -49,12 +50,13 @@ def check(batch, docs=DOCUMENTS, degree=3, family="llama", options=None, **setti
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_has_the_unsplit_loss_and_gradients(family):
-    check(packed(DOCUMENTS), family=family)
+    check(packed(DOCUMENTS), degree=3 if WHOLE else 2, family=family)
 
 
 @pytest.mark.parametrize("degree", [2, 5, 8] if FULL else [5])
 @pytest.mark.parametrize(
-    ("strategy", "layout"), [("ring", "zigzag"), ("alltoall", "balanced"), ("hybrid", "zigzag-documents")]
+    ("strategy", "layout"),
+    [("ring", "zigzag"), ("alltoall", "balanced"), ("hybrid", "zigzag-documents")][0 if WHOLE else -1 :],
 )
 def test_windows_and_caps_under_each_strategy(strategy, layout, degree):
     check(packed(DOCUMENTS), degree=degree, family="gemma2", options={"strategy": strategy, "layout": layout})

@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 from chat_templates import CHATML, GEMMA, LLAMA, MISTRAL, PHI, PLAIN, QWEN, marked
 from folder_cases import CARD, FOLDERS, write_folder
+from program import FULL
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -430,7 +431,7 @@ FILES = {
 @pytest.mark.parametrize("form", FILES)
 def test_every_form_of_file_gives_the_same_records_wherever_reads_end(tmp_path, monkeypatch, form):
     (tmp_path / "data").write_bytes(FILES[form])
-    for chunk in range(1, 400, 3):
+    for chunk in range(1, 400, 3 if FULL else 37):
         monkeypatch.setattr(json_records, "_CHUNK", chunk)
         assert [record for _, record in records.read_records(tmp_path / "data", Fields())] == CHATS
 
@@ -446,11 +447,12 @@ def test_json_lines_may_hold_nan_and_need_no_ijson(run, monkeypatch):
     assert "pip install '.[prepare]'" in run(json.dumps([answered()]).encode(), status=1)[1]
 
 
-def test_a_record_in_an_array_has_a_limit_too(run, monkeypatch):
+@pytest.mark.parametrize("write", [lambda *chats: json.dumps(chats), lines], ids=["array", "lines"])
+def test_a_record_has_a_limit_and_a_file_has_none(run, monkeypatch, write):
     monkeypatch.setattr(json_records, "_CHUNK", 50)
     monkeypatch.setattr(json_records, "_LONGEST", 500)
-    assert len(run(json.dumps([answered()] * 20).encode())[0]) == 20
-    assert "over the limit of 500" in run(json.dumps([answered(content="b" * 600)]).encode(), status=2)[1]
+    assert len(run(write(*[answered()] * 20).encode())[0]) == 20
+    assert "over the limit of 500" in run(write(answered(content="b" * 600)).encode(), status=2)[1]
 
 
 DAMAGED = {
@@ -468,12 +470,13 @@ DAMAGED = {
     "chats.jsonl:1: not JSON (Invalid control character)": b'["a\tb"]',
     "nested too deeply": b"[" * 100_000,
     "has a huge number": b'{"a": ' + b"1" * 5000 + b"}",
-    "over the limit of 67108864": gzip.compress(b'{"a": "') + gzip.compress(b"a" * (1 << 24)) * 1000,
     "ended before": FILES["gzip"][:-9],
     "cut or damaged": FILES["zstd"][:-9],
     "chats.jsonl: cannot be read": b"PAR1 and no more",
     "no chat to train on": b"",
 }
+if FULL:
+    DAMAGED["over the limit of 67108864"] = gzip.compress(b'{"a": "') + gzip.compress(b"a" * (1 << 24)) * 1000
 
 
 @pytest.mark.parametrize("cause", DAMAGED)

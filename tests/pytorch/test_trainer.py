@@ -10,6 +10,7 @@ import torch
 import transformers
 from accelerate.state import AcceleratorState
 from program import FULL
+from sweeps import sweep
 
 from ringspan.trainer import Trainer
 
@@ -62,7 +63,7 @@ def unsplit_run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("group", [4])
-@pytest.mark.parametrize("degree", [2, 4])
+@pytest.mark.parametrize("degree", sweep([2, 4], sample=[2]))
 def test_it_logs_and_learns_what_an_unsplit_run_does(group, degree, unsplit_run, tmp_path):
     model = models.make()
     with mock.patch.dict(os.environ, gloo_ranks.torchrun_variables()):
@@ -70,6 +71,7 @@ def test_it_logs_and_learns_what_an_unsplit_run_does(group, degree, unsplit_run,
     assert len(logs) == 4
     for got, want in zip(logs, unsplit_run[0], strict=True):
         if degree == 2:  # two replicas pad less
+            assert want.get("total_flos", 0) / 2 <= got.get("total_flos", 0) <= want.get("total_flos", 0)
             got, want = (
                 {name: x for name, x in line.items() if name != "total_flos"} for line in (got, want)
             )
@@ -118,7 +120,7 @@ class Streamed(torch.utils.data.IterableDataset):
 
 @pytest.mark.parametrize("group", [4])
 @pytest.mark.parametrize(
-    ("degree", "rows"), [(2, 2), (4, 2), (1, 1), (4, 1), (2, 1), (1, 2)][: None if FULL else 2]
+    ("degree", "rows"), [(2, 2), (4, 2), (1, 1), (4, 1), (2, 1), (1, 2)][: None if FULL else 1]
 )
 def test_evaluation_counts_each_row_once_and_no_batch_without_a_target(group, degree, rows, tmp_path):
     docs = [(ids, ids) for ids, _ in models.documents(*[13] * 5)]

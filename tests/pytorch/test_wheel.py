@@ -118,7 +118,8 @@ def test_verify_passes_every_strategy(site):
 
 
 def test_verify_fails_if_one_ranks_keys_arrive_wrong(site):
-    spoil = """if True:
+    strategies = ["ring", "auto", "allgather", "alltoall", "hybrid"][: None if FULL else 1]
+    spoil = f"""if True:
         import sys, ringspan.verify
         from ringspan._distributed.communicator import GroupCommunicator
         start = GroupCommunicator.start
@@ -127,7 +128,8 @@ def test_verify_fails_if_one_ranks_keys_arrive_wrong(site):
                 transfer.data.mul_(1.01 if transfer.sending and self.rank == 1 else 1)
             return start(self, transfers)
         GroupCommunicator.start = spoiled
+        ringspan.verify.STRATEGIES = {strategies}
         sys.exit(ringspan.verify.main())
     """
     statuses, printed = launch(site, 2, "-c", spoil, *SMALL)
-    assert statuses == [1] * 2 and printed.count("WRONG") == 5
+    assert statuses == [1] * 2 and printed.count("WRONG") == len(strategies)

@@ -18,12 +18,24 @@ os.environ["RINGSPAN_LIBRARY"] = str(BUILD / "libringspan_python.so")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's threads spin while other tests need the cores
 
+# PyTorch and transformers define so many objects that walking through them slows the tests down.
+# So the garbage collector runs less often, and later skips everything that was imported.
+gc.set_threshold(100_000)
+
 # Most are no prefix of the world, so that a rank in a group differs from its rank in the world.
 MEMBERS = {1: [[3]], 2: [[1, 3]], 3: [[0, 2, 3]], 4: [[0, 1, 2, 3]], "two pairs": [[0, 2], [1, 3]]}
 
 CONTEXT = multiprocessing.get_context("forkserver")
 # ringspan is not loaded here, since launcher.py forks ranks from this server that take it from a wheel.
-CONTEXT.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.tensor.parallel"])
+CONTEXT.set_forkserver_preload(
+    [
+        "gloo_ranks",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.experimental",
+        "cffi.cparser",
+    ]
+)
 
 _processes, _pipes, _folder = [], [], None
 
@@ -99,12 +111,13 @@ def run(function, group, **arguments):
     return failures
 
 
-def pytest_collection_finish(session):
-    """Ranks that are forked now have all imports done. That is safe only while this process has started no
-    OpenMP threads and no GPU, so the runs that may have done so use the server instead."""
-    gc.freeze()  # or each full collection would walk through all that PyTorch and transformers have defined
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks(request):
+    """Ranks that are forked before the first test have all imports done. That is safe only while this process
+    has started no OpenMP threads and no GPU, so the runs that may have done so use the server instead."""
+    gc.freeze()
     may_fork = not FULL and "RINGSPAN_TEST_DEVICE" not in os.environ
-    if may_fork and any("group" in item.fixturenames for item in session.items):
+    if may_fork and any("group" in item.fixturenames for item in request.session.items):
         _start(multiprocessing.get_context("fork"))
 
 
