@@ -1,4 +1,5 @@
-"""A pickle names the module of each class in it. This lets those load that name a class's former module."""
+"""A pickle names the module of each class in it. This keeps pickles loading after their classes have
+moved."""
 
 import functools
 import importlib
@@ -11,6 +12,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "plan": {"Machine": "_planning.plan"},
     "terms": {"Response": "_loss.terms"},
     "objective": {"Loss": "_loss.objective"},
+    "_runs": {"Run": "report"},
     "_model": {},
     "_model.counts": {"MeanCount": "_parallelism.counts"},
     "_model.hooks": {"ShardOutput": "_transformers.hooks"},
