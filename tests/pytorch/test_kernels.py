@@ -13,33 +13,37 @@ import torch
 import unsplit
 from problems import HALVES, STRATEGIES, Problem, check, check_sinks, draw_problem
 from program import FULL
+from sweeps import sweep
 from thread_ranks import on_threads
 
 import ringspan
-from ringspan import Mask, Plan, _backends, _call, _library, _self_check
-from ringspan._backends import cuda
-from ringspan._scores import Scores
-from ringspan._steps import Shape
+from ringspan import Mask, Plan
+from ringspan._attention import call as attention_call
+from ringspan._backends import cuda, registry, self_check
+from ringspan._backends.interface import Job, Scores
+from ringspan._native import HAS_GPU_KERNELS, lib
+from ringspan._planning.steps import Place, Shape
 
 DEVICE = os.environ.get("RINGSPAN_TEST_DEVICE", "cpu")
 EMULATED = DEVICE == "cpu"
-pytestmark = pytest.mark.skipif(
-    EMULATED and not _library.HAS_GPU_KERNELS, reason="it needs the emulator's library"
-)
+pytestmark = pytest.mark.skipif(EMULATED and not HAS_GPU_KERNELS, reason="it needs the emulator's library")
 only_emulated = pytest.mark.skipif(not EMULATED, reason="it needs CPU tensors")
 
 
 def play(architecture):
     os.environ["RINGSPAN_EMULATED_GPU"] = architecture
-    cuda._describe.cache_clear()
+    cuda._gpu_of.cache_clear()
 
 
-@pytest.fixture(params=["sm_90", "sm_80"] if EMULATED else ["here"])
+ARCHITECTURES = ["sm_90", "sm_80"] if EMULATED else ["here"]
+
+
+@pytest.fixture(params=ARCHITECTURES)
 def architecture(request, monkeypatch):
     """The emulator would spend most of its time on self-checks, which have a test of their own."""
     if EMULATED:
         play(request.param)
-        monkeypatch.setattr(_call, "self_check", lambda *arguments: None)
+        monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
     yield request.param
     play("sm_90")
 
@@ -83,7 +87,11 @@ def test_so_many_short_documents_that_backward_keeps_groups_of_heads_whole(archi
     check_equal_documents(26 if EMULATED else 320, 60, (16, 8), 64, torch.float16)
 
 
-@pytest.mark.parametrize("degree", [1, 3])
+@pytest.mark.parametrize(
+    ("architecture", "degree"),
+    sweep(ARCHITECTURES, [1, 3], sample=[("sm_90", 3), ("sm_80", 1)]),
+    indirect=["architecture"],
+)
 def test_random_problems_match_float64(architecture, degree):
     first = 10 * degree + 5 * (architecture == "sm_80")
     for seed in range(first, first + (30 if FULL else 2 if EMULATED else 15)):
@@ -101,17 +109,17 @@ def test_gloo_ranks(group):
 @only_emulated
 @pytest.mark.parametrize("group", [2])
 def test_a_plan_says_how_many_multiprocessors_transfers_get(group):
-    x, compute, seen = torch.ones(4, 1, 8, dtype=torch.bfloat16), cuda.c.rsp_py_gpu_compute, []
+    x, compute, seen = torch.ones(4, 1, 8, dtype=torch.bfloat16), lib.rsp_py_gpu_compute, []
 
     def reserved(plan):
         ringspan.attention(x, x, x, plan, backend="cuda")
         return seen[-1]
 
-    def watched(settings, *others):
-        seen.append(settings.contents.reserved_sms)
-        return compute(settings, *others)
+    def watched(call, *others):
+        seen.append(call.reserved_sms)
+        return compute(call, *others)
 
-    with mock.patch.object(cuda.c, "rsp_py_gpu_compute", watched):
+    with mock.patch.dict(vars(lib), rsp_py_gpu_compute=watched):
         assert reserved(Plan(Mask(8), group, layout="zigzag")) == 0
         assert reserved(Plan([Mask(8), Mask([4, 4])], group, layout="zigzag", reserved_sms=3)[1]) == 3
         with mock.patch.object(torch.distributed, "get_backend_config", lambda group: "cpu:gloo,cuda:nccl"):
@@ -146,7 +154,11 @@ def test_any_strides_give_the_bits_of_dense_tensors(architecture, form):
     )
 
 
-@pytest.mark.parametrize("strategy", ["ring", "alltoall"])
+@pytest.mark.parametrize(
+    ("architecture", "strategy"),
+    sweep(ARCHITECTURES, ["ring", "alltoall"], sample=[("sm_90", "ring"), ("sm_80", "alltoall")]),
+    indirect=["architecture"],
+)
 def test_dropout_drops_the_very_scores_that_the_cpu_drops(architecture, strategy, monkeypatch):
     monkeypatch.setattr(
         torch, "randint", lambda *arguments, **options: torch.tensor([7])
@@ -197,8 +209,9 @@ def deterministic():
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("architecture", sweep(ARCHITECTURES, sample=["sm_90"]), indirect=True)
 def test_deterministic_algorithms_give_a_backward_that_repeats(architecture):
-    tokens = 400 if EMULATED else 9001
+    tokens = 9001 if not EMULATED else 400 if FULL else 280
     inputs = draw(tokens, (4, 1), 64, torch.float16)
 
     def gradients(group):
@@ -215,17 +228,18 @@ def test_deterministic_algorithms_give_a_backward_that_repeats(architecture):
 
 @only_emulated
 def test_the_self_check_tries_both_kernels_and_stops_a_wrong_one(monkeypatch):
-    call_of, x = cuda.call_of, torch.ones(9, 1, 8, dtype=torch.bfloat16)
+    as_c_call, x = Job.as_c_call, torch.ones(9, 1, 8, dtype=torch.bfloat16)
     ringspan.attention(x, x, x, Plan(Mask(9)), backend="cuda")
     for field in ("scale", "dropout"):
 
         def wrong(job, field=field):
-            call = call_of(job)
-            setattr(call.scores, field, getattr(call.scores, field) * 1.3)
+            call = as_c_call(job)
+            if job.tensors[Place.Q].dtype != torch.float32:  # which is the reference's
+                setattr(call.scores, field, getattr(call.scores, field) * 1.3)
             return call
 
-        monkeypatch.setattr(cuda, "call_of", wrong)
-        _self_check._compare.cache_clear()
+        monkeypatch.setattr(Job, "as_c_call", wrong)
+        self_check._compare.cache_clear()
         with pytest.raises(RuntimeError, match=r"'cuda' fails its self-check.*out is off"):
             ringspan.attention(x, x, x, Plan(Mask(9)), backend="cuda")
 
@@ -246,13 +260,13 @@ def test_auto_takes_our_kernels_for_what_the_others_refuse_until_they_are_proven
 ):
     def chosen():
         shape = Shape(32, 8, 128, 128, torch.bfloat16)
-        return _backends.choose(
+        return registry.choose(
             "auto", torch.device("cuda", 0), shape, Mask(99)._rows, Scores(1.0, **scores)
         ).name
 
-    h100 = _library.Gpu(0, 90, 132)
+    h100 = cuda._gpu_of(torch.device("cpu"))  # the emulator plays one
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
-    monkeypatch.setattr(cuda, "_describe", lambda device: h100)
+    monkeypatch.setattr(cuda, "_gpu_of", lambda device: h100)
     assert chosen() == unproven
     monkeypatch.setattr(cuda, "is_proven", lambda device: True)
     assert chosen() == proven
@@ -273,6 +287,10 @@ def test_what_they_lack_is_named(architecture):
 def test_the_benchmark_checks_and_times_every_row(capsys, monkeypatch):
     """Without Inductor, PyTorch's flex_attention has a backward anywhere, behind a check of the device."""
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *tensors: None)
+    monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
+    if not FULL:  # the second has every baseline, and flex takes a second for each
+        sample = gpu_kernels.workloads(32)[:2]
+        monkeypatch.setattr(gpu_kernels, "workloads", lambda tokens: sample)
     monkeypatch.setattr(gpu_kernels, "compiled", lambda function: function)
     for name, value in {"ROUNDS": 1, "WARM_SECONDS": 0, "RANKS": 2}.items():
         monkeypatch.setattr(gpu_kernels, name, value)
@@ -281,15 +299,8 @@ def test_the_benchmark_checks_and_times_every_row(capsys, monkeypatch):
             ["--tokens", "32", "--heads", "2", "--kv-heads", "1", "--dim", "16", "--device", "cpu"]
         )
     rows = capsys.readouterr().out.splitlines()[5:]
-    peers = [re.findall(r"(cuDNN|flash|flex|usual one) \d", row) for row in rows]
+    baselines = [re.findall(r"(cuDNN|flash|flex|usual one) \d", row) for row in rows]
     flash_and_flex, usual = ["flash", "flex"], ["usual one"]
-    assert peers == [
-        usual,
-        usual,
-        flash_and_flex,
-        ["cuDNN", *flash_and_flex],
-        flash_and_flex,
-        ["flex"],
-        ["flex"],
-    ]
+    expected = [usual, usual, flash_and_flex, ["cuDNN", *flash_and_flex], flash_and_flex, ["flex"], ["flex"]]
+    assert baselines == expected[: None if FULL else 4]
     assert "cuDNN failed" in rows[2]  # PyTorch picks it for no CPU tensor

@@ -4,6 +4,7 @@ The four processes outlive a test, since starting them takes longer than most te
 """
 
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -11,17 +12,30 @@ import tempfile
 import traceback
 
 import pytest
-from program import BUILD
+from program import BUILD, FULL
 
 os.environ["RINGSPAN_LIBRARY"] = str(BUILD / "libringspan_python.so")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or PyTorch's threads spin while other tests need the cores
 
+# PyTorch and transformers define so many objects that walking through them slows the tests down.
+# So the garbage collector runs less often, and later skips everything that was imported.
+gc.set_threshold(100_000)
+
 # Most are no prefix of the world, so that a rank in a group differs from its rank in the world.
-MEMBERS = {1: [[2]], 2: [[1, 3]], 3: [[0, 2, 3]], 4: [[0, 1, 2, 3]], "two pairs": [[0, 2], [1, 3]]}
+MEMBERS = {1: [[3]], 2: [[1, 3]], 3: [[0, 2, 3]], 4: [[0, 1, 2, 3]], "two pairs": [[0, 2], [1, 3]]}
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor.parallel", "peft"])
+# ringspan is not loaded here, since launcher.py forks ranks from this server that take it from a wheel.
+CONTEXT.set_forkserver_preload(
+    [
+        "gloo_ranks",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.experimental",
+        "cffi.cparser",
+    ]
+)
 
 _processes, _pipes, _folder = [], [], None
 
@@ -58,12 +72,12 @@ def torchrun_variables():
     return ranks | sizes | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
 
 
-def _start():
+def _start(context):
     global _folder
     _folder = tempfile.TemporaryDirectory()
     for rank in range(4):
-        ours, theirs = CONTEXT.Pipe()
-        _processes.append(CONTEXT.Process(target=_serve, args=(rank, f"{_folder.name}/store", theirs)))
+        ours, theirs = context.Pipe()
+        _processes.append(context.Process(target=_serve, args=(rank, f"{_folder.name}/store", theirs)))
         _processes[-1].start()
         _pipes.append(ours)
 
@@ -79,7 +93,7 @@ def stop():
 def run(function, group, **arguments):
     """Returns what went wrong. After a failure the ranks may be out of step, so they are replaced."""
     if not _processes:
-        _start()
+        _start(CONTEXT)
     for pipe in _pipes:
         pipe.send((function, group, arguments))
     waiting, failures = list(_pipes), []
@@ -95,6 +109,16 @@ def run(function, group, **arguments):
     if failures:
         stop()
     return failures
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks(request):
+    """Ranks that are forked before the first test have all imports done. That is safe only while this process
+    has started no OpenMP threads and no GPU, so the runs that may have done so use the server instead."""
+    gc.freeze()
+    may_fork = not FULL and "RINGSPAN_TEST_DEVICE" not in os.environ
+    if may_fork and any("group" in item.fixturenames for item in request.session.items):
+        _start(multiprocessing.get_context("fork"))
 
 
 def pytest_pyfunc_call(pyfuncitem):
