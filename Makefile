@@ -6,7 +6,7 @@
 #   make emulator   build/emulator/libringspan_python.so, whose GPU kernels run on a CPU, for tests
 #   make test       a seeded sample of every kind of test; make test-full runs the whole sweeps
 #   make test-gpu   check and time our kernels on a GPU. PYTHON= picks the interpreter, and BUILT=1 builds nothing
-#   make bench      measure beside the peers and rewrite docs/performance.md; ONLY="attention ..." picks parts
+#   make bench      measure beside the baselines and rewrite docs/performance.md; ONLY="attention ..." picks parts
 #   make curves     train from random weights at several degrees, and draw docs/images/degrees.png
 #   make format     apply the formatters
 
@@ -235,7 +235,7 @@ test-gpu-vendor: $(call unless_built,gpu-build cuda-build)
 	$(call on_gpu,0) tests/pytorch/test_models.py -k 'every_family and (llama or gemma2) or grpo'
 	$(call with_package,build/gpu) $(PYTHON) bench/gpu.py
 
-# Variables that tie OpenBLAS to an older processor would weaken that peer.
+# Variables that tie OpenBLAS to an older processor would weaken that baseline.
 bench:
 	@scripts/install-packages bench
 	@scripts/install-python $(VENV)

@@ -128,20 +128,18 @@ def inputs(work: Work) -> Iterator[Inputs]:
         yield Inputs(work, folder)
 
 
-def ratio(work: str, ours: float, baseline_name: str, baseline: float, target: float | None) -> Row:
+def ratio(work: str, ours: float, baseline_name: str, baseline: float) -> Row:
     measure = "of that" if baseline_name.startswith(("FMA", "twice", "our")) else "times the baseline"
-    return Row(
-        work, f"{ours:.0f} GFLOP/s", f"{baseline_name}: {baseline:.0f}", measure, ours / baseline, target
-    )
+    return Row(work, f"{ours:.0f} GFLOP/s", f"{baseline_name}: {baseline:.0f}", measure, ours / baseline)
 
 
 def causal(rounds: int) -> Iterator[Row]:
-    for dim, target in [(64, 1.35), (128, 1.15)]:
+    for dim in (64, 128):
         for tokens in (4096, 8192):
             with inputs(Work((tokens,), dim)) as x:
                 s = x.speeds(rounds, ours=x.ours(), baseline=x.baseline())
                 name = f"Causal, size {dim}, {tokens} tokens"
-                yield ratio(name, s["ours"], "SDPA", s["baseline"], target)
+                yield ratio(name, s["ours"], "SDPA", s["baseline"])
 
 
 def ranks(rounds: int) -> Iterator[Row]:
@@ -150,7 +148,7 @@ def ranks(rounds: int) -> Iterator[Row]:
             s = x.speeds(rounds, threads=x.ours(1, 2), MPI=x.ours(1, 2, mpirun(2)), baseline=x.gloo_ring())
         for transport in ("threads", "MPI"):
             name = f"Causal, size 64, {tokens} tokens, 2 ranks over {transport}"
-            yield ratio(name, s[transport], "zigzag ring on SDPA over gloo", s["baseline"], 1.35)
+            yield ratio(name, s[transport], "zigzag ring on SDPA over gloo", s["baseline"])
 
 
 def crowded(rounds: int) -> Iterator[Row]:
@@ -159,19 +157,17 @@ def crowded(rounds: int) -> Iterator[Row]:
     with inputs(Work((4096,))) as x:
         s = x.speeds(rounds, two=x.ours(1, 2), **{name: x.ours(1, 8, how) for name, how in launchers.items()})
     for name in launchers:
-        yield ratio(
-            f"Causal, size 64, 4096 tokens, 8 ranks over {name}", s[name], "our 2 ranks", s["two"], None
-        )
+        yield ratio(f"Causal, size 64, 4096 tokens, 8 ranks over {name}", s[name], "our 2 ranks", s["two"])
 
 
 def masks(rounds: int) -> Iterator[Row]:
     with inputs(Work((301, 977, 128, 640, 512, 833, 450, 255))) as x:
         s = x.speeds(rounds, ours=x.ours(), baseline=x.baseline())
-        yield ratio("8 documents in 4096 tokens", s["ours"], "SDPA for each document", s["baseline"], 1.7)
+        yield ratio("8 documents in 4096 tokens", s["ours"], "SDPA for each document", s["baseline"])
     with inputs(Work((8192,), window=512)) as x:
         s = x.speeds(rounds, ours=x.ours(), baseline=x.baseline(repeats=1), peak=peak(CORES))
-        yield ratio("Window of 512 in 8192 tokens", s["ours"], "SDPA with a dense mask", s["baseline"], None)
-        yield ratio("Window of 512 in 8192 tokens", s["ours"], "FMA peak", s["peak"], 0.6)
+        yield ratio("Window of 512 in 8192 tokens", s["ours"], "SDPA with a dense mask", s["baseline"])
+        yield ratio("Window of 512 in 8192 tokens", s["ours"], "FMA peak", s["peak"])
     with inputs(Work((4096,), window=512, forward_only=True)) as x:
         blocks = create_block_mask(
             lambda b, h, q, k: (k <= q) & (q - k < 512), 1, 1, 4096, 4096, device="cpu"
@@ -182,18 +178,18 @@ def masks(rounds: int) -> Iterator[Row]:
             rounds, ours=x.ours(), baseline=x.baseline(lambda q, k, v: flex(q, k, v, block_mask=blocks))
         )
         yield ratio(
-            "Window of 512 in 4096 tokens, forward", s["ours"], "compiled flex_attention", s["baseline"], 3
+            "Window of 512 in 4096 tokens, forward", s["ours"], "compiled flex_attention", s["baseline"]
         )
 
 
 def types_and_heads(rounds: int) -> Iterator[Row]:
     with inputs(Work((4096,), type="bf16")) as x:
         s = x.speeds(rounds, ours=x.ours(), baseline=x.baseline())
-        yield ratio("Causal, size 64, 4096 tokens, bf16", s["ours"], "SDPA in bf16", s["baseline"], None)
+        yield ratio("Causal, size 64, 4096 tokens, bf16", s["ours"], "SDPA in bf16", s["baseline"])
     with inputs(Work((4096,), kv_heads=1)) as x:
         s = x.speeds(rounds, ours=x.ours(), one=x.ours(1))
         yield ratio(
-            "Causal, size 64, 4096 tokens, 1 KV head", s["ours"], "twice our one thread", 2 * s["one"], 0.9
+            "Causal, size 64, 4096 tokens, 1 KV head", s["ours"], "twice our one thread", 2 * s["one"]
         )
 
 

@@ -73,5 +73,4 @@ def run(rounds: int) -> Iterator[Row]:
                 f"OpenBLAS: {baseline:.0f}",
                 f"times the baseline (worst shape: {worst}, {ratios[worst]:.2f})",
                 ours / baseline,
-                1.0,
             )

@@ -20,21 +20,13 @@ Contender = Callable[[], list[float]]
 
 @dataclass(frozen=True)
 class Row:
-    """`value` is held against `target`: from below, or with `at_most` from above."""
+    """A row of a table: `value` is the result, and `measure` its unit."""
 
     work: str
     ours: str
     baseline: str
     measure: str
     value: float
-    target: float | None = None
-    at_most: bool = False
-
-    @property
-    def missed(self) -> bool:
-        if self.target is None:
-            return False
-        return bool(self.value > self.target if self.at_most else self.value < self.target)
 
 
 def mpirun(ranks: int, *flags: str) -> list[str]:

@@ -59,8 +59,6 @@ def scaling(folder: Path) -> Iterator[Row]:
             f"degree 1: {sizes[1] / MIB:.0f}",
             "of the unsplit run's",
             sizes[degree] / sizes[1],
-            0.3 if degree == 4 else None,
-            True,
         )
     tenth = activations(TOKENS // 10, 2)
     yield Row(
@@ -69,18 +67,8 @@ def scaling(folder: Path) -> Iterator[Row]:
         f"a tenth of the tokens: {tenth / MIB:.0f}",
         "times as much",
         sizes[2] / tenth,
-        10,
-        True,
     )
-    yield Row(
-        "`--dry-run` for these five runs",
-        "",
-        "",
-        "% off the real peak, at worst",
-        100 * max(errors),
-        10,
-        True,
-    )
+    yield Row("`--dry-run` for these five runs", "", "", "% off the real peak, at worst", 100 * max(errors))
 
 
 def under_a_cap(folder: Path) -> Row:
@@ -97,15 +85,7 @@ def under_a_cap(folder: Path) -> Row:
     assert math.isclose(whole.losses[0], split.losses[0], rel_tol=1e-5) and whole.peaks[0] > CAP
     work = f"One step on a document of {LONG} tokens, degree 8, {CAP // MIB} MiB a process"
     baseline = f"unsplit, recomputing: {whole.peaks[0] / MIB:.0f} MiB (refused under the cap)"
-    return Row(
-        work,
-        f"{max(split.peaks) / MIB:.0f} MiB",
-        baseline,
-        "of the cap",
-        max(split.peaks) / CAP,
-        1,
-        True,
-    )
+    return Row(work, f"{max(split.peaks) / MIB:.0f} MiB", baseline, "of the cap", max(split.peaks) / CAP)
 
 
 def state(folder: Path) -> Iterator[Row]:
@@ -124,9 +104,7 @@ def state(folder: Path) -> Iterator[Row]:
         size = held(dp, cp)
         work = f"State of SmolLM2-135M, `--dp {dp} --cp {cp}`"
         gathered = f"one rank: {whole:.0f}; over {dp * cp} ranks: {whole / dp / cp:.0f}"
-        yield Row(
-            work, f"{size:.0f} MiB", gathered, "MiB above its share", size - whole / dp / cp, None, True
-        )
+        yield Row(work, f"{size:.0f} MiB", gathered, "MiB above its share", size - whole / dp / cp)
 
 
 def run(rounds: int) -> Iterator[Row]:

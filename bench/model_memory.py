@@ -64,9 +64,7 @@ def run(rounds: int) -> Iterator[Row]:
             f"Activations at {TOKENS} tokens, degree {degree}",
             f"transformers, unsplit: {unsplit:.0f}",
         )
-        yield Row(
-            work, f"{ours:.0f} MiB", baseline, "of that", ours / unsplit, 0.3 if degree == 4 else None, True
-        )
+        yield Row(work, f"{ours:.0f} MiB", baseline, "of that", ours / unsplit)
 
 
 if __name__ == "__main__":

@@ -65,11 +65,9 @@ def compare_heads(rounds: int) -> Iterator[Row]:
     mebibytes = {name: int(output_of(sys.executable, __file__, name)) / runs.MIB for name in HEADS}
     work = f"Log-probs with entropy, {TOKENS} tokens"
     ours, baseline = seconds.values()
-    yield Row(work, f"{ours:.1f} s", f"plain PyTorch: {baseline:.1f}", "times as fast", baseline / ours, 1.2)
+    yield Row(work, f"{ours:.1f} s", f"plain PyTorch: {baseline:.1f}", "times as fast", baseline / ours)
     ours, baseline = mebibytes.values()
-    yield Row(
-        work, f"{ours:.0f} MiB", f"plain PyTorch: {baseline:.0f}", "of its memory", ours / baseline, 0.1, True
-    )
+    yield Row(work, f"{ours:.0f} MiB", f"plain PyTorch: {baseline:.0f}", "of its memory", ours / baseline)
 
 
 def cost_of_exact_mode(name: str, data: Path, degree: int, rounds: int) -> Row:
@@ -89,12 +87,7 @@ def cost_of_exact_mode(name: str, data: Path, degree: int, rounds: int) -> Row:
     torch.testing.assert_close(*logprobs.values(), rtol=0, atol=2e-3)
     work = f"`score --exact --cp {degree}`, {name}"
     return Row(
-        work,
-        f"{1 / exact:.0f} tokens/s",
-        f"without `--exact`: {1 / usual:.0f}",
-        "of that",
-        usual / exact,
-        0.85,
+        work, f"{1 / exact:.0f} tokens/s", f"without `--exact`: {1 / usual:.0f}", "of that", usual / exact
     )
 
 

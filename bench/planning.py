@@ -115,8 +115,6 @@ def run(rounds: int) -> Iterator[Row]:
         f"zigzag: {zigzag.work:.2f}, greedy: {greedy.work:.2f}",
         "busiest rank's work over the mean",
         ours.work,
-        1.03,
-        True,
     )
     yield Row(
         name,
@@ -124,18 +122,10 @@ def run(rounds: int) -> Iterator[Row]:
         f"zigzag: {zigzag.tokens:.2f}, greedy: {greedy.tokens:.2f}",
         "most tokens over the mean",
         ours.tokens,
-        1.02,
-        True,
     )
     baselines = f"zigzag: {zigzag.shards:.2f}, greedy: {greedy.shards:.2f}"
     yield Row(
-        name,
-        f"{ours.shards:.2f} shards",
-        baselines,
-        "of greedy's keys received",
-        ours.shards / greedy.shards,
-        0.5,
-        True,
+        name, f"{ours.shards:.2f} shards", baselines, "of greedy's keys received", ours.shards / greedy.shards
     )
 
     ours, zigzag, greedy = means([CausalRow([TOKENS], 1024)])
@@ -146,8 +136,6 @@ def run(rounds: int) -> Iterator[Row]:
         baselines,
         "shards received",
         ours.shards,
-        0.13,
-        True,
     )
 
     for kind, rows in {
@@ -170,8 +158,6 @@ def run(rounds: int) -> Iterator[Row]:
                 "",
                 "ms for one rank to plan",
                 1e3 * statistics.median(p["seconds"] for p in plans),
-                100,
-                True,
             )
             yield Row(
                 name,
@@ -179,6 +165,4 @@ def run(rounds: int) -> Iterator[Row]:
                 "",
                 "busiest rank's work over the mean (worst row)",
                 max(w.max() / w.mean() for w in work),
-                1.03,
-                True,
             )

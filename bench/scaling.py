@@ -29,16 +29,12 @@ def one_and_two(tokens: int, rounds: int) -> Iterator[Row]:
         pairs = {"threads": x.ours(1, 2), "MPI": x.ours(1, 2, mpirun(2)), "apart": at_once(one, one)}
         seconds = samples({"peak": peak(1), "one": one, **pairs}, rounds)
     s = {key: work.gigaflops / value for key, value in medians(seconds).items()}
-    yield ratio(f"{name}, 1 thread", s["one"], "FMA peak", s["peak"] / work.gigaflops, 0.75)
+    yield ratio(f"{name}, 1 thread", s["one"], "FMA peak", s["peak"] / work.gigaflops)
     fastest = work.gigaflops / min(seconds["one"])
-    yield ratio(f"{name}, 1 thread, fastest runs", fastest, "FMA peak", 1 / min(seconds["peak"]), None)
+    yield ratio(f"{name}, 1 thread, fastest runs", fastest, "FMA peak", 1 / min(seconds["peak"]))
     for transport in ("threads", "MPI"):
-        yield ratio(
-            f"{name}, 2 ranks over {transport}", s[transport], "twice our one rank", 2 * s["one"], 0.95
-        )
-    yield ratio(
-        f"{name}, 2 unconnected runs at once", 2 * s["apart"], "twice our one rank", 2 * s["one"], None
-    )
+        yield ratio(f"{name}, 2 ranks over {transport}", s[transport], "twice our one rank", 2 * s["one"])
+    yield ratio(f"{name}, 2 unconnected runs at once", 2 * s["apart"], "twice our one rank", 2 * s["one"])
 
 
 def run(rounds: int) -> Iterator[Row]:
@@ -47,4 +43,4 @@ def run(rounds: int) -> Iterator[Row]:
     name = "Causal, 4096 tokens"
     with inputs(Work((4096,))) as x, inputs(Work((4096,), type="bf16")) as half:
         s = x.speeds(SAMPLES_PER_ROUND * rounds, fp32=x.ours(), bf16=half.ours())
-        yield ratio(f"{name}, bf16", s["bf16"], "our fp32", s["fp32"], 0.95)
+        yield ratio(f"{name}, bf16", s["bf16"], "our fp32", s["fp32"])

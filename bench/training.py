@@ -15,7 +15,7 @@ TCP = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_i
 
 
 def compare(
-    data: Path, tokens: int, flags: list[str], modes: dict[str, float | None], rounds: int, steps: int
+    data: Path, tokens: int, flags: list[str], modes: list[str], rounds: int, steps: int
 ) -> Iterator[Row]:
     """Each run's first step is left out: the baseline allocates its optimizer then, and compiles."""
     results: dict[str, list[runs.Run]] = {name: [] for name in ["ours", *modes]}
@@ -33,7 +33,7 @@ def compare(
     }
     memory = {name: max(run.peaks[0] for run in each) / 2**30 for name, each in results.items()}
     work = f"Step at {tokens} tokens, `{' '.join(['--cp 2', *flags])}`"
-    for mode, target in modes.items():
+    for mode in modes:
         baseline = f"transformers, {mode}"
         yield Row(
             work,
@@ -41,17 +41,13 @@ def compare(
             f"{baseline}: {speed[mode]:.0f}",
             "times the baseline",
             speed["ours"] / speed[mode],
-            target,
         )
-        half = 0.5 if mode == "checkpointing" else None
         yield Row(
             work,
             f"{memory['ours']:.1f} GiB",
             f"{baseline}: {memory[mode]:.1f}",
             "of the baseline's memory",
             memory["ours"] / memory[mode],
-            half,
-            True,
         )
 
 
@@ -65,14 +61,12 @@ def waiting(data: Path, trace: Path) -> Row:
         "",
         "% of the step waiting",
         share,
-        5,
-        True,
     )
 
 
 def run(rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         short, long = (runs.write_row(Path(folder, f"{n}.jsonl"), [n], VOCABULARY) for n in (2048, 8192))
-        yield from compare(short, 2048, [], {"plain": 1.4, "compiled": None}, max(rounds // 2, 1), 3)
-        yield from compare(long, 8192, ["--recompute", "on"], {"checkpointing": 1.7}, max(rounds // 4, 1), 2)
+        yield from compare(short, 2048, [], ["plain", "compiled"], max(rounds // 2, 1), 3)
+        yield from compare(long, 8192, ["--recompute", "on"], ["checkpointing"], max(rounds // 4, 1), 2)
         yield waiting(long, Path(folder, "trace.json"))

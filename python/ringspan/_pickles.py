@@ -1,5 +1,5 @@
-"""A pickle names the module of each class in it. This keeps pickles loading after their classes have
-moved."""
+"""A pickle names the module of each class in it. This keeps the pickles of version 0.1.0 loading,
+though their classes have moved."""
 
 import functools
 import importlib
@@ -12,9 +12,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "plan": {"Machine": "_planning.plan"},
     "terms": {"Response": "_loss.terms"},
     "objective": {"Loss": "_loss.objective"},
-    "_runs": {"Run": "report"},
     "_model": {},
-    "_model.counts": {"MeanCount": "_parallelism.counts"},
     "_model.hooks": {"ShardOutput": "_transformers.hooks"},
 }
 

@@ -7,9 +7,7 @@ import pytest
 
 import ringspan
 from ringspan import _native
-from ringspan._parallelism.counts import MeanCount
 from ringspan._transformers.hooks import ShardOutput
-from ringspan.report import Run
 
 
 @pytest.mark.parametrize(
@@ -32,8 +30,6 @@ def test_a_library_that_is_absent_or_is_another_is_named(monkeypatch, path, phra
         ("plan", ringspan.Machine.gpus()),
         ("terms", ringspan.Response(3, 4)),
         ("objective", ringspan.Loss(*range(7))),
-        ("_runs", Run("first")),
-        ("_model.counts", MeanCount(2.5)),
         ("_model.hooks", ShardOutput(loss=1.5)),
     ],
 )

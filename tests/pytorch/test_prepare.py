@@ -18,6 +18,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ringspan import prepare
 from ringspan._chats import json_records, labels, records
+from ringspan._chats.records import read_records
+from ringspan._command import BadInput
 from ringspan._fields import Fields
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -465,9 +467,9 @@ DAMAGED = {
     "half of a surrogate pair; remove": json.dumps([answered(content="\ud83d!")]).encode(),
     "chats.jsonl:1: byte 0xff is not UTF-8 text; save the file as UTF-8": TEXT.encode("utf-16"),
     "chats.jsonl:1: byte 0x00 is not UTF-8": json.dumps(CHATS).encode("utf-32-le"),
-    "chats.jsonl:2: not JSON (Unexpected symbol 'N', on line 3; NaN": b'[\n{"a":\nNaN}]',
-    "chats.jsonl:2: not JSON (Unexpected symbol '{')": f"[{json.dumps(answered())}\n{{}}]".encode(),
-    "chats.jsonl:1: not JSON (Invalid control character)": b'["a\tb"]',
+    "chats.jsonl:2: not JSON (invalid char in json text, on line 3; NaN": b'[\n{"a":\nNaN}]',
+    "chats.jsonl:2: not JSON (after array element": f"[{json.dumps(answered())}\n{{}}]".encode(),
+    "chats.jsonl:1: not JSON (invalid character inside string)": b'["a\tb"]',
     "nested too deeply": b"[" * 100_000,
     "has a huge number": b'{"a": ' + b"1" * 5000 + b"}",
     "ended before": FILES["gzip"][:-9],
@@ -559,3 +561,13 @@ def test_the_example_chats_with_a_real_tokenizer(run):
     targets = sum(label != -100 for row in rows for label in row["labels"])
     assert f"{len(chats)} chat(s), {sum(lengths)} tokens, {targets} of them trained" in error
     assert f"has {max(lengths)} tokens ({path}:{lengths.index(max(lengths)) + 1})" in error
+
+
+@pytest.mark.parametrize("shift", range(14))
+def test_escapes_are_read_wherever_a_long_line_is_cut(tmp_path, shift):
+    path, start = tmp_path / "chats.json", "x" * ((1 << 16) - 10 - shift)
+    path.write_text(json.dumps([{"a": start + "😀\\ud83d", "b": 0.5, "c": 10**30}]))
+    assert [record for _, record in read_records(path, Fields())] == json.loads(path.read_text())
+    path.write_text(json.dumps([{"a": start + "\ud83d and more"}]))
+    with pytest.raises(BadInput, match="half of a surrogate pair"):
+        list(read_records(path, Fields()))

@@ -1,4 +1,4 @@
-"""The table of backends with what each can do, and the choice among them. docs/pytorch.md has the same
+"""The table of backends with what each can do, and the choice among them. docs/features.md has the same
 table."""
 
 from collections.abc import Callable, Sequence

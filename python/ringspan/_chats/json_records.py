@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,6 +19,10 @@ Located = tuple[str, Any]  # where a record stands, as "file:line", and the reco
 
 _BOM = "\ufeff"  # files that were joined also have one at the start of later lines
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # a zero byte, as in UTF-16, or a byte that did not decode
+_ESCAPE = re.compile(
+    r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)"
+)  # \\, a pair, or half of one
+_PAIR_LENGTH = 12
 _CHUNK = 1 << 16  # the characters that are read at once, unless a line ends first
 _LONGEST = 1 << 26  # the most characters of a record
 _DEEPEST = 500  # the most levels of nesting in a record, which other code walks by recursion
@@ -68,6 +73,20 @@ def _whole_line(where: str, start: str, chunks: Iterator[tuple[int, str]]) -> st
     return "".join(parts)
 
 
+def _without_half_pairs(path: Path, chunks: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Refuses half of a surrogate pair, which ijson would silently turn into another character."""
+    rest = ""  # the end of a full chunk, where an escape may be cut
+    for line, text in chunks:
+        both = rest + text
+        end = len(both) - _PAIR_LENGTH * (len(text) >= _CHUNK - 1 and not text.endswith("\n"))
+        for found in _ESCAPE.finditer(both):
+            if found.start() < end and found[1]:
+                raise BadInput(f"{path}:{line}: the text has {found[1]}, half of a surrogate pair; remove it")
+            end = max(end, found.end()) if found.start() < end else end
+        rest = both[end:]
+        yield line, text
+
+
 def _parse(chunks: Iterator[tuple[int, str]]) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
     """Yields each chunk's line, its length and its ijson events. ijson reports no lines, so it is fed one
     chunk at a time. A syntax error becomes a last event, "error", so that the records before it are still
@@ -75,8 +94,7 @@ def _parse(chunks: Iterator[tuple[int, str]]) -> Iterator[tuple[int, int, list[t
     import ijson
 
     events = ijson.sendable_list()
-    # The C backend would silently turn half of a surrogate pair into "?", and refuse integers beyond 64 bits.
-    parser = ijson.get_backend("python").basic_parse_coro(events, multiple_values=True, use_float=True)
+    parser = ijson.get_backend("yajl2_c").basic_parse_coro(events, multiple_values=True)
     line = 0
     try:
         for line, text in chunks:
@@ -85,10 +103,12 @@ def _parse(chunks: Iterator[tuple[int, str]]) -> Iterator[tuple[int, int, list[t
                 yield line, len(text), events
                 events.clear()
         parser.close()
-    except (ijson.JSONError, json.JSONDecodeError) as error:
-        events.append(("error", re.sub(r" at( \d+)?$", "", getattr(error, "msg", str(error)))[:80]))
+    except ijson.JSONError as error:
+        events.append(("error", str(error).partition("\n")[0].partition("error: ")[2].rstrip(".")))
+    except SystemError:  # how ijson reports an integer with more digits than Python converts
+        events.append(("error", "a huge number"))
     finally:
-        with contextlib.suppress(ijson.JSONError):  # reading may stop in the middle of a value
+        with contextlib.suppress(ijson.JSONError, SystemError):  # reading may stop in the middle of a value
             parser.close()
     yield line, 0, events
 
@@ -100,7 +120,7 @@ def _streamed_records(path: Path, chunks: Iterator[tuple[int, str]]) -> Iterator
 
     number: int | None = None  # of the last record, while an array of records is open
     first_line = length = depth = 0  # of the record that is being built
-    for line, chunk_length, events in _parse(chunks):
+    for line, chunk_length, events in _parse(_without_half_pairs(path, chunks)):
         if depth and (length := length + chunk_length) > _LONGEST:
             raise _too_long(f"{path}:{first_line}")
         for kind, value in events:
@@ -110,10 +130,10 @@ def _streamed_records(path: Path, chunks: Iterator[tuple[int, str]]) -> Iterator
                     continue
                 builder, first_line, length = ijson.ObjectBuilder(), line, 0
             if kind == "error":
-                if depth == 0 and number is not None and value == "Incomplete JSON content":
+                if depth == 0 and number is not None and value == "premature EOF":
                     raise BadInput(f"{path}:{line}: the array has no end; is the file cut?")
                 raise _not_json(f"{path}:{first_line}", value + f", on line {line}" * (line != first_line))
-            builder.event(kind, value)
+            builder.event(kind, float(value) if type(value) is Decimal else value)
             depth += _NESTING.get(kind, 0)
             if depth > _DEEPEST:
                 raise _too_complex(f"{path}:{first_line}")
@@ -123,8 +143,8 @@ def _streamed_records(path: Path, chunks: Iterator[tuple[int, str]]) -> Iterator
 
 
 def _not_json(where: str, cause: str) -> BadInput:
-    if re.match(r"Unexpected symbol '(N'|I'|-|\d)", cause):
-        cause += "; NaN, Infinity and numbers that overflow can be read from JSON Lines only"
+    if cause.startswith(("invalid char in", "malformed number")):
+        cause += "; NaN and Infinity can be read from JSON Lines only"
     return BadInput(f"{where}: not JSON ({cause}); give JSON Lines, a JSON array or Parquet")
 
 
