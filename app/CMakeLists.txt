@@ -1,12 +1,12 @@
 find_package(PkgConfig REQUIRED)
 # PCRE2 knows the White_Space property from 10.40, and libcurl takes protocols by name from 7.85.
-pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8>=10.40 libutf8proc libcurl>=7.85
+pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET RapidJSON libpcre2-8>=10.40 libutf8proc libcurl>=7.85
                   libcrypto zlib libzstd>=1.4)
 
 include(${PROJECT_SOURCE_DIR}/cmake/FieldTable.cmake)
 add_library(ringspan_io STATIC
   io/boundaries.c io/catalog.c io/corpus.c io/data_folder.c io/draft.c io/durable.c io/fields.c io/file.c
-  io/id_records.c io/json.c io/json_parse.c io/json_prepare.c io/loss_masks.c io/megatron.c
+  io/id_records.c io/json.c io/json_text.cpp io/bytes.c io/loss_masks.c io/megatron.c
   io/megatron_write.c io/message.c io/model_description.c io/model_files.c io/model_folder.c
   io/model_location.c io/model_update.c io/prose.c io/reader.c io/records.c io/reward_groups.c io/rollouts.c io/safetensors.c
   io/safetensors_write.c io/spool.c io/stream.c io/system_memory.c io/text.c io/timeline.c io/walk.c

@@ -14,7 +14,7 @@ enum { EXIT_BAD_INPUT = 2 };
 typedef struct subcommand {
     const char *name;
     unsigned bit;
-    rsp_status (*run)(const options *given);
+    rsp_status (*run)(options *given);
     const char *summary;
     const char *examples[4]; /* what follows the name */
 } subcommand;
@@ -98,7 +98,7 @@ static rsp_status run_subcommand(const subcommand *chosen, char *const *words) {
             return RSP_OK;
         }
     options given = {0};
-    json_object *file = NULL;
+    json *file = NULL;
     rsp_status status = arguments_take(OPTIONS, chosen->bit, words, &given);
     if (status == RSP_OK && given.config) status = json_read_file(given.config, &file);
     if (status == RSP_OK) status = settings_read(file, given.config, chosen->bit, words, &given);
@@ -110,7 +110,8 @@ static rsp_status run_subcommand(const subcommand *chosen, char *const *words) {
         rsp_set_error("%s; see ringspan %s --help", rsp_last_error(), chosen->name);
         if (chosen->bit & LAUNCHES) status = launch_refuse(status);
     }
-    json_object_put(file);
+    string_list_free(&given.printed);
+    json_free(file);
     return status;
 }
 

@@ -176,7 +176,8 @@ const option OPTIONS[] = {
      .help = "(default: the model's, or 128)"},
     {"--type", NULL, OPTION_CHOICE, FIELD(shape.type), "fp32", .choices = NAMES("fp32", "bf16", "fp16"),
      .taken_by = PLAN, .help = "of queries, keys and values"},
-    {"--json", NULL, OPTION_SWITCH, FIELD(json), .taken_by = PLAN, .help = "print JSON in place of tables"},
+    {"--json", NULL, OPTION_SWITCH, FIELD(as_json), .taken_by = PLAN,
+     .help = "print JSON in place of tables"},
     {"--svg", "FILE", OPTION_TEXT, FIELD(svg), .taken_by = PLAN,
      .help = "draw the mask by owner, and each rank's work, in a new file"},
 

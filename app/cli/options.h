@@ -17,6 +17,7 @@ typedef struct options {
     const char *model, *data, *out, *config;
     const char *config_out;    /* the --out that the config file has */
     bool is_set[MOST_OPTIONS]; /* by row: by the command line or that file, and not by default */
+    string_list printed;       /* the numbers and objects of that file as text, which options point to */
     int as_megatron;
     value_list renamings;
     data_split split;
@@ -50,7 +51,7 @@ typedef struct options {
 
     int64_t tokens;
     const char *docs, *svg;
-    bool json;
+    bool as_json;
     int full_mask;
     int64_t sliding_window, sink_tokens, block;
     rsp_shape shape;
@@ -71,10 +72,10 @@ splitting options_splitting(const options *given);
 learner_settings options_learner(const options *given, const launch *l);
 
 /* A subcommand is a file of its own, and a row in main.c. */
-rsp_status run_train(const options *given);
-rsp_status run_score(const options *given);
-rsp_status run_tokenize(const options *given);
-rsp_status run_plan(const options *given);
-rsp_status run_verify(const options *given);
+rsp_status run_train(options *given);
+rsp_status run_score(options *given);
+rsp_status run_tokenize(options *given);
+rsp_status run_plan(options *given);
+rsp_status run_verify(options *given);
 
 #endif

@@ -147,7 +147,7 @@ static rsp_status make_plans(preview *p, rsp_layout_kind kind) {
     return rsp_run_threads((int)rsp_min(system_available_cores(), p->degree), plan_share, p);
 }
 
-rsp_status run_plan(const options *given) {
+rsp_status run_plan(options *given) {
     preview p = {.degree = (int)given->cp, .asked = options_splitting(given).plan};
     rsp_status status;
     if (given->svg) RSP_TRY(path_check_unused(given->svg));
@@ -155,7 +155,7 @@ rsp_status run_plan(const options *given) {
     RSP_TRY_OR_DONE(find_shape(given, &p.shape));
     RSP_TRY_OR_DONE(make_plans(&p, given->layout));
     if (given->svg) RSP_TRY_OR_DONE(preview_draw(&p, given->svg));
-    if (given->json)
+    if (given->as_json)
         preview_print_json(&p);
     else
         status = preview_print_tables(&p);

@@ -100,12 +100,12 @@ rsp_status run_folder_check(run_folder *folder, const options *given) {
 
 static rsp_status compare_model(const checkpoint *start, const model_config *now) {
     char path[PATH_MAX];
-    json_object *root;
+    json *root;
     model_config before;
     RSP_TRY(path_join(path, start->folder, CONFIG_FILE));
     RSP_TRY(json_read_file(path, &root));
     rsp_status status = config_read(root, path, &before);
-    json_object_put(root);
+    json_free(root);
     if (status != RSP_OK || config_hash(&before) == config_hash(now)) return status;
     return RSP_FAIL(RSP_INVALID, "--model is not the one that %s describes", path);
 }
@@ -124,17 +124,17 @@ static rsp_status compare_with_checkpoint(const checkpoint *start, const options
 }
 
 /* Without a checkpoint, only their paths tell that the inputs are the same. */
-static rsp_status compare_with_settings(const options *given, json_object *settings) {
+static rsp_status compare_with_settings(const options *given, json *settings) {
     static const char *const INPUTS[] = {"model", "data"};
     char path[PATH_MAX];
-    json_object *before;
+    json *before;
     RSP_TRY(path_join(path, given->out, SETTINGS_FILE));
     RSP_TRY(json_read_file(path, &before));
     rsp_status status = settings_compare(given, before, path);
     for (int64_t i = 0; status == RSP_OK && i < RSP_COUNT(INPUTS); i++)
-        if (!json_object_equal(json_get(before, INPUTS[i]), json_get(settings, INPUTS[i])))
+        if (!json_equal(json_get(before, INPUTS[i]), json_get(settings, INPUTS[i])))
             status = RSP_FAIL(RSP_INVALID, "--%s is not the one in %s", INPUTS[i], path);
-    json_object_put(before);
+    json_free(before);
     return status == RSP_OK
                ? RSP_OK
                : RSP_FAIL(status, "%s; give the same, or choose another --out", rsp_last_error());
@@ -192,8 +192,7 @@ static rsp_status plan_conversion(run_folder *folder, const options *given, rsp_
     return RSP_OK;
 }
 
-rsp_status run_folder_examine(run_folder *folder, const options *given, json_object *settings,
-                              const inputs *in) {
+rsp_status run_folder_examine(run_folder *folder, const options *given, json *settings, const inputs *in) {
     int64_t model_step;
     rsp_type type = RSP_F32;
     if (folder->start.step > 0)

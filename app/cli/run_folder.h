@@ -18,8 +18,7 @@ rsp_status run_folder_check(run_folder *folder, const options *given);
 
 /* For --resume: finds where the run stands, and refuses to go on as another one. `settings` are this run's.
  */
-rsp_status run_folder_examine(run_folder *folder, const options *given, json_object *settings,
-                              const inputs *in);
+rsp_status run_folder_examine(run_folder *folder, const options *given, json *settings, const inputs *in);
 
 /* Makes the folder, and keeps other runs out of it. */
 rsp_status run_folder_claim(run_folder *folder, const options *given);

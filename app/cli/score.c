@@ -59,7 +59,7 @@ static rsp_status score(const options *given, inputs *in) {
     return given->out ? score_into_file(l, &run) : launch_run(l, score_rank, &run);
 }
 
-rsp_status run_score(const options *given) {
+rsp_status run_score(options *given) {
     inputs in = {0};
     rsp_status status = score(given, &in);
     inputs_free(&in);

@@ -25,38 +25,44 @@ static bool names(const char *key, const option *entry) {
     return !*name && !*key;
 }
 
-static rsp_status set_from_json(const option *entry, json_object *value, options *given) {
-    bool is_boolean = json_object_is_type(value, json_type_boolean);
+static rsp_status set_from_json(const option *entry, json *value, options *given) {
+    bool is_boolean = json_type_of(value) == JSON_BOOLEAN;
     byte_span text = json_as_text(value);
     if (entry->kind == OPTION_SWITCH && is_boolean)
-        return json_object_get_boolean(value) ? option_set(entry, NULL, given) : RSP_OK;
+        return json_is_true(value) ? option_set(entry, NULL, given) : RSP_OK;
     if (entry->kind == OPTION_SWITCH || is_boolean || !value || json_length(value) >= 0 ||
-        (json_object_is_type(value, json_type_object) && entry->field != offsetof(options, rope.scaling)) ||
+        (json_is_object(value) && entry->field != offsetof(options, rope.scaling)) ||
         (text.bytes && (int64_t)strlen(text.bytes) < text.length))
         return RSP_FAIL(RSP_INVALID, "%s takes %s, not %.60s", key_of(entry),
                         entry->kind == OPTION_SWITCH ? "true or false" : "a string or a number",
                         json_show(value));
-    return option_set(entry, text.bytes ? text.bytes : json_show(value), given);
+    if (text.bytes) return option_set(entry, text.bytes, given);
+    byte_list printed = {0};
+    rsp_status status = json_print(value, false, &printed);
+    if (status == RSP_OK) status = RSP_PUSH(given->printed, printed.items);
+    return status == RSP_OK ? option_set(entry, printed.items, given) : (free(printed.items), status);
 }
 
-static rsp_status read_file(json_object *file, unsigned subcommand, char *const *words, options *given) {
+static rsp_status read_file(json *file, unsigned subcommand, char *const *words, options *given) {
     bool *is_set = given->is_set;
-    json_object_object_foreach (file, key, value) {
+    JSON_EACH (file, member) {
         const option *entry = OPTIONS;
-        while (entry->name && !(option_is_taken(entry, subcommand) && names(key, entry))) entry++;
+        while (entry->name && !(option_is_taken(entry, subcommand) && names(member.key, entry))) entry++;
         if (!entry->name || entry->field == offsetof(options, config))
-            return RSP_FAIL(RSP_INVALID, "unknown option '%.80s'", key);
-        if (!value || (entry->is_list && json_length(value) == 0) || option_is_given(entry, words)) continue;
+            return RSP_FAIL(RSP_INVALID, "unknown option '%.80s'", member.key);
+        if (!member.value || (entry->is_list && json_length(member.value) == 0) ||
+            option_is_given(entry, words))
+            continue;
         if (is_set[entry - OPTIONS]) return RSP_FAIL(RSP_INVALID, "%s is given twice", key_of(entry));
         is_set[entry - OPTIONS] = true;
-        bool has_many = entry->is_list && json_length(value) > 0;
-        for (int64_t i = 0; i < (has_many ? json_length(value) : 1); i++)
-            RSP_TRY(set_from_json(entry, has_many ? json_at(value, i) : value, given));
+        bool has_many = entry->is_list && json_length(member.value) > 0;
+        for (int64_t i = 0; i < (has_many ? json_length(member.value) : 1); i++)
+            RSP_TRY(set_from_json(entry, has_many ? json_at(member.value, i) : member.value, given));
     }
     return RSP_OK;
 }
 
-rsp_status settings_read(json_object *file, const char *path, unsigned subcommand, char *const *words,
+rsp_status settings_read(json *file, const char *path, unsigned subcommand, char *const *words,
                          options *given) {
     if (file && read_file(file, subcommand, words, given) != RSP_OK)
         return RSP_FAIL(RSP_INVALID, "%s: %s", path, rsp_last_error());
@@ -69,31 +75,29 @@ rsp_status settings_read(json_object *file, const char *path, unsigned subcomman
 /* Writing */
 
 /* A path may have bytes that JSON cannot hold. */
-static json_object *new_text(const char *text) {
+static json *new_text(const char *text) {
     char *copy;
     if (string_copy(&copy, text) != RSP_OK) return NULL;
     byte_span all = {copy, (int64_t)strlen(copy)};
     for (int64_t at = 0, bytes; at < all.length; at += bytes)
         if ((bytes = text_decode(all, at, &(int32_t){0})) < 0) copy[at] = '?', bytes = 1;
-    json_object *made = json_object_new_string(copy);
+    json *made = json_new_string(copy);
     free(copy);
     return made;
 }
 
-static json_object *new_real(double real) {
-    char text[32];
-    snprintf(text, sizeof text, "%.15g", real);
-    if (strtod(text, NULL) != real) snprintf(text, sizeof text, "%.17g", real);
-    return json_object_new_double_s(real, text);
+static json *new_real(double real) {
+    const char *digits = FORMAT(32, "%.15g", real);
+    return json_new_number(strtod(digits, NULL) == real ? digits : FORMAT(32, "%.17g", real));
 }
 
-static json_object *new_value(const option *entry, const void *value) {
+static json *new_value(const option *entry, const void *value) {
     switch (entry->kind) {
     case OPTION_TEXT: return new_text(*(const char *const *)value);
-    case OPTION_INTEGER: return json_object_new_int64(*(const int64_t *)value);
+    case OPTION_INTEGER: return json_new_integer(*(const int64_t *)value);
     case OPTION_REAL: return new_real(*(const double *)value);
-    case OPTION_CHOICE: return json_object_new_string(entry->choices[*(const int *)value]);
-    default: return json_object_new_boolean(*(const bool *)value);
+    case OPTION_CHOICE: return json_new_string(entry->choices[*(const int *)value]);
+    default: return json_new_boolean(*(const bool *)value);
     }
 }
 
@@ -117,18 +121,18 @@ static rsp_check_item check_item_of(const option *entry, const options *given) {
     return item;
 }
 
-static rsp_status write_option(const option *entry, const options *given, json_object *all) {
+static rsp_status write_option(const option *entry, const options *given, json *all) {
     if (!entry->default_value && entry->kind != OPTION_SWITCH && check_item_of(entry, given).hash == 0)
         return RSP_OK;
     if (!entry->is_list) return json_set(all, key_of(entry), new_value(entry, value_of(entry, given, 0)));
-    RSP_TRY(json_set(all, key_of(entry), json_object_new_array()));
+    RSP_TRY(json_set(all, key_of(entry), json_new(JSON_ARRAY)));
     for (int64_t i = 0; i < count_of(entry, given); i++)
         RSP_TRY(json_append(json_get(all, key_of(entry)), new_value(entry, value_of(entry, given, i))));
     return RSP_OK;
 }
 
-rsp_status settings_make(const options *given, unsigned subcommand, json_object **made) {
-    *made = json_object_new_object();
+rsp_status settings_make(const options *given, unsigned subcommand, json **made) {
+    *made = json_new(JSON_OBJECT);
     for (const option *entry = OPTIONS; entry->name; entry++)
         if (option_is_taken(entry, subcommand) && entry->scope != OF_CALL &&
             entry->field != offsetof(options, config))
@@ -141,11 +145,11 @@ rsp_status settings_make(const options *given, unsigned subcommand, json_object 
 /* Those whose default is not what the earliest runs did. Each is a switch or an integer. */
 static const char *const INHERITED[] = {"conventions", "no-dropout", "no-adapter", "tokenizer-json-only"};
 
-rsp_status settings_inherit(rsp_group *group, json_object *earlier, options *given) {
+rsp_status settings_inherit(rsp_group *group, json *earlier, options *given) {
     for (int64_t i = 0; i < RSP_COUNT(INHERITED); i++) {
         const option *entry = OPTIONS;
         while (!names(INHERITED[i], entry)) entry++;
-        json_object *value = given->is_set[entry - OPTIONS] ? NULL : json_get(earlier, INHERITED[i]);
+        json *value = given->is_set[entry - OPTIONS] ? NULL : json_get(earlier, INHERITED[i]);
         RSP_TRY(rsp_group_agree(group, value ? set_from_json(entry, value, given) : RSP_OK));
         int64_t bytes = entry->kind == OPTION_SWITCH ? sizeof(bool) : sizeof(int64_t);
         if (group) RSP_TRY(rsp_broadcast(group, (char *)given + entry->field, bytes));
@@ -167,23 +171,28 @@ rsp_status settings_agree(rsp_group *group, const options *given, unsigned subco
     return RSP_OK;
 }
 
-static const char *show(json_object *settings, const option *entry) {
-    json_object *value = json_get(settings, key_of(entry));
-    return value ? json_show(value) : "not given";
-}
-
-rsp_status settings_compare(const options *given, json_object *earlier, const char *path) {
-    options before = {0};
-    RSP_TRY(settings_read(earlier, path, TRAIN, (char *[]){NULL}, &before));
+static rsp_status compare_options(const options *given, const options *before, json *earlier,
+                                  const char *path) {
     for (const option *entry = OPTIONS; entry->name; entry++) {
         if (!option_is_taken(entry, TRAIN) || entry->scope != OF_RESULT) continue;
-        if (check_item_of(entry, given).hash == check_item_of(entry, &before).hash) continue;
-        json_object *now;
-        if (settings_make(given, TRAIN, &now) == RSP_OK)
-            rsp_set_error("%s is %.80s, but in %s it is %.80s", entry->name, show(now, entry), path,
-                          show(earlier, entry));
-        json_object_put(now);
+        if (check_item_of(entry, given).hash == check_item_of(entry, before).hash) continue;
+        json *now;
+        rsp_status status = settings_make(given, TRAIN, &now);
+        json *values[] = {json_get(now, key_of(entry)), json_get(earlier, key_of(entry))};
+        if (status == RSP_OK)
+            rsp_set_error("%s is %.80s, but in %s it is %.80s", entry->name,
+                          values[0] ? json_show(values[0]) : "not given", path,
+                          values[1] ? json_show(values[1]) : "not given");
+        json_free(now);
         return RSP_INVALID;
     }
     return RSP_OK;
+}
+
+rsp_status settings_compare(const options *given, json *earlier, const char *path) {
+    options before = {0};
+    rsp_status status = settings_read(earlier, path, TRAIN, (char *[]){NULL}, &before);
+    if (status == RSP_OK) status = compare_options(given, &before, earlier, path);
+    string_list_free(&before.printed);
+    return status;
 }

@@ -7,19 +7,19 @@
 
 /* Sets what `words` did not: from `file`, which may be NULL, or else by default. Texts point into the file.
  */
-rsp_status settings_read(json_object *file, const char *path, unsigned subcommand, char *const *words,
+rsp_status settings_read(json *file, const char *path, unsigned subcommand, char *const *words,
                          options *given);
 
 /* Release `*made`, also after a failure. */
-rsp_status settings_make(const options *given, unsigned subcommand, json_object **made);
+rsp_status settings_make(const options *given, unsigned subcommand, json **made);
 
 /* Collective. A run that resumes keeps these settings of rank 0's `earlier`, unless they are given. */
-rsp_status settings_inherit(rsp_group *group, json_object *earlier, options *given);
+rsp_status settings_inherit(rsp_group *group, json *earlier, options *given);
 
 /* Collective: a launcher can give its ranks different flags. */
 rsp_status settings_agree(rsp_group *group, const options *given, unsigned subcommand);
 
 /* Fails, naming it, if an option that shapes the result differs from an earlier run's settings. */
-rsp_status settings_compare(const options *given, json_object *earlier, const char *path);
+rsp_status settings_compare(const options *given, json *earlier, const char *path);
 
 #endif

@@ -12,17 +12,17 @@ enum { BLOCK_TOKENS = 4096 };
 /* A folder may hold only a tokenizer. Any id will do then. */
 static rsp_status read_vocabulary(const char *folder, int64_t *vocabulary) {
     char path[PATH_MAX];
-    json_object *config;
+    json *config;
     *vocabulary = INT32_MAX;
     RSP_TRY(path_join(path, folder, CONFIG_FILE));
     if (!path_exists(path)) return RSP_OK;
     RSP_TRY(json_read_file(path, &config));
-    json_object *size = json_get(config, "vocab_size");
+    json *size = json_get(config, "vocab_size");
     rsp_status status = RSP_OK;
     if (size && !json_as_integer(size, vocabulary))
         status =
             RSP_FAIL(RSP_INVALID, "%s: vocab_size is %.40s; it must be an integer", path, json_show(size));
-    json_object_put(config);
+    json_free(config);
     return status;
 }
 
@@ -44,11 +44,12 @@ static rsp_status print_field(FILE *stream, const char *opening, const corpus *d
 }
 
 static rsp_status print_template(FILE *stream, const char *template) {
-    json_object *value = json_object_new_string(template);
-    const char *text;
-    rsp_status status = json_print(value, JSON_C_TO_STRING_PLAIN, &text);
-    if (status == RSP_OK) fprintf(stream, ", \"chat_template\": %s", text);
-    json_object_put(value);
+    json *value = json_new_string(template);
+    byte_list text = {0};
+    rsp_status status = value ? json_print(value, false, &text) : RSP_NO_MEMORY;
+    if (status == RSP_OK) fprintf(stream, ", \"chat_template\": %s", text.items);
+    free(text.items);
+    json_free(value);
     return status;
 }
 
@@ -69,7 +70,7 @@ static rsp_status write_records(const char *path, const corpus *data) {
     if (!path) return print_records(stdout, data);
     RSP_TRY(draft_start(path, &draft));
     RSP_TRY(draft_finish(&draft, print_records(draft.stream, data)));
-    if (path_has_ending(path, ".bin"))
+    if (string_ends_with(path, ".bin"))
         message_print("%s holds JSON Lines; for Megatron's .bin and .idx, pass --format megatron", path);
     return RSP_OK;
 }
@@ -78,14 +79,14 @@ static rsp_status write_records(const char *path, const corpus *data) {
 
 static rsp_status check_out(const options *given, megatron_pair *pair) {
     if (!given->as_megatron) return given->out ? path_check_unused(given->out) : RSP_OK;
-    if (!given->out || path_has_ending(given->out, "/"))
+    if (!given->out || string_ends_with(given->out, "/"))
         return RSP_FAIL(RSP_INVALID, "--format megatron writes two files; name them with --out NAME.bin");
     RSP_TRY(megatron_name(given->out, pair));
     RSP_TRY(path_check_unused(pair->ids));
     return path_check_unused(pair->index);
 }
 
-rsp_status run_tokenize(const options *given) {
+rsp_status run_tokenize(options *given) {
     rsp_status status;
     megatron_pair pair;
     model_location at;

@@ -8,20 +8,20 @@
 #include "train/stop_tokens.h"
 
 typedef struct job {
-    options given; /* with what a checkpoint hands down */
+    options *given; /* with what a checkpoint hands down */
     inputs in;
     model_description description;
     record_counts counts;
     inventory eval_data;
-    json_object *settings;
+    json *settings;
     run_folder folder;
 } job;
 
 static rsp_status find_start(job *j) {
-    options resolved = j->given;
+    options resolved = *j->given;
     resolved.cp = j->in.launch.cp;
     RSP_TRY(settings_make(&resolved, TRAIN, &j->settings));
-    return j->given.resume ? run_folder_examine(&j->folder, &j->given, j->settings, &j->in) : RSP_OK;
+    return j->given->resume ? run_folder_examine(&j->folder, j->given, j->settings, &j->in) : RSP_OK;
 }
 
 static rsp_status find_chat_template(const inventory *data, const char **template) {
@@ -42,8 +42,8 @@ static rsp_status describe_model(job *j) {
     source_model *model = &j->in.model;
     const inventory *data = &j->in.data;
     const char *template;
-    RSP_TRY(rope_lengthen(data->longest_piece, model->json, &model->config));
-    RSP_TRY(description_read(model->folder, model->base_folder, model->json, &j->description));
+    RSP_TRY(rope_lengthen(data->longest_piece, model->config_json, &model->config));
+    RSP_TRY(description_read(model->folder, model->base_folder, model->config_json, &j->description));
     RSP_TRY(description_set_length(&j->description, model->own_positions,
                                    rsp_max(model->config.max_positions, data->longest_piece),
                                    data->longest_piece));
@@ -53,11 +53,11 @@ static rsp_status describe_model(job *j) {
 }
 
 static rsp_status read_inputs(job *j) {
-    const options *given = &j->given;
+    const options *given = j->given;
     const launch *l = &j->in.launch;
     RSP_TRY(inputs_launch(given, TRAIN, &j->in));
     RSP_TRY(rsp_group_agree(l->group, l->leads ? run_folder_check(&j->folder, given) : RSP_OK));
-    RSP_TRY(settings_inherit(l->group, j->folder.start.settings, &j->given));
+    RSP_TRY(settings_inherit(l->group, j->folder.start.settings, j->given));
     RSP_TRY(inputs_open_model(given, TRAIN, &j->in));
     RSP_TRY(inputs_agree_on_data(&j->in, &j->in.data, read_training_data(given, &j->in, &j->counts)));
     RSP_TRY(inputs_agree_on_data(&j->in, &j->eval_data, read_evaluation_data(given, &j->in, &j->eval_data)));
@@ -70,7 +70,7 @@ static rsp_status read_inputs(job *j) {
 }
 
 static training make_training(const job *j) {
-    const options *given = &j->given;
+    const options *given = j->given;
     training run = {.source = &j->in.model,
                     .learner = inputs_learner(given, &j->in),
                     .optimizer = given->optimizer,
@@ -98,7 +98,7 @@ static training make_training(const job *j) {
 }
 
 static void describe(const job *j, const training *run) {
-    const options *given = &j->given;
+    const options *given = j->given;
     inputs_describe(&j->in);
     if (run->learner.rows.keep == KEEP_FOR_RECOMPUTING && given->recompute == RECOMPUTE_AUTO)
         message_print("note: recomputing activations in backward, since the run would not fit otherwise");
@@ -112,7 +112,7 @@ static void describe(const job *j, const training *run) {
 }
 
 static rsp_status train(job *j) {
-    const options *given = &j->given;
+    const options *given = j->given;
     const launch *l = &j->in.launch;
     RSP_TRY(read_inputs(j));
     if (j->folder.is_finished)
@@ -132,12 +132,12 @@ static rsp_status train(job *j) {
     return launch_run(l, train_rank, &run);
 }
 
-rsp_status run_train(const options *given) {
-    job j = {.given = *given};
+rsp_status run_train(options *given) {
+    job j = {.given = given};
     rsp_status status = train(&j);
     run_folder_free(&j.folder);
     description_free(&j.description);
-    json_object_put(j.settings);
+    json_free(j.settings);
     inventory_free(&j.eval_data);
     inputs_free(&j.in);
     return status;

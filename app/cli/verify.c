@@ -135,7 +135,7 @@ static rsp_status verify(const options *given, inputs *in, check *c) {
     return launch_run(l, verify_rank, c);
 }
 
-rsp_status run_verify(const options *given) {
+rsp_status run_verify(options *given) {
     inputs in = {0};
     check c = {0};
     rsp_status status = verify(given, &in, &c);

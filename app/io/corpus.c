@@ -7,8 +7,7 @@ enum { TOKEN_BYTES = 4 };
 
 void corpus_close(corpus *data) {
     if (!data) return;
-    for (int64_t i = 0; i < data->files.count; i++) free(data->files.items[i]);
-    free(data->files.items);
+    string_list_free(&data->files);
     spool_free(&data->documents), spool_free(&data->tokens);
     free(data->chat_template);
     free(data);
@@ -77,13 +76,13 @@ rsp_status corpus_logprobs(const corpus *data, const document *record, policy wh
     return fetch(data, record, column_of_logprobs(record, which), tokens, logprobs);
 }
 
-rsp_status corpus_record(const corpus *data, const document *record, byte_list *json) {
+rsp_status corpus_record(const corpus *data, const document *record, byte_list *text) {
     int64_t at = column_start(record, column_of_logprobs(record, POLICIES)), length = 0;
     if (data->keeps_records && record->prompt > 0)
         RSP_TRY(spool_read(&data->tokens, at, &length, sizeof length));
-    json->count = 0;
-    RSP_TRY(RSP_RESERVE(*json, length + 1));
-    RSP_TRY(spool_read(&data->tokens, at + (int64_t)sizeof length, json->items, length));
-    json->count = length, json->items[length] = '\0';
+    text->count = 0;
+    RSP_TRY(RSP_RESERVE(*text, length + 1));
+    RSP_TRY(spool_read(&data->tokens, at + (int64_t)sizeof length, text->items, length));
+    text->count = length, text->items[length] = '\0';
     return RSP_OK;
 }

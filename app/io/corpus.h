@@ -84,8 +84,8 @@ rsp_status corpus_labels(const corpus *data, const document *record, rsp_range t
 rsp_status corpus_logprobs(const corpus *data, const document *record, policy which, rsp_range tokens,
                            float *logprobs);
 
-/* Replaces `json` by a rollout's record, if those are kept. */
-rsp_status corpus_record(const corpus *data, const document *record, byte_list *json);
+/* Replaces `text` by a rollout's record, if those are kept. */
+rsp_status corpus_record(const corpus *data, const document *record, byte_list *text);
 
 /* Puts the document's file and line before the error text, and returns RSP_INVALID. */
 rsp_status document_blame(const document *record);

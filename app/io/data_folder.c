@@ -48,16 +48,11 @@ static bool is_among(const char *const *patterns, const char *path) {
     return *patterns;
 }
 
-void path_list_free(path_list *files) {
-    for (int64_t i = 0; i < files->count; i++) free(files->items[i]);
-    free(files->items);
-}
-
 /* Walking */
 
 typedef struct walk {
     const reading *how;
-    path_list *files;
+    string_list *files;
 } walk;
 
 static bool is_data(const reading *how, const char *path, const struct stat *about) {
@@ -78,11 +73,10 @@ static rsp_status add_entry(void *context, const char *folder, const char *name)
     if (S_ISDIR(about.st_mode)) return folder_visit(path, add_entry, context);
     if (!S_ISREG(about.st_mode))
         return RSP_FAIL(RSP_INVALID, "%s is a pipe, socket or device; move it out of the data folder", path);
-    RSP_TRY(RSP_PUSH(*w->files, NULL));
-    return string_copy(&w->files->items[w->files->count - 1], path);
+    return string_list_add(w->files, path);
 }
 
-static void drop_tools_beside_records(path_list *files) {
+static void drop_tools_beside_records(string_list *files) {
     bool has_records = false;
     int64_t kept = 0;
     for (int64_t i = 0; i < files->count; i++) has_records |= is_among(RECORDS, files->items[i]);
@@ -165,7 +159,7 @@ static const char *inside(const char *folder, const char *path) {
 }
 
 /* A file of no split is left out if its format shows that it is something else, as it is by datasets. */
-static rsp_status keep_split(const char *folder, const reading *how, path_list *files) {
+static rsp_status keep_split(const char *folder, const reading *how, string_list *files) {
     const char *examples[SPLITS + 1] = {0};
     int chosen;
     for (int64_t i = files->count - 1; i >= 0; i--)
@@ -198,7 +192,7 @@ static rsp_status keep_split(const char *folder, const reading *how, path_list *
     return RSP_OK;
 }
 
-rsp_status data_folder_list(const char *folder, const reading *how, path_list *files) {
+rsp_status data_folder_list(const char *folder, const reading *how, string_list *files) {
     RSP_TRY(folder_visit(folder, add_entry, &(walk){how, files}));
     if (how->conventions == 1 || how->split == SPLIT_ALL) return RSP_OK;
     drop_tools_beside_records(files);

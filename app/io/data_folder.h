@@ -6,10 +6,7 @@
 
 #include "io/corpus.h"
 
-typedef RSP_LIST(char *) path_list;
-
 /* In the byte order of their names. `files` starts zeroed; free it, also after a failure. */
-rsp_status data_folder_list(const char *folder, const reading *how, path_list *files);
-void path_list_free(path_list *files);
+rsp_status data_folder_list(const char *folder, const reading *how, string_list *files);
 
 #endif

@@ -80,15 +80,14 @@ void fields_free(record_fields *all) {
 
 /* One record */
 
-rsp_status fields_take(record_fields *all, json_object *record) {
+rsp_status fields_take(record_fields *all, json *record) {
     all->own.count = 0;
     RSP_TRY(RSP_RESERVE(all->own, 1)); /* so that loops over it have an end to point to */
-    if (!json_object_is_type(record, json_type_object)) return RSP_OK;
-    json_object_object_foreach (record, name, value) {
+    JSON_EACH (record, member) {
         field_history *known;
-        RSP_TRY(find_history(all, name, &known));
-        if (value && known->meaning != FIELD_IGNORE)
-            RSP_TRY(RSP_PUSH(all->own, (field){name, value, known->meaning}));
+        RSP_TRY(find_history(all, member.key, &known));
+        if (member.value && known->meaning != FIELD_IGNORE)
+            RSP_TRY(RSP_PUSH(all->own, (field){member.key, member.value, known->meaning}));
     }
     return RSP_OK;
 }
@@ -104,7 +103,7 @@ field fields_find(const record_fields *all, field_meaning meaning) {
 rsp_status fields_find_one(const record_fields *all, field_meaning meaning, field *found) {
     *found = fields_find(all, meaning);
     for (const field *other = all->own.items; other < all->own.items + all->own.count; other++)
-        if (other->meaning == meaning && !json_object_equal(other->value, found->value))
+        if (other->meaning == meaning && !json_equal(other->value, found->value))
             return RSP_FAIL(
                 RSP_INVALID,
                 "%.80s and %.80s mean the same, but differ; leave one out with --field %.80s=ignore",
@@ -116,21 +115,21 @@ rsp_status field_refuse(field f, const char *cause) {
     return RSP_FAIL(RSP_INVALID, "%.80s %s; " WAY_OUT, f.name, cause, f.name, f.name);
 }
 
-bool field_as_number(json_object *value, double *number) {
-    if (!json_object_is_type(value, json_type_boolean)) return json_as_real(value, number);
-    *number = json_object_get_boolean(value);
+bool field_as_number(json *value, double *number) {
+    if (json_type_of(value) != JSON_BOOLEAN) return json_as_real(value, number);
+    *number = json_is_true(value);
     return true;
 }
 
-bool field_holds_numbers(json_object *value) {
-    json_object *first = json_at(value, 0);
+bool field_holds_numbers(json *value) {
+    json *first = json_at(value, 0);
     return field_as_number(first, &(double){0}) || (json_length(first) > 0 && field_holds_numbers(first));
 }
 
 /* Shapes */
 
 /* Also of a list that a table holds as JSON in a string. */
-static int64_t count_items(json_object *list) {
+static int64_t count_items(json *list) {
     byte_span text = json_as_text(list);
     int64_t commas = 0;
     if (!text.bytes || text.bytes[0] != '[') return json_length(list);
@@ -139,7 +138,7 @@ static int64_t count_items(json_object *list) {
 }
 
 /* What the list would be to the tokens, or NULL. */
-static const char *likeness_of(json_object *list, record_shape shape) {
+static const char *likeness_of(json *list, record_shape shape) {
     int64_t length = count_items(list), response = shape.prompt ? shape.tokens - shape.prompt : -1;
     double last = 0, sum = 0;
     bool is_numeric = field_as_number(json_at(list, 0), &(double){0}), rises = true;
@@ -154,7 +153,7 @@ static const char *likeness_of(json_object *list, record_shape shape) {
     return divides && shape.tokens > 0 ? "divides the tokens into parts" : NULL;
 }
 
-static rsp_status note_list(field_history *known, const char *name, json_object *list, record_shape shape) {
+static rsp_status note_list(field_history *known, const char *name, json *list, record_shape shape) {
     char objection[RSP_ERROR_BYTES];
     bool is_one_row = json_length(list) == 1 && json_length(json_at(list, 0)) > 0;
     const char *likeness = likeness_of(is_one_row ? json_at(list, 0) : list, shape);
@@ -167,37 +166,35 @@ static rsp_status note_list(field_history *known, const char *name, json_object 
     return string_copy(&known->objection, objection);
 }
 
-static rsp_status note_value(record_fields *all, const char *name, json_object *value, record_shape shape);
+static rsp_status note_value(record_fields *all, const char *name, json *value, record_shape shape);
 
 /* A field inside another, or inside a list of others, is named as "meta.mask". */
-static rsp_status note_members(record_fields *all, const char *name, json_object *object,
-                               record_shape shape) {
-    if (!json_object_is_type(object, json_type_object)) return RSP_OK;
-    json_object_object_foreach (object, key, value) {
+static rsp_status note_members(record_fields *all, const char *name, json *object, record_shape shape) {
+    JSON_EACH (object, member) {
         char path[NAME_BYTES];
         double number = 1;
         field_history *known;
-        snprintf(path, sizeof path, "%s.%s", name, key);
-        field_as_number(value, &number);
-        if (number == 0 || field_holds_numbers(value)) {
-            RSP_TRY(find_history(all, key, &known));
+        snprintf(path, sizeof path, "%s.%s", name, member.key);
+        field_as_number(member.value, &number);
+        if (number == 0 || field_holds_numbers(member.value)) {
+            RSP_TRY(find_history(all, member.key, &known));
             if (known->meaning == FIELD_LOSS_MASK && look_up(all, path) != FIELD_IGNORE)
                 return field_refuse((field){.name = path}, FIELD_IS_UNCLEAR);
         }
-        RSP_TRY(note_value(all, path, value, shape));
+        RSP_TRY(note_value(all, path, member.value, shape));
     }
     return RSP_OK;
 }
 
-static rsp_status note_value(record_fields *all, const char *name, json_object *value, record_shape shape) {
+static rsp_status note_value(record_fields *all, const char *name, json *value, record_shape shape) {
     field_history *known;
-    bool is_object = json_object_is_type(value, json_type_object);
+    bool is_object = json_is_object(value);
     if (!is_object && count_items(value) <= 0) return RSP_OK;
     RSP_TRY(find_history(all, name, &known));
     if (known->meaning == FIELD_IGNORE) return RSP_OK;
     if (is_object) return note_members(all, name, value, shape);
     RSP_TRY(note_list(known, name, value, shape));
-    for (int64_t i = 0; json_object_is_type(json_at(value, i), json_type_object); i++)
+    for (int64_t i = 0; json_is_object(json_at(value, i)); i++)
         RSP_TRY(note_members(all, name, json_at(value, i), shape));
     return RSP_OK;
 }

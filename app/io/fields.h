@@ -53,7 +53,7 @@ typedef enum field_meaning {
 
 typedef struct field {
     const char *name;
-    json_object *value; /* NULL if the record has no such field */
+    json *value; /* NULL if the record has no such field */
     field_meaning meaning;
 } field;
 
@@ -78,7 +78,7 @@ rsp_status fields_check_renamings(const record_fields *all);
 void fields_free(record_fields *all);
 
 /* Fills `own`, which points into `record`. */
-rsp_status fields_take(record_fields *all, json_object *record);
+rsp_status fields_take(record_fields *all, json *record);
 
 /* The record's first field of that meaning. */
 field fields_find(const record_fields *all, field_meaning meaning);
@@ -90,10 +90,10 @@ rsp_status fields_find_one(const record_fields *all, field_meaning meaning, fiel
 rsp_status field_refuse(field f, const char *cause);
 
 /* Whether a value is a number or a truth value, which counts as 0 or 1. */
-bool field_as_number(json_object *value, double *number);
+bool field_as_number(json *value, double *number);
 
 /* Whether it is a list of those, or of such lists. */
-bool field_holds_numbers(json_object *value);
+bool field_holds_numbers(json *value);
 
 #define FIELD_IS_UNCLEAR "seems to bear on the loss, but ringspan does not know how"
 

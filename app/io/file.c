@@ -43,10 +43,6 @@ bool path_is_plain_name(const char *name) {
     return name[0] && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
 }
 
-bool path_has_ending(const char *path, const char *ending) {
-    return strlen(path) >= strlen(ending) && strcmp(path + strlen(path) - strlen(ending), ending) == 0;
-}
-
 bool path_exists(const char *path) { return access(path, F_OK) == 0; }
 
 bool path_is_folder(const char *path) {

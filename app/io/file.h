@@ -16,7 +16,6 @@ rsp_status path_private(char path[PATH_MAX], const char *final);
 
 /* Whether a name from an untrusted source stays inside the folder that it is joined to. */
 bool path_is_plain_name(const char *name);
-bool path_has_ending(const char *path, const char *ending);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 

@@ -3,15 +3,15 @@
 
 #include "io/reader.h"
 
-static bool as_flag(json_object *value, bool *flag) {
+static bool as_flag(json *value, bool *flag) {
     double number;
     if (!field_as_number(value, &number) || (number != 0 && number != 1)) return false;
     *flag = number == 1;
     return true;
 }
 
-bool field_says_false(json_object *value) {
-    if (json_object_is_type(value, json_type_boolean)) return !json_object_get_boolean(value);
+bool field_says_false(json *value) {
+    if (json_type_of(value) == JSON_BOOLEAN) return !json_is_true(value);
     return json_as_text(value).bytes && strcasecmp(json_as_text(value).bytes, "false") == 0;
 }
 

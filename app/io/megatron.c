@@ -23,7 +23,7 @@ static const struct {
 
 rsp_status megatron_name(const char *path, megatron_pair *pair) {
     int prefix = (int)strnlen(path, PATH_MAX);
-    if (path_has_ending(path, ".bin") || path_has_ending(path, ".idx")) prefix -= (int)strlen(".bin");
+    if (string_ends_with(path, ".bin") || string_ends_with(path, ".idx")) prefix -= (int)strlen(".bin");
     RSP_TRY(path_format(pair->ids, "%.*s.bin", prefix, path));
     return path_format(pair->index, "%.*s.idx", prefix, path);
 }

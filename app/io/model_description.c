@@ -82,8 +82,7 @@ static rsp_status take_if_side_file(void *context, const char *folder, const cha
     return RSP_OK;
 }
 
-rsp_status description_read(const char *source, const char *base, json_object *config,
-                            model_description *made) {
+rsp_status description_read(const char *source, const char *base, json *config, model_description *made) {
     visit top = {made, ""};
     *made = (model_description){.config = config};
     RSP_TRY(folder_visit(source, take_if_side_file, &top));
@@ -97,26 +96,21 @@ void description_free(model_description *d) {
 }
 
 /* `*root` is NULL if the model has no such file. */
-static rsp_status parse(const model_description *d, const char *name, json_object **root) {
+static rsp_status parse(const model_description *d, const char *name, json **root) {
     const side_file *file = find(d, name);
     *root = NULL;
-    if (!file) return RSP_OK;
-    byte_list text = file->content;
-    if (span_starts_with(span_of(&text), (byte_span)SPAN_LITERAL("\xef\xbb\xbf")))
-        text.items += 3, text.count -= 3;
-    return json_parse(name, &text, root);
+    return file ? json_parse(name, span_of(&file->content), root) : RSP_OK;
 }
 
-static rsp_status list_special(json_object *root, token_list *ids) {
-    json_object *listed = json_get(root, "added_tokens"), *by_id = json_get(root, "added_tokens_decoder");
+static rsp_status list_special(json *root, token_list *ids) {
+    json *listed = json_get(root, "added_tokens"), *by_id = json_get(root, "added_tokens_decoder");
     for (int64_t i = 0, id; i < json_length(listed); i++)
-        if (json_object_get_boolean(json_get(json_at(listed, i), "special")) &&
+        if (json_is_true(json_get(json_at(listed, i), "special")) &&
             json_as_integer(json_get(json_at(listed, i), "id"), &id))
             RSP_TRY(RSP_PUSH(*ids, (int32_t)id));
-    if (!json_object_is_type(by_id, json_type_object)) return RSP_OK;
-    json_object_object_foreach (by_id, id, token) {
-        if (json_object_get_boolean(json_get(token, "special")))
-            RSP_TRY(RSP_PUSH(*ids, (int32_t)strtol(id, NULL, 10)));
+    JSON_EACH (by_id, member) {
+        if (json_is_true(json_get(member.value, "special")))
+            RSP_TRY(RSP_PUSH(*ids, (int32_t)strtol(member.key, NULL, 10)));
     }
     return RSP_OK;
 }
@@ -132,18 +126,17 @@ static bool is_blank(const char *word) {
     return false;
 }
 
-static rsp_status list_blank(json_object *root, token_list *ids) {
-    json_object *words = json_get(json_get(root, "model"), "vocab");
-    if (!json_object_is_type(words, json_type_object)) return RSP_OK;
-    json_object_object_foreach (words, word, id) {
-        if (is_blank(word)) RSP_TRY(RSP_PUSH(*ids, json_object_get_int(id)));
+static rsp_status list_blank(json *root, token_list *ids) {
+    json *words = json_get(json_get(root, "model"), "vocab");
+    JSON_EACH (words, member) {
+        if (is_blank(member.key)) RSP_TRY(RSP_PUSH(*ids, (int32_t)json_integer_or(member.value, 0)));
     }
     return RSP_OK;
 }
 
 /* One id, or a list of them. */
-static rsp_status list_stops(json_object *settings, token_list *ids) {
-    json_object *stops = json_get(settings, STOPS);
+static rsp_status list_stops(json *settings, token_list *ids) {
+    json *stops = json_get(settings, STOPS);
     for (int64_t i = 0, id; i < llabs(json_length(stops)); i++)
         if (json_as_integer(json_length(stops) < 0 ? stops : json_at(stops, i), &id))
             RSP_TRY(RSP_PUSH(*ids, (int32_t)id));
@@ -153,12 +146,12 @@ static rsp_status list_stops(json_object *settings, token_list *ids) {
 rsp_status description_token_kinds(const model_description *d, token_kinds *kinds) {
     static const char *const NAMES[] = {TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, GENERATION_FILE};
     for (int64_t i = 0; i < RSP_COUNT(NAMES); i++) {
-        json_object *root;
+        json *root;
         RSP_TRY(parse(d, NAMES[i], &root));
         rsp_status status = list_special(root, &kinds->special);
         if (status == RSP_OK) status = list_blank(root, &kinds->blank);
         if (status == RSP_OK) status = list_stops(root, &kinds->stops);
-        json_object_put(root);
+        json_free(root);
         RSP_TRY(status);
     }
     return kinds->stops.count > 0 ? RSP_OK : list_stops(d->config, &kinds->stops);
@@ -166,35 +159,28 @@ rsp_status description_token_kinds(const model_description *d, token_kinds *kind
 
 /* Changing */
 
-static rsp_status set_content(model_description *d, const char *name, const char *text, const char *ending) {
+static rsp_status set_content(model_description *d, const char *name, const char *text) {
     side_file *file;
     RSP_TRY(find_or_add(d, name, &file));
     file->content.count = 0;
-    RSP_TRY(bytes_append(&file->content, text, (int64_t)strlen(text)));
-    return bytes_append(&file->content, ending, (int64_t)strlen(ending));
-}
-
-static rsp_status set_json(model_description *d, const char *name, json_object *root) {
-    const char *text;
-    RSP_TRY(json_print(root, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED, &text));
-    return set_content(d, name, text, "\n");
+    return bytes_append(&file->content, text, (int64_t)strlen(text));
 }
 
 /* The setting is inside `parent`, unless that is NULL. */
 static rsp_status set_limit(model_description *d, const char *name, const char *parent, const char *key,
                             rsp_range outdated, int64_t now) {
-    const side_file *file = find(d, name);
-    json_object *root;
+    side_file *file = find(d, name);
+    json *root;
     int64_t limit;
     if (!file || outdated.end <= outdated.start || !strstr(file->content.items, key)) return RSP_OK;
     RSP_TRY(parse(d, name, &root));
-    json_object *holder = parent ? json_get(root, parent) : root;
+    json *holder = parent ? json_get(root, parent) : root;
     rsp_status status = RSP_OK;
     if (json_as_integer(json_get(holder, key), &limit) && limit >= outdated.start && limit < outdated.end) {
-        status = json_set(holder, key, json_object_new_int64(now));
-        if (status == RSP_OK) status = set_json(d, name, root);
+        status = json_set(holder, key, json_new_integer(now));
+        if (status == RSP_OK) status = json_print(root, true, &file->content);
     }
-    json_object_put(root);
+    json_free(root);
     return status;
 }
 
@@ -209,43 +195,42 @@ rsp_status description_set_length(model_description *d, int64_t before, int64_t 
     return set_limit(d, GENERATION_FILE, NULL, "max_length", outdated[1], now);
 }
 
-static rsp_status set_stops(json_object *settings, const token_list *stops) {
-    RSP_TRY(json_set(settings, STOPS, json_object_new_array()));
+static rsp_status set_stops(json *settings, const token_list *stops) {
+    RSP_TRY(json_set(settings, STOPS, json_new(JSON_ARRAY)));
     for (int64_t i = 0; i < stops->count; i++)
-        RSP_TRY(json_append(json_get(settings, STOPS), json_object_new_int(stops->items[i])));
+        RSP_TRY(json_append(json_get(settings, STOPS), json_new_integer(stops->items[i])));
     return RSP_OK;
 }
 
 /* Without a generation config, transformers takes the stop tokens from the model's. */
 rsp_status description_set_stops(model_description *d, const token_list *stops) {
-    json_object *generation;
+    json *generation;
     RSP_TRY(parse(d, GENERATION_FILE, &generation));
     if (!generation) return set_stops(d->config, stops);
-    json_object_object_del(generation, "_from_model_config"); /* or it might be derived again */
+    json_remove(generation, "_from_model_config"); /* or it might be derived again */
     rsp_status status = set_stops(generation, stops);
-    if (status == RSP_OK) status = set_json(d, GENERATION_FILE, generation);
-    json_object_put(generation);
+    if (status == RSP_OK) status = json_print(generation, true, &find(d, GENERATION_FILE)->content);
+    json_free(generation);
     return status;
 }
 
 /* A template in a file outranks those in tokenizer_config.json. */
 rsp_status description_set_chat_template(model_description *d, const char *source) {
     for (int64_t i = 0; i < d->files.count; i++)
-        if (path_has_ending(d->files.items[i].name, ".jinja"))
-            RSP_TRY(set_content(d, d->files.items[i].name, source, ""));
-    return set_content(d, TEMPLATE_FILE, source, "");
+        if (string_ends_with(d->files.items[i].name, ".jinja"))
+            RSP_TRY(set_content(d, d->files.items[i].name, source));
+    return set_content(d, TEMPLATE_FILE, source);
 }
 
 /* Writing */
 
 /* transformers 5 calls it dtype, and earlier versions torch_dtype. The source's spelling is kept. */
-static rsp_status set_type(json_object *config, rsp_type type) {
+static rsp_status set_type(json *config, rsp_type type) {
     static const char *const NAMES[] = {
         [RSP_F32] = "float32", [RSP_BF16] = "bfloat16", [RSP_F16] = "float16"};
     bool old = json_get(config, "torch_dtype");
-    if (old) RSP_TRY(json_set(config, "torch_dtype", json_object_new_string(NAMES[type])));
-    if (!old || json_get(config, "dtype"))
-        RSP_TRY(json_set(config, "dtype", json_object_new_string(NAMES[type])));
+    if (old) RSP_TRY(json_set(config, "torch_dtype", json_new_string(NAMES[type])));
+    if (!old || json_get(config, "dtype")) RSP_TRY(json_set(config, "dtype", json_new_string(NAMES[type])));
     return RSP_OK;
 }
 

@@ -17,14 +17,13 @@ rsp_status side_file_read(const char *path, byte_list *content);
 uint64_t side_file_hash(const byte_list *content);
 
 typedef struct model_description {
-    json_object *config; /* not its own */
+    json *config; /* not its own */
     RSP_LIST(side_file) files;
 } model_description;
 
 /* `base` is `source`, or the model that an adapter there names, which has the generation settings. Free
  * `made`, also after a failure. */
-rsp_status description_read(const char *source, const char *base, json_object *config,
-                            model_description *made);
+rsp_status description_read(const char *source, const char *base, json *config, model_description *made);
 void description_free(model_description *d);
 
 /* The tokenizer and generate() get the config's length, where that has changed from `before` or they would

@@ -27,7 +27,7 @@ bool folder_has_tokenizer(const char *folder) {
            folder_has(folder, "tokenizer.model");
 }
 
-rsp_status folder_read_json(const char *folder, const char *name, json_object **root) {
+rsp_status folder_read_json(const char *folder, const char *name, json **root) {
     char path[PATH_MAX];
     struct stat about;
     *root = NULL;
@@ -35,11 +35,11 @@ rsp_status folder_read_json(const char *folder, const char *name, json_object **
     return lstat(path, &about) == 0 ? json_read_file(path, root) : RSP_OK; /* a broken link is no absence */
 }
 
-rsp_status weights_name_read(json_object *config, const char **name) {
-    json_object *given = json_get(config, WEIGHTS_SETTING);
+rsp_status weights_name_read(json *config, const char **name) {
+    json *given = json_get(config, WEIGHTS_SETTING);
     *name = json_as_text(given).bytes;
     if (!given || (*name && path_is_plain_name(*name) &&
-                   (path_has_ending(*name, ".safetensors") || names_an_index(*name))))
+                   (string_ends_with(*name, ".safetensors") || names_an_index(*name))))
         return RSP_OK;
     return RSP_FAIL(RSP_UNSUPPORTED,
                     CONFIG_FILE ": " WEIGHTS_SETTING
@@ -57,19 +57,19 @@ rsp_status shard_index_read(const char *path, shard_index *index) {
     *index = (shard_index){0};
     RSP_TRY(json_read_file(path, &index->root));
     index->shard_of_tensor = json_get(index->root, "weight_map");
-    if (!json_object_is_type(index->shard_of_tensor, json_type_object))
+    if (!json_is_object(index->shard_of_tensor))
         return RSP_FAIL(RSP_INVALID, "%s has no weight_map; copy or download it again", path);
-    json_object_object_foreach (index->shard_of_tensor, tensor, value) {
-        const char *shard = json_as_text(value).bytes;
+    JSON_EACH (index->shard_of_tensor, member) {
+        const char *shard = json_as_text(member.value).bytes;
         if (!shard || !path_is_plain_name(shard))
             return RSP_FAIL(RSP_INVALID, "%s puts %.200s in %.200s; a shard must be a file beside the index",
-                            path, tensor, json_show(value));
+                            path, member.key, json_show(member.value));
         if (!is_listed(index, shard)) RSP_TRY(RSP_PUSH(index->shards, shard));
     }
     return RSP_OK;
 }
 
 void shard_index_free(shard_index *index) {
-    json_object_put(index->root);
+    json_free(index->root);
     free(index->shards.items);
 }

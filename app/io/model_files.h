@@ -30,19 +30,19 @@ bool folder_has(const char *folder, const char *name);
 bool folder_has_tokenizer(const char *folder);
 
 /* A file that is absent gives NULL. */
-rsp_status folder_read_json(const char *folder, const char *name, json_object **root);
+rsp_status folder_read_json(const char *folder, const char *name, json **root);
 
 /* A config may name the weights' file or index. `*name` is NULL if it does not, and else the config's. */
 #define WEIGHTS_SETTING "transformers_weights"
-rsp_status weights_name_read(json_object *config, const char **name);
+rsp_status weights_name_read(json *config, const char **name);
 static inline bool names_an_index(const char *name) {
-    return path_has_ending(name, ".safetensors.index.json");
+    return string_ends_with(name, ".safetensors.index.json");
 }
 
 typedef struct shard_index {
     RSP_LIST(const char *) shards; /* each once; names of files in the index's folder */
-    json_object *shard_of_tensor;
-    json_object *root;
+    json *shard_of_tensor;
+    json *root;
 } shard_index;
 
 /* Free `index`, also after a failure. */

@@ -45,10 +45,10 @@ static rsp_status open_shards(weights *all, const char *folder, const shard_inde
         RSP_TRY(add_file(all, path));
     }
     RSP_TRY(sort_tensors(all, folder));
-    json_object_object_foreach (index->shard_of_tensor, tensor, shard) {
-        if (!weights_find(all, tensor))
+    JSON_EACH (index->shard_of_tensor, member) {
+        if (!weights_find(all, member.key))
             return RSP_FAIL(RSP_INVALID, "%s/%s lacks tensor %.200s, which the index puts there", folder,
-                            json_as_text(shard).bytes, tensor);
+                            json_as_text(member.value).bytes, member.key);
     }
     return RSP_OK;
 }

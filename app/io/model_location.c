@@ -15,7 +15,7 @@ static bool needs_base(const model_location *at, const char *name) {
     return !folder_has(at->base, CONFIG_FILE) || (at->adapter && !path_is_folder(name));
 }
 
-static rsp_status follow_adapter(model_location *at, const char *name, json_object *config) {
+static rsp_status follow_adapter(model_location *at, const char *name, json *config) {
     const char *base = json_as_text(json_get(config, "base_model_name_or_path")).bytes;
     if (at->files & HUB_ADAPTER) at->adapter = at->base;
     if (!needs_base(at, name)) return RSP_OK;
@@ -36,14 +36,14 @@ static rsp_status follow_adapter(model_location *at, const char *name, json_obje
 }
 
 rsp_status model_locate(const char *name, int files, model_location *at) {
-    json_object *adapter_config;
+    json *adapter_config;
     *at = (model_location){.files = files};
     RSP_TRY(open_part(name, files, &at->named));
     at->base = at->tokenizer = hub_folder(at->named);
     if (!(files & HUB_ADAPTER) && !needs_base(at, name)) return RSP_OK;
     RSP_TRY(folder_read_json(at->base, ADAPTER_CONFIG_FILE, &adapter_config));
     rsp_status status = adapter_config ? follow_adapter(at, name, adapter_config) : RSP_OK;
-    json_object_put(adapter_config);
+    json_free(adapter_config);
     return status;
 }
 

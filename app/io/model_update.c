@@ -29,13 +29,12 @@ static rsp_status update_side_file(const side_file *file, const char *folder, co
 /* Whether the configs differ in no more than saving may change. */
 static bool is_unedited(const char *path, const char *new_path) {
     static const char *const DERIVED[] = {"dtype", "torch_dtype"};
-    json_object *configs[2] = {0};
+    json *configs[2] = {0};
     bool equal =
         json_read_file(path, &configs[0]) == RSP_OK && json_read_file(new_path, &configs[1]) == RSP_OK;
-    for (int64_t i = 0; equal && i < 2 * RSP_COUNT(DERIVED); i++)
-        json_object_object_del(configs[i % 2], DERIVED[i / 2]);
-    equal = equal && json_object_equal(configs[0], configs[1]);
-    json_object_put(configs[0]), json_object_put(configs[1]);
+    for (int64_t i = 0; equal && i < 2 * RSP_COUNT(DERIVED); i++) json_remove(configs[i % 2], DERIVED[i / 2]);
+    equal = equal && json_equal(configs[0], configs[1]);
+    json_free(configs[0]), json_free(configs[1]);
     return equal;
 }
 

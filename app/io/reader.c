@@ -27,7 +27,7 @@ void start_document(reader *in, int64_t line) {
                           .line = line,
                           .eldest = corpus_documents(in->data),
                           .advantage = NAN};
-    in->record = NULL;
+    in->record.count = 0;
 }
 
 static rsp_status store_tokens(reader *in, token_list *list) {
@@ -50,12 +50,6 @@ static rsp_status store_logprobs(reader *in, policy which) {
     return spool_append(&in->data->tokens, in->logprobs[which].items, count * (int64_t)sizeof(float));
 }
 
-static rsp_status store_record(reader *in) {
-    int64_t length = (int64_t)strlen(in->record);
-    RSP_TRY(spool_append(&in->data->tokens, &length, sizeof length));
-    return spool_append(&in->data->tokens, in->record, length);
-}
-
 rsp_status end_document(reader *in) {
     RSP_TRY(store_ids(in));
     fingerprint_integer(in, ~in->open.length); /* negative, so that it cannot pass for an id */
@@ -64,7 +58,10 @@ rsp_status end_document(reader *in) {
         for (policy p = 0; p < POLICIES; p++) RSP_TRY(store_logprobs(in, p));
         fingerprint_integer(in, in->open.prompt), fingerprint_real(in, in->open.advantage);
     }
-    if (in->record) RSP_TRY(store_record(in));
+    if (in->record.count > 0) {
+        RSP_TRY(spool_append(&in->data->tokens, &in->record.count, sizeof in->record.count));
+        RSP_TRY(spool_append(&in->data->tokens, in->record.items, in->record.count));
+    }
     return spool_append(&in->data->documents, &in->open, sizeof in->open);
 }
 
@@ -90,6 +87,7 @@ rsp_status reader_finish(reader *in, rsp_status status, corpus **made) {
     fields_free(&in->fields);
     free(in->ids.items), free(in->labels.items), free(in->starts.items), free(in->other_starts.items);
     for (policy p = 0; p < POLICIES; p++) free(in->logprobs[p].items);
+    free(in->record.items), free(in->group_name.items);
     catalog_free(&in->group_names), catalog_free(&in->prompts);
     free(in->groups.items), free(in->families.items), free(in->rewards.items);
     if (status != RSP_OK) corpus_close(in->data);

@@ -14,7 +14,7 @@
  * them, all of 4 bytes a token. A kept record follows, after its length. */
 struct corpus {
     spool documents, tokens;
-    RSP_LIST(char *) files;
+    string_list files;
     int64_t vocabulary;
     bool keeps_records;
     uint64_t fingerprint;
@@ -53,7 +53,8 @@ typedef struct reader {
     token_list ids, labels;
     RSP_LIST(float) logprobs[POLICIES];
     index_list starts, other_starts; /* of a packed record's documents, but the first */
-    const char *record;              /* as JSON, if it is kept */
+    byte_list record;                /* as JSON, or empty if it is not kept */
+    byte_list group_name;
 
     catalog group_names, prompts; /* number the next two */
     RSP_LIST(reward_group) groups;
@@ -106,11 +107,11 @@ rsp_status read_id_record(reader *in, int64_t *tokens);
 rsp_status read_rollout(reader *in, int64_t *tokens);
 
 /* Sets `record` to the rollout without the log-probs that are being replaced. Ends the use of `fields`. */
-rsp_status keep_rollout(reader *in, json_object *record);
+rsp_status keep_rollout(reader *in, json *record);
 
 /* loss_masks.c. The masks cover `labels` from `first` on. */
 rsp_status record_is_wanted(const reader *in, bool *wanted);
-bool field_says_false(json_object *value); /* also in a string, as a spreadsheet leaves it */
+bool field_says_false(json *value); /* also in a string, as a spreadsheet leaves it */
 const field *find_token_mask(const reader *in);
 rsp_status apply_token_masks(reader *in, int64_t first, const char *of_what);
 rsp_status check_list(field list, int64_t length, const char *of_what);

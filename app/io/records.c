@@ -5,22 +5,21 @@
 
 /* Fields that cannot be honoured */
 
-static bool is_filled(json_object *value) {
-    return json_length(value) > 0 || json_as_text(value).length > 0 ||
-           json_object_is_type(value, json_type_object);
+static bool is_filled(json *value) {
+    return json_length(value) > 0 || json_as_text(value).length > 0 || json_is_object(value);
 }
 
-static bool could_be_a_mark(json_object *value) {
+static bool could_be_a_mark(json *value) {
     double number = 1;
     byte_span text = json_as_text(value);
     if (text.length > 0) return (int64_t)strspn(text.bytes, "[]01, ") == text.length;
     json_as_real(value, &number);
-    return json_object_is_type(value, json_type_boolean) || number == 0 || field_holds_numbers(value);
+    return json_type_of(value) == JSON_BOOLEAN || number == 0 || field_holds_numbers(value);
 }
 
-static bool is_all_zeros(json_object *list) {
+static bool is_all_zeros(json *list) {
     for (int64_t i = 0; i < json_length(list); i++)
-        if (json_object_get_boolean(json_at(list, i))) return false;
+        if (json_is_true(json_at(list, i))) return false;
     return true;
 }
 
@@ -55,8 +54,8 @@ static bool contains(byte_span text, byte_span part) {
     return part.length == 0 || memmem(text.bytes, (size_t)text.length, part.bytes, (size_t)part.length);
 }
 
-static byte_span last_content(json_object *messages) {
-    json_object *last = json_length(messages) > 0 ? json_at(messages, json_length(messages) - 1) : NULL;
+static byte_span last_content(json *messages) {
+    json *last = json_length(messages) > 0 ? json_at(messages, json_length(messages) - 1) : NULL;
     return json_as_text(json_get(last, json_get(last, "content") ? "content" : "value"));
 }
 
@@ -96,7 +95,7 @@ static bool has(const reader *in, field_meaning meaning) { return fields_find(&i
 
 /* A record may have the fields of a plain document too. Then a mask over its response alone decides. */
 static bool is_rollout(const reader *in) {
-    json_object *response = fields_find(&in->fields, FIELD_RESPONSE_IDS).value;
+    json *response = fields_find(&in->fields, FIELD_RESPONSE_IDS).value;
     const field *mask = in->how.conventions == 1 ? NULL : find_token_mask(in);
     if (!has(in, FIELD_INPUT_IDS) && !has(in, FIELD_TEXT)) return response || has(in, FIELD_PROMPT_IDS);
     return response &&
@@ -123,7 +122,7 @@ static rsp_status read_plain_record(reader *in, int64_t *tokens) {
     return has(in, FIELD_INPUT_IDS) ? read_id_record(in, tokens) : read_text_record(in, tokens);
 }
 
-static rsp_status visit_record(void *context, json_object *record, int64_t line) {
+static rsp_status visit_record(void *context, json *record, int64_t line) {
     reader *in = context;
     RSP_TRY(fields_take(&in->fields, record));
     bool rollout = is_rollout(in);
@@ -163,16 +162,17 @@ static bool opens_object(const char *text) { return text[0] == '{' && skip_space
 
 bool starts_with_record(reader *in, byte_span text) {
     byte_list line = {0};
-    json_object *first = NULL;
+    json *first = NULL;
     const char *start = skip_space(text.bytes), *end = strchr(start, '\n');
     if (start[0] == '[') return opens_object(skip_space(start + 1));
     if (!opens_object(start)) return false;
     bool parses = bytes_append(&line, text.bytes, end ? end - text.bytes : text.length) == RSP_OK &&
-                  json_parse(in->file, &line, &first) == RSP_OK && fields_take(&in->fields, first) == RSP_OK;
+                  json_parse(in->file, span_of(&line), &first) == RSP_OK &&
+                  fields_take(&in->fields, first) == RSP_OK;
     bool is_known =
         parses && (has(in, FIELD_TEXT) || has(in, FIELD_INPUT_IDS) || has(in, FIELD_RESPONSE_IDS) ||
                    has(in, FIELD_MESSAGES) || has(in, FIELD_COMPLETION));
-    json_object_put(first);
+    json_free(first);
     free(line.items);
     return is_known || (end ? parses && opens_object(skip_space(end)) : text.length >= LONG_FIRST_LINE);
 }

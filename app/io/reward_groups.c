@@ -7,13 +7,14 @@
 
 /* 7 and 7.0 are one group, and "7" is another. An integer that a double would round goes by its digits. */
 static rsp_status number_group(reader *in, field group, int64_t prompt, int64_t *number) {
-    char digits[32];
-    const char *name = json_show(group.value);
     double real = INFINITY;
     if (!json_as_text(group.value).bytes && !json_as_real(group.value, &real))
-        return RSP_FAIL(RSP_INVALID, "%.80s is %.40s; it must be a string or a number", group.name, name);
-    if (fabs(real) < 0x1p53 && snprintf(digits, sizeof digits, "%.17g", real) > 0) name = digits;
-    RSP_TRY(catalog_number(&in->group_names, (byte_span){name, (int64_t)strlen(name)}, number));
+        return RSP_FAIL(RSP_INVALID, "%.80s is %.40s; it must be a string or a number", group.name,
+                        json_show(group.value));
+    bool is_exact = fabs(real) < 0x1p53;
+    if (!is_exact) RSP_TRY(json_print(group.value, false, &in->group_name));
+    byte_span name = is_exact ? span_of_string(FORMAT(32, "%.17g", real)) : span_of(&in->group_name);
+    RSP_TRY(catalog_number(&in->group_names, name, number));
     /* No name is 16 bytes that end in a NUL, as this pair is. */
     const int64_t pair[] = {*number, prompt};
     if (in->how.grouping == GROUP_BY_PROMPT)

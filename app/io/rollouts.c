@@ -36,7 +36,7 @@ static rsp_status read_labels(reader *in, int64_t *targets) {
     return RSP_OK;
 }
 
-static bool is_finite_float(json_object *value, double *number) {
+static bool is_finite_float(json *value, double *number) {
     return json_as_real(value, number) && fabs(*number) <= FLT_MAX;
 }
 
@@ -112,12 +112,12 @@ rsp_status read_rollout(reader *in, int64_t *tokens) {
     return read_advantage(in, targets > 0, prompt);
 }
 
-rsp_status keep_rollout(reader *in, json_object *record) {
+rsp_status keep_rollout(reader *in, json *record) {
     for (policy p = 0; p < POLICIES; p++) {
         if (!(in->how.replacing >> p & 1)) continue;
         for (const field *f = in->fields.own.items; f < in->fields.own.items + in->fields.own.count; f++)
-            if (f->meaning == POLICY_MEANINGS[p]) json_object_object_del(record, f->name);
-        json_object_object_del(record, POLICY_FIELDS[p]);
+            if (f->meaning == POLICY_MEANINGS[p]) json_remove(record, f->name);
+        json_remove(record, POLICY_FIELDS[p]);
     }
-    return json_print(record, JSON_C_TO_STRING_PLAIN, &in->record);
+    return json_print(record, false, &in->record);
 }

@@ -33,11 +33,11 @@ static rsp_status read_header(safetensors_file *file, int64_t size, byte_list *t
                         file->path, length);
     if ((int64_t)length > size - LENGTH_BYTES) return cut_short(file->path, size, LENGTH_BYTES + length);
     RSP_TRY(file_read_until(file->stream, file->path, (int64_t)length, text));
-    return json_parse(file->path, text, &file->header);
+    return json_parse(file->path, span_of(text), &file->header);
 }
 
 /* Returns what is wrong with a header's entry, or NULL. */
-static const char *parse_entry(json_object *entry, int64_t data_start, stored_tensor *tensor) {
+static const char *parse_entry(json *entry, int64_t data_start, stored_tensor *tensor) {
     tensor->type_name = json_as_text(json_get(entry, "dtype")).bytes;
     if (!tensor->type_name) return "no type";
     for (int type = 0; type < RSP_COUNT(TYPE_NAMES); type++)
@@ -46,7 +46,7 @@ static const char *parse_entry(json_object *entry, int64_t data_start, stored_te
             tensor->type = (rsp_type)type;
         }
 
-    json_object *sizes = json_get(entry, "shape");
+    json *sizes = json_get(entry, "shape");
     if (json_length(sizes) < 0) return "no shape";
     if (json_length(sizes) > TENSOR_MAX_DIMS) return "too many dimensions";
     tensor->shape.dims = (int)json_length(sizes);
@@ -54,7 +54,7 @@ static const char *parse_entry(json_object *entry, int64_t data_start, stored_te
         if (!json_as_integer(json_at(sizes, i), &tensor->shape.sizes[i])) return "an impossible shape";
     if (!count_elements(&tensor->shape, &tensor->elements)) return "an impossible shape";
 
-    json_object *offsets = json_get(entry, "data_offsets");
+    json *offsets = json_get(entry, "data_offsets");
     int64_t start, end;
     if (json_length(offsets) != 2 || !json_as_integer(json_at(offsets, 0), &start) ||
         !json_as_integer(json_at(offsets, 1), &end) || start < 0 || end < start ||
@@ -68,13 +68,13 @@ static const char *parse_entry(json_object *entry, int64_t data_start, stored_te
 }
 
 static rsp_status list_tensors(safetensors_file *file, int64_t data_start) {
-    json_object_object_foreach (file->header, name, entry) {
-        if (strcmp(name, METADATA) == 0) continue;
-        stored_tensor tensor = {.name = name, .path = file->path, .descriptor = fileno(file->stream)};
-        const char *problem = parse_entry(entry, data_start, &tensor);
+    JSON_EACH (file->header, member) {
+        if (strcmp(member.key, METADATA) == 0) continue;
+        stored_tensor tensor = {.name = member.key, .path = file->path, .descriptor = fileno(file->stream)};
+        const char *problem = parse_entry(member.value, data_start, &tensor);
         if (problem)
-            return RSP_FAIL(RSP_INVALID, "%s is damaged: tensor %.200s has %s: %.200s", file->path, name,
-                            problem, json_show(entry));
+            return RSP_FAIL(RSP_INVALID, "%s is damaged: tensor %.200s has %s: %.200s", file->path,
+                            member.key, problem, json_show(member.value));
         RSP_TRY(RSP_PUSH(file->tensors, tensor));
     }
     return RSP_OK;
@@ -119,7 +119,7 @@ rsp_status safetensors_open(const char *path, safetensors_file *file) {
 
 void safetensors_close(safetensors_file *file) {
     if (file->stream) fclose(file->stream);
-    json_object_put(file->header);
+    json_free(file->header);
     free(file->tensors.items);
     free(file->path);
     *file = (safetensors_file){0};

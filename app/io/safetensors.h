@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "base/memory.h"
+#include "io/json.h"
 
 enum { TENSOR_MAX_DIMS = 8 };
 
@@ -29,7 +29,7 @@ typedef struct safetensors_file {
     RSP_LIST(stored_tensor) tensors; /* in the order of their bytes */
     char *path;
     FILE *stream;
-    struct json_object *header;
+    json *header;
 } safetensors_file;
 
 /* Checks the header against the file's size, and reads no tensor. Close `file`, also after a failure. */

@@ -28,27 +28,27 @@ static rsp_status place_tensors(const tensor_to_write *tensors, int64_t count, p
     return RSP_OK;
 }
 
-static rsp_status set_integers(json_object *object, const char *key, const int64_t *integers, int count) {
-    RSP_TRY(json_set(object, key, json_object_new_array()));
+static rsp_status set_integers(json *object, const char *key, const int64_t *integers, int count) {
+    RSP_TRY(json_set(object, key, json_new(JSON_ARRAY)));
     for (int i = 0; i < count; i++)
-        RSP_TRY(json_append(json_get(object, key), json_object_new_int64(integers[i])));
+        RSP_TRY(json_append(json_get(object, key), json_new_integer(integers[i])));
     return RSP_OK;
 }
 
-static rsp_status fill_header(json_object *header, const tensor_to_write *tensors,
-                              const placed_tensor *placed, int64_t count, int64_t step) {
+static rsp_status fill_header(json *header, const tensor_to_write *tensors, const placed_tensor *placed,
+                              int64_t count, int64_t step) {
     char digits[24];
     snprintf(digits, sizeof digits, "%" PRId64, step);
-    RSP_TRY(json_set(header, METADATA, json_object_new_object()));
-    RSP_TRY(json_set(json_get(header, METADATA), "format", json_object_new_string("pt")));
-    if (step > 0) RSP_TRY(json_set(json_get(header, METADATA), STEP, json_object_new_string(digits)));
+    RSP_TRY(json_set(header, METADATA, json_new(JSON_OBJECT)));
+    RSP_TRY(json_set(json_get(header, METADATA), "format", json_new_string("pt")));
+    if (step > 0) RSP_TRY(json_set(json_get(header, METADATA), STEP, json_new_string(digits)));
     for (int64_t i = 0; i < count; i++) {
         const tensor_to_write *tensor = &tensors[i];
         if (json_get(header, tensor->name))
             return RSP_FAIL(RSP_INVALID, "two tensors are named %s", tensor->name);
-        RSP_TRY(json_set(header, tensor->name, json_object_new_object()));
-        json_object *entry = json_get(header, tensor->name);
-        RSP_TRY(json_set(entry, "dtype", json_object_new_string(TYPE_NAMES[tensor->type])));
+        RSP_TRY(json_set(header, tensor->name, json_new(JSON_OBJECT)));
+        json *entry = json_get(header, tensor->name);
+        RSP_TRY(json_set(entry, "dtype", json_new_string(TYPE_NAMES[tensor->type])));
         RSP_TRY(set_integers(entry, "shape", tensor->shape.sizes, tensor->shape.dims));
         RSP_TRY(set_integers(entry, "data_offsets", placed[i].offsets, 2));
     }
@@ -59,19 +59,20 @@ rsp_status safetensors_create(const char *path, const tensor_to_write *tensors, 
                               safetensors_writer *writer) {
     *writer = (safetensors_writer){.path = path};
     rsp_status status;
-    const char *text;
-    json_object *header = json_object_new_object();
+    byte_list text = {0};
+    json *header = json_new(JSON_OBJECT);
     RSP_TRY_OR_DONE(RSP_NEW(writer->tensors, count));
     RSP_TRY_OR_DONE(place_tensors(tensors, count, writer->tensors));
     RSP_TRY_OR_DONE(fill_header(header, tensors, writer->tensors, count, step));
-    RSP_TRY_OR_DONE(json_print(header, JSON_C_TO_STRING_PLAIN, &text));
+    RSP_TRY_OR_DONE(json_print(header, false, &text));
     RSP_TRY_OR_DONE(file_create(path, &writer->stream));
-    int64_t padded = rsp_round_up((int64_t)strlen(text), LENGTH_BYTES);
+    int64_t padded = rsp_round_up(text.count, LENGTH_BYTES);
     fwrite(&padded, LENGTH_BYTES, 1, writer->stream);
-    fprintf(writer->stream, "%-*s", (int)padded, text);
+    fprintf(writer->stream, "%-*s", (int)padded, text.items);
     writer->data_start = LENGTH_BYTES + padded;
 done:
-    json_object_put(header);
+    free(text.items);
+    json_free(header);
     return status;
 }
 

@@ -4,8 +4,7 @@
 
 #include "io/bytes.h"
 
-/* A file in UTF-8, or in UTF-16 or UTF-32 with a byte order mark, which may be compressed. Anything else is
- * an error that says what the file is. */
+/* A file in UTF-8, which may be compressed. Anything else is an error that says what the file is. */
 typedef struct text_stream text_stream;
 
 /* `path` must outlive the stream. Close `*opened`, also after a failure. */
@@ -24,15 +23,13 @@ enum { TEXT_MOST_MIB = 256, TEXT_MOST_BYTES = TEXT_MOST_MIB << 20 };
 /* All of a file, into an empty list. Free `text->items`, also after a failure. */
 rsp_status text_read_file(const char *path, byte_list *text);
 
-int64_t text_count_newlines(byte_span text);
-
 /* Decodes the character at `at` and returns its bytes, or a negative number where the text is not UTF-8. */
 int64_t text_decode(byte_span text, int64_t at, int32_t *character);
 
 enum { TEXT_LONGEST_CHARACTER = 4 };
 
 /* Returns how many bytes it wrote. */
-int64_t text_encode(int32_t character, char bytes[TEXT_LONGEST_CHARACTER]);
+int64_t text_encode(int32_t character, char *bytes);
 rsp_status text_append_character(byte_list *text, int32_t character);
 
 #endif

@@ -52,17 +52,9 @@ static const struct file_kind *kind_of(const char *path) {
     return kind;
 }
 
-static rsp_status start_file(reader *in, const char *path) {
-    RSP_TRY(RSP_PUSH(in->data->files, NULL));
-    char **file = &in->data->files.items[in->data->files.count - 1];
-    RSP_TRY(string_copy(file, path));
-    in->file = *file;
-    return RSP_OK;
-}
-
 /* Whether `path` is a half of a Megatron pair, or else names nothing and is the prefix of one. */
 static bool names_pair(const char *path, megatron_pair *pair) {
-    bool is_half = path_has_ending(path, ".bin") || path_has_ending(path, ".idx");
+    bool is_half = string_ends_with(path, ".bin") || string_ends_with(path, ".idx");
     if ((!is_half && path_exists(path)) || megatron_name(path, pair) != RSP_OK) return false;
     int halves = path_exists(pair->ids) + path_exists(pair->index);
     return halves >= (is_half ? 2 : 1);
@@ -71,23 +63,24 @@ static bool names_pair(const char *path, megatron_pair *pair) {
 static rsp_status read_file(reader *in, const char *path) {
     megatron_pair pair;
     bool paired = names_pair(path, &pair);
-    RSP_TRY(start_file(in, paired ? pair.ids : path));
+    RSP_TRY(string_list_add(&in->data->files, paired ? pair.ids : path));
+    in->file = in->data->files.items[in->data->files.count - 1];
     return paired ? read_megatron_file(in, pair.index) : kind_of(path)->read(in);
 }
 
 /* Where both halves are listed, a pair is read at its .bin. */
 static bool is_index(const char *path, megatron_pair *pair) {
-    return path_has_ending(path, ".idx") && names_pair(path, pair);
+    return string_ends_with(path, ".idx") && names_pair(path, pair);
 }
 
 /* Folders */
 
 static rsp_status read_folder(reader *in, const char *folder) {
-    path_list files = {0};
+    string_list files = {0};
     rsp_status status = data_folder_list(folder, &in->how, &files);
     for (int64_t i = 0; status == RSP_OK && i < files.count; i++)
         if (!is_index(files.items[i], &(megatron_pair){0})) status = read_file(in, files.items[i]);
-    path_list_free(&files);
+    string_list_free(&files);
     return status;
 }
 

@@ -27,7 +27,7 @@ rsp_status adapter_open_weights(const char *folder, adapter *a) {
 
 void adapter_close(adapter *a) {
     weights_close(a->stored);
-    json_object_put(a->config);
+    json_free(a->config);
 }
 
 /* One module */
@@ -81,7 +81,7 @@ static rsp_status check_selected(const module *m) {
 }
 
 static rsp_status add_dora(const module *m, int64_t outputs) {
-    if (!json_object_get_boolean(json_get(m->adapter->config, "use_dora"))) return RSP_OK;
+    if (!json_is_true(json_get(m->adapter->config, "use_dora"))) return RSP_OK;
     const stored_tensor *magnitudes = take_either(m, "lora_magnitude_vector", "lora_magnitude_vector.weight");
     if (!magnitudes) return lacks(m, "lora_magnitude_vector");
     RSP_TRY(stored_check_shape(magnitudes, (tensor_shape){1, {outputs}}));
@@ -89,7 +89,7 @@ static rsp_status add_dora(const module *m, int64_t outputs) {
 }
 
 static rsp_status add_bias(const module *m, double scale) {
-    bool is_wanted = m->bias && json_object_get_boolean(json_get(m->adapter->config, "lora_bias"));
+    bool is_wanted = m->bias && json_is_true(json_get(m->adapter->config, "lora_bias"));
     const stored_tensor *vector = is_wanted ? take(m, "lora_B.bias") : NULL;
     if (!vector) return RSP_OK;
     RSP_TRY(stored_check_shape(vector, m->bias->stored->shape));

@@ -8,7 +8,7 @@
 #include "model/parameters.h"
 
 typedef struct adapter {
-    struct json_object *config;
+    json *config;
     weights *stored;
     char config_path[PATH_MAX];
 } adapter;

@@ -50,19 +50,19 @@ static const char *const PLAIN_INITIALIZATIONS[] = {"true",    "false",         
 
 static const char *const SWITCHED_OFF[] = {"null", "false", "[]", "{}", NULL};
 
-static rsp_status refuse(const char *name, json_object *value) {
+static rsp_status refuse(const char *name, json *value) {
     return RSP_FAIL(RSP_UNSUPPORTED, "%.80s %.80s is not supported; " ADAPTER_WAY_OUT, name,
                     json_show(value));
 }
 
-rsp_status adapter_config_check(json_object *config) {
-    json_object *type = json_get(config, "peft_type"), *start = json_get(config, "init_lora_weights");
+rsp_status adapter_config_check(json *config) {
+    json *type = json_get(config, "peft_type"), *start = json_get(config, "init_lora_weights");
     if (!json_is_text(type, "LORA")) return refuse("peft_type", type);
-    if (!is_among(json_show(start), PLAIN_INITIALIZATIONS)) return refuse("init_lora_weights", start);
-    json_object_object_foreach (config, name, value) {
-        if (!is_among(name, APPLIED) && !is_among(name, WITHOUT_EFFECT) &&
-            !is_among(json_show(value), SWITCHED_OFF))
-            return refuse(name, value);
+    if (!string_is_among(json_show(start), PLAIN_INITIALIZATIONS)) return refuse("init_lora_weights", start);
+    JSON_EACH (config, member) {
+        if (!string_is_among(member.key, APPLIED) && !string_is_among(member.key, WITHOUT_EFFECT) &&
+            !string_is_among(json_show(member.value), SWITCHED_OFF))
+            return refuse(member.key, member.value);
     }
     return RSP_OK;
 }
@@ -86,20 +86,20 @@ done:
 }
 
 /* `names` is a regular expression, or a list of names' last parts. */
-static rsp_status is_named(json_object *names, const char *module, bool *found) {
+static rsp_status is_named(json *names, const char *module, bool *found) {
     *found = json_is_text(names, "all-linear");
     if (!*found && json_as_text(names).bytes) return match("", json_as_text(names).bytes, module, found);
     for (int64_t i = 0; i < json_length(names) && !*found; i++) {
         byte_span name = json_as_text(json_at(names, i));
         int64_t start = (int64_t)strlen(module) - name.length;
-        *found = name.bytes && start >= 0 && path_has_ending(module, name.bytes) &&
+        *found = name.bytes && start >= 0 && string_ends_with(module, name.bytes) &&
                  (start == 0 || module[start - 1] == '.');
     }
     return RSP_OK;
 }
 
 /* `layers` is a number or a list of them. */
-static bool is_in_layers(json_object *layers, const char *module) {
+static bool is_in_layers(json *layers, const char *module) {
     const char *number = module;
     while ((number = strchr(number, '.')) && !strspn(++number, "0123456789")) continue;
     if (!layers || json_length(layers) == 0 || !number) return true;
@@ -109,8 +109,8 @@ static bool is_in_layers(json_object *layers, const char *module) {
     return json_as_integer(layers, &layer) && layer == own;
 }
 
-rsp_status adapter_config_selects(json_object *config, const char *module, bool *selects) {
-    json_object *targets = json_get(config, "target_modules");
+rsp_status adapter_config_selects(json *config, const char *module, bool *selects) {
+    json *targets = json_get(config, "target_modules");
     bool is_excluded;
     RSP_TRY(is_named(targets, module, selects));
     RSP_TRY(is_named(json_get(config, "exclude_modules"), module, &is_excluded));
@@ -120,25 +120,23 @@ rsp_status adapter_config_selects(json_object *config, const char *module, bool 
 }
 
 /* The first pattern that matches the name's last parts wins over the common setting. */
-static rsp_status read_for_module(json_object *config, const char *common, const char *by_pattern,
+static rsp_status read_for_module(json *config, const char *common, const char *by_pattern,
                                   const char *module, double *number) {
-    json_object *chosen = json_get(config, common), *patterns = json_get(config, by_pattern);
+    json *chosen = json_get(config, common), *patterns = json_get(config, by_pattern);
     bool matches = false;
-    if (patterns && !json_object_is_type(patterns, json_type_object)) return refuse(by_pattern, patterns);
-    if (patterns) {
-        json_object_object_foreach (patterns, expression, value) {
-            RSP_TRY(match("(?:.*\\.)?", expression, module, &matches));
-            if (!matches) continue;
-            chosen = value;
-            break;
-        }
+    if (patterns && !json_is_object(patterns)) return refuse(by_pattern, patterns);
+    JSON_EACH (patterns, member) {
+        RSP_TRY(match("(?:.*\\.)?", member.key, module, &matches));
+        if (!matches) continue;
+        chosen = member.value;
+        break;
     }
     if (!chosen || (json_as_real(chosen, number) && isfinite(*number))) return RSP_OK;
     return RSP_FAIL(RSP_INVALID, "%s has %.60s; it must be a number", matches ? by_pattern : common,
                     json_show(chosen));
 }
 
-rsp_status adapter_config_scale(json_object *config, const char *module, int64_t rank, double *scale) {
+rsp_status adapter_config_scale(json *config, const char *module, int64_t rank, double *scale) {
     double stated_rank = 8, alpha = 8; /* peft's defaults */
     bool by_root = false;
     RSP_TRY(read_for_module(config, "r", "rank_pattern", module, &stated_rank));

@@ -6,8 +6,8 @@
 #define OPTIONAL_SIZE(name, member) READ(name, SETTING_OPTIONAL_SIZE, member)
 #define POSITIVE(name, member) READ(name, SETTING_POSITIVE, member)
 #define SWITCH(name, member) READ(name, SETTING_SWITCH, member)
-#define FIXED(name, json) \
-    { name, SETTING_FIXED, .value = (json) }
+#define FIXED(name, only) \
+    { name, SETTING_FIXED, .value = (only) }
 #define REFUSED(name, advice) \
     { name, SETTING_FIXED, .value = "null", .way_out = (advice) }
 #define DROPOUT(name, site, usual) \

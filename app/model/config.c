@@ -9,8 +9,8 @@
 
 enum { MOST_WIDTH = 1 << 24, SETTING_LISTS = 4 };
 
-static rsp_status find_architecture(json_object *root, const architecture **found) {
-    json_object *type = json_get(root, "model_type"), *classes = json_get(root, "architectures");
+static rsp_status find_architecture(json *root, const architecture **found) {
+    json *type = json_get(root, "model_type"), *classes = json_get(root, "architectures");
     if (!type) return RSP_FAIL(RSP_INVALID, "there is no model_type; is this a transformers model?");
     for (*found = ARCHITECTURES; (*found)->model_type; ++*found) {
         if (!json_is_text(type, (*found)->model_type)) continue;
@@ -32,24 +32,24 @@ static const setting_row *setting_list(const architecture *a, int list) {
 
 /* One setting */
 
-static rsp_status check_fixed(json_object *value, const setting_row *row) {
+static rsp_status check_fixed(json *value, const setting_row *row) {
     if (!value || strcmp(json_show(value), row->value) == 0) return RSP_OK;
     return RSP_FAIL(RSP_UNSUPPORTED, "the setting %s is %.80s, but only %s is supported%s%s", row->name,
                     json_show(value), row->value, row->way_out ? "; " : "", row->way_out ? row->way_out : "");
 }
 
-static rsp_status read_activation(json_object *value, const char *name, activation *kind) {
+static rsp_status read_activation(json *value, const char *name, activation *kind) {
     static const char *const WITH_TANH[] = {"gelu_new", "gelu_fast", "gelu_pytorch_tanh", NULL};
     if (!value) return RSP_OK;
     *kind = json_is_text(value, "gelu") ? GELU : GELU_TANH;
-    if (*kind == GELU || (json_as_text(value).bytes && is_among(json_as_text(value).bytes, WITH_TANH)))
+    if (*kind == GELU || (json_as_text(value).bytes && string_is_among(json_as_text(value).bytes, WITH_TANH)))
         return RSP_OK;
     return RSP_FAIL(RSP_UNSUPPORTED,
                     "the setting %s is %.80s; gelu, gelu_new, gelu_fast and gelu_pytorch_tanh are supported",
                     name, json_show(value));
 }
 
-static rsp_status read_probability(json_object *value, const setting_row *row, float *field) {
+static rsp_status read_probability(json *value, const setting_row *row, float *field) {
     double probability = strtod(row->value, NULL);
     if (value && !(json_as_real(value, &probability) && probability >= 0 && (float)probability < 1))
         return RSP_FAIL(RSP_INVALID, "%s is %.60s; it must be at least 0 and below 1", row->name,
@@ -58,10 +58,10 @@ static rsp_status read_probability(json_object *value, const setting_row *row, f
     return RSP_OK;
 }
 
-static rsp_status read_setting(json_object *root, const setting_row *row, model_config *c) {
+static rsp_status read_setting(json *root, const setting_row *row, model_config *c) {
     void *field = (char *)c + row->field;
-    json_object *value = NULL;
-    bool is_null = json_object_object_get_ex(root, row->name, &value) && !value;
+    json *value = json_get(root, row->name);
+    bool is_null = !value && json_has(root, row->name);
     bool is_length = field == &c->max_positions || field == &c->window;
     int64_t most = is_length ? INT64_MAX : field == &c->layers ? MOST_LAYERS : MOST_WIDTH;
     if (is_null && row->kind == SETTING_OPTIONAL_SIZE) *(int64_t *)field = 0;
@@ -97,8 +97,8 @@ static rsp_status complete_heads(model_config *c) {
     return RSP_OK;
 }
 
-static rsp_status read_reaches(json_object *root, model_config *c) {
-    json_object *types = json_get(root, "layer_types");
+static rsp_status read_reaches(json *root, model_config *c) {
+    json *types = json_get(root, "layer_types");
     if (!c->uses_window) c->window = 0;
     if (c->window > 0 && !c->architecture->has_windows)
         return RSP_FAIL(RSP_UNSUPPORTED, "the setting sliding_window is %" PRId64 ", but a %s has no window",
@@ -108,7 +108,7 @@ static rsp_status read_reaches(json_object *root, model_config *c) {
                         "layer_types must be a list with a type for each of the %" PRId64 " layers",
                         c->layers);
     for (int64_t layer = 0; layer < c->layers; layer++) {
-        json_object *type = json_at(types, layer);
+        json *type = json_at(types, layer);
         bool windowed = c->window > 0 &&
                         (types ? json_is_text(type, "sliding_attention") : layer >= c->first_windowed_layer);
         if (types && !windowed && !json_is_text(type, "full_attention"))
@@ -122,16 +122,15 @@ static rsp_status read_reaches(json_object *root, model_config *c) {
 }
 
 /* A negative id counts from the end, as in PyTorch. */
-static rsp_status read_pad_token(json_object *root, model_config *c) {
-    json_object *given;
-    if (!c->architecture->has_pad_token || !json_object_object_get_ex(root, "pad_token_id", &given))
-        return RSP_OK;
+static rsp_status read_pad_token(json *root, model_config *c) {
+    json *given = json_get(root, "pad_token_id");
+    if (!c->architecture->has_pad_token || !json_has(root, "pad_token_id")) return RSP_OK;
     RSP_TRY(setting_integer(root, "pad_token_id", -c->vocabulary, c->vocabulary - 1, &c->pad_token));
     c->pad_token = given ? (c->pad_token + c->vocabulary) % c->vocabulary : -1;
     return RSP_OK;
 }
 
-static rsp_status read_settings(json_object *root, model_config *c) {
+static rsp_status read_settings(json *root, model_config *c) {
     const architecture *a;
     RSP_TRY(find_architecture(root, &a));
     *c = a->defaults;
@@ -155,7 +154,7 @@ static rsp_status read_settings(json_object *root, model_config *c) {
     return RSP_FAIL(RSP_UNSUPPORTED, "%" PRId64 " positions are too many for an embedding", c->max_positions);
 }
 
-rsp_status config_read(json_object *root, const char *path, model_config *config) {
+rsp_status config_read(json *root, const char *path, model_config *config) {
     rsp_status status = read_settings(root, config);
     return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s: %s", path, rsp_last_error());
 }
@@ -169,16 +168,16 @@ static bool is_known(const architecture *a, const char *name) {
     return false;
 }
 
-void config_print_unused(json_object *root, const char *path, const model_config *config) {
-    json_object_object_foreach (root, name, value) {
-        if (value && !is_known(config->architecture, name))
-            message_print("note: %s: the setting %.80s is unknown, and is not used", path, name);
+void config_print_unused(json *root, const char *path, const model_config *config) {
+    JSON_EACH (root, member) {
+        if (member.value && !is_known(config->architecture, member.key))
+            message_print("note: %s: the setting %.80s is unknown, and is not used", path, member.key);
     }
 }
 
 /* Other questions */
 
-static rsp_status read_shape(json_object *root, model_config *c) {
+static rsp_status read_shape(json *root, model_config *c) {
     RSP_TRY(setting_integer(root, "n_embd", 1, MOST_WIDTH, &c->hidden));
     RSP_TRY(setting_integer(root, "n_head", 1, MOST_WIDTH, &c->heads));
     RSP_TRY(setting_integer(root, "hidden_size", 1, MOST_WIDTH, &c->hidden));
@@ -194,12 +193,12 @@ static rsp_status read_shape(json_object *root, model_config *c) {
 
 rsp_status config_read_shape(const char *folder, rsp_shape *shape) {
     char path[PATH_MAX];
-    json_object *root;
+    json *root;
     model_config config = {0};
     RSP_TRY(path_join(path, folder, CONFIG_FILE));
     RSP_TRY(json_read_file(path, &root));
     rsp_status status = read_shape(root, &config);
-    json_object_put(root);
+    json_free(root);
     *shape = config_shape(&config);
     return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s: %s", path, rsp_last_error());
 }

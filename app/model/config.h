@@ -50,10 +50,10 @@ typedef struct model_config {
 
 /* A setting that would change the mathematics, and that the decoder lacks, is refused by name. `path` is for
  * messages. */
-rsp_status config_read(struct json_object *root, const char *path, model_config *config);
+rsp_status config_read(json *root, const char *path, model_config *config);
 
 /* Lists on standard error the settings that transformers' class does not read either. */
-void config_print_unused(struct json_object *root, const char *path, const model_config *config);
+void config_print_unused(json *root, const char *path, const model_config *config);
 
 /* Only the heads, of any architecture. */
 rsp_status config_read_shape(const char *folder, rsp_shape *shape);

@@ -6,7 +6,7 @@
 #include "model/settings.h"
 
 typedef struct rope_settings {
-    json_object *object;
+    json *object;
     double theta, factor, dims;
     double max_positions, trained_positions;
 } rope_settings;
@@ -83,33 +83,34 @@ static const rope_kind KINDS[] = {
       "finetuned"}},
 };
 
-static rsp_status find_kind(json_object *object, const rope_kind **kind) {
-    json_object *name =
-        json_get(object, "rope_type") ? json_get(object, "rope_type") : json_get(object, "type");
+static rsp_status find_kind(json *object, const rope_kind **kind) {
+    json *name = json_get(object, "rope_type") ? json_get(object, "rope_type") : json_get(object, "type");
     for (*kind = KINDS; name && !json_is_text(name, (*kind)->name);)
         if (++*kind == KINDS + RSP_COUNT(KINDS))
             return RSP_FAIL(RSP_UNSUPPORTED,
                             "RoPE of type %.60s is not supported; default, linear, llama3 and yarn are",
                             json_show(name));
     if (!object) return RSP_OK;
-    if (!json_object_is_type(object, json_type_object))
+    if (!json_is_object(object))
         return RSP_FAIL(RSP_INVALID, "the RoPE settings are %.60s, not an object", json_show(object));
-    json_object_object_foreach (object, key, value) {
-        if (value && !is_among(key, SHARED_KEYS) && !is_among(key, (*kind)->keys))
-            return RSP_FAIL(RSP_UNSUPPORTED, "RoPE of type %s has no setting %.60s", (*kind)->name, key);
+    JSON_EACH (object, member) {
+        if (member.value && !string_is_among(member.key, SHARED_KEYS) &&
+            !string_is_among(member.key, (*kind)->keys))
+            return RSP_FAIL(RSP_UNSUPPORTED, "RoPE of type %s has no setting %.60s", (*kind)->name,
+                            member.key);
     }
     return RSP_OK;
 }
 
 /* Where spellings meet, the one that transformers takes wins. */
-json_object *rope_object(json_object *config) {
-    json_object *old = json_get(config, "rope_scaling");
-    bool is_empty = json_object_is_type(old, json_type_object) && json_object_object_length(old) == 0;
+json *rope_object(json *config) {
+    json *old = json_get(config, "rope_scaling");
+    bool is_empty = json_is_object(old) && json_size(old) == 0;
     return old && !is_empty ? old : json_get(config, "rope_parameters");
 }
 
 /* Beside an architecture's own name for a setting, versions of transformers differ on the usual one. */
-static rsp_status read_spelled(json_object *config, const char *own, const char *usual, double *value) {
+static rsp_status read_spelled(json *config, const char *own, const char *usual, double *value) {
     RSP_TRY(setting_positive(config, own, value));
     RSP_TRY(setting_positive(rope_object(config), usual, value));
     double other = *value;
@@ -118,8 +119,7 @@ static rsp_status read_spelled(json_object *config, const char *own, const char 
     return RSP_FAIL(RSP_INVALID, "%s is %g, but %s is %g; make them equal", usual, other, own, *value);
 }
 
-static rsp_status read_dims(json_object *config, const rope_spelling *spelling, int64_t head_dim,
-                            double *dims) {
+static rsp_status read_dims(json *config, const rope_spelling *spelling, int64_t head_dim, double *dims) {
     const char *usual = "partial_rotary_factor";
     double share = spelling->default_share;
     RSP_TRY(read_spelled(config, spelling->share ? spelling->share : usual, usual, &share));
@@ -131,8 +131,8 @@ static rsp_status read_dims(json_object *config, const rope_spelling *spelling, 
                     head_dim, *dims);
 }
 
-rsp_status rope_read(json_object *config, const rope_spelling *spelling, int64_t head_dim,
-                     int64_t max_positions, rope_frequencies *rope) {
+rsp_status rope_read(json *config, const rope_spelling *spelling, int64_t head_dim, int64_t max_positions,
+                     rope_frequencies *rope) {
     rope_settings s = {rope_object(config), 10000, NAN, 0, (double)max_positions, (double)max_positions};
     const rope_kind *kind;
     RSP_TRY(find_kind(s.object, &kind));

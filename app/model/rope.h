@@ -2,10 +2,11 @@
 #ifndef APP_MODEL_ROPE_H
 #define APP_MODEL_ROPE_H
 
-#include <ringspan/tensor.h>
-
 #include <ringspan/cpu.h>
 #include <ringspan/limits.h>
+#include <ringspan/tensor.h>
+
+#include "io/json.h"
 
 typedef struct rope_frequencies {
     int64_t count;                             /* half of the part of a head that turns; 0 without RoPE */
@@ -19,12 +20,11 @@ typedef struct rope_spelling {
     double default_share;
 } rope_spelling;
 
-struct json_object;
-rsp_status rope_read(struct json_object *config, const rope_spelling *spelling, int64_t head_dim,
-                     int64_t max_positions, rope_frequencies *rope);
+rsp_status rope_read(json *config, const rope_spelling *spelling, int64_t head_dim, int64_t max_positions,
+                     rope_frequencies *rope);
 
 /* The object that holds RoPE's kind: rope_scaling or rope_parameters. NULL if there is none. */
-struct json_object *rope_object(struct json_object *config);
+json *rope_object(json *config);
 
 /* Writes [tokens, 2, count]: a token's cosines, then its sines. Angles are taken in double precision,
  * because at position 131,072 a float is a hundredth of a radian coarse. */

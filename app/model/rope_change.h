@@ -13,9 +13,9 @@ typedef struct rope_change {
 
 /* `config` was read from `root`, and is read again. With any change, the model's length becomes at least
  * `positions`. */
-rsp_status rope_change_apply(rope_change change, int64_t positions, json_object *root, model_config *config);
+rsp_status rope_change_apply(rope_change change, int64_t positions, json *root, model_config *config);
 
 /* Raises the length in `root` alone, and leaves the frequencies as they are. */
-rsp_status rope_lengthen(int64_t positions, json_object *root, const model_config *config);
+rsp_status rope_lengthen(int64_t positions, json *root, const model_config *config);
 
 #endif

@@ -4,12 +4,8 @@
 
 #include "io/json.h"
 
-rsp_status setting_integer(json_object *object, const char *name, int64_t lowest, int64_t highest,
-                           int64_t *value);
-rsp_status setting_positive(json_object *object, const char *name, double *value);
-rsp_status setting_switch(json_object *object, const char *name, bool *value);
-
-/* `names` ends with NULL. */
-bool is_among(const char *name, const char *const *names);
+rsp_status setting_integer(json *object, const char *name, int64_t lowest, int64_t highest, int64_t *value);
+rsp_status setting_positive(json *object, const char *name, double *value);
+rsp_status setting_switch(json *object, const char *name, bool *value);
 
 #endif

@@ -8,7 +8,7 @@
 #include "train/checksums.h"
 
 #define STATE_FILE "state.json"
-#define FORMAT "ringspan checkpoint"
+#define FORMAT_NAME "ringspan checkpoint"
 
 enum { VERSION = 1, HEX_TEXT = 17 };
 
@@ -64,47 +64,47 @@ static rsp_status list_steps(const char *out, step_list *steps) {
 
 /* Writing */
 
-static rsp_status add_source(json_object *list, const source *from, const data_position *at) {
+static rsp_status add_source(json *list, const source *from, const data_position *at) {
     char text[HEX_TEXT];
-    RSP_TRY(json_append(list, json_object_new_object()));
-    json_object *entry = json_at(list, json_length(list) - 1);
-    RSP_TRY(json_set(entry, "fingerprint", json_object_new_string(fingerprint_of(from, text))));
+    RSP_TRY(json_append(list, json_new(JSON_OBJECT)));
+    json *entry = json_at(list, json_length(list) - 1);
+    RSP_TRY(json_set(entry, "fingerprint", json_new_string(fingerprint_of(from, text))));
     for (int64_t i = 0; i < RSP_COUNT(POSITION_FIELDS); i++) {
         const int64_t *value = (const void *)((const char *)at + POSITION_FIELDS[i].field);
-        RSP_TRY(json_set(entry, POSITION_FIELDS[i].name, json_object_new_int64(*value)));
+        RSP_TRY(json_set(entry, POSITION_FIELDS[i].name, json_new_integer(*value)));
     }
     return RSP_OK;
 }
 
-static rsp_status fill_state(json_object *state, int64_t step, json_object *settings, const inventory *data,
+static rsp_status fill_state(json *state, int64_t step, json *settings, const inventory *data,
                              const data_position *positions) {
-    RSP_TRY(json_set(state, "format", json_object_new_string(FORMAT)));
-    RSP_TRY(json_set(state, "version", json_object_new_int(VERSION)));
-    RSP_TRY(json_set(state, "step", json_object_new_int64(step)));
-    RSP_TRY(json_set(state, "sources", json_object_new_array()));
+    RSP_TRY(json_set(state, "format", json_new_string(FORMAT_NAME)));
+    RSP_TRY(json_set(state, "version", json_new_integer(VERSION)));
+    RSP_TRY(json_set(state, "step", json_new_integer(step)));
+    RSP_TRY(json_set(state, "sources", json_new(JSON_ARRAY)));
     for (int64_t i = 0; i < data->sources.count; i++)
         RSP_TRY(add_source(json_get(state, "sources"), &data->sources.items[i], &positions[i]));
-    return json_set(state, "settings", json_object_get(settings));
+    return json_set(state, "settings", json_retain(settings));
 }
 
-rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settings, uint64_t origin,
+rsp_status checkpoint_seal(const char *folder, int64_t step, json *settings, uint64_t origin,
                            const inventory *data, const data_position *positions) {
     char path[PATH_MAX], text[HEX_TEXT];
-    json_object *state = json_object_new_object();
+    json *state = json_new(JSON_OBJECT);
     rsp_status status;
     RSP_TRY_OR_DONE(fill_state(state, step, settings, data, positions));
-    RSP_TRY_OR_DONE(json_set(state, "origin", json_object_new_string(as_hex(origin, text))));
+    RSP_TRY_OR_DONE(json_set(state, "origin", json_new_string(as_hex(origin, text))));
     RSP_TRY_OR_DONE(path_join(path, folder, STATE_FILE));
     RSP_TRY_OR_DONE(json_write_file(path, state));
     status = checksums_write(folder);
 done:
-    json_object_put(state);
+    json_free(state);
     return status;
 }
 
 /* Reading. Damage is RSP_INVALID; other failures say nothing against the checkpoint. */
 
-static rsp_status read_json(const char *folder, const char *name, json_object **root) {
+static rsp_status read_json(const char *folder, const char *name, json **root) {
     char path[PATH_MAX];
     RSP_TRY(path_join(path, folder, name));
     rsp_status status = json_read_file(path, root);
@@ -112,7 +112,7 @@ static rsp_status read_json(const char *folder, const char *name, json_object **
 }
 
 /* Only what a resume reads. The tokenizer's files are the user's to edit. */
-static rsp_status check_sums(const char *folder, json_object *sums) {
+static rsp_status check_sums(const char *folder, json *sums) {
     static const char *const NEEDED[] = {STATE_FILE,   CONFIG_FILE,        METRICS_FILE,
                                          WEIGHTS_FILE, FIRST_MOMENTS_FILE, SECOND_MOMENTS_FILE};
     for (int64_t i = 0; i < RSP_COUNT(NEEDED); i++) RSP_TRY(checksums_check(folder, sums, NEEDED[i]));
@@ -120,30 +120,30 @@ static rsp_status check_sums(const char *folder, json_object *sums) {
 }
 
 /* The earliest runs had no flags for what they did. */
-static rsp_status complete_settings(json_object *settings) {
+static rsp_status complete_settings(json *settings) {
     static const char *const SWITCHES[] = {"no-dropout", "no-adapter", "tokenizer-json-only"};
     if (json_get(settings, "conventions")) return RSP_OK;
     for (int64_t i = 0; i < RSP_COUNT(SWITCHES); i++)
-        RSP_TRY(json_set(settings, SWITCHES[i], json_object_new_boolean(true)));
-    return json_set(settings, "conventions", json_object_new_int(1));
+        RSP_TRY(json_set(settings, SWITCHES[i], json_new_boolean(true)));
+    return json_set(settings, "conventions", json_new_integer(1));
 }
 
 static rsp_status open_checkpoint(checkpoint *c, int64_t step) {
     int64_t version = 0, own_step = 0;
-    json_object *sums;
+    json *sums;
     RSP_TRY(read_json(c->folder, CHECKSUMS_FILE, &sums));
     rsp_status status = check_sums(c->folder, sums);
-    json_object_put(sums);
+    json_free(sums);
     RSP_TRY(status);
     RSP_TRY(read_json(c->folder, STATE_FILE, &c->state));
     json_as_integer(json_get(c->state, "version"), &version);
     json_as_integer(json_get(c->state, "step"), &own_step);
     c->settings = json_get(c->state, "settings");
-    if (!json_is_text(json_get(c->state, "format"), FORMAT) || version != VERSION)
+    if (!json_is_text(json_get(c->state, "format"), FORMAT_NAME) || version != VERSION)
         return RSP_FAIL(RSP_UNSUPPORTED,
                         "%s has format version %" PRId64 ", and this ringspan reads %d; use a newer one",
                         c->folder, version, VERSION);
-    if (own_step != step || !json_object_is_type(c->settings, json_type_object))
+    if (own_step != step || !json_is_object(c->settings))
         return RSP_FAIL(RSP_INVALID, STATE_FILE " is not that of step %" PRId64, step);
     c->step = step;
     return complete_settings(c->settings);
@@ -172,7 +172,7 @@ rsp_status checkpoint_find(const char *out, checkpoint *found) {
 }
 
 void checkpoint_free(checkpoint *found) {
-    json_object_put(found->state);
+    json_free(found->state);
     found->state = found->settings = NULL;
 }
 
@@ -182,11 +182,11 @@ bool checkpoint_comes_from(const checkpoint *found, uint64_t origin) {
 }
 
 rsp_status checkpoint_positions(const checkpoint *found, const inventory *data, data_position *positions) {
-    json_object *sources = json_get(found->state, "sources");
+    json *sources = json_get(found->state, "sources");
     for (int64_t i = 0; i < data->sources.count; i++) {
         char text[HEX_TEXT];
         const source *from = &data->sources.items[i];
-        json_object *entry = json_at(sources, i);
+        json *entry = json_at(sources, i);
         data_position at = {0};
         if (json_length(sources) != data->sources.count ||
             !json_is_text(json_get(entry, "fingerprint"), fingerprint_of(from, text)))
@@ -225,7 +225,7 @@ rsp_status checkpoints_set_aside(const char *out, int64_t step) {
 }
 
 /* The folder loses its name first, so that it is never found with a part of its files. */
-static rsp_status remove_own_files(const char *out, int64_t step, const char *folder, json_object *sums) {
+static rsp_status remove_own_files(const char *out, int64_t step, const char *folder, json *sums) {
     char kept[PATH_MAX];
     if (checksums_cover(folder, sums)) return path_withdraw(folder);
     RSP_TRY(set_aside(out, step, "kept", kept));
@@ -237,13 +237,13 @@ static rsp_status remove_own_files(const char *out, int64_t step, const char *fo
 
 rsp_status checkpoint_remove(const char *out, int64_t step) {
     char folder[PATH_MAX], kept[PATH_MAX];
-    json_object *sums = NULL;
+    json *sums = NULL;
     RSP_TRY(checkpoint_path(folder, out, step));
     if (!path_exists(folder)) return RSP_OK;
     rsp_status status = read_json(folder, CHECKSUMS_FILE, &sums);
     if (status == RSP_INVALID) return set_aside(out, step, "damaged", kept);
     if (status == RSP_OK) status = remove_own_files(out, step, folder, sums);
-    json_object_put(sums);
+    json_free(sums);
     return status;
 }
 

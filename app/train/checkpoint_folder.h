@@ -17,14 +17,14 @@
 typedef struct checkpoint {
     int64_t step; /* 0 if there is none */
     char folder[PATH_MAX];
-    json_object *state, *settings; /* the first owns the second */
+    json *state, *settings; /* the first owns the second */
 } checkpoint;
 
 rsp_status checkpoint_path(char path[PATH_MAX], const char *out, int64_t step);
 
 /* Adds state.json and the checksums to a folder that has all else. `origin` is the fingerprint of the weights
  * that the run started from. */
-rsp_status checkpoint_seal(const char *folder, int64_t step, json_object *settings, uint64_t origin,
+rsp_status checkpoint_seal(const char *folder, int64_t step, json *settings, uint64_t origin,
                            const inventory *data, const data_position *positions);
 
 /* The newest that is whole. Each damaged one gets a warning, and if all are, that is an error. Free `found`,

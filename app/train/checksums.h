@@ -11,12 +11,12 @@
 rsp_status checksums_write(const char *folder);
 
 /* These take the content of that file. Damage is RSP_INVALID. */
-rsp_status checksums_check(const char *folder, json_object *sums, const char *name);
+rsp_status checksums_check(const char *folder, json *sums, const char *name);
 
 /* Whether no file has been added or edited. */
-bool checksums_cover(const char *folder, json_object *sums);
+bool checksums_cover(const char *folder, json *sums);
 
 /* Removes the files that are as they were written, and the checksums. */
-void checksums_remove_covered(const char *folder, json_object *sums);
+void checksums_remove_covered(const char *folder, json *sums);
 
 #endif

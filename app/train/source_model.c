@@ -34,16 +34,16 @@ static rsp_status check_nothing_is_discarded(const char *folder) {
 }
 
 static rsp_status read_config(const model_request *wanted, const char *path, source_model *model) {
-    RSP_TRY(json_read_file(path, &model->json));
-    RSP_TRY(config_read(model->json, path, &model->config));
+    RSP_TRY(json_read_file(path, &model->config_json));
+    RSP_TRY(config_read(model->config_json, path, &model->config));
     model->own_positions = model->config.max_positions;
-    return rope_change_apply(wanted->rope, wanted->positions, model->json, &model->config);
+    return rope_change_apply(wanted->rope, wanted->positions, model->config_json, &model->config);
 }
 
 static rsp_status open_stored(source_model *model) {
     const char *name;
     char path[PATH_MAX];
-    RSP_TRY(weights_name_read(model->json, &name));
+    RSP_TRY(weights_name_read(model->config_json, &name));
     if (!name) return weights_open(model->base_folder, &model->stored);
     RSP_TRY(path_join(path, model->base_folder, name));
     return weights_open_file(path, &model->stored);
@@ -57,7 +57,7 @@ static rsp_status load_weights(const model_location *at, bool notes, source_mode
                                  at->adapter ? &model->adapter : NULL, &model->parameters));
     if (was_tied && !model->config.tied_head) {
         if (notes) message_print("note: the head differs from the embedding, so they are not tied");
-        RSP_TRY(json_set(model->json, "tie_word_embeddings", json_object_new_boolean(false)));
+        RSP_TRY(json_set(model->config_json, "tie_word_embeddings", json_new_boolean(false)));
     }
     return hash_weights(model);
 }
@@ -100,8 +100,8 @@ static rsp_status open_here(const model_request *wanted, bool notes, source_mode
                     : open_named(wanted, notes, config_path, model));
     if (wanted->is_random)
         RSP_TRY(first_weights_random(&model->weights, &model->config, wanted->seed, &model->parameters));
-    json_object_object_del(model->json, WEIGHTS_SETTING); /* saved weights have the usual name */
-    if (notes) config_print_unused(model->json, config_path, &model->config);
+    json_remove(model->config_json, WEIGHTS_SETTING); /* saved weights have the usual name */
+    if (notes) config_print_unused(model->config_json, config_path, &model->config);
     return RSP_OK;
 }
 
@@ -125,7 +125,7 @@ void source_model_close(source_model *model) {
     first_weights_free(&model->weights);
     adapter_close(&model->adapter);
     weights_close(model->stored);
-    json_object_put(model->json);
+    json_free(model->config_json);
     free(model->folder);
     free(model->base_folder);
 }

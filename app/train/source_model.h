@@ -19,7 +19,7 @@ typedef struct source_model {
     char *folder;      /* of the tokenizer and the chat templates */
     char *base_folder; /* of the configs and the weights; another only for an adapter that names its base
                           model */
-    json_object *json; /* config.json, with the changes */
+    json *config_json; /* config.json, with the changes */
     model_config config;
     int64_t own_positions; /* before the changes */
     parameters parameters;

@@ -38,7 +38,7 @@ typedef struct training {
     bool had_settings;                       /* before this start; they may be a file of the user's */
     bool only_converts;                   /* the finished model, which no checkpoint holds, to `save_type` */
     const model_description *description; /* for rank 0 */
-    json_object *settings;                /* for rank 0 */
+    json *settings;                       /* for rank 0 */
 } training;
 
 /* What a checkpoint holds. */

@@ -75,10 +75,10 @@ static bool read_data(const char *path) {
 }
 
 static bool read_config(const char *path) {
-    json_object *root;
+    json *root;
     model_config config;
     bool taken = succeeds(json_read_file(path, &root)) && succeeds(config_read(root, path, &config));
-    json_object_put(root);
+    json_free(root);
     return taken;
 }
 
@@ -100,16 +100,16 @@ static bool read_checkpoint(const char *path) {
 /* With its checksum put right, or nothing would get past that. */
 static bool read_state(const char *path) {
     byte_list state = {0};
-    json_object *sums;
+    json *sums;
     char sum[16];
     FILE *file = fopen(path, "rb");
     insist(file && file_read_until(file, path, INT32_MAX, &state) == RSP_OK && fclose(file) == 0);
     snprintf(sum, sizeof sum, "%08lx", crc32(0, (const Bytef *)state.items, (uInt)state.count));
     insist(json_read_file(CHECKPOINT "checksums.json", &sums) == RSP_OK);
-    insist(json_set(sums, "state.json", json_object_new_string(sum)) == RSP_OK);
-    const char *text = json_show(sums);
-    put(CHECKPOINT "checksums.json", text, strlen(text));
-    json_object_put(sums);
+    insist(json_set(sums, "state.json", json_new_string(sum)) == RSP_OK);
+    remove(CHECKPOINT "checksums.json");
+    insist(json_write_file(CHECKPOINT "checksums.json", sums) == RSP_OK);
+    json_free(sums);
     free(state.items);
     return read_checkpoint(path);
 }

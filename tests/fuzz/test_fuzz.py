@@ -82,7 +82,7 @@ def make_sound_files():
         "tokenizer": as_json(TOKENIZER),
         "index": [read("data.idx")],
         "records": [lines, *as_json(RECORDS), gzip.compress(lines, mtime=0)],
-        "text": [text.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-32")],
+        "text": [text.encode("utf-8-sig"), gzip.compress(text.encode(), mtime=0)],
         "config": as_json(*CONFIGS),
         "state": [read(f"{CHECKPOINT}/state.json")],
         "checksums": [read(f"{CHECKPOINT}/checksums.json")],

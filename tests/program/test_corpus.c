@@ -86,14 +86,14 @@ TEST(any_part_of_a_rollout_is_fetched) {
     assert_error(corpus_ids(data, &record, (rsp_range){3, 5}, tokens), RSP_INVALID, "a.jsonl:3");
     corpus_close(data);
 
-    byte_list json = {0};
+    byte_list text = {0};
     data = open_records(RECORDS, 1 << OLD_POLICY), record = document_at(data, 2);
     assert_ok(corpus_logprobs(data, &record, REF_POLICY, (rsp_range){3, 4}, &logprob));
     assert_near(logprob, -1.5, 0);
-    assert_ok(corpus_record(data, &record, &json));
-    assert_true(span_starts_with(span_of(&json),
+    assert_ok(corpus_record(data, &record, &text));
+    assert_true(span_starts_with(span_of(&text),
                                  (byte_span)SPAN_LITERAL("{\"prompt_ids\":[6,7],\"response_ids\":[8,9]")));
-    corpus_close(data), free(json.items);
+    corpus_close(data), free(text.items);
 }
 
 TEST(rollouts_are_related_also_once_they_have_left_memory) {

@@ -8,7 +8,7 @@ import os
 
 import pytest
 from byte_model import encoded, write_model
-from program import assert_fails, records, run
+from program import FULL, assert_fails, few, records, run
 
 pytestmark = pytest.mark.sanitized
 
@@ -43,7 +43,8 @@ SAVED_FORMS = {
     "extra fields": LINES.replace(
         "{", '{"id": 99999999999999999999999, "x": [NaN, -Infinity], "labels": null, '
     ),
-    **{name: ("\ufeff" + LINES).encode(name) for name in ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"]},
+    "byte order mark": "\ufeff" + LINES,
+    "a key given twice": LINES.replace("{", '{"text": "outranked", '),
 }
 
 
@@ -62,7 +63,7 @@ def test_any_other_file_is_one_document(read):
     assert records(read("", "empty")) == encoded("")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(read, encoding, newline):
     text = "é😀\n\nsecond\n" * 1000
@@ -110,6 +111,10 @@ def test_ids_may_be_written_as_reals_and_outrank_text(read):
     assert records(read(line)) == [{"input_ids": [5, 100], "labels": [-100, 2]}]
 
 
+def test_a_tab_in_a_string_need_not_be_escaped(read):
+    assert records(read('{\t"text":\t"a\tb"}')) == encoded("a\tb")
+
+
 def test_a_line_may_be_megabytes_long(read):
     given = {"input_ids": list(range(256)) * 2000}
     assert records(read(json.dumps(given))) == [given]
@@ -136,9 +141,12 @@ def test_a_line_may_be_megabytes_long(read):
         ('{"text": null}', '"text" or "input_ids"'),
         ('{"messages": []}', "messages"),
         ('"just a string"', "must be an object"),
-        ('{"text": "\\ud83d!"}', "\\ud83d is half of a surrogate pair"),
-        ('{"text": "\\ude00"}', "\\ude00 is half of a surrogate pair"),
+        ('{"text": "\\ud83d!"}', "is half of a surrogate pair"),
+        ('{"text": "\\ude00"}', "is half of a surrogate pair"),
         ('{"text": "cut', "not closed"),
+        ('{"text": "a\x1bb"}', "holds a control character"),
+        ('{"text": "a", "x": 1e999}', "number too big"),
+        ('{"text": "a", "x": NInf}', "not valid JSON"),
         ('{"input_ids": [1, 2', "not valid JSON"),
         ("{'text': 'python'}", "not valid JSON"),
         ('{"x": ' + "[" * 300 + "]" * 300 + "}", "too deep"),
@@ -155,7 +163,7 @@ def test_a_record_in_an_array_is_named_with_its_line(read):
 
 def test_an_array_cut_anywhere_is_refused(read):
     whole = '[{"text":"\\ud83d\\ude00"},{"input_ids":[12]}]'
-    for length in range(len(whole)):
+    for length in range(0, len(whole), 1 if FULL else 4):
         assert_fails(read(whole[:length]), "data.jsonl")
 
 
@@ -164,7 +172,7 @@ def test_text_whose_ids_pass_the_models_vocabulary_is_refused(read, model):
     assert_fails(read("z", "a.txt"), "a.txt: token id 122", "(100)")
 
 
-@pytest.mark.parametrize("name", ["data.jsonl", "data.txt"])
+@pytest.mark.parametrize("name", few(["data.jsonl"], ["data.txt"]))
 @pytest.mark.parametrize(
     ("content", "phrase"),
     [
@@ -175,7 +183,11 @@ def test_text_whose_ids_pass_the_models_vocabulary_is_refused(read, model):
         (b"PAR1\x15\x00", "Parquet"),
         (b"a" * 5000 + b"\0", "binary"),
         ("ab".encode("utf-16-le"), "UTF-16 without a byte order mark"),
-        ("ab\n😀".encode("utf-16")[:-2], ":2: cut short or not valid UTF-16"),
+        *(
+            (f"\ufeff{LINES}".encode(f"utf-{bits}-{order}"), f"convert it with iconv -f UTF-{bits} -t UTF-8")
+            for bits in (16, 32)
+            for order in ("le", "be")
+        ),
         ("a\ncafé".encode("latin-1"), ":2: byte 0xE9 is not valid UTF-8"),
         (b"\xed\xa0\x80", "0xED"),
     ],

@@ -7,7 +7,7 @@ import xml.etree.ElementTree as ElementTree
 import numpy as np
 import oracle
 import pytest
-from program import FULL, assert_fails, run, run_limited
+from program import FULL, assert_fails, run, run_limited, sweep
 from safetensors.torch import load_file, save_file
 
 LENGTHS = [130, 1, 0, 57, 300, 9]
@@ -36,8 +36,7 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "zigzag", "zigzag-documents", "balanced"])
-@pytest.mark.parametrize("flags", MASKS, ids=str)
+@sweep(flags=list(MASKS), layout=["contiguous", "zigzag", "zigzag-documents", "balanced"])
 def test_counts_are_those_of_the_dense_mask(docs, flags, layout):
     document = np.repeat(range(len(LENGTHS)), LENGTHS)
     position = np.concatenate([np.arange(n) for n in LENGTHS])
@@ -73,7 +72,7 @@ def test_thousands_of_ranks_are_planned_in_one_process():
         "--tokens",
         1 << 24,
         "--cp",
-        2048,
+        2048 if FULL else 1024,
         "--sliding-window",
         1024,
         "--layout",
@@ -81,7 +80,7 @@ def test_thousands_of_ranks_are_planned_in_one_process():
         "--strategy",
         "ring",
     )
-    assert len(result["ranks"]) == 2048 and result["seconds"] > 0
+    assert len(result["ranks"]) == (2048 if FULL else 1024) and result["seconds"] > 0
     assert max(rank["keys_received"] for rank in result["ranks"]) == 1023
 
 
@@ -108,7 +107,7 @@ def test_the_picture_has_a_colour_for_each_rank_and_replaces_nothing(docs, tmp_p
 @pytest.mark.sanitized
 def test_lengths_as_people_save_them(docs):
     want = plan("--docs", docs, "--cp", 3)["ranks"]
-    docs.write_bytes(" 1.3e2\r\n1.0\r\n\r\n0\r\n57 \r\n3e2\r\n9".encode("utf-16"))
+    docs.write_bytes(" 1.3e2\r\n1.0\r\n\r\n0\r\n57 \r\n3e2\r\n9".encode("utf-8-sig"))
     assert plan("--docs", docs, "--cp", 3)["ranks"] == want
 
 

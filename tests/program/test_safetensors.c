@@ -213,20 +213,20 @@ static void a_written_folder_has_the_new_type_and_the_sources_other_files(void *
                             "\"huge\": 1000000000000000019884624838656}");
     write_text("blob", "{ }");
     assert_int_equal(symlink("blob", TOKENIZER_FILE), 0);
-    json_object *config;
+    json *config;
     assert_ok(json_read_file(CONFIG_FILE, &config));
     assert_ok(folder_make("run/model"));
     model_description described;
     assert_ok(description_read(".", ".", config, &described));
     assert_ok(description_write(&described, "run/model/", RSP_BF16));
     description_free(&described);
-    json_object_put(config);
+    json_free(config);
 
     assert_ok(json_read_file("run/model/" CONFIG_FILE, &config));
     assert_string_equal(json_show(config),
                         "{\"torch_dtype\":\"bfloat16\",\"eps\":1e-05,\"limit\":[Infinity,NaN],"
                         "\"huge\":1000000000000000019884624838656}");
-    json_object_put(config);
+    json_free(config);
     byte_list text = {0};
     assert_ok(text_read_file("run/model/" TOKENIZER_FILE, &text));
     assert_string_equal(text.items, "{ }");

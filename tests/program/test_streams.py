@@ -9,7 +9,7 @@ from array import array
 
 import pytest
 from byte_model import TOKENIZER, encoded, write_model
-from program import FULL, PROGRAM, assert_fails, records, run, run_limited
+from program import FULL, PROGRAM, assert_fails, only_in_full, records, run, run_limited
 from test_tokenizer import STYLES, in_style, made_up_texts, template
 from tokenizers import Tokenizer
 
@@ -98,12 +98,9 @@ def across_edges(unit):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"] if FULL else ["utf-8", "utf-16"])
-def test_characters_and_line_ends_may_straddle_blocks(read, encoding):
+def test_characters_and_line_ends_may_straddle_blocks(read):
     text = across_edges("😀\r\né\r")
-    assert records(read(text.encode(encoding), "a.txt")) == encoded(
-        text.replace("\r\n", "\n").replace("\r", "\n")
-    )
+    assert records(read(text.encode(), "a.txt")) == encoded(text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 @pytest.mark.sanitized
@@ -130,7 +127,7 @@ def test_records_may_straddle_blocks(read, separator):
         (b'{"text": "cut\n', "not valid JSON: a string is not closed"),
         (
             b'{"input_ids": [' + b"1,\n" * BLOCK + b"x]}",
-            f"not valid JSON: unexpected character on line {401 + BLOCK}",
+            f"not valid JSON: invalid value on line {401 + BLOCK}",
         ),
         (b'{"input_ids": [' + b"1," * BLOCK, "not valid JSON: the file ends too soon"),
     ],
@@ -164,13 +161,10 @@ def test_a_long_text_has_the_ids_of_the_reference(read, model, style, kind):
     assert array("i", record["input_ids"]) == array("i", expected.ids)
 
 
+@only_in_full
 @pytest.mark.parametrize(
     ("kind", "single"),
-    [
-        ("without spaces", "<s> $A <left>"),
-        ("one number", "<s> $A"),
-        *([("mixed", "$A <s> $A")] if FULL else []),
-    ],
+    [("without spaces", "<s> $A <left>"), ("one number", "<s> $A"), ("mixed", "$A <s> $A")],
 )
 def test_a_long_text_has_the_ids_that_it_has_as_a_record(read, model, kind, single):
     description, text = in_style("llama3"), long_text(kind)
@@ -194,7 +188,7 @@ LARGE_FILES = {  # a start, what is repeated, an end, and the ids of what is rep
 @pytest.mark.parametrize("name", LARGE_FILES)
 def test_data_may_be_several_times_the_memory(tmp_path, model, name):
     start, unit, end, ids = LARGE_FILES[name]
-    times = (10 if FULL else 3) * MEMORY // len(unit)
+    times = (10 if FULL else 2) * MEMORY // len(unit)
     (tmp_path / name).write_bytes(gzip.compress(start + unit * times + end, compresslevel=1))
     (model / "config.json").write_text('{"vocab_size": 257}')
     added = {"added_tokens": [{"id": 256, "content": LONG_TOKEN}]}

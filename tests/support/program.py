@@ -1,11 +1,14 @@
 """Runs the built program as a user would."""
 
+import itertools
 import json
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("RINGSPAN_BUILD", REPOSITORY / "build")).resolve()
@@ -14,7 +17,23 @@ PROGRAM = BUILD / "ringspan"
 # Whole sweeps, in place of a seeded sample of each.
 FULL = os.environ.get("RINGSPAN_TEST_FULL") == "1"
 
+only_in_full = pytest.mark.skipif(not FULL, reason="slow, and a quicker test checks the same kind of thing")
+
 Result = subprocess.CompletedProcess[str]
+
+
+def few(usual: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """The cases of every run, and in a full run the others too."""
+    return [*usual, *others] if FULL else list(usual)
+
+
+def sweep(**values: Sequence[Any]) -> pytest.MarkDecorator:
+    """Parametrizes a test with every combination in a full run, and otherwise with each value once."""
+    longest = max(map(len, values.values()))
+    diagonal = [tuple(some[i % len(some)] for some in values.values()) for i in range(longest)]
+    return pytest.mark.parametrize(
+        tuple(values), list(itertools.product(*values.values())) if FULL else diagonal
+    )
 
 
 def mpirun(ranks: int) -> list[str]:

@@ -33,7 +33,7 @@ bool snapshot_has(const snapshot *s, const char *name) { return s->commit[0] && 
 
 static rsp_status note_weights(void *found, const char *folder, const char *name) {
     (void)folder;
-    *(bool *)found |= path_has_ending(name, ".safetensors") || path_has_ending(name, ".bin");
+    *(bool *)found |= string_ends_with(name, ".safetensors") || string_ends_with(name, ".bin");
     return RSP_OK;
 }
 
@@ -51,24 +51,19 @@ bool snapshot_knows(const snapshot *s, const char *name) {
     return snapshot_has(s, name) || (absence_path(path, s, name) == RSP_OK && path_exists(path));
 }
 
-static rsp_status check_files(const snapshot *s, json_object *files, const char *name) {
-    size_t length = strlen(name);
-    json_object_object_foreach (files, path, entry) {
-        bool is_meant = strncmp(path, name, length) == 0 && (path[length] == '\0' || path[length] == '/');
-        if (entry && is_meant && !snapshot_has(s, path))
-            return RSP_FAIL(RSP_INVALID, "the cached copy lacks %.200s", path);
-    }
-    return RSP_OK;
-}
-
 rsp_status snapshot_check_listed(const snapshot *s, const char *name) {
     char path[PATH_MAX];
-    json_object *tree;
+    json *tree;
+    size_t length = strlen(name);
+    rsp_status status = RSP_OK;
     RSP_TRY(path_format(path, "%s/trees/%s.json", s->root, s->commit));
     if (!path_exists(path) || json_read_file(path, &tree) != RSP_OK) return RSP_OK;
-    json_object *files = json_get(tree, "files");
-    rsp_status status = json_object_is_type(files, json_type_object) ? check_files(s, files, name) : RSP_OK;
-    json_object_put(tree);
+    JSON_EACH (json_get(tree, "files"), file) {
+        bool is_meant = string_starts_with(file.key, name) && (!file.key[length] || file.key[length] == '/');
+        if (status == RSP_OK && file.value && is_meant && !snapshot_has(s, file.key))
+            status = RSP_FAIL(RSP_INVALID, "the cached copy lacks %.200s", file.key);
+    }
+    json_free(tree);
     return status;
 }
 

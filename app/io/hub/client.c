@@ -247,7 +247,7 @@ static size_t collect(const char *bytes, size_t one, size_t count, void *context
 }
 
 /* The reply is an array, and is read as an object's one member. */
-static rsp_status list(hub_client *client, const remote_file *folder, byte_list *text, json_object **root) {
+static rsp_status list(hub_client *client, const remote_file *folder, byte_list *text, json **root) {
     static const char OPENING[] = "{\"" HUB_ENTRIES "\":";
     start_request(client, true);
     RSP_TRY(path_format(client->url, "%sapi/models/%s/tree/%s/%s", client->settings->endpoint, folder->model,
@@ -262,13 +262,13 @@ static rsp_status list(hub_client *client, const remote_file *folder, byte_list 
     }
     if (says_busy(reply_code(client))) return refusal(client);
     const char *error = reply_header(client, "X-Error-Code");
-    if (error && strcmp(error, "EntryNotFound") == 0) *root = json_object_new_object();
+    if (error && strcmp(error, "EntryNotFound") == 0) *root = json_new(JSON_OBJECT);
     if (reply_code(client) != HTTP_OK) return RSP_OK;
     RSP_TRY(bytes_append(text, "}", 1));
-    return json_parse("the hub's reply", text, root) == RSP_OK ? RSP_OK : RSP_SYSTEM;
+    return json_parse("the hub's reply", span_of(text), root) == RSP_OK ? RSP_OK : RSP_SYSTEM;
 }
 
-rsp_status hub_list(hub_client *client, const remote_file *folder, json_object **root) {
+rsp_status hub_list(hub_client *client, const remote_file *folder, json **root) {
     byte_list text = {0};
     rsp_status status;
     *root = NULL;

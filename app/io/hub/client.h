@@ -27,7 +27,7 @@ rsp_status hub_describe(hub_client *client, remote_file *file, bool retries);
 /* `*root` has the folder's entries, if any, under HUB_ENTRIES. It is NULL if this is a mirror that lists
  * nothing. */
 #define HUB_ENTRIES "entries"
-rsp_status hub_list(hub_client *client, const remote_file *folder, json_object **root);
+rsp_status hub_list(hub_client *client, const remote_file *folder, json **root);
 
 /* Writes the rest of a described file from the stream's position. A transfer that is cut resumes. */
 rsp_status hub_download(hub_client *client, const remote_file *file, FILE *stream);

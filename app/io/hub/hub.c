@@ -57,7 +57,7 @@ static rsp_status fetch_tokenizer(hub_model *hub) {
 static bool is_template(const char *path) {
     static const char FOLDER[] = TEMPLATES_FOLDER "/";
     return path && strncmp(path, FOLDER, strlen(FOLDER)) == 0 && path_is_plain_name(path + strlen(FOLDER)) &&
-           path_has_ending(path, ".jinja");
+           string_ends_with(path, ".jinja");
 }
 
 static rsp_status fetch_templates(hub_model *hub) {
@@ -67,15 +67,15 @@ static rsp_status fetch_templates(hub_model *hub) {
     if (hub->uses_cache_alone) return snapshot_check_listed(s, TEMPLATES_FOLDER);
     if (snapshot_knows(s, TEMPLATES_FOLDER) && !snapshot_has(s, TEMPLATES_FOLDER)) return RSP_OK;
     remote_file folder = file_named(hub, TEMPLATES_FOLDER);
-    json_object *listing;
+    json *listing;
     rsp_status status = name_failure(hub_list(hub->client, &folder, &listing), TEMPLATES_FOLDER);
-    json_object *entries = json_get(listing, HUB_ENTRIES);
+    json *entries = json_get(listing, HUB_ENTRIES);
     if (listing && json_length(entries) <= 0) snapshot_note_absence(s, TEMPLATES_FOLDER);
     for (int64_t i = 0; status == RSP_OK && i < json_length(entries); i++) {
         const char *path = json_as_text(json_get(json_at(entries, i), "path")).bytes;
         if (is_template(path)) status = fetch(hub, path);
     }
-    json_object_put(listing);
+    json_free(listing);
     return status;
 }
 
@@ -98,7 +98,7 @@ static rsp_status fetch_with_shards(hub_model *hub, const char *name) {
 }
 
 static rsp_status fetch_weights(hub_model *hub) {
-    json_object *config;
+    json *config;
     const char *name;
     rsp_status status;
     RSP_TRY(folder_read_json(hub->chosen.folder, CONFIG_FILE, &config));
@@ -106,7 +106,7 @@ static rsp_status fetch_weights(hub_model *hub) {
     RSP_TRY_OR_DONE(fetch_with_shards(hub, name ? name : WEIGHTS_FILE));
     if (!name && !snapshot_has(&hub->chosen, WEIGHTS_FILE)) status = fetch_with_shards(hub, INDEX_FILE);
 done:
-    json_object_put(config);
+    json_free(config);
     return status;
 }
 

@@ -84,7 +84,7 @@ static void release(step *base) {
     pattern_free(&self->word);
 }
 
-static rsp_status insert(added_step *self, byte_span content, json_object *settings, int32_t id) {
+static rsp_status insert(added_step *self, byte_span content, json *settings, int32_t id) {
     int64_t node = 0;
     for (int64_t at = 0; at < content.length; at++) {
         int64_t child = find_child(self, node, content.bytes[at]);
@@ -104,7 +104,7 @@ static rsp_status insert(added_step *self, byte_span content, json_object *setti
     return RSP_OK;
 }
 
-static rsp_status insert_token(added_step *self, json_object *settings, int32_t id, bool nfc) {
+static rsp_status insert_token(added_step *self, json *settings, int32_t id, bool nfc) {
     byte_span content = json_as_text(json_get(settings, "content"));
     if (!nfc) return insert(self, content, settings, id);
     byte_list normal = {0};
@@ -116,19 +116,19 @@ static rsp_status insert_token(added_step *self, json_object *settings, int32_t 
 
 /* The reference goes by the vocabulary's id, or else by the next free one, whatever id the token states.
  * Where the two differ, nobody can say which of them the model was trained on. */
-static rsp_status read_id(json_object *settings, json_object *vocabulary, int32_t *next_id, int32_t *id) {
+static rsp_status read_id(json *settings, json *vocabulary, int32_t *next_id, int32_t *id) {
     const char *content = json_as_text(json_get(settings, "content")).bytes;
     if (!content || !content[0])
         return RSP_FAIL(RSP_INVALID, "the added token %.80s has no content", json_show(settings));
     RSP_TRY(setting_as_id(json_get(settings, "id"), id));
-    json_object *known = json_get(vocabulary, content);
-    int32_t expected = known ? json_object_get_int(known) : (*next_id)++;
+    json *known = json_get(vocabulary, content);
+    int32_t expected = known ? (int32_t)json_integer_or(known, -1) : (*next_id)++;
     if (*id == expected) return RSP_OK;
     return RSP_FAIL(RSP_INVALID, "the added token %.80s states id %d, but its place gives it %d", content,
                     *id, expected);
 }
 
-rsp_status add_added_tokens(step **chain, json_object *root, added_matching how) {
+rsp_status add_added_tokens(step **chain, json *root, added_matching how) {
     step *base;
     RSP_TRY(step_add(chain, sizeof(added_step), (step){run, release, NULL}, &base));
     added_step *self = (added_step *)base;
@@ -137,12 +137,11 @@ rsp_status add_added_tokens(step **chain, json_object *root, added_matching how)
     RSP_TRY(pattern_compile_pcre2(&self->space, "\\p{White_Space}", 0));
     RSP_TRY(pattern_compile_pcre2(&self->word, "[\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\p{Join_Control}]", 0));
 
-    json_object *tokens = json_get(root, "added_tokens"),
-                *vocabulary = json_get(json_get(root, "model"), "vocab");
+    json *tokens = json_get(root, "added_tokens"), *vocabulary = json_get(json_get(root, "model"), "vocab");
     if (tokens && json_length(tokens) < 0) return RSP_FAIL(RSP_INVALID, "added_tokens is not a list");
-    int32_t id, next_id = json_object_object_length(vocabulary);
+    int32_t id, next_id = (int32_t)json_size(vocabulary);
     for (int64_t i = 0; i < json_length(tokens); i++) {
-        json_object *settings = json_at(tokens, i);
+        json *settings = json_at(tokens, i);
         RSP_TRY(settings_check("an added token", settings, SETTINGS));
         RSP_TRY(read_id(settings, vocabulary, &next_id, &id));
         if (setting_is_on(settings, "normalized") == how.normalized)

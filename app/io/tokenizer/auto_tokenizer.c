@@ -48,8 +48,8 @@ static bool is_class(const char *name, const tokenizer_class *class) {
 }
 
 /* A class that comes with code of its own (auto_map) is not run by AutoTokenizer either. */
-static rsp_status find_class(json_object *config, json_object *model_config, const tokenizer_class **class) {
-    json_object *stated = json_get(config, "tokenizer_class");
+static rsp_status find_class(json *config, json *model_config, const tokenizer_class **class) {
+    json *stated = json_get(config, "tokenizer_class");
     const char *name = json_as_text(stated ? stated : json_get(model_config, "tokenizer_class")).bytes;
     bool has_code = json_get(config, "auto_map");
     *class = &CLASSES[AS_THE_FILE];
@@ -67,14 +67,14 @@ static rsp_status find_class(json_object *config, json_object *model_config, con
 
 /* transformers mends the pattern of Mistral's large tokenizers on request, unless version 5 has saved them.
  */
-static bool mends_pattern(json_object *config, json_object *model_config) {
+static bool mends_pattern(json *config, json *model_config) {
     const char *version = json_as_text(json_get(model_config, "transformers_version")).bytes;
     return setting_is_on(config, "fix_mistral_regex") &&
            json_is_text(json_get(model_config, "model_type"), "mistral") &&
            (!version || strtol(version, NULL, 10) < 5);
 }
 
-static rsp_status check_settings(json_object *config, json_object *model_config) {
+static rsp_status check_settings(json *config, json *model_config) {
     static const char *const REFUSED[] = {"fast_tokenizer_files", "init_inputs", "gguf_file",
                                           "post_processor"};
     const char *name = mends_pattern(config, model_config) ? "fix_mistral_regex" : NULL;
@@ -87,40 +87,41 @@ static rsp_status check_settings(json_object *config, json_object *model_config)
 /* The pipeline */
 
 /* The first step of this type, also within sequences. */
-static json_object *find_step(json_object *steps, const char *type) {
-    json_object *members = json_get(steps, "pretokenizers"), *found = NULL;
+static json *find_step(json *steps, const char *type) {
+    json *members = json_get(steps, "pretokenizers"), *found = NULL;
     if (json_is_text(json_get(steps, "type"), type)) return steps;
     for (int64_t i = 0; !found && i < json_length(members); i++) found = find_step(json_at(members, i), type);
     return found;
 }
 
-static bool splits_words_as(json_object *steps, json_object *wanted) {
-    json_object *bytes = find_step(steps, "ByteLevel"), *split = find_step(wanted, "Split");
+static bool splits_words_as(json *steps, json *wanted) {
+    json *bytes = find_step(steps, "ByteLevel"), *split = find_step(wanted, "Split");
     bool has_gpt2_pattern = !json_get(bytes, "use_regex") || setting_is_on(bytes, "use_regex");
     if (!split) return has_gpt2_pattern;
-    return json_object_equal(json_get(find_step(steps, "Split"), "pattern"), json_get(split, "pattern"));
+    return json_equal(json_get(find_step(steps, "Split"), "pattern"), json_get(split, "pattern"));
 }
 
 /* Steps that the file has besides the class's are kept: the model was trained with them, and transformers
  * merely drops them. They would get a prefix space for each of their pieces, though, so a file that lacks it
  * is replaced. */
-static rsp_status apply_class(json_object *root, const tokenizer_class *class, json_object *config) {
-    json_object *steps = json_get(root, "pre_tokenizer"), *bytes = find_step(steps, "ByteLevel");
-    json_object *own = json_tokener_parse(class->pre_tokenizer);
+static rsp_status apply_class(json *root, const tokenizer_class *class, json *config) {
+    json *steps = json_get(root, "pre_tokenizer"), *bytes = find_step(steps, "ByteLevel");
+    json *own;
+    RSP_TRY(json_parse(class->name, span_of_string(class->pre_tokenizer), &own));
     bool adds_space = setting_is_on(config, "add_prefix_space");
-    if (own && bytes && splits_words_as(steps, own) &&
-        (!adds_space || setting_is_on(bytes, "add_prefix_space")))
-        json_object_put(own);
+    if (bytes && splits_words_as(steps, own) && (!adds_space || setting_is_on(bytes, "add_prefix_space")))
+        json_free(own);
     else
         RSP_TRY(json_set(root, "pre_tokenizer", steps = own));
-    RSP_TRY(json_set(find_step(steps, "ByteLevel"), "add_prefix_space", json_object_new_boolean(adds_space)));
+    RSP_TRY(json_set(find_step(steps, "ByteLevel"), "add_prefix_space", json_new_boolean(adds_space)));
     if (!class->has_nfc || json_get(root, "normalizer")) return RSP_OK;
-    return json_set(root, "normalizer", json_tokener_parse("{\"type\": \"NFC\"}"));
+    RSP_TRY(json_set(root, "normalizer", json_new(JSON_OBJECT)));
+    return json_set(json_get(root, "normalizer"), "type", json_new_string("NFC"));
 }
 
 /* The vocabulary */
 
-static rsp_status read_merges(const char *folder, json_object *merges) {
+static rsp_status read_merges(const char *folder, json *merges) {
     char path[PATH_MAX];
     byte_list text = {0};
     rsp_status status;
@@ -128,21 +129,20 @@ static rsp_status read_merges(const char *folder, json_object *merges) {
     RSP_TRY_OR_DONE(text_read_file(path, &text));
     for (char *rest, *line = strtok_r(text.items, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
         if (strncmp(line, "#version", strlen("#version")) != 0)
-            RSP_TRY_OR_DONE(json_append(merges, json_object_new_string(line)));
+            RSP_TRY_OR_DONE(json_append(merges, json_new_string(line)));
 done:
     free(text.items);
     return status;
 }
 
 /* A class with a pipeline of its own can do with the older pair of files. */
-static rsp_status read_vocabulary(const char *folder, const tokenizer_class *class, json_object **root) {
+static rsp_status read_vocabulary(const char *folder, const tokenizer_class *class, json **root) {
     char path[PATH_MAX];
-    json_object *vocabulary;
+    json *vocabulary;
     RSP_TRY(path_join(path, folder, TOKENIZER_FILE));
     if (path_exists(path) || !class->pre_tokenizer || !folder_has(folder, VOCABULARY_FILE))
         return json_read_file(path, root);
-    *root = json_tokener_parse("{\"model\": {\"merges\": []}}");
-    if (!*root) return RSP_FAIL(RSP_NO_MEMORY, "out of memory for a tokenizer");
+    RSP_TRY(json_parse(path, span_of_string("{\"model\": {\"merges\": []}}"), root));
     RSP_TRY(folder_read_json(folder, VOCABULARY_FILE, &vocabulary));
     RSP_TRY(json_set(json_get(*root, "model"), "vocab", vocabulary));
     return read_merges(folder, json_get(json_get(*root, "model"), "merges"));
@@ -158,8 +158,8 @@ static rsp_status read_files(const char *folder, tokenizer_files *files) {
     return folder_read_json(folder, ADDED_TOKENS_FILE, &files->added_tokens);
 }
 
-static rsp_status describe(const char *folder, const tokenizer_files *files, json_object *model_config,
-                           json_object **root) {
+static rsp_status describe(const char *folder, const tokenizer_files *files, json *model_config,
+                           json **root) {
     const tokenizer_class *class;
     if (find_class(files->config, model_config, &class) != RSP_OK ||
         check_settings(files->config, model_config) != RSP_OK)
@@ -170,9 +170,9 @@ static rsp_status describe(const char *folder, const tokenizer_files *files, jso
     return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s/%s", folder, rsp_last_error());
 }
 
-rsp_status auto_tokenizer_describe(const char *folder, json_object **root, bool *splits_special) {
+rsp_status auto_tokenizer_describe(const char *folder, json **root, bool *splits_special) {
     tokenizer_files files = {0};
-    json_object *model_config;
+    json *model_config;
     rsp_status status;
     *root = NULL;
     RSP_TRY(folder_read_json(folder, CONFIG_FILE, &model_config));
@@ -180,9 +180,9 @@ rsp_status auto_tokenizer_describe(const char *folder, json_object **root, bool 
     *splits_special = setting_is_on(files.config, "split_special_tokens");
     status = describe(folder, &files, model_config, root);
 done:
-    json_object_put(model_config);
-    json_object_put(files.config);
-    json_object_put(files.special_tokens);
-    json_object_put(files.added_tokens);
+    json_free(model_config);
+    json_free(files.config);
+    json_free(files.special_tokens);
+    json_free(files.added_tokens);
     return status;
 }

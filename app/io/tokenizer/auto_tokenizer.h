@@ -7,7 +7,7 @@
 #include "io/json.h"
 
 /* `*root` is in the form of a tokenizer.json. Release it, also after a failure. */
-rsp_status auto_tokenizer_describe(const char *folder, json_object **root, bool *splits_special);
+rsp_status auto_tokenizer_describe(const char *folder, json **root, bool *splits_special);
 
 typedef struct tokenizer_class {
     const char *name;
@@ -20,10 +20,10 @@ typedef struct tokenizer_class {
 
 /* NULL for a file that is absent. */
 typedef struct tokenizer_files {
-    json_object *config, *special_tokens, *added_tokens;
+    json *config, *special_tokens, *added_tokens;
 } tokenizer_files;
 
 /* auto_tokens.c: makes the added_tokens of `root` those that AutoTokenizer would have. */
-rsp_status auto_tokens_add(json_object *root, const tokenizer_class *class, const tokenizer_files *files);
+rsp_status auto_tokens_add(json *root, const tokenizer_class *class, const tokenizer_files *files);
 
 #endif

@@ -24,7 +24,7 @@ typedef struct candidate {
 
 typedef struct bpe_step {
     step base;
-    json_object *vocabulary;
+    json *vocabulary;
     int32_t character_ids[ALPHABET_END], unknown_id;
     bool fuse_unknown, ignore_merges;
     rule *rules; /* a hash table, at most half full */
@@ -48,7 +48,7 @@ static rsp_status find_id(bpe_step *self, byte_span first, byte_span second, int
     self->key.count = 0;
     RSP_TRY(bytes_append(&self->key, first.bytes, first.length));
     RSP_TRY(bytes_append(&self->key, second.bytes, second.length));
-    json_object *value = json_get(self->vocabulary, self->key.items);
+    json *value = json_get(self->vocabulary, self->key.items);
     *id = NONE;
     return value ? setting_as_id(value, id) : RSP_OK;
 }
@@ -145,7 +145,7 @@ static rsp_status run(step *base, byte_span word, token_list *ids) {
 
 static void release(step *base) {
     bpe_step *self = (bpe_step *)base;
-    json_object_put(self->vocabulary);
+    json_free(self->vocabulary);
     free(self->rules);
     free(self->key.items);
     free(self->symbols.items);
@@ -155,7 +155,7 @@ static void release(step *base) {
 /* Loading */
 
 /* A merge is written as ["left", "right"] or as "left right". */
-static bool split_merge(json_object *value, byte_span *left, byte_span *right) {
+static bool split_merge(json *value, byte_span *left, byte_span *right) {
     byte_span text = json_as_text(value);
     const char *space = text.bytes ? strchr(text.bytes, ' ') : NULL;
     *left = space ? span_cut(text, 0, space - text.bytes) : json_as_text(json_at(value, 0));
@@ -163,7 +163,7 @@ static bool split_merge(json_object *value, byte_span *left, byte_span *right) {
     return left->bytes && right->bytes && json_length(value) <= 2;
 }
 
-static rsp_status add_rule(bpe_step *self, json_object *value, int32_t rank) {
+static rsp_status add_rule(bpe_step *self, json *value, int32_t rank) {
     byte_span left, right;
     rule made = {.rank = rank};
     if (!split_merge(value, &left, &right))
@@ -178,7 +178,7 @@ static rsp_status add_rule(bpe_step *self, json_object *value, int32_t rank) {
     return RSP_OK;
 }
 
-static rsp_status read_rules(bpe_step *self, json_object *merges) {
+static rsp_status read_rules(bpe_step *self, json *merges) {
     int64_t count = json_length(merges), slots = 1;
     if (count < 0) return RSP_FAIL(RSP_INVALID, "the model has no list of merges");
     while (slots <= 2 * count) slots *= 2;
@@ -188,7 +188,7 @@ static rsp_status read_rules(bpe_step *self, json_object *merges) {
     return RSP_OK;
 }
 
-static rsp_status read_characters(bpe_step *self, json_object *unknown) {
+static rsp_status read_characters(bpe_step *self, json *unknown) {
     for (int32_t character = 0; character < ALPHABET_END; character++) {
         char bytes[TEXT_LONGEST_CHARACTER];
         byte_span spelled = {bytes, text_encode(character, bytes)};
@@ -200,11 +200,11 @@ static rsp_status read_characters(bpe_step *self, json_object *unknown) {
     return RSP_OK;
 }
 
-rsp_status add_bpe(step **chain, json_object *settings) {
+rsp_status add_bpe(step **chain, json *settings) {
     step *base;
     RSP_TRY(step_add(chain, sizeof(bpe_step), (step){run, release, NULL}, &base));
     bpe_step *self = (bpe_step *)base;
-    self->vocabulary = json_object_get(json_get(settings, "vocab"));
+    self->vocabulary = json_retain(json_get(settings, "vocab"));
     self->fuse_unknown = setting_is_on(settings, "fuse_unk");
     self->ignore_merges = setting_is_on(settings, "ignore_merges");
     RSP_TRY(read_characters(self, json_get(settings, "unk_token")));

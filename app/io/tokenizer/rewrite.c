@@ -39,7 +39,9 @@ static int32_t alphabet_character(uint8_t byte) {
 }
 
 rsp_status rewrite_byte_alphabet(byte_span text, byte_list *rewritten) {
+    RSP_TRY(RSP_RESERVE(*rewritten, 2 * text.length));
     for (int64_t at = 0; at < text.length; at++)
-        RSP_TRY(text_append_character(rewritten, alphabet_character((uint8_t)text.bytes[at])));
+        rewritten->count +=
+            text_encode(alphabet_character((uint8_t)text.bytes[at]), rewritten->items + rewritten->count);
     return RSP_OK;
 }

@@ -21,24 +21,22 @@ void steps_free(step *chain) {
     }
 }
 
-rsp_status settings_check(const char *part, json_object *settings, const setting *table) {
-    if (!json_object_is_type(settings, json_type_object))
+rsp_status settings_check(const char *part, json *settings, const setting *table) {
+    if (!json_is_object(settings))
         return RSP_FAIL(RSP_INVALID, "%s is %.40s, not an object", part, json_show(settings));
-    json_object_object_foreach (settings, key, value) {
+    JSON_EACH (settings, member) {
         const setting *row = table;
-        while (row->key && strcmp(row->key, key) != 0) row++;
-        if (value && (!row->key || (row->only && strcmp(row->only, json_show(value)) != 0)))
-            return RSP_FAIL(RSP_UNSUPPORTED, "%s with %.40s %.40s is not supported", part, key,
-                            json_show(value));
+        while (row->key && strcmp(row->key, member.key) != 0) row++;
+        if (member.value && (!row->key || (row->only && strcmp(row->only, json_show(member.value)) != 0)))
+            return RSP_FAIL(RSP_UNSUPPORTED, "%s with %.40s %.40s is not supported", part, member.key,
+                            json_show(member.value));
     }
     return RSP_OK;
 }
 
-bool setting_is_on(json_object *settings, const char *key) {
-    return json_object_get_boolean(json_get(settings, key));
-}
+bool setting_is_on(json *settings, const char *key) { return json_is_true(json_get(settings, key)); }
 
-rsp_status setting_as_id(json_object *value, int32_t *id) {
+rsp_status setting_as_id(json *value, int32_t *id) {
     int64_t integer;
     if (!json_as_integer(value, &integer) || integer < 0 || integer >= INT32_MAX)
         return RSP_FAIL(RSP_INVALID, "%.40s is no token id", json_show(value));

@@ -32,12 +32,12 @@ typedef struct setting {
 } setting;
 
 /* Refuses what the table does not allow. */
-rsp_status settings_check(const char *part, json_object *settings, const setting *table);
-bool setting_is_on(json_object *settings, const char *key);
-rsp_status setting_as_id(json_object *value, int32_t *id);
+rsp_status settings_check(const char *part, json *settings, const setting *table);
+bool setting_is_on(json *settings, const char *key);
+rsp_status setting_as_id(json *value, int32_t *id);
 
 /* template.c */
-rsp_status add_template(step **chain, json_object *settings);
+rsp_status add_template(step **chain, json *settings);
 bool template_has_text_once(const step *base);
 rsp_status template_run_part(step *base, byte_span text, unsigned holds, token_list *ids);
 
@@ -46,7 +46,7 @@ typedef struct added_matching {
     bool normalized, nfc; /* the tokens that are matched after normalizing, or else those before */
     bool splits_special;  /* a special token in the text is plain text */
 } added_matching;
-rsp_status add_added_tokens(step **chain, json_object *root, added_matching how);
+rsp_status add_added_tokens(step **chain, json *root, added_matching how);
 
 /* rewrite.c and nfc.c: a rewriter appends its form of `text` to a list. */
 typedef rsp_status rewriter(byte_span text, byte_list *rewritten);
@@ -59,6 +59,6 @@ enum { ALPHABET_END = 0x144 }; /* the characters of the byte alphabet lie below 
 rsp_status add_split(step **chain, const char *expression, bool literal, const char *behavior, bool invert);
 
 /* bpe.c */
-rsp_status add_bpe(step **chain, json_object *settings);
+rsp_status add_bpe(step **chain, json *settings);
 
 #endif

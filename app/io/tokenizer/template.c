@@ -35,10 +35,10 @@ static rsp_status run(step *base, byte_span text, token_list *ids) {
 
 static void release(step *base) { free(((template_step *)base)->slots.items); }
 
-static rsp_status add_slots(template_step *self, json_object *item, json_object *special_tokens) {
+static rsp_status add_slots(template_step *self, json *item, json *special_tokens) {
     if (json_is_text(json_get(json_get(item, "Sequence"), "id"), "A")) return RSP_PUSH(self->slots, THE_TEXT);
     const char *name = json_as_text(json_get(json_get(item, "SpecialToken"), "id")).bytes;
-    json_object *ids = name ? json_get(json_get(special_tokens, name), "ids") : NULL;
+    json *ids = name ? json_get(json_get(special_tokens, name), "ids") : NULL;
     if (json_length(ids) < 0)
         return RSP_FAIL(RSP_INVALID, "the template's %.80s is neither the text nor one of its special_tokens",
                         json_show(item));
@@ -50,9 +50,9 @@ static rsp_status add_slots(template_step *self, json_object *item, json_object 
     return RSP_OK;
 }
 
-rsp_status add_template(step **chain, json_object *settings) {
+rsp_status add_template(step **chain, json *settings) {
     if (*chain) return RSP_FAIL(RSP_UNSUPPORTED, "a second TemplateProcessing is not supported");
-    json_object *items = json_get(settings, "single");
+    json *items = json_get(settings, "single");
     if (json_length(items) < 1)
         return RSP_FAIL(RSP_INVALID, "TemplateProcessing has no template for a single text");
     step *base;

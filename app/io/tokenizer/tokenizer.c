@@ -17,7 +17,7 @@ struct tokenizer {
 /* A kind of normalizer, pre-tokenizer or post-processor. */
 typedef struct component {
     const char *type;
-    rsp_status (*add)(tokenizer *made, json_object *settings); /* NULL if it changes no id */
+    rsp_status (*add)(tokenizer *made, json *settings); /* NULL if it changes no id */
     setting settings[6];
 } component;
 
@@ -27,13 +27,13 @@ typedef struct section {
     component components[3];
 } section;
 
-static rsp_status add_nfc(tokenizer *made, json_object *settings) {
+static rsp_status add_nfc(tokenizer *made, json *settings) {
     (void)settings;
     made->nfc = true;
     return add_rewrite(&made->chain, rewrite_nfc);
 }
 
-static rsp_status add_byte_level(tokenizer *made, json_object *settings) {
+static rsp_status add_byte_level(tokenizer *made, json *settings) {
     static const char GPT2_WORDS[] =
         "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
     made->byte_levels++;
@@ -44,13 +44,13 @@ static rsp_status add_byte_level(tokenizer *made, json_object *settings) {
     return add_rewrite(&made->chain, rewrite_byte_alphabet);
 }
 
-static rsp_status add_digits(tokenizer *made, json_object *settings) {
+static rsp_status add_digits(tokenizer *made, json *settings) {
     const char *behavior = setting_is_on(settings, "individual_digits") ? "Isolated" : "Contiguous";
     return add_split(&made->chain, "\\p{N}", false, behavior, false);
 }
 
-static rsp_status add_pattern(tokenizer *made, json_object *settings) {
-    json_object *pattern = json_get(settings, "pattern"), *literal = json_get(pattern, "String");
+static rsp_status add_pattern(tokenizer *made, json *settings) {
+    json *pattern = json_get(settings, "pattern"), *literal = json_get(pattern, "String");
     byte_span expression = json_as_text(literal ? literal : json_get(pattern, "Regex"));
     const char *behavior = json_as_text(json_get(settings, "behavior")).bytes;
     if (!expression.bytes || !behavior || (int64_t)strlen(expression.bytes) < expression.length)
@@ -58,7 +58,7 @@ static rsp_status add_pattern(tokenizer *made, json_object *settings) {
     return add_split(&made->chain, expression.bytes, literal, behavior, setting_is_on(settings, "invert"));
 }
 
-static rsp_status add_template_processing(tokenizer *made, json_object *settings) {
+static rsp_status add_template_processing(tokenizer *made, json *settings) {
     made->has_template = true;
     return add_template(&made->chain, settings);
 }
@@ -113,8 +113,8 @@ static const setting FILE_SETTINGS[] = {
 /* Left in the file by whoever called the tokenizer last. transformers turns them off too. */
 static const char *const NOT_APPLIED[] = {"truncation", "padding"};
 
-static rsp_status add_component(tokenizer *made, const section *part, json_object *settings) {
-    json_object *type = json_get(settings, "type"), *members = json_get(settings, part->members);
+static rsp_status add_component(tokenizer *made, const section *part, json *settings) {
+    json *type = json_get(settings, "type"), *members = json_get(settings, part->members);
     if (json_is_text(type, "Sequence") && json_length(members) >= 0) {
         for (int64_t i = 0; i < json_length(members); i++)
             RSP_TRY(add_component(made, part, json_at(members, i)));
@@ -130,16 +130,16 @@ static rsp_status add_component(tokenizer *made, const section *part, json_objec
                     json_show(type ? type : settings));
 }
 
-static rsp_status add_section(tokenizer *made, const section *part, json_object *root) {
-    json_object *settings = json_get(root, part->key);
+static rsp_status add_section(tokenizer *made, const section *part, json *root) {
+    json *settings = json_get(root, part->key);
     return settings ? add_component(made, part, settings) : RSP_OK;
 }
 
-static rsp_status build(tokenizer *made, json_object *root, bool splits_special) {
-    json_object *model = json_get(root, "model");
+static rsp_status build(tokenizer *made, json *root, bool splits_special) {
+    json *model = json_get(root, "model");
     RSP_TRY(settings_check("a tokenizer", root, FILE_SETTINGS));
     RSP_TRY(settings_check("a model", model, MODEL_SETTINGS));
-    if (!json_object_is_type(json_get(model, "vocab"), json_type_object))
+    if (!json_is_object(json_get(model, "vocab")))
         return RSP_FAIL(RSP_INVALID, "the model has no vocab of tokens and their ids");
 
     RSP_TRY(add_section(made, &POST_PROCESSOR, root));
@@ -155,7 +155,7 @@ static rsp_status build(tokenizer *made, json_object *root, bool splits_special)
 
 static rsp_status load(tokenizer *made, const char *folder, bool file_only) {
     char path[PATH_MAX];
-    json_object *root = NULL;
+    json *root = NULL;
     bool splits_special = false;
     rsp_status status;
     RSP_TRY(path_join(path, folder, TOKENIZER_FILE));
@@ -166,7 +166,7 @@ static rsp_status load(tokenizer *made, const char *folder, bool file_only) {
     for (int64_t i = 0; status == RSP_OK && i < RSP_COUNT(NOT_APPLIED); i++)
         if (json_get(root, NOT_APPLIED[i])) message_print("%s: its %s is not applied", path, NOT_APPLIED[i]);
 done:
-    json_object_put(root);
+    json_free(root);
     return status;
 }
 
