@@ -1,3 +1,5 @@
+import collections
+import gc
 import itertools
 import json
 from dataclasses import dataclass
@@ -6,14 +8,28 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from program import Result, as_words, run
+from program import FULL, Result, as_words, run
 
+gc.set_threshold(100_000)  # each full collection walks through all of PyTorch and transformers
 torch.set_num_threads(1)  # on tiny models, its threads only spin while other tests need the cores
 
 
 def pytest_make_parametrize_id(val, argname):
     """So that `-k "not mpi"` leaves out what the sanitized builds cannot run."""
     return (f"mpi{val}" if val else "threads") if argname == "mpi" else None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """`-m sanitized` repeats tests on a slower build: outside a full run, every fifth case of each."""
+    if FULL or config.option.markexpr != "sanitized":
+        return
+    cases = collections.defaultdict(itertools.count)
+    items[:] = [item for item in items if next(cases[item.function]) % 5 == 0]
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or the interpreter spends seconds on a last collection
 
 
 @dataclass

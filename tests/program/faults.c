@@ -1,13 +1,15 @@
 /* Preloaded into the program, this makes one rank go wrong at one of its allocations.
  * FAULT="KIND RANK N" picks the Nth. The rank then gets no memory (`fail`), blocks for ever (`block`), is
  * stopped or killed (`stop`, `kill`), or computes for over three seconds (`slow`). With `thread`, its
- * Nth thread does not start. With `file`, it is killed before its Nth mkdir, rename, remove or fsync. */
+ * Nth thread does not start, and the wait for the other ranks that follows is shortened. With `file`, it is
+ * killed before its Nth mkdir, rename, remove or fsync. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,6 +71,12 @@ int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*
                    void *argument) {
     __typeof__(pthread_create) *real = dlsym(RTLD_NEXT, "pthread_create");
     return strike(__builtin_return_address(0), THREAD) ? EAGAIN : real(thread, attributes, body, argument);
+}
+
+int usleep(useconds_t microseconds) {
+    const char *fault = getenv("FAULT");
+    int64_t nanoseconds = (int64_t)microseconds * (fault && counted_by(fault) == THREAD ? 10 : 1000);
+    return nanosleep(&(struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000}, NULL);
 }
 
 #define CHANGE_FILE(name, ...)                         \

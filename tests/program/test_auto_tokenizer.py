@@ -88,7 +88,7 @@ def draw_folder(draw):
     )
 
 
-@pytest.mark.parametrize("seed", range(1000 if FULL else 15))
+@pytest.mark.parametrize("seed", range(1000 if FULL else 8))
 def test_drawn_folders_agree(tmp_path, seed):
     write(tmp_path, draw_folder(random.Random(seed)))
     assert_agrees(tmp_path)

@@ -14,7 +14,7 @@ import zlib
 import oracle
 import pytest
 import torch
-from program import BUILD, PROGRAM, as_words, assert_fails, mpirun
+from program import BUILD, FULL, PROGRAM, as_words, assert_fails, few, mpirun, sweep
 from safetensors.torch import load_file
 
 RECORDS = oracle.random_records(*range(3, 40, 3), 95) + oracle.random_rollouts([6], [(0, 20)] * 5)
@@ -58,7 +58,7 @@ def test_resuming_at_any_step_gives_the_same_bits(go):
     flags = {"dp": 2, "cp": 2, "steps": 8, "schedule": "cosine", "save_every": 1}
     whole = go("run", **flags)
     metrics, weights = whole.untimed, whole.weights
-    for step in range(8, -1, -1):
+    for step in range(8, -1, -1) if FULL else (8, 3, 0):
         cut_back(whole.out, step)
         again = go("run", "--resume", **flags)
         assert (f"step-{step:08}" if step else "from the beginning") in again.result.stderr
@@ -66,7 +66,9 @@ def test_resuming_at_any_step_gives_the_same_bits(go):
         assert (again.untimed, again.weights) == (metrics, weights)
 
 
-@pytest.mark.parametrize("flags", [{"dp": 1, "cp": 4}, {"dp": 4, "cp": 1}, {}, {"dp": 2, "mpi": 4}], ids=str)
+@pytest.mark.parametrize(
+    "flags", few([{"dp": 1, "cp": 4}, {"dp": 2, "mpi": 4}], [{"dp": 4, "cp": 1}, {}]), ids=str
+)
 def test_resuming_on_another_layout(go, flags):
     whole = go("whole", dp=2, cp=2, steps=6)
     go("run", dp=2, cp=2, steps=3, save_every=3)
@@ -194,24 +196,24 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("damage", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 9)])
+def truncate(path):
+    os.truncate(path, 9)
+
+
+@sweep(
+    name=["model.safetensors", "second_moments.safetensors", "state.json", "checksums.json", "metrics.jsonl"],
+    damage=[flip_a_bit, os.unlink, truncate],
+)
 @pytest.mark.sanitized
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(go, damage):
-    whole = go("whole", steps=5)
-    names = [
-        "model.safetensors",
-        "second_moments.safetensors",
-        "state.json",
-        "checksums.json",
-        "metrics.jsonl",
-    ]
-    for name in names:
-        out = go(name, steps=4, save_every=2).out
-        damage(out / "checkpoints/step-00000004" / name)
-        resumed = go(name, "--resume", steps=5, save_every=2)
-        assert "step-00000004 is damaged" in resumed.result.stderr
-        assert (resumed.untimed, resumed.weights) == (whole.untimed, whole.weights)
-        assert "step-00000004.damaged" in steps_in(out)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(go, name, damage):
+    first = go("run", steps=3, save_every=2)
+    metrics, weights = first.untimed, first.weights
+    shutil.rmtree(first.out / "model")
+    damage(first.out / "checkpoints/step-00000003" / name)
+    resumed = go("run", "--resume", steps=3, save_every=2)
+    assert "step-00000003 is damaged" in resumed.result.stderr
+    assert (resumed.untimed, resumed.weights) == (metrics, weights)
+    assert "step-00000003.damaged" in steps_in(first.out)
 
 
 def test_checkpoints_that_cannot_be_used_are_not_started_over(go):
@@ -267,13 +269,13 @@ def test_a_signal_saves_and_stops(go, start, tmp_path, number, launcher):
     assert (resumed.untimed, resumed.weights) == (whole.untimed, whole.weights)
 
 
-def test_a_run_that_is_killed_at_100_moments_resumes_each_time_to_the_same_bits(go, tiny, data, tmp_path):
+def test_a_run_that_is_killed_at_random_moments_resumes_each_time_to_the_same_bits(go, tiny, data, tmp_path):
     """Moments from the start on: also while the run reads a checkpoint, and while it writes the model."""
     draw, flags = random.Random(0), {"cp": 2, "steps": 6, "save_every": 1, "keep": 1}
     begun = time.monotonic()
     whole = go("whole", "--resume", **flags)
     seconds, kills, within_a_save = time.monotonic() - begun, 0, 0
-    while kills < 100:
+    while kills < (100 if FULL else 4):
         out = tmp_path / "run"
         words = as_words({"model": tiny, "data": data, "out": out} | RUN | flags)
         for _ in range(draw.choice([1, 2])):
@@ -288,7 +290,7 @@ def test_a_run_that_is_killed_at_100_moments_resumes_each_time_to_the_same_bits(
         assert (resumed.untimed, resumed.weights) == (whole.untimed, whole.weights)
         assert not list(out.rglob("*.incomplete"))
         shutil.rmtree(out)
-    assert within_a_save > 0
+    assert within_a_save > 0 or not FULL
 
 
 @pytest.mark.parametrize(
@@ -302,7 +304,7 @@ def test_a_run_that_is_killed_before_any_change_to_its_folder_resumes(go, tmp_pa
     whole = go("whole", **flags)
     if shorter is not None:
         first = go("shorter", steps=1, **shorter).out
-    for number in itertools.count(1):
+    for number in itertools.count(1) if FULL else itertools.count(2 + len(switches), 19):
         if shorter is not None:
             shutil.copytree(first, out)
         fault = {"LD_PRELOAD": str(BUILD / "libfaults.so"), "FAULT": f"file 0 {number}"}

@@ -8,7 +8,7 @@ import time
 import oracle
 import pytest
 from conftest import Training
-from program import PROGRAM, REPOSITORY, as_words
+from program import PROGRAM, REPOSITORY, as_words, only_in_full
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]
 NAMESPACES = [f"ringspan-{os.getpid()}-{address}" for address in ADDRESSES]
@@ -99,6 +99,7 @@ def ranks_left():
     return listing.stdout.split().count("ringspan")
 
 
+@only_in_full
 def test_a_cut_cable_ends_the_ranks_on_both_sides(tiny, hosts, tmp_path):
     """mpirun itself waits for the other host until TCP gives up."""
     data = oracle.write_records(tmp_path / "data.jsonl", oracle.random_records(90, 7))

@@ -1,5 +1,6 @@
 """Every family of models against transformers in float64, from stored and from random weights."""
 
+import functools
 import json
 import math
 import os
@@ -8,7 +9,7 @@ import shutil
 import oracle
 import pytest
 import torch
-from program import FULL, assert_fails, records, run
+from program import FULL, assert_fails, few, records, run, sweep
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -35,23 +36,32 @@ FAMILIES = {
 }
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def family(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def family_named(tmp_path_factory):
+    @functools.cache
+    def make_family(name):
+        folder = oracle.make_model(tmp_path_factory.mktemp(name), family=name, **FAMILIES[name])
+        return folder, oracle.loss_and_gradients(folder, RECORDS)
+
+    return make_family
+
+
+@pytest.fixture
+def family(family_named, name):
     """A model's folder, and its loss and gradients."""
-    name = request.param
-    folder = oracle.make_model(tmp_path_factory.mktemp(name), family=name, **FAMILIES[name])
-    return folder, oracle.loss_and_gradients(folder, RECORDS)
+    return family_named(name)
 
 
 def make(folder, name, **changes):
     return oracle.make_model(folder / "model", family=name, **FAMILIES[name] | changes)
 
 
-@pytest.mark.parametrize(("dp", "cp"), [(1, 3), (2, 2), (3, 1)])
-def test_loss_and_gradients(train, family, dp, cp):
-    train(family[0], RECORDS, dp=dp, cp=cp, **ROWS).assert_matches(*family[1])
+@sweep(name=list(FAMILIES), degrees=[{"cp": 3}, {"dp": 2, "cp": 2}, {"dp": 3}])
+def test_loss_and_gradients(train, family, degrees):
+    train(family[0], RECORDS, **degrees, **ROWS).assert_matches(*family[1])
 
 
+@pytest.mark.parametrize("name", FAMILIES if FULL else ["olmo2", "gpt_neox", "gpt2"])
 @pytest.mark.sanitized
 def test_recomputation_and_threads_change_no_bit_and_the_saved_model_loads(train, family):
     flags = {"dp": 2, "cp": 2, "lr": 1e-3, **ROWS}
@@ -68,6 +78,7 @@ def test_recomputation_and_threads_change_no_bit_and_the_saved_model_loads(train
     assert two.column("loss")[1] < two.column("loss")[0]
 
 
+@pytest.mark.parametrize("name", FAMILIES if FULL else ["qwen3", "gpt2"])
 def test_score_and_verify(family, tmp_path):
     data = oracle.write_records(tmp_path / "data.jsonl", RECORDS)
     whole, split = (
@@ -107,13 +118,13 @@ def test_settings_of_a_family(train, tmp_path, name, changes):
 
 
 @pytest.mark.parametrize("name", FAMILIES if FULL else ["olmo2"])
-@pytest.mark.parametrize("recompute", ["on", "off"])
+@pytest.mark.parametrize("recompute", few(["on"], ["off"]))
 def test_a_shard_of_several_mlp_tiles(train, tmp_path, name, recompute):
     model, data = make(tmp_path, name), oracle.random_records(*[59] * 27)
     train(model, data, recompute=recompute).assert_matches(*oracle.loss_and_gradients(model, data))
 
 
-@pytest.mark.parametrize("strategy", ["ring", "allgather", "alltoall", "hybrid"])
+@pytest.mark.parametrize("strategy", few(["hybrid"], ["ring", "allgather", "alltoall"]))
 def test_windows_measure_positions_behind_a_shared_prompt(train, tmp_path, strategy):
     model, rollouts = make(tmp_path, "qwen3"), oracle.random_rollouts([11], [(0, 9), (0, 13), (0, 2)])
     whole = [
@@ -125,7 +136,7 @@ def test_windows_measure_positions_behind_a_shared_prompt(train, tmp_path, strat
     training.assert_matches(*oracle.loss_and_gradients(model, whole))
 
 
-@pytest.mark.parametrize("name", FAMILIES if FULL else ["qwen3"])
+@pytest.mark.parametrize("name", FAMILIES if FULL else ["mistral"])
 def test_a_config_with_only_the_sizes_gets_transformers_defaults(train, tmp_path, name):
     sizes = {"vocab_size": 101, "hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 32}
     sizes |= {} if name == "gpt2" else {"intermediate_size": 53}
@@ -158,8 +169,8 @@ def test_old_files_without_the_bodys_prefix_and_with_masks(train, tmp_path):
     ],
     ids=str,
 )
-def test_a_setting_that_would_be_computed_wrongly(train, tmp_path, name, changes, phrase):
-    model = make(tmp_path, name)
+def test_a_setting_that_would_be_computed_wrongly(train, tmp_path, family, changes, phrase):
+    model = shutil.copytree(family[0], tmp_path / "model")
     oracle.edit_config(model, **changes)
     assert_fails(train(model, RECORDS).result, phrase)
 
@@ -176,6 +187,7 @@ def test_positions_without_an_embedding_are_refused(train, tmp_path):
     assert train(model, data, seq_len=60).metrics
 
 
+@pytest.mark.parametrize("name", FAMILIES if FULL else ["olmo2", "gpt2"])
 def test_random_weights_are_the_same_at_every_degree_and_drawn_as_in_transformers(train, family, tmp_path):
     (tmp_path / "bare").mkdir()
     config = shutil.copy(family[0] / "config.json", tmp_path / "bare")
@@ -209,11 +221,10 @@ YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 16
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}
 
 
-@pytest.mark.parametrize("spelling", ["old", "new"])
-@pytest.mark.parametrize("name", ["qwen3", "gpt_neox"])
-@pytest.mark.parametrize(
-    ("before", "flags", "after", "length"),
-    [
+@sweep(
+    spelling=["old", "new"],
+    name=["qwen3", "gpt_neox"] if FULL else ["qwen3", "qwen3", "gpt_neox", "gpt_neox"],
+    change=[
         ({}, {"rope_theta": 50}, {"rope_theta": 50}, 52),
         ({}, {"rope_scaling": "linear:8"}, {"rope_type": "linear", "factor": 8}, 128),
         ({}, {"rope_scaling": "yarn:4", "rope_theta": 50}, YARN | {"rope_theta": 50}, 64),
@@ -223,9 +234,8 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor"
         ({"rope_type": "yarn", "factor": 4}, {"rope_theta": 50}, YARN | {"rope_theta": 50}, 52),
     ][:: 1 if FULL else 2],
 )
-def test_rope_is_changed_in_training_and_in_the_saved_config(
-    train, tmp_path, name, spelling, before, flags, after, length
-):
+def test_rope_is_changed_in_training_and_in_the_saved_config(train, tmp_path, name, spelling, change):
+    before, flags, after, length = change
     model = make(tmp_path, name, max_position_embeddings=16)
     usual = {"rope_type": "default", "rope_theta": 300}
     usual |= {"partial_rotary_factor": 0.5} if name == "gpt_neox" else {}

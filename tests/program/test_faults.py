@@ -12,7 +12,7 @@ from pathlib import Path
 
 import oracle
 import pytest
-from program import BUILD, FULL, PROGRAM, as_words, mpich, mpirun
+from program import BUILD, FULL, PROGRAM, as_words, few, mpich, mpirun
 
 LAUNCHERS = {"threads": [PROGRAM], "openmpi": [*mpirun(3), PROGRAM], "mpich": mpich(3)}
 WITHIN_A_STEP = 700  # of a rank's allocations
@@ -62,7 +62,7 @@ def is_alive(process):
         return False
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", few(["threads", "openmpi"], ["mpich"]))
 def test_a_rank_that_is_blocked_is_named(start, launcher):
     job = start(launcher, f"block 1 {WITHIN_A_STEP}", timeout=2)
     said = end_of(job)
@@ -70,15 +70,15 @@ def test_a_rank_that_is_blocked_is_named(start, launcher):
     assert re.findall(r"rank (\d) has been blocked", said) == ["1"], said
 
 
-@pytest.mark.parametrize("launcher", ["openmpi", "mpich"])
-@pytest.mark.parametrize("moment", [WITHIN_A_STEP] + [20] * FULL)
+@pytest.mark.parametrize("launcher", few(["openmpi"], ["mpich"]))
+@pytest.mark.parametrize("moment", few([WITHIN_A_STEP], [20]))
 def test_a_rank_that_is_stopped_is_named(start, launcher, moment):
     job = start(launcher, f"stop 2 {moment}", timeout=2)
     said = end_of(job)
     assert job.returncode != 0 and re.findall(r"rank (\d) has given no sign of life", said) == ["2"], said
 
 
-@pytest.mark.parametrize("launcher", ["openmpi", "mpich"])
+@pytest.mark.parametrize("launcher", few(["mpich"], ["openmpi"]))
 def test_a_rank_that_is_killed_is_named_by_the_launcher(start, launcher):
     job = start(launcher, f"kill 1 {WITHIN_A_STEP}")
     said = end_of(job)
@@ -93,7 +93,7 @@ def test_a_rank_that_fails_where_it_cannot_tell_the_others_ends_the_job(start, l
     assert job.returncode != 0 and "could not start the thread" in said and "rank 1 has failed alone" in said
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", few(["threads"], ["openmpi", "mpich"]))
 def test_a_slow_step_is_no_fault(start, launcher):
     job = start(launcher, f"slow 1 {WITHIN_A_STEP}", timeout=2)
     said = end_of(job)
@@ -101,14 +101,14 @@ def test_a_slow_step_is_no_fault(start, launcher):
 
 
 def test_a_slow_pipe_is_no_fault(start, tmp_path):
-    job = start("threads", subcommand="score", stdout=subprocess.PIPE, timeout=2, data=much_data(tmp_path))
+    job = start("threads", subcommand="score", stdout=subprocess.PIPE, timeout=1, data=much_data(tmp_path))
     for _ in range(20):
-        time.sleep(0.2)
+        time.sleep(0.1)
         os.read(job.stdout.fileno(), 4096)
     assert "--timeout" not in end_of(job) and job.returncode == 0
 
 
-@pytest.mark.parametrize("launcher", ["openmpi", "mpich"])
+@pytest.mark.parametrize("launcher", few(["mpich"], ["openmpi"]))
 def test_one_ranks_wrong_flag_is_every_ranks_error(tiny, launcher):
     *before, _, program = LAUNCHERS[launcher]
     words = [program, "verify", "--model", tiny]
@@ -124,7 +124,7 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(start):
     while "step 1/" not in said:
         said += job.stderr.readline() or pytest.fail(said)
     processes = re.findall(r"is process (\d+)", said)
-    for number, seconds in [(signal.SIGSTOP, 3), (signal.SIGCONT, 1), (signal.SIGTERM, 0)]:
+    for number, seconds in [(signal.SIGSTOP, 2.5), (signal.SIGCONT, 0.4), (signal.SIGTERM, 0)]:
         for process in processes[: 1 if number == signal.SIGTERM else None]:
             os.kill(int(process), number)
         time.sleep(seconds)
@@ -139,16 +139,17 @@ def test_output_that_nobody_reads_blocks_rank_0(start, tmp_path):
 
 def allocations_to_fail(launcher):
     if launcher == "threads":
-        return itertools.count(1, 1 if FULL else 7)
+        return itertools.count(1, 1 if FULL else 67)
     draw = random.Random(launcher)
-    return itertools.accumulate(draw.randrange(1, 40 if FULL else 400) for _ in itertools.count())
+    return itertools.accumulate(draw.randrange(1, 40 if FULL else 900) for _ in itertools.count())
 
 
 @pytest.mark.parametrize(
     ("launcher", "rank", "subcommand"),
-    [(launcher, 1, "train") for launcher in LAUNCHERS]
-    + [("threads", 0, "train"), ("threads", 2, "score")]
-    + [("openmpi", 0, "train"), ("openmpi", 2, "score")] * FULL,
+    few(
+        [("threads", 0, "train"), ("threads", 1, "train"), ("threads", 2, "score"), ("mpich", 1, "train")],
+        [("openmpi", 0, "train"), ("openmpi", 1, "train"), ("openmpi", 2, "score")],
+    ),
 )
 def test_a_rank_without_memory_ends_the_job_wherever_that_happens(
     start, tmp_path, launcher, rank, subcommand
@@ -174,7 +175,8 @@ def resident_kib(process):
 
 
 @pytest.mark.parametrize("launcher", ["threads"] + ["openmpi"] * FULL)
-def test_memory_is_flat_over_2000_steps(start, tmp_path, launcher):
+def test_memory_is_flat_over_many_steps(start, tmp_path, launcher):
+    first, last, most_kib = (450, 2450, 1024) if FULL else (150, 450, 512)
     draw = random.Random(0)
     records = oracle.random_records(*(draw.randrange(1, 40) for _ in range(300)))
     flags = {"data": oracle.write_records(tmp_path / "varied.jsonl", records), "trace": tmp_path / "trace"}
@@ -183,11 +185,11 @@ def test_memory_is_flat_over_2000_steps(start, tmp_path, launcher):
     processes, held = [], {}
     for line in job.stderr:
         processes += re.findall(r"is process (\d+)", line)
-        if step := re.match(r"step (450|2450)/", line):
-            held[step[1]] = [resident_kib(process) for process in processes or [job.pid]]
-        if "2450" in held:
+        if step := re.match(rf"step ({first}|{last})/", line):
+            held[int(step[1])] = [resident_kib(process) for process in processes or [job.pid]]
+        if last in held:
             break
     os.kill(int(processes[0]) if processes else job.pid, signal.SIGTERM)
     end_of(job)
-    assert all(late < early + 1024 for early, late in zip(held["450"], held["2450"], strict=True)), held
+    assert all(late < early + most_kib for early, late in zip(held[first], held[last], strict=True)), held
     assert json.loads((tmp_path / "trace").read_text())

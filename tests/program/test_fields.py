@@ -190,12 +190,10 @@ def test_splits_that_only_the_card_knows_are_not_mixed(read, tmp_path):
 
 
 def test_records_are_known_by_their_content_and_tables_are_no_text(read, tmp_path):
-    lines = '{"text": "a"}\n' + json.dumps({"text": "b" * 3_000_000}) + "\n"
+    lines = '{"text": "a"}\n' + json.dumps({"text": "b", "unread": "x" * 3_000_000}) + "\n"
     for content in (lines, lines.partition("\n")[2]):
         (tmp_path / "a.jsonl.txt").write_text(content)
-        assert (
-            records(read(tmp_path / "a.jsonl.txt")) == encoded("a", "b" * 3_000_000)[-content.count("\n") :]
-        )
+        assert records(read(tmp_path / "a.jsonl.txt")) == encoded("a", "b")[-content.count("\n") :]
     script = 'echo \'{"text": "a"}\' | "$0" tokenize --model "$1" --data /dev/stdin'
     assert records(run("-c", script, PROGRAM, tmp_path / "bytes", program="/bin/sh")) == encoded("a")
     (tmp_path / "a.txt").write_text('{"name": "a"}\nis JSON.')

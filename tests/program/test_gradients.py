@@ -1,11 +1,12 @@
 """The loss and every parameter's gradient, against transformers in float64."""
 
 import os
+import shutil
 
 import oracle
 import pytest
 import torch
-from program import FULL
+from program import FULL, few, sweep
 
 # Odd lengths, one-token documents, and a long stretch without targets.
 RECORDS = oracle.random_records(37, 1, 1, 90, 2, 1, 15)
@@ -21,9 +22,7 @@ def expected(tiny):
     return oracle.loss_and_gradients(tiny, RECORDS)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS[:2])
-@pytest.mark.parametrize("transport", ["threads", "mpi"])
-@pytest.mark.parametrize("degree", [1, 2, 3, 5, 8])
+@sweep(degree=[1, 2, 3, 5, 8], transport=["threads", "mpi"], layout=LAYOUTS[:2])
 def test_a_ring_at_every_degree(train, tiny, expected, degree, transport, layout):
     mpi = degree * (transport == "mpi")
     train(tiny, RECORDS, "--no-shuffle", cp=degree, mpi=mpi, layout=layout, strategy="ring").assert_matches(
@@ -31,9 +30,7 @@ def test_a_ring_at_every_degree(train, tiny, expected, degree, transport, layout
     )
 
 
-@pytest.mark.parametrize("degree", [2, 3, 4, 8] if FULL else [4])
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@sweep(layout=LAYOUTS, strategy=STRATEGIES, degree=[4, 3, 2, 8] if FULL else [4])
 def test_every_layout_under_every_strategy(train, tiny, expected, layout, strategy, degree):
     train(tiny, RECORDS, cp=degree, layout=layout, strategy=strategy).assert_matches(*expected)
 
@@ -63,9 +60,9 @@ def test_every_instruction_set(train, tiny, expected, isa):
     assert run.column("loss") == pytest.approx(usual.column("loss"), rel=1e-5)
 
 
-@pytest.mark.parametrize("recompute", ["on", "off"])
+@pytest.mark.parametrize("recompute", few(["off"], ["on"]))
 def test_a_shard_of_several_mlp_tiles_and_loss_chunks(train, tiny, recompute):
-    records = oracle.random_records(1900, 1301)
+    records = oracle.random_records(*([1900, 1301] if FULL else [401] * 8))
     train(tiny, records, cp=2, threads=2, recompute=recompute).assert_matches(
         *oracle.loss_and_gradients(tiny, records)
     )
@@ -122,10 +119,9 @@ ROPES = [
 ]
 
 
-@pytest.mark.parametrize("spelling", ["type", "rope_type", "rope_parameters"])
-@pytest.mark.parametrize(("kind", "settings"), ROPES)
-def test_every_kind_and_spelling_of_rope(train, tmp_path, expected, kind, settings, spelling):
-    model = oracle.make_model(tmp_path / "model")
+@sweep(rope=ROPES, spelling=["type", "rope_type", "rope_parameters"])
+def test_every_kind_and_spelling_of_rope(train, tiny, tmp_path, expected, rope, spelling):
+    model, (kind, settings) = shutil.copytree(tiny, tmp_path / "model"), rope
     if spelling == "rope_parameters":
         oracle.edit_config(model, rope_parameters={"rope_type": kind, "rope_theta": 300} | settings)
     else:

@@ -13,7 +13,7 @@ import oracle
 import pytest
 from byte_model import FILES, encoded
 from loopback_hub import MODEL, Hub, Storage
-from program import FULL, assert_fails, records, run
+from program import FULL, assert_fails, few, records, run
 
 pytestmark = pytest.mark.sanitized
 
@@ -264,7 +264,7 @@ def test_several_processes_download_at_once(tokenize, hub, cache):
     assert not [*cache.rglob("*.incomplete"), *cache.rglob("*.partial")]
 
 
-@pytest.mark.parametrize("code", [408, 429, 500, 502, 503, 504])
+@pytest.mark.parametrize("code", few([429, 503], [408, 500, 502, 504]))
 def test_a_busy_hub_is_asked_again(score, hub, storage, tiny, code):
     for server, *request in [
         (hub, "HEAD", "config.json"),
@@ -279,15 +279,18 @@ def test_a_busy_hub_is_asked_again(score, hub, storage, tiny, code):
 
 
 @pytest.mark.parametrize(
-    "reply",
-    [(429, {"Retry-After": 2}, b""), (429, {"RateLimit": '"resolvers";r=0;t=1', "Retry-After": 0}, b"")],
-    ids=["Retry-After", "RateLimit"],
+    ("reply", "seconds"),
+    [
+        ((429, {"RateLimit": '"resolvers";r=0;t=0', "Retry-After": 0}, b""), 1),
+        ((429, {"Retry-After": 2}, b""), 2),
+    ],
+    ids=["RateLimit", "Retry-After"],
 )
-def test_the_wait_is_as_long_as_the_hub_asks(tokenize, hub, reply):
+def test_the_wait_is_as_long_as_the_hub_asks(tokenize, hub, reply, seconds):
     hub.hiccups["HEAD", "config.json"], start = [reply], time.monotonic()
     result = tokenize()
     assert_works(result)
-    assert time.monotonic() - start > 2 and "HTTP 429; retry 1 of 5 in 2 s" in result.stderr
+    assert time.monotonic() - start > seconds and f"HTTP 429; retry 1 of 5 in {seconds} s" in result.stderr
 
 
 @pytest.mark.skipif(not FULL, reason="seconds")

@@ -53,11 +53,11 @@ def adapter(stored_adapter, tmp_path):
             {},
             {"use_rslora": True, "rank_pattern": {"q_proj": 5}, "alpha_pattern": {r"1\.mlp\..*": 9}},
         ),
-        ("llama", {}, {"target_modules": ["embed_tokens", "v_proj"]}),
         ("llama", {}, {"target_modules": ["k_proj"], "layers_to_transform": [0, 3], "modules_to_save": ENDS}),
         ("qwen2", {}, {"target_modules": r".*\.[qkv]_proj", "bias": "lora_only", "lora_bias": True}),
-        ("gpt_neox", {}, {"target_modules": ["query_key_value", "lm_head"], "use_dora": True}),
         ("gpt2", {}, {"target_modules": ["wte", "wpe", "c_attn", "c_proj"], "use_dora": True, "bias": "all"}),
+        ("llama", {}, {"target_modules": ["embed_tokens", "v_proj"]}),
+        ("gpt_neox", {}, {"target_modules": ["query_key_value", "lm_head"], "use_dora": True}),
         ("llama", {}, {"target_modules": ["lm_head"], "modules_to_save": ["input_layernorm"]}),
         ("llama", {}, {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
         ("llama", {}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
@@ -67,7 +67,7 @@ def adapter(stored_adapter, tmp_path):
         ("mistral", {}, {"exclude_modules": ["o_proj"], "init_lora_weights": "gaussian"}),
         ("olmo2", {}, {"r": 4, "init_lora_weights": "orthogonal"}),
         ("qwen3", {}, {"modules_to_save": ["q_norm"], "task_type": "CAUSAL_LM", "lora_dropout": 0.5}),
-    ][: None if FULL else 8],
+    ][: None if FULL else 4],
     ids=str,
 )
 def test_an_adapter_beside_the_weights_is_merged(score, tmp_path, name, changes, settings):

@@ -7,9 +7,9 @@ import subprocess
 
 import oracle
 import pytest
-from program import PROGRAM, assert_fails, run
+from program import FULL, PROGRAM, assert_fails, few, run
 
-RECORDS = oracle.random_records(*[500] * 24)
+RECORDS = oracle.random_records(*[60] * 200)
 RUN = {"seq_len": 12000, "gradients": False}
 
 
@@ -29,7 +29,9 @@ def peak_of(training):
     return float(re.search(r"held at most ([\d.]+) MiB", training.result.stderr)[1])
 
 
-@pytest.mark.parametrize("flags", [{}, {"recompute": "on"}, {"cp": 3}, {"mpi": 2}], ids=str)
+@pytest.mark.parametrize(
+    "flags", few([{"cp": 3, "recompute": "on"}], [{}, {"cp": 3}, {"recompute": "on"}, {"mpi": 2}]), ids=str
+)
 def test_the_dry_run_is_within_a_tenth_of_the_peak(train, deep, flags):
     planned = dry_run(train, deep, **flags)["total"] * flags.get("cp", 1)
     assert peak_of(train(deep, RECORDS, **RUN, **flags)) == pytest.approx(planned, rel=0.1)
@@ -52,11 +54,12 @@ def test_a_run_that_cannot_fit_is_refused_with_a_degree_that_does(train, deep):
     assert_fails(refused.result, "even with recomputation", "--max-memory")
     assert not refused.out.exists()
     degree = int(re.search(r"at --cp (\d+)", refused.result.stderr)[1])
-    assert train(deep, RECORDS, **RUN, max_memory=limit, cp=degree).metrics
+    assert dry_run(train, deep, max_memory=limit, cp=degree)
+    assert not FULL or train(deep, RECORDS, **RUN, max_memory=limit, cp=degree).metrics
     assert_fails(train(deep, RECORDS, **RUN, max_memory=1 << 20).result, "no degree fits")
 
 
-@pytest.mark.parametrize(("limit", "size"), [(resource.RLIMIT_AS, 400), (resource.RLIMIT_DATA, 250)])
+@pytest.mark.parametrize(("limit", "size"), few([(resource.RLIMIT_AS, 400)], [(resource.RLIMIT_DATA, 250)]))
 def test_a_ulimit_is_kept_by_recomputing(deep, tmp_path, limit, size):
     data = oracle.write_records(tmp_path / "data.jsonl", RECORDS)
     command = [PROGRAM, "train", "--model", deep, "--data", data, "--out", tmp_path, "--threads", "2"]

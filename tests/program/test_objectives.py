@@ -7,7 +7,7 @@ import random
 import formulas
 import oracle
 import pytest
-from program import assert_fails
+from program import FULL, assert_fails, sweep
 
 TEMPERATURE = 0.8
 CLIPS = {"clip_low": 0.1, "clip_high": 0.3, "dual_clip": 1.4}
@@ -76,9 +76,7 @@ def settings_of(objective, reduction="token", kl_estimator="k3"):
     return chosen | {"kl_coef": 0.3, "entropy_coef": 0.05} | (CLIPS if objective != "lm" else {})
 
 
-@pytest.mark.parametrize("degree", [1, 2, 3, 8])
-@pytest.mark.parametrize("reduction", ["token", "sample"])
-@pytest.mark.parametrize("objective", ["lm", "grpo", "gspo"])
+@sweep(objective=["lm", "grpo", "gspo"], reduction=["token", "sample"], degree=[1, 2, 3, 8])
 def test_loss_metrics_and_every_gradient(check, rollouts, objective, reduction, degree):
     settings = settings_of(objective, reduction, ["k3", "k1", "k2"][degree % 3])
     line = check(rollouts, settings, cp=degree, layout="zigzag" if degree == 3 else "contiguous")
@@ -124,7 +122,8 @@ def test_plain_documents_under_the_sample_reduction(train, tiny, reference):
 
 def test_more_responses_than_a_shard_has_tokens(check):
     records = [
-        r | {"advantage": i % 3 - 1} for i, r in enumerate(oracle.random_rollouts([2], [(0, 1)] * 150))
+        r | {"advantage": i % 3 - 1}
+        for i, r in enumerate(oracle.random_rollouts([2], [(0, 1)] * (150 if FULL else 80)))
     ]
     check(records, {"objective": "grpo", "entropy_coef": 0.1}, cp=8, layout="contiguous")
 

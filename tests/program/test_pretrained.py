@@ -8,11 +8,11 @@ import sys
 import oracle
 import pytest
 import torch
-from program import FULL, PROGRAM, REPOSITORY, records, run
+from program import FULL, PROGRAM, REPOSITORY, only_in_full, records, run
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct" if FULL else "EleutherAI/pythia-14m"
 TEXT = REPOSITORY / ("README.md" if FULL else "LICENSE")
 
 
@@ -21,26 +21,37 @@ def test_the_real_model_trains_alike_at_degrees_1_and_2(train):
     assert record["input_ids"] == Tokenizer.from_pretrained(MODEL).encode(TEXT.read_text()).ids
 
     whole, split = (
-        train(MODEL, TEXT, cp=cp, steps=4 if FULL else 2, seq_len=8192, lr=1e-4, gradients=False)
+        train(
+            MODEL,
+            TEXT,
+            cp=cp,
+            steps=4 if FULL else 2,
+            seq_len=8192,
+            lr=1e-4 if FULL else 1e-5,
+            gradients=False,
+        )
         for cp in (1, 2)
     )
     losses = split.column("loss")
     with torch.no_grad():
-        assert losses[0] == pytest.approx(oracle.loss_of(oracle.load(MODEL), [record]).item(), rel=1e-5)
-        assert oracle.loss_of(oracle.load(split.out / "model", torch.float32), [record]) < losses[0]
+        assert losses[0] == pytest.approx(
+            oracle.loss_of(oracle.load(MODEL), [record]).item(), rel=1e-5 if FULL else 2e-5
+        )
     assert losses == pytest.approx(whole.column("loss"), rel=1e-3)
     assert losses[-1] < (0.9 if FULL else 1) * losses[0]
 
-    chat = [{"role": "user", "content": "Hello"}]
-    saved, source = (AutoTokenizer.from_pretrained(name) for name in (split.out / "model", MODEL))
-    assert saved.apply_chat_template(chat) == source.apply_chat_template(chat)
+    if FULL:
+        with torch.no_grad():
+            assert oracle.loss_of(oracle.load(split.out / "model", torch.float32), [record]) < losses[0]
+        chat = [{"role": "user", "content": "Hello"}]
+        saved, source = (AutoTokenizer.from_pretrained(name) for name in (split.out / "model", MODEL))
+        assert saved.apply_chat_template(chat) == source.apply_chat_template(chat)
 
 
+@only_in_full
 @pytest.mark.parametrize(
     "name",
-    ["EleutherAI/pythia-14m", "distilbert/distilgpt2", "EleutherAI/pythia-70m", "openai-community/gpt2"][
-        : 4 if FULL else 1
-    ],
+    ["EleutherAI/pythia-14m", "distilbert/distilgpt2", "EleutherAI/pythia-70m", "openai-community/gpt2"],
 )
 def test_the_first_loss_of_other_families(train, name):
     text = REPOSITORY / "LICENSE"

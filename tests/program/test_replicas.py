@@ -1,17 +1,18 @@
 """--dp: rows shared between replicas, and the model's state between all ranks."""
 
 import re
+import subprocess
 
 import oracle
 import pytest
 import torch
-from program import FULL, assert_fails
+from program import FULL, as_words, assert_fails, few, mpich
 from safetensors.torch import load_file, save_file
 
 DEGREES = [(1, 1), (2, 2), (3, 1), (1, 3)]
 
 
-@pytest.mark.parametrize("mpi", [0, 4])
+@pytest.mark.parametrize("mpi", few([0], [4]))
 @pytest.mark.sanitized
 def test_uneven_micro_batches_that_must_not_change_the_result(train, tiny, mpi):
     records = oracle.random_records(16, 16, 16, 2)
@@ -82,10 +83,10 @@ def test_policy_losses_and_their_parts(train, tiny, objective):
 
 
 def test_no_rank_holds_the_whole_model_even_to_load_save_and_resume(train, tmp_path):
-    shape = {"hidden_size": 252, "intermediate_size": 512, "num_hidden_layers": 64, "head_dim": 16}
+    ranks, layers = (8, 64) if FULL else (4, 20)
+    shape = {"hidden_size": 252, "intermediate_size": 512, "num_hidden_layers": layers, "head_dim": 16}
     model = oracle.make_model(tmp_path / "model", **shape)
     weights = (model / "model.safetensors").stat().st_size / 2**20
-    ranks = 8 if FULL else 4
 
     def peak(folder, steps):
         out = tmp_path / f"from-{folder.name}"
@@ -102,15 +103,24 @@ def test_no_rank_holds_the_whole_model_even_to_load_save_and_resume(train, tmp_p
         return float(re.search(r"held at most ([\d.]+) MiB", training.result.stderr)[1])
 
     idle = peak(oracle.make_model(tmp_path / "tiny"), 1)
-    share = 4 * weights / ranks + 6 * weights / 64
+    share = 4 * weights / ranks + 6 * weights / layers
     for steps in (1, 2):
         assert peak(model, steps) - idle == pytest.approx(share, rel=0.15)
 
 
-def test_degrees_that_are_not_the_launchers(train, tiny):
+def test_degrees_that_are_not_the_launchers(train, tiny, tmp_path):
     records = oracle.random_records(9)
-    for flags, phrase in [({"dp": 2}, "does not divide the launcher's 3"), ({"dp": 3, "cp": 2}, "is 6, but")]:
-        result = train(tiny, records, mpi=3, **flags).result
+    data = oracle.write_records(tmp_path / "data.jsonl", records)
+    for flags, phrase in [
+        ({"cp": 2}, "--cp is 2, but the launcher started 3 ranks"),
+        ({"dp": 2}, "does not divide the launcher's 3"),
+        ({"dp": 3, "cp": 2}, "is 6, but"),
+    ]:
+        words = as_words(
+            {"model": tiny, "data": data, "out": tmp_path / "out", "seq_len": 9, "steps": 1} | flags
+        )
+        result = subprocess.run([*mpich(3), "train", *words], capture_output=True, text=True)
         assert result.returncode == 2 and result.stderr.count(phrase) == 3
+        assert not (tmp_path / "out").exists()
     assert_fails(train(tiny, records, dp=1 << 20, cp=1 << 20).result, "--dp times --cp")
     assert "2 of the 3 replicas get no row" in train(tiny, records, dp=3).result.stderr

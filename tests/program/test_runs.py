@@ -6,7 +6,7 @@ import re
 
 import oracle
 import pytest
-from program import FULL, assert_fails, run, run_limited
+from program import FULL, assert_fails, few, run, run_limited
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_data_larger_than_memory_is_trained_on(tiny, tmp_path):
 EVALUATED = oracle.random_records(5, 17, 1, 33, 8, seed=2)
 
 
-@pytest.mark.parametrize("mpi", [0, 4])
+@pytest.mark.parametrize("mpi", few([0], [4]))
 @pytest.mark.sanitized
 def test_evaluation_on_other_lengths_must_not_change_the_run(train, tiny, write, mpi):
     records = oracle.random_records(16, 9, 16, 5, 16)

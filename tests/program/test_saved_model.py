@@ -12,7 +12,7 @@ import oracle
 import pytest
 import torch
 from byte_model import VOCABULARY, write_model
-from program import PROGRAM, as_words, run
+from program import PROGRAM, as_words, few, run
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
@@ -58,7 +58,7 @@ def test_the_saved_model_scores_what_the_run_printed(go, base, tmp_path):
     assert oracle.loss_of(saved, RECORDS).item() == pytest.approx(printed, abs=1e-5)
 
 
-@pytest.mark.parametrize("flags", [{"save_every": 2}, {"mpi": 2}, {}], ids=str)
+@pytest.mark.parametrize("flags", few([{}, {"save_every": 2}], [{"mpi": 2}]), ids=str)
 @pytest.mark.sanitized
 def test_a_finished_run_can_be_saved_narrower_and_keeps_its_weights(go, tmp_path, flags):
     first = go(steps=2, **flags)
@@ -82,7 +82,7 @@ GOOD = {"prompt_ids": [1, 2], "response_ids": [3, 4], "advantage": 1}
 BAD = GOOD | {"old_logprobs": [-9999, -5], "advantage": -1}
 
 
-@pytest.mark.parametrize("ranks", [{}, {"cp": 3}, {"dp": 2, "mpi": 4}], ids=str)
+@pytest.mark.parametrize("ranks", few([{"cp": 3}], [{}, {"dp": 2, "mpi": 4}]), ids=str)
 @pytest.mark.sanitized
 def test_a_bad_step_names_its_record_and_leaves_the_step_before(go, tmp_path, ranks):
     flags = {"data": [*[GOOD] * 5, BAD, GOOD], "objective": "grpo", "seq_len": 4} | ranks
@@ -287,7 +287,7 @@ def as_the_first_release_wrote_it(out):
     return state
 
 
-@pytest.mark.parametrize("mpi", [0, 2])
+@pytest.mark.parametrize("mpi", few([0], [2]))
 @pytest.mark.sanitized
 def test_a_run_of_the_first_release_resumes_with_the_settings_that_it_had(go, tmp_path, mpi):
     """The fingerprint is what that release gives for this folder, which is read otherwise today."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from program import FULL, REPOSITORY, assert_fails, records, run
+from program import FULL, REPOSITORY, assert_fails, few, records, run, sweep
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
@@ -46,7 +46,7 @@ def made_up_texts(count, seed=0):
 TEXTS = [
     *FRAGMENTS,
     *made_up_texts(5000 if FULL else 300),
-    *(path.read_text() for path in sorted((REPOSITORY / "src/base").glob("*.h"))),
+    *(path.read_text() for path in sorted((REPOSITORY / "base").glob("*.h"))),
 ]
 
 
@@ -128,17 +128,17 @@ def test_a_pretrained_tokenizer_agrees(tmp_path):
     assert_agrees(tmp_path, json.loads(Path(path).read_text()))
 
 
-@pytest.mark.parametrize("invert", [False, True])
-@pytest.mark.parametrize(
-    "behavior", ["isolated", "removed", "contiguous", "merged_with_previous", "merged_with_next"]
+@sweep(
+    expression=[r"[\s<-]|\d+$", r"\p{L}*", r"(?=\d)|^\S"],
+    behavior=["isolated", "removed", "contiguous", "merged_with_previous", "merged_with_next"],
+    invert=[False, True],
 )
-@pytest.mark.parametrize("expression", [r"[\s<-]|\d+$", r"\p{L}*", r"(?=\d)|^\S"])
 def test_each_way_to_split_agrees(tmp_path, expression, behavior, invert):
     description = describe(pre_tokenizer=bytes_after(Split(Regex(expression), behavior, invert)))
     assert_agrees(tmp_path, description, TEXTS if FULL else TEXTS[:150])
 
 
-@pytest.mark.parametrize("style", ["smollm2", "llama3", "qwen"])
+@pytest.mark.parametrize("style", few(["qwen"], ["smollm2", "llama3"]))
 def test_characters_from_all_of_unicode_agree(tmp_path, style):
     # Unicode 14 is the oldest that a supported PCRE2 knows, and the reference's NFC knows Unicode 9. Python
     # has the tables of 3.2, and otherwise only its own.
@@ -157,7 +157,7 @@ def test_characters_from_all_of_unicode_agree(tmp_path, style):
 
 @pytest.mark.parametrize("style", ["llama3", "qwen", "neox"] if FULL else ["qwen"])
 def test_long_runs_take_neither_quadratic_time_nor_the_stack(tmp_path, style):
-    length = 2**20 if FULL else 2**17
+    length = 2**20 if FULL else 2**16
     runs = ["a", "\n", " ", "7", "\u0301\u0323"]
     texts = [run * (length // len(run)) + "x" for run in runs] + ["<right>" + " " * length + "<left>"]
     assert_agrees(tmp_path, in_style(style), texts)
