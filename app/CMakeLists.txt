@@ -1,48 +1,40 @@
 find_package(PkgConfig REQUIRED)
 # PCRE2 knows the White_Space property from 10.40, and libcurl takes protocols by name from 7.85.
-pkg_check_modules(IO_LIBRARIES REQUIRED IMPORTED_TARGET RapidJSON libpcre2-8>=10.40 libutf8proc libcurl>=7.85
+pkg_check_modules(APP_LIBRARIES REQUIRED IMPORTED_TARGET RapidJSON libpcre2-8>=10.40 libutf8proc libcurl>=7.85
                   libcrypto zlib libzstd>=1.4)
-
 include(${PROJECT_SOURCE_DIR}/cmake/FieldTable.cmake)
-add_library(ringspan_io STATIC
-  io/boundaries.c io/catalog.c io/corpus.c io/data_folder.c io/draft.c io/durable.c io/fields.c io/file.c
-  io/id_records.c io/json.c io/json_text.cpp io/bytes.c io/loss_masks.c io/megatron.c
-  io/megatron_write.c io/message.c io/model_description.c io/model_files.c io/model_folder.c
-  io/model_location.c io/model_update.c io/prose.c io/reader.c io/records.c io/reward_groups.c io/rollouts.c io/safetensors.c
-  io/safetensors_write.c io/spool.c io/stream.c io/system_memory.c io/text.c io/timeline.c io/walk.c
-  io/hub/blob.c io/hub/cache.c io/hub/client.c io/hub/hub.c io/hub/settings.c
-  io/tokenizer/added_tokens.c io/tokenizer/auto_tokenizer.c io/tokenizer/auto_tokens.c io/tokenizer/bpe.c
-  io/tokenizer/cut.c io/tokenizer/nfc.c io/tokenizer/pattern.c io/tokenizer/rewrite.c io/tokenizer/split.c
-  io/tokenizer/step.c io/tokenizer/template.c io/tokenizer/tokenizer.c)
-target_include_directories(ringspan_io PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(ringspan_io PUBLIC ringspan_static ringspan_base_headers PkgConfig::IO_LIBRARIES)
 
-ringspan_compile_for_each_isa(ringspan_layers model/layers_simd.c ringspan_base_headers layers)
-foreach(isa IN LISTS RINGSPAN_ISAS)
-  target_include_directories(ringspan_layers_${isa} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-endforeach()
+# What the program's sources need, except for the library itself.
+add_library(ringspan_app_headers INTERFACE)
+target_include_directories(ringspan_app_headers INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(ringspan_app_headers INTERFACE ringspan_base_headers PkgConfig::APP_LIBRARIES)
 
-add_library(ringspan_trainer STATIC ${layers}
-  model/adapted_tensor.c model/adapter.c model/adapter_config.c
-  model/activations.c model/architectures.c model/config.c model/decoder.c model/first_weights.c model/layer.c
-  model/layers.c model/parameters.c model/rope.c model/rope_change.c model/settings.c model/sharded_model.c
-  model/slices.c cli/arguments.c
-  launch/launch.c launch/stop.c launch/threads.c launch/watchdog.c
-  rows/inventory.c rows/row_content.c rows/rows.c
-  train/checkpoint_folder.c train/checksums.c train/evaluation.c train/learner.c train/log.c train/loop.c
-  train/memory.c train/optimizer.c train/outputs.c train/rounds.c train/row_loss.c train/row_runner.c
-  train/rewind.c train/saving.c train/sharding.c train/source_model.c train/stop_tokens.c
-  score/perplexity.c score/printing.c score/scoring.c)
-target_link_libraries(ringspan_trainer PUBLIC ringspan_io)
+# Every source is built once, but for those that are named below.
+file(GLOB sources CONFIGURE_DEPENDS */*.c */*.cpp)
+list(FILTER sources EXCLUDE REGEX "/(main|kernels_simd|mpi_job|no_mpi)[.]c$")
+add_library(ringspan_app_objects OBJECT ${sources})
+target_link_libraries(ringspan_app_objects PRIVATE ringspan_app_headers)
+# RapidJSON's templates are too slow without inlining, also in a sanitized build.
+target_compile_options(ringspan_app_objects PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O2>)
+ringspan_compile_for_each_isa(ringspan_app_kernels engine/kernels_simd.c ringspan_app_headers kernels)
+
+# All of the program but its main function, for the tests and the benchmark too.
+add_library(ringspan_app STATIC $<TARGET_OBJECTS:ringspan_app_objects> ${kernels})
+target_link_libraries(ringspan_app PUBLIC ringspan_app_headers ringspan_static)
 if(MPI_C_FOUND)
-  target_sources(ringspan_trainer PRIVATE launch/processes.c)
-  target_link_libraries(ringspan_trainer PRIVATE ringspan_mpi)
+  target_sources(ringspan_app PRIVATE launch/mpi_job.c)
+  target_link_libraries(ringspan_app PRIVATE ringspan_mpi)
 else()
-  target_sources(ringspan_trainer PRIVATE launch/processes_absent.c)
+  target_sources(ringspan_app PRIVATE launch/no_mpi.c)
 endif()
 
-add_executable(ringspan_program cli/inputs.c cli/main.c cli/options.c cli/plan.c cli/plan_picture.c
-               cli/plan_tables.c cli/run_folder.c cli/score.c cli/settings.c cli/tokenize.c cli/train.c
-               cli/train_data.c cli/verify.c)
+add_executable(ringspan_program cli/main.c)
 set_target_properties(ringspan_program PROPERTIES OUTPUT_NAME ringspan)
-target_link_libraries(ringspan_program PRIVATE ringspan_trainer)
+target_link_libraries(ringspan_program PRIVATE ringspan_app)
+
+# The shared library exports only the public API, so this link fails if the program uses anything else.
+if(RINGSPAN_TESTS)
+  add_executable(ringspan_on_public_api cli/main.c launch/no_mpi.c ${PROJECT_SOURCE_DIR}/base/memory.c
+                 $<TARGET_OBJECTS:ringspan_app_objects> ${kernels})
+  target_link_libraries(ringspan_on_public_api PRIVATE ringspan_app_headers ringspan Threads::Threads m)
+endif()

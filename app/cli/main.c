@@ -1,13 +1,13 @@
-/* The program: finds the subcommand, reads its options, and turns a failure into a line and an exit code. */
+/* Finds the subcommand, reads its options, and turns a failure into a message and an exit code. */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <unistd.h>
 
-#include "cli/settings.h"
-#include "io/file.h"
-#include "io/message.h"
+#include "cli/commands.h"
 #include "launch/launch.h"
+#include "os/file.h"
+#include "os/message.h"
 
 enum { EXIT_BAD_INPUT = 2 };
 
@@ -103,7 +103,7 @@ static rsp_status run_subcommand(const subcommand *chosen, char *const *words) {
     if (status == RSP_OK && given.config) status = json_read_file(given.config, &file);
     if (status == RSP_OK) status = settings_read(file, given.config, chosen->bit, words, &given);
     if (status == RSP_OK) {
-        /* Where results go to files, the work is worth more than its messages. */
+        /* A command that writes its results to files goes on when nobody reads its messages. */
         if (given.out) signal(SIGPIPE, SIG_IGN);
         status = chosen->run(&given);
     } else {
@@ -130,7 +130,8 @@ static rsp_status run(char *const *words) {
 
 int main(int count, char **words) {
     signal(SIGXFSZ, SIG_IGN); /* a file at its limit fails as on a full disk */
-    /* A file must not take the number of a closed standard stream, and get its messages. */
+    /* A file that we open must not get the descriptor of a closed standard stream, or messages would go into
+     * it. */
     for (int number = 0; number <= STDERR_FILENO; number++)
         if (fcntl(number, F_GETFD) < 0) open("/dev/null", O_RDONLY);
     rsp_status status = run(count > 0 ? words + 1 : words);

@@ -1,33 +1,31 @@
-/* ringspan plan: makes every rank's plan in one process, and runs none. */
+/* Implements `ringspan plan`: it makes every rank's plan in one process, and runs none. */
 #include "cli/plan.h"
 
 #include <ctype.h>
 #include <math.h>
 
 #include "base/clock.h"
-#include "io/file.h"
-#include "io/model_location.h"
-#include "io/system_memory.h"
-#include "io/text.h"
+#include "cli/commands.h"
+#include "formats/text.h"
+#include "hub/locate.h"
+#include "os/file.h"
+#include "os/resources.h"
 
 enum { MOST_DOCUMENTS = 1 << 24 };
 
 typedef RSP_LIST(int64_t) length_list;
 
 /* A line holds one whole number, as 512, 512.0 or 5.12e2, or nothing. */
-static rsp_status add_length(const char *path, int64_t line, const char *start, const char *end,
-                             length_list *lengths) {
-    while (start < end && isspace((unsigned char)*start)) start++;
-    while (start < end && isspace((unsigned char)end[-1])) end--;
-    if (start == end) return RSP_OK;
-    char text[64], *rest;
-    int written = snprintf(text, sizeof text, "%.*s", (int)rsp_min(end - start, sizeof text), start);
+static rsp_status add_length(const char *path, int64_t line, char *text, length_list *lengths) {
+    char *end = strchr(text, '\0'), *rest;
+    while (isspace((unsigned char)*text)) text++;
+    while (text < end && isspace((unsigned char)end[-1])) *--end = '\0';
+    if (text == end) return RSP_OK;
     double length = strtod(text, &rest);
     /* 2.000 is two thousand in much of the world. */
     const char *point = strchr(text, '.');
     bool ambiguous = point && strlen(point) == 4 && strspn(point + 1, "0123456789") == 3;
-    if (written != end - start || rest != text + written || ambiguous || !(length >= 0 && length <= 0x1p53) ||
-        length != floor(length))
+    if (rest != end || ambiguous || !(length >= 0 && length <= 0x1p53) || length != floor(length))
         return RSP_FAIL(RSP_INVALID,
                         "%s:%" PRId64
                         ": '%.40s' is not a length; each line must hold one whole number, without separators",
@@ -41,13 +39,9 @@ static rsp_status add_length(const char *path, int64_t line, const char *start, 
 static rsp_status read_lengths(const char *path, length_list *lengths) {
     byte_list text = {0};
     rsp_status status = text_read_file(path, &text);
-    for (int64_t at = 0, line = 1; status == RSP_OK && at < text.count; line++) {
-        const char *start = (const char *)text.items + at,
-                   *end = memchr(start, '\n', (size_t)(text.count - at));
-        if (!end) end = start + (text.count - at);
-        status = add_length(path, line, start, end, lengths);
-        at += end - start + 1;
-    }
+    char *rest = text.items;
+    for (int64_t line = 1; status == RSP_OK && rest; line++)
+        status = add_length(path, line, strsep(&rest, "\n"), lengths);
     free(text.items);
     return status;
 }
@@ -72,7 +66,7 @@ static rsp_status make_mask(const options *given, preview *p) {
     return status;
 }
 
-/* Flags come before the model, and the model before Llama 3 8B. */
+/* The shape comes from the flags, then from the model, and by default from Llama 3 8B. */
 static rsp_status find_shape(const options *given, rsp_shape *shape) {
     *shape = (rsp_shape){32, given->shape.heads ? given->shape.heads : 8, 128, 128, RSP_F32};
     if (given->model) {
@@ -105,7 +99,8 @@ static rsp_status plan_share(rsp_group *threads, void *context) {
     return RSP_OK;
 }
 
-/* A real rank makes one plan. This makes all, and each goes through the whole mask and layout. */
+/* A real rank makes one plan. The preview makes every rank's, and each of them walks the whole mask and
+ * layout. */
 static rsp_status check_count(int64_t count, const char *what, int degree) {
     int64_t most = RSP_MAX_WORK / degree;
     if (count <= most) return RSP_OK;
@@ -126,7 +121,7 @@ static rsp_status check_chunks(const preview *p) {
                     STRATEGY_NAMES[p->chosen.strategy], count, most, p->degree);
 }
 
-/* Rank 0 is timed doing all that a real rank does. The others are spared the choice of a strategy. */
+/* Rank 0 is timed doing all that a real rank does. The other ranks reuse its choice of strategy. */
 static rsp_status make_plans(preview *p, rsp_layout_kind kind) {
     RSP_TRY(check_count(rsp_mask_slices(p->mask, 0, rsp_mask_tokens(p->mask), NULL, 0), "slices", p->degree));
     double start = rsp_seconds();

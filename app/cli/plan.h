@@ -1,8 +1,8 @@
-/* What `ringspan plan` has worked out, and its three ways of showing it. */
+/* Declares what `ringspan plan` has worked out, and its three ways of showing it. */
 #ifndef APP_CLI_PLAN_H
 #define APP_CLI_PLAN_H
 
-#include "cli/options.h"
+#include "options/options.h"
 
 typedef struct preview {
     int degree;
@@ -15,8 +15,8 @@ typedef struct preview {
     double planning_seconds, predicted_seconds;
 } preview;
 
-/* A rank's work: pairs times heads, over the model's heads. It is the rank's pairs unless heads are traded.
- */
+/* A rank's work is its (query, key) pairs times its heads, divided by the model's heads. Without Ulysses that
+ * is simply its pairs. */
 static inline double preview_work(const preview *p, int rank) {
     return (double)p->ranks[rank].pairs * (double)p->ranks[rank].heads / (double)p->shape.heads;
 }

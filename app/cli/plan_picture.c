@@ -1,8 +1,10 @@
-/* A preview as SVG: the mask, each query's row in its owner's colour, beside a bar of work for each rank. */
+/* Draws a plan as SVG: the mask, with each query's row in its owner's colour, beside a bar of work for each
+ * rank. */
 #include <math.h>
 
 #include "cli/plan.h"
-#include "io/draft.h"
+#include "os/atomic.h"
+#include "os/message.h"
 
 enum {
     LEFT = 56,
@@ -46,7 +48,7 @@ static void print_slice(FILE *svg, rsp_slice s, double scale) {
     fputc('Z', svg);
 }
 
-/* `buffer` has room for all of the mask's. */
+/* `buffer` is large enough for all of the mask's slices. */
 static void print_run(FILE *svg, const rsp_mask *mask, rsp_run run, rsp_slice *buffer) {
     double scale = (double)SIDE / (double)rsp_mask_tokens(mask);
     double start = (double)run.start * scale, length = (double)(run.end - run.start) * scale;
@@ -96,9 +98,9 @@ static void print_bars(FILE *svg, const preview *p) {
 }
 
 static rsp_status draw(const preview *p, const char *path, rsp_slice *buffer) {
-    draft_file draft;
-    RSP_TRY(draft_start(path, &draft));
-    FILE *svg = draft.stream;
+    atomic_file file;
+    RSP_TRY(atomic_file_open(path, &file));
+    FILE *svg = file.stream;
     fprintf(svg,
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"%d\" height=\"%d\" viewBox=\"0 0 %d %d\" "
             "font-family=\"sans-serif\" font-size=\"13\" fill=\"#222\">\n",
@@ -107,12 +109,12 @@ static rsp_status draw(const preview *p, const char *path, rsp_slice *buffer) {
     fprintf(svg,
             "<text x=\"%d\" y=\"30\" font-size=\"16\">%" PRId64 " tokens in %" PRId64
             " document%s on %d ranks: layout %s, strategy %s</text>\n",
-            LEFT - STRIP - 4, rsp_mask_tokens(p->mask), p->documents, p->documents == 1 ? "" : "s", p->degree,
+            LEFT - STRIP - 4, rsp_mask_tokens(p->mask), p->documents, plural(p->documents), p->degree,
             LAYOUT_NAMES[rsp_layout_kind_of(p->layout)], STRATEGY_NAMES[p->chosen.strategy]);
     print_mask(svg, p, buffer);
     print_bars(svg, p);
     fprintf(svg, "</svg>\n");
-    return draft_finish(&draft, RSP_OK);
+    return atomic_file_close(&file, RSP_OK);
 }
 
 rsp_status preview_draw(const preview *p, const char *path) {

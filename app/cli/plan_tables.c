@@ -1,8 +1,8 @@
-/* A preview as text: JSON for programs, tables for people. */
+/* Prints a plan as JSON for programs, or as tables for people. */
 #include <math.h>
 
 #include "cli/plan.h"
-#include "io/message.h"
+#include "os/message.h"
 
 enum { MOST_LISTED_RANKS = 64, CELL_BYTES = 32 };
 
@@ -52,10 +52,9 @@ static void figures_of(const preview *p, int rank, double figures[COLUMNS]) {
 }
 
 static void print_figures(const char *label, const double figures[COLUMNS]) {
-    char cell[BYTES_TEXT];
     printf("%6s %10.0f %6.0f %10.3f %14.0f", label, figures[TOKENS], figures[RUNS], figures[WORK],
            figures[KEYS]);
-    for (int column = SENT; column < COLUMNS; column++) printf(" %11s", bytes_as_text(figures[column], cell));
+    for (int column = SENT; column < COLUMNS; column++) printf(" %11s", SHOW_BYTES(figures[column]));
     putchar('\n');
 }
 
@@ -71,10 +70,8 @@ static void print_ranks(const preview *p) {
             mean[column] += figures[column] / p->degree;
             most[column] = fmax(most[column], figures[column]);
         }
-        char label[CELL_BYTES];
-        snprintf(label, sizeof label, "%d", rank);
         if (p->degree <= MOST_LISTED_RANKS || rank < 8 || rank >= p->degree - 8)
-            print_figures(label, figures);
+            print_figures(FORMAT(CELL_BYTES, "%d", rank), figures);
         if (p->degree > MOST_LISTED_RANKS && rank == 8) printf("%6s (--json lists every rank)\n", "...");
     }
     print_figures("least", least);
@@ -95,17 +92,17 @@ static rsp_status print_prediction(const preview *p, rsp_layout_kind kind, rsp_s
     rsp_status status = rsp_predict(p->mask, is_own ? p->layout : other, &p->shape, &how, &seconds);
     rsp_layout_destroy(other);
 
-    char cell[CELL_BYTES] = "over budget", team[CELL_BYTES / 2] = "";
-    if (strategy == RSP_STRATEGY_HYBRID) snprintf(team, sizeof team, " (U=%d)", how.ulysses_degree);
+    char cell[CELL_BYTES] = "over budget", ulysses[CELL_BYTES / 2] = "";
+    if (strategy == RSP_STRATEGY_HYBRID) snprintf(ulysses, sizeof ulysses, " (U=%d)", how.ulysses_degree);
     if (status == RSP_OK)
         snprintf(cell, sizeof cell, "%.4g %s%s", seconds < 1 ? seconds * 1e3 : seconds,
-                 seconds < 1 ? "ms" : "s", team);
+                 seconds < 1 ? "ms" : "s", ulysses);
     printf(" %17s%c", cell, is_own && strategy == p->chosen.strategy ? '*' : ' ');
     return status == RSP_INVALID ? RSP_OK : status;
 }
 
 static rsp_status print_predictions(const preview *p) {
-    enum { MOST_RUN_PAIRS = 1 << 22 }; /* for zigzag-documents to be estimated in good time */
+    enum { MOST_RUN_PAIRS = 1 << 22 }; /* so that zigzag-documents is estimated quickly */
     const rsp_plan_options *o = &p->asked;
     printf("\nPredicted, not measured: one layer's attention, forward plus backward (* is the plan above),\n"
            "at %.3g flop/s a rank and %.3g B/s inside a node",
@@ -132,11 +129,12 @@ static rsp_status print_predictions(const preview *p) {
 rsp_status preview_print_tables(const preview *p) {
     printf("%" PRId64 " tokens in %" PRId64 " document%s, %" PRId64 " pairs; %" PRId64 " heads over %" PRId64
            " of size %" PRId64 "\n",
-           rsp_mask_tokens(p->mask), p->documents, p->documents == 1 ? "" : "s", rsp_mask_pairs(p->mask),
+           rsp_mask_tokens(p->mask), p->documents, plural(p->documents), rsp_mask_pairs(p->mask),
            p->shape.heads, p->shape.kv_heads, p->shape.dim);
     printf("layout %s, strategy %s", LAYOUT_NAMES[rsp_layout_kind_of(p->layout)],
            STRATEGY_NAMES[p->chosen.strategy]);
-    if (p->chosen.strategy == RSP_STRATEGY_HYBRID) printf(" in teams of %d", p->chosen.ulysses_degree);
+    if (p->chosen.strategy == RSP_STRATEGY_HYBRID)
+        printf(" in Ulysses groups of %d", p->chosen.ulysses_degree);
     printf("; a rank plans in %.1f ms. Bytes are for one layer, forward plus backward.\n\n",
            p->planning_seconds * 1e3);
     print_ranks(p);

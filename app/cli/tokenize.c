@@ -1,27 +1,22 @@
-/* ringspan tokenize: reads data as training does, and writes it as ids that need no tokenizer. */
-#include "cli/options.h"
-#include "io/corpus.h"
-#include "io/draft.h"
-#include "io/megatron.h"
-#include "io/message.h"
-#include "io/model_files.h"
-#include "io/model_location.h"
+/* Implements `ringspan tokenize`: it reads data as training does, and writes it as ids that need no
+ * tokenizer. */
+#include "cli/commands.h"
+#include "data/corpus.h"
+#include "data/megatron.h"
+#include "formats/model_folder.h"
+#include "hub/locate.h"
+#include "os/atomic.h"
+#include "os/message.h"
 
 enum { BLOCK_TOKENS = 4096 };
 
 /* A folder may hold only a tokenizer. Any id will do then. */
 static rsp_status read_vocabulary(const char *folder, int64_t *vocabulary) {
-    char path[PATH_MAX];
-    json *config;
+    const char *path = PATH_IN(folder, CONFIG_FILE);
+    json *config = NULL;
     *vocabulary = INT32_MAX;
-    RSP_TRY(path_join(path, folder, CONFIG_FILE));
-    if (!path_exists(path)) return RSP_OK;
-    RSP_TRY(json_read_file(path, &config));
-    json *size = json_get(config, "vocab_size");
-    rsp_status status = RSP_OK;
-    if (size && !json_as_integer(size, vocabulary))
-        status =
-            RSP_FAIL(RSP_INVALID, "%s: vocab_size is %.40s; it must be an integer", path, json_show(size));
+    if (path_exists(path)) RSP_TRY(json_read_file(path, &config));
+    rsp_status status = error_in(path, json_read_integer(config, "vocab_size", 0, INT64_MAX, vocabulary));
     json_free(config);
     return status;
 }
@@ -59,17 +54,17 @@ static rsp_status print_records(FILE *stream, const corpus *data) {
         RSP_TRY(corpus_document(data, i, &record));
         RSP_TRY(print_field(stream, "{\"input_ids\": [", data, &record, corpus_ids));
         if (record.has_labels) RSP_TRY(print_field(stream, ", \"labels\": [", data, &record, corpus_labels));
-        if (i == 0 && corpus_chat_template(data)) RSP_TRY(print_template(stream, corpus_chat_template(data)));
+        if (i == 0 && data->chat_template) RSP_TRY(print_template(stream, data->chat_template));
         fputs("}\n", stream);
     }
     return RSP_OK;
 }
 
 static rsp_status write_records(const char *path, const corpus *data) {
-    draft_file draft;
+    atomic_file file;
     if (!path) return print_records(stdout, data);
-    RSP_TRY(draft_start(path, &draft));
-    RSP_TRY(draft_finish(&draft, print_records(draft.stream, data)));
+    RSP_TRY(atomic_file_open(path, &file));
+    RSP_TRY(atomic_file_close(&file, print_records(file.stream, data)));
     if (string_ends_with(path, ".bin"))
         message_print("%s holds JSON Lines; for Megatron's .bin and .idx, pass --format megatron", path);
     return RSP_OK;
@@ -94,7 +89,7 @@ rsp_status run_tokenize(options *given) {
     RSP_TRY(check_out(given, &pair));
     RSP_TRY_OR_DONE(model_locate(given->model, HUB_TOKENIZER, &at));
     RSP_TRY_OR_DONE(model_fetch_rest(&at));
-    reading how = options_reading(given);
+    read_options how = options_for_reading(given);
     how.model_folder = at.tokenizer;
     RSP_TRY_OR_DONE(read_vocabulary(at.base, &how.vocabulary));
     RSP_TRY_OR_DONE(corpus_open(&given->data, 1, how, &data));

@@ -1,13 +1,14 @@
-/* ringspan verify: one row of random tokens in uneven documents, split and unsplit. */
+/* Implements `ringspan verify`: it runs one row of random tokens in uneven documents, split and unsplit, and
+ * compares the results. */
 #include <math.h>
 
-#include "cli/inputs.h"
-#include "io/message.h"
+#include "cli/commands.h"
+#include "os/message.h"
 
 #define TOLERANCE 1e-3 /* rounding in fp32 stays far below it, and a wrong mask or sum far above */
 
 typedef struct check {
-    learner_settings settings;
+    engine_settings settings;
     packer rows;
 } check;
 
@@ -24,23 +25,24 @@ static rsp_status make_row(inputs *in, check *c, int64_t tokens, int64_t seed) {
     free(ids);
     RSP_TRY(status);
     in->data.packing = (packing){.seq_len = tokens, .rows_per_step = 1, .in_order = true};
-    RSP_TRY(inventory_add(&in->data, data, 1));
+    RSP_TRY(dataset_add(&in->data, data, 1));
     RSP_TRY(packer_init(&c->rows, &in->data));
     return packer_next_step(&c->rows);
 }
 
 typedef struct outcome {
-    learner learner;
+    engine_settings settings;
+    engine engine;
     step_result result;
 } outcome;
 
-static rsp_status learn(outcome *o, rsp_group *group, const learner_settings *settings, const check *c) {
-    RSP_TRY(learner_init(&o->learner, group, settings));
-    return learner_step(&o->learner, 1, c->rows.rows.items, 1, &o->result);
+static rsp_status run_step(outcome *o, rsp_group *group, const check *c) {
+    RSP_TRY(engine_init(&o->engine, group, &o->settings));
+    return engine_step(&o->engine, 1, c->rows.rows.items, 1, &o->result);
 }
 
-/* A tensor's largest difference counts as a share of its largest element. For a bias, its weight's counts
- * too, since a bias of the keys may have no gradient but rounding. */
+/* A tensor's error is its largest difference relative to its largest element. A bias is also measured against
+ * its weight, since the gradient of a key bias may be nothing but rounding error. */
 typedef struct comparison {
     const sharded_model *whole;
     double difference, largest; /* so far in this tensor */
@@ -50,9 +52,8 @@ typedef struct comparison {
 
 static rsp_status compare_part(void *context, int64_t index, rsp_range part, float *split) {
     comparison *c = context;
-    const named_tensor *tensor = &c->whole->slices.all->tensors.items[index];
-    const float *whole =
-        c->whole->gradients + c->whole->slices.starts[tensor->unit] + tensor->offset + part.start;
+    const named_tensor *tensor = &c->whole->all->tensors.items[index];
+    const float *whole = c->whole->gradients + c->whole->starts[tensor->unit] + tensor->offset + part.start;
     if (part.start == 0) c->difference = 0, c->largest = tensor->is_bias ? c->largest : 0;
     for (int64_t i = 0; i < rsp_length(part); i++) {
         c->difference =
@@ -67,11 +68,11 @@ static rsp_status compare_part(void *context, int64_t index, rsp_range part, flo
 static rsp_status report(const outcome *split, const outcome *whole, const comparison *c) {
     double split_loss = split->result.metrics.loss, whole_loss = whole->result.metrics.loss;
     double in_loss = fabs(split_loss - whole_loss);
-    const row_runner *runner = &split->learner.runner;
+    const row_runner *runner = &split->engine.runner;
     const rsp_plan_summary *plan =
-        rsp_plan_summarize(runner->own.plans[runner->decoder.config->reach_of_layer[0]]);
+        rsp_plan_summarize(runner->own.plans[runner->decoder.config->mask_of_layer[0]]);
     printf("loss at degree 1: %.7f\nloss at degree %d: %.7f (%s)\n", whole_loss,
-           rsp_group_degree(split->learner.group), split_loss, STRATEGY_NAMES[plan->strategy]);
+           rsp_group_degree(split->engine.group), split_loss, STRATEGY_NAMES[plan->strategy]);
     printf("difference in the loss: %.2e\n", in_loss);
     printf("largest difference in a gradient: %.2e of its tensor's largest element (%s)\n", c->most,
            c->worst);
@@ -79,46 +80,42 @@ static rsp_status report(const outcome *split, const outcome *whole, const compa
     return RSP_FAIL(RSP_SYSTEM, "the split run differs from the unsplit one by more than %g", TOLERANCE);
 }
 
-static rsp_status learn_unsplit(outcome *whole, rsp_group **alone, const check *c) {
-    learner_settings settings = c->settings;
-    settings.rows.splitting = (splitting){RSP_LAYOUT_CONTIGUOUS, RSP_PLAN_DEFAULTS};
+static rsp_status run_unsplit(outcome *whole, rsp_group **alone, const check *c) {
+    whole->settings.rows.splitting = (splitting){RSP_LAYOUT_CONTIGUOUS, RSP_PLAN_DEFAULTS};
     RSP_TRY(rsp_group_alone(alone));
-    return learn(whole, *alone, &settings, c);
+    return run_step(whole, *alone, c);
 }
 
 static rsp_status verify_rank(rsp_group *group, void *context) {
     const check *c = context;
-    bool leads = rsp_group_rank(group) == 0;
-    outcome split = {0}, whole = {0};
-    comparison compared = {.whole = &whole.learner.model};
+    outcome split = {.settings = c->settings}, whole = split;
+    comparison compared = {.whole = &whole.engine.model};
     rsp_group *alone = NULL;
     rsp_status status;
-    RSP_TRY_OR_DONE(learn(&split, group, &c->settings, c));
-    RSP_TRY_OR_DONE(rsp_group_agree(group, leads ? learn_unsplit(&whole, &alone, c) : RSP_OK));
+    RSP_TRY_OR_DONE(run_step(&split, group, c));
+    RSP_TRY_OR_DONE(ON_ROOT(group, run_unsplit(&whole, &alone, c)));
     RSP_TRY_OR_DONE(
-        slices_collect(&split.learner.model.slices, split.learner.model.gradients, compare_part, &compared));
-    status = rsp_group_agree(group, leads ? report(&split, &whole, &compared) : RSP_OK);
+        shards_gather(&split.engine.model, split.engine.model.gradients, compare_part, &compared));
+    status = ON_ROOT(group, report(&split, &whole, &compared));
 done:
-    learner_free(&whole.learner);
-    learner_free(&split.learner);
+    engine_free(&whole.engine);
+    engine_free(&split.engine);
     rsp_group_destroy(alone);
     return status;
 }
 
 /* There is no optimizer, but rank 0 also holds the unsplit model. */
-static rsp_status check_memory(const launch *l, learner_settings *settings) {
+static rsp_status check_memory(const launch *l, engine_settings *settings) {
     memory_plan plan = {settings, .wanted = RECOMPUTE_OFF};
     memory_plan_make(&plan, l);
     int64_t unsplit = plan.parts[MODEL_STATE] * l->cp + plan.parts[LOSS_CHUNK] +
-                      activations_bytes(settings->config, settings->rows.most_row_tokens, KEEP_ALL);
+                      activations_bytes(&settings->source->config, settings->rows.most_row_tokens, KEEP_ALL);
     int64_t needed = plan.total - plan.parts[OPTIMIZER_STATE] + unsplit / l->ranks_here;
     if (needed <= plan.allowed) return RSP_OK;
-    char texts[2][BYTES_TEXT];
     return RSP_FAIL(RSP_INVALID,
                     "verify holds the model split and once more unsplit, so a rank needs %s, but has "
                     "%s (%s); lower --cp or --tokens",
-                    bytes_as_text((double)needed, texts[0]), bytes_as_text((double)plan.allowed, texts[1]),
-                    plan.limit);
+                    SHOW_BYTES(needed), SHOW_BYTES(plan.allowed), plan.limit);
 }
 
 static rsp_status verify(const options *given, inputs *in, check *c) {
@@ -127,9 +124,9 @@ static rsp_status verify(const options *given, inputs *in, check *c) {
     if (l->cp == 1)
         return RSP_FAIL(RSP_INVALID, "verify compares a split run with an unsplit one: give --cp 2 or more");
     RSP_TRY(inputs_open_model(given, VERIFY, in));
-    c->settings = inputs_learner(given, in);
+    c->settings = inputs_for_engine(given, in);
     c->settings.rows.most_row_tokens = given->tokens;
-    RSP_TRY(rsp_group_agree(l->group, learner_check(&c->settings, l->cp)));
+    RSP_TRY(rsp_group_agree(l->group, engine_check(&c->settings, l->cp)));
     RSP_TRY(rsp_group_agree(l->group, check_memory(l, &c->settings)));
     RSP_TRY(rsp_group_agree(l->group, make_row(in, c, given->tokens, given->packing.seed)));
     return launch_run(l, verify_rank, c);

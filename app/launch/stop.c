@@ -1,10 +1,10 @@
-#include "launch/stop.h"
-
+/* Turns signals into a request to stop, which all ranks learn of together. */
 #include <signal.h>
 #include <stdatomic.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "launch/launch.h"
 
 static atomic_llong asked_at; /* in milliseconds; 0 if never */
 

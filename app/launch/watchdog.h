@@ -1,5 +1,6 @@
-/* A thread that looks after a job ten times a second. A rank that computes, however slowly, uses the
- * processor, and one that is blocked in the system does not: that tells a slow step from a fault. */
+/* Declares the watchdog, a thread that checks on a job ten times a second. A rank that computes, however
+ * slowly, uses the processor, and one that is blocked in the system does not. That tells a slow step from a
+ * fault. */
 #ifndef APP_LAUNCH_WATCHDOG_H
 #define APP_LAUNCH_WATCHDOG_H
 
@@ -7,16 +8,17 @@
 
 #include "base/status.h"
 
-/* Time is counted in looks, so that a job which is suspended as a whole goes on unharmed. */
+/* Time is counted in checks and not by the clock, so that a job which is suspended as a whole resumes
+ * unharmed. */
 #define WATCHDOG_INTERVAL 0.1
 
-/* `is_blocked`: for the whole timeout, the process has done next to nothing, and the thread that
- * started the watchdog has not even woken, as it does for each piece from a slow disk or pipe. */
-typedef void watchdog_look(void *context, bool is_blocked);
+/* `is_blocked` means that for the whole timeout the process has used almost no CPU time, and the thread that
+ * started the watchdog has not woken, as it would for each block from a slow disk or pipe. */
+typedef void watchdog_check(void *context, bool is_blocked);
 
 typedef struct watchdog {
     double timeout;
-    watchdog_look *look;
+    watchdog_check *check;
     void *context;
     clockid_t owner_clock;
     pthread_t thread;
@@ -26,12 +28,12 @@ typedef struct watchdog {
 } watchdog;
 
 /* With a timeout of 0, none is started. */
-rsp_status watchdog_start(watchdog *dog, double timeout, watchdog_look *look, void *context);
-void watchdog_stop(watchdog *dog);
+rsp_status watchdog_start(watchdog *timer, double timeout, watchdog_check *check, void *context);
+void watchdog_stop(watchdog *timer);
 
-/* Tells why the job must end, which the caller then sees to. Should that block too, the process dies in a few
- * seconds all the same. */
-void watchdog_bark(int rank, const char *fault, double timeout);
+/* Prints why the job must end, which the caller then does. If that blocks too, the process dies in a few
+ * seconds anyway. */
+void watchdog_report(int rank, const char *fault, double timeout);
 
 #define WATCHDOG_BLOCKED "has been blocked, perhaps by a disk or a pipe,"
 

@@ -1,3 +1,4 @@
+/* Adds a LoRA or DoRA update to any part of a stored tensor. */
 #include "model/adapted_tensor.h"
 
 #include <math.h>
@@ -72,8 +73,8 @@ done:
     return status;
 }
 
-/* Of up to CHUNK elements of one row. The products are summed first, since they are far smaller than the
- * weights. */
+/* Adds the update to at most CHUNK elements of one row. Its terms are summed first, since they are far
+ * smaller than the weights. */
 static void add_update(const adapted_tensor *t, int64_t row, int64_t column, int64_t count, float *values) {
     float sums[CHUNK];
     memset(sums, 0, (size_t)count * sizeof *sums);

@@ -1,12 +1,12 @@
-/* A stored tensor with what an adapter does to it. It is merged in fp32 as it is read, so any part can be had
- * alone, with the same bits however the tensor is cut. */
+/* Declares a stored tensor together with what an adapter does to it. They are merged in fp32 as the tensor is
+ * read, so any part can be read alone, with the same bits however the tensor is sharded. */
 #ifndef APP_MODEL_ADAPTED_TENSOR_H
 #define APP_MODEL_ADAPTED_TENSOR_H
 
 #include "base/range.h"
-#include "io/safetensors.h"
+#include "formats/safetensors.h"
 
-/* (stored + scale left right) gains. Without an adapter, all but `stored` is 0. */
+/* Its value is (stored + scale * left * right) * gains. Without an adapter, every field but `stored` is 0. */
 typedef struct adapted_tensor {
     const stored_tensor *stored;
     int64_t rank, columns;
@@ -23,10 +23,10 @@ rsp_status stored_check_shape(const stored_tensor *stored, tensor_shape wanted);
 rsp_status adapted_add_lora(adapted_tensor *t, const stored_tensor *a, const stored_tensor *b, double scale,
                             bool is_transposed);
 
-/* For a bias: adds that of B. */
+/* Adds the bias of LoRA's B to a bias. */
 rsp_status adapted_add_vector(adapted_tensor *t, const stored_tensor *vector, double scale);
 
-/* DoRA gives the weights of each output this length. Reads the whole tensor. */
+/* DoRA scales the weights of each output to this norm. Reads the whole tensor. */
 rsp_status adapted_set_magnitudes(adapted_tensor *t, const stored_tensor *magnitudes);
 
 /* Threads may call it at once. */

@@ -1,22 +1,163 @@
+/* Checks a LoRA adapter as peft writes it, and finds the place of each of its tensors in the base model. */
 #include "model/adapter.h"
 
-#include "io/model_files.h"
-#include "model/adapter_config.h"
-#include "model/architectures.h"
+#include <math.h>
 
-static rsp_status in_config(const adapter *a, rsp_status status) {
-    return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s: %s", a->config_path, rsp_last_error());
+#include "formats/json.h"
+#include "formats/model_folder.h"
+#include "model/architectures.h"
+#include "os/file.h"
+#include "os/message.h"
+#include "tokenizer/pattern.h"
+
+#define ADAPTER_WAY_OUT "merge it with peft's merge_and_unload, or give --no-adapter for the base model alone"
+
+/* adapter_config.json */
+
+/* These settings are applied. The weights' names and shapes tell the rest. */
+static const char *const APPLIED[] = {
+    "peft_type",
+    "base_model_name_or_path",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "modules_to_save",
+    "bias",
+    "lora_bias",
+    "fan_in_fan_out",
+    "ensure_weight_tying",
+    "init_lora_weights",
+    NULL,
+};
+
+/* These describe how the adapter was trained, or belong to another setting. */
+static const char *const WITHOUT_EFFECT[] = {
+    "task_type",    "peft_version",  "auto_mapping",      "revision",     "inference_mode", "runtime_config",
+    "lora_dropout", "megatron_core", "qalora_group_size", "loftq_config", "eva_config",     "corda_config",
+    NULL,
+};
+
+/* Other initializations, such as PiSSA and LoftQ, also change the base model's weights. */
+static const char *const PLAIN_INITIALIZATIONS[] = {"true",    "false",          "null", "\"gaussian\"",
+                                                    "\"eva\"", "\"orthogonal\"", NULL};
+
+static const char *const SWITCHED_OFF[] = {"null", "false", "[]", "{}", NULL};
+
+static rsp_status refuse(const char *name, json *value) {
+    return RSP_FAIL(RSP_UNSUPPORTED, "%.80s %.80s is not supported; " ADAPTER_WAY_OUT, name,
+                    json_show(value));
 }
 
+/* Refuses any setting that is not known to leave the adapter a plain change of weights. */
+static rsp_status adapter_config_check(json *config) {
+    json *type = json_get(config, "peft_type"), *start = json_get(config, "init_lora_weights");
+    if (!json_is_text(type, "LORA")) return refuse("peft_type", type);
+    if (!string_is_among(json_show(start), PLAIN_INITIALIZATIONS)) return refuse("init_lora_weights", start);
+    JSON_EACH (config, member) {
+        if (!string_is_among(member.key, APPLIED) && !string_is_among(member.key, WITHOUT_EFFECT) &&
+            !string_is_among(json_show(member.value), SWITCHED_OFF))
+            return refuse(member.key, member.value);
+    }
+    return RSP_OK;
+}
+
+/* Names of modules */
+
+/* Whether `before`, then the expression, matches all of the name. */
+static rsp_status match(const char *before, const char *expression, const char *module_name, bool *matches) {
+    char *whole;
+    pattern compiled = {0};
+    if (asprintf(&whole, "^%s(?:%s)$", before, expression) < 0)
+        return RSP_FAIL(RSP_NO_MEMORY, "out of memory for a pattern");
+    rsp_status status = pattern_compile_pcre2(&compiled, whole, 0);
+    *matches = status == RSP_OK && pattern_matches(&compiled, span_of_string(module_name));
+    pattern_free(&compiled);
+    free(whole);
+    return status;
+}
+
+/* `names` is a regular expression, or a list of names' last parts. */
+static rsp_status is_named(json *names, const char *module_name, bool *found) {
+    *found = json_is_text(names, "all-linear");
+    if (!*found && json_as_text(names).bytes) return match("", json_as_text(names).bytes, module_name, found);
+    for (int64_t i = 0; i < json_length(names) && !*found; i++) {
+        byte_span name = json_as_text(json_at(names, i));
+        int64_t start = (int64_t)strlen(module_name) - name.length;
+        *found = name.bytes && start >= 0 && string_ends_with(module_name, name.bytes) &&
+                 (start == 0 || module_name[start - 1] == '.');
+    }
+    return RSP_OK;
+}
+
+/* `layers` is a number or a list of them. */
+static bool is_in_layers(json *layers, const char *module_name) {
+    const char *number = module_name;
+    while ((number = strchr(number, '.')) && !strspn(++number, "0123456789")) continue;
+    if (!layers || json_length(layers) == 0 || !number) return true;
+    int64_t own = strtoll(number, NULL, 10), layer;
+    for (int64_t i = 0; i < json_length(layers); i++)
+        if (json_as_integer(json_at(layers, i), &layer) && layer == own) return true;
+    return json_as_integer(layers, &layer) && layer == own;
+}
+
+static rsp_status adapter_config_selects(json *config, const char *module_name, bool *selects) {
+    json *targets = json_get(config, "target_modules");
+    bool is_excluded;
+    RSP_TRY(is_named(targets, module_name, selects));
+    RSP_TRY(is_named(json_get(config, "exclude_modules"), module_name, &is_excluded));
+    *selects = (*selects || !targets) && !is_excluded &&
+               is_in_layers(json_get(config, "layers_to_transform"), module_name);
+    return RSP_OK;
+}
+
+/* The first pattern that matches the name's last parts wins over the common setting. */
+static rsp_status read_for_module(json *config, const char *common, const char *by_pattern,
+                                  const char *module_name, double *number) {
+    json *chosen = json_get(config, common), *patterns = json_get(config, by_pattern);
+    bool matches = false;
+    if (patterns && !json_is_object(patterns)) return refuse(by_pattern, patterns);
+    JSON_EACH (patterns, member) {
+        RSP_TRY(match("(?:.*\\.)?", member.key, module_name, &matches));
+        if (!matches) continue;
+        chosen = member.value;
+        break;
+    }
+    if (!chosen || (json_as_real(chosen, number) && isfinite(*number))) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID, "%s has %.60s; it must be a number", matches ? by_pattern : common,
+                    json_show(chosen));
+}
+
+/* Gives the factor of a module's B A. Fails unless the config gives the module this rank. */
+static rsp_status adapter_config_scale(json *config, const char *module_name, int64_t rank, double *scale) {
+    double stated_rank = 8, alpha = 8; /* peft's defaults */
+    bool by_root = false;
+    RSP_TRY(read_for_module(config, "r", "rank_pattern", module_name, &stated_rank));
+    RSP_TRY(read_for_module(config, "lora_alpha", "alpha_pattern", module_name, &alpha));
+    RSP_TRY(json_read_boolean(config, "use_rslora", &by_root));
+    *scale = alpha / (by_root ? sqrt(stated_rank) : stated_rank);
+    if (stated_rank == (double)rank) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID,
+                    "r is %g for %s, but its weights have rank %" PRId64 "; are both files of one adapter?",
+                    stated_rank, module_name, rank);
+}
+
+/* Opening */
+
 rsp_status adapter_read_config(const char *folder, adapter *a) {
-    RSP_TRY(path_join(a->config_path, folder, ADAPTER_CONFIG_FILE));
+    RSP_TRY(path_format(a->config_path, "%s", PATH_IN(folder, ADAPTER_CONFIG_FILE)));
     RSP_TRY(json_read_file(a->config_path, &a->config));
-    return in_config(a, adapter_config_check(a->config));
+    return error_in(a->config_path, adapter_config_check(a->config));
 }
 
 rsp_status adapter_open_weights(const char *folder, adapter *a) {
-    char path[PATH_MAX];
-    RSP_TRY(path_join(path, folder, ADAPTER_WEIGHTS_FILE));
+    const char *path = PATH_IN(folder, ADAPTER_WEIGHTS_FILE);
     if (path_exists(path)) return weights_open_file(path, &a->stored);
     return RSP_FAIL(RSP_INVALID,
                     "%s has no " ADAPTER_WEIGHTS_FILE
@@ -26,7 +167,7 @@ rsp_status adapter_open_weights(const char *folder, adapter *a) {
 }
 
 void adapter_close(adapter *a) {
-    weights_close(a->stored);
+    weights_close(&a->stored);
     json_free(a->config);
 }
 
@@ -44,11 +185,10 @@ typedef struct module {
 /* The module's tensor with this ending, or NULL. A PeftModel puts a prefix before the names. */
 static const stored_tensor *take(const module *m, const char *ending) {
     static const char PREFIX[] = "base_model.model.";
-    char name[2 * sizeof m->name];
-    snprintf(name, sizeof name, "%s%s.%s", PREFIX, m->name, ending);
-    const stored_tensor *found = weights_find(m->adapter->stored, name);
-    if (!found) found = weights_find(m->adapter->stored, name + strlen(PREFIX));
-    if (found) m->is_used[found - weights_at(m->adapter->stored, 0)] = true;
+    const char *name = FORMAT(2 * sizeof m->name, "%s%s.%s", PREFIX, m->name, ending);
+    const stored_tensor *found = weights_find(&m->adapter->stored, name);
+    if (!found) found = weights_find(&m->adapter->stored, name + strlen(PREFIX));
+    if (found) m->is_used[found - m->adapter->stored.tensors.items] = true;
     return found;
 }
 
@@ -57,7 +197,8 @@ static const stored_tensor *take_either(const module *m, const char *ending, con
     return found ? found : take(m, other);
 }
 
-/* For modules_to_save, trained biases, and embeddings that were saved with the adapter. */
+/* Replaces a whole tensor, for modules_to_save, trained biases, and embeddings that were saved with the
+ * adapter. */
 static rsp_status replace(adapted_tensor *t, const stored_tensor *whole) {
     if (!whole) return RSP_OK;
     RSP_TRY(stored_check_shape(whole, t->stored->shape));
@@ -67,7 +208,7 @@ static rsp_status replace(adapted_tensor *t, const stored_tensor *whole) {
 
 static rsp_status lacks(const module *m, const char *part) {
     return RSP_FAIL(RSP_INVALID, "%s lacks the %s of %s; save or download the adapter again",
-                    weights_at(m->adapter->stored, 0)->path, part, m->name);
+                    m->adapter->stored.tensors.items->path, part, m->name);
 }
 
 /* peft may extend an embedding's adapter to a tied head, so only the layers' modules must be named. */
@@ -81,7 +222,7 @@ static rsp_status check_selected(const module *m) {
 }
 
 static rsp_status add_dora(const module *m, int64_t outputs) {
-    if (!json_is_true(json_get(m->adapter->config, "use_dora"))) return RSP_OK;
+    if (!json_is_on(m->adapter->config, "use_dora")) return RSP_OK;
     const stored_tensor *magnitudes = take_either(m, "lora_magnitude_vector", "lora_magnitude_vector.weight");
     if (!magnitudes) return lacks(m, "lora_magnitude_vector");
     RSP_TRY(stored_check_shape(magnitudes, (tensor_shape){1, {outputs}}));
@@ -89,7 +230,7 @@ static rsp_status add_dora(const module *m, int64_t outputs) {
 }
 
 static rsp_status add_bias(const module *m, double scale) {
-    bool is_wanted = m->bias && json_is_true(json_get(m->adapter->config, "lora_bias"));
+    bool is_wanted = m->bias && json_is_on(m->adapter->config, "lora_bias");
     const stored_tensor *vector = is_wanted ? take(m, "lora_B.bias") : NULL;
     if (!vector) return RSP_OK;
     RSP_TRY(stored_check_shape(vector, m->bias->stored->shape));
@@ -107,8 +248,9 @@ static rsp_status add_lora(const module *m) {
     double scale;
     RSP_TRY(stored_check_shape(a, (tensor_shape){2, {rank, inputs}}));
     RSP_TRY(stored_check_shape(b, (tensor_shape){2, {outputs, rank}}));
-    RSP_TRY(in_config(m->adapter, check_selected(m)));
-    RSP_TRY(in_config(m->adapter, adapter_config_scale(m->adapter->config, m->name, rank, &scale)));
+    RSP_TRY(error_in(m->adapter->config_path, check_selected(m)));
+    RSP_TRY(
+        error_in(m->adapter->config_path, adapter_config_scale(m->adapter->config, m->name, rank, &scale)));
     RSP_TRY(adapted_add_lora(m->weight, a, b, scale, m->is_transposed));
     RSP_TRY(add_dora(m, outputs));
     return add_bias(m, scale);
@@ -145,8 +287,8 @@ static rsp_status adapt_all(module m, const model_config *config, const paramete
         snprintf(m.name, sizeof m.name, USUAL_HEAD);
         RSP_TRY(adapt(&m));
     }
-    for (int64_t i = 0; i < weights_count(m.adapter->stored); i++) {
-        const stored_tensor *extra = weights_at(m.adapter->stored, i);
+    for (int64_t i = 0; i < m.adapter->stored.tensors.count; i++) {
+        const stored_tensor *extra = &m.adapter->stored.tensors.items[i];
         if (!m.is_used[i])
             return RSP_FAIL(RSP_UNSUPPORTED,
                             "%s: the tensor %.200s has no place in the base model; " ADAPTER_WAY_OUT,
@@ -158,7 +300,7 @@ static rsp_status adapt_all(module m, const model_config *config, const paramete
 rsp_status adapter_apply(const adapter *a, const model_config *config, const parameters *all,
                          adapted_tensor *tensors) {
     module m = {.adapter = a};
-    RSP_TRY(RSP_NEW(m.is_used, weights_count(a->stored)));
+    RSP_TRY(RSP_NEW(m.is_used, a->stored.tensors.count));
     rsp_status status = adapt_all(m, config, all, tensors);
     free(m.is_used);
     return status;

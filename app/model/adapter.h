@@ -1,15 +1,15 @@
-/* Finds the place of each of a LoRA adapter's tensors in its base model. */
+/* Declares a LoRA adapter, which is merged into its base model's weights as they are loaded. */
 #ifndef APP_MODEL_ADAPTER_H
 #define APP_MODEL_ADAPTER_H
 
-#include "io/file.h"
-#include "io/model_folder.h"
+#include "formats/model_folder.h"
 #include "model/adapted_tensor.h"
 #include "model/parameters.h"
+#include "os/file.h"
 
 typedef struct adapter {
     json *config;
-    weights *stored;
+    weights stored;
     char config_path[PATH_MAX];
 } adapter;
 

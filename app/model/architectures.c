@@ -1,3 +1,4 @@
+/* Lists the supported architectures. A new one is a row in ARCHITECTURES, with the tables that it names. */
 #include "model/architectures.h"
 
 #define READ(name, kind, member) \
@@ -12,8 +13,10 @@
     { name, SETTING_FIXED, .value = "null", .way_out = (advice) }
 #define DROPOUT(name, site, usual) \
     { name, SETTING_DROPOUT, offsetof(model_config, dropout[site]), .value = (usual) }
-#define ELSEWHERE(name) \
-    { name, .kind = SETTING_ELSEWHERE }
+#define KNOWN(...)                                                              \
+    {                                                                           \
+        "", SETTING_KNOWN, .names = (const char *const[]) { __VA_ARGS__, NULL } \
+    }
 
 /* Settings */
 
@@ -38,39 +41,18 @@ const setting_row COMMON_SETTINGS[] = {
     FIXED("num_local_experts", "null"),
     FIXED("per_layer_config", "{}"),
     FIXED("configuration_files", "[]"),
-    ELSEWHERE("transformers_weights"),
-    ELSEWHERE("tokenizer_class"),
-    ELSEWHERE("model_type"),
-    ELSEWHERE("architectures"),
-    ELSEWHERE("initializer_range"),
-    ELSEWHERE("layer_types"),
-    ELSEWHERE("pad_token_id"),
-    ELSEWHERE("bos_token_id"),
-    ELSEWHERE("eos_token_id"),
-    ELSEWHERE("_name_or_path"),
-    ELSEWHERE("_num_labels"),
-    ELSEWHERE("id2label"),
-    ELSEWHERE("label2id"),
-    ELSEWHERE("_attn_implementation_autoset"),
-    ELSEWHERE("dtype"),
-    ELSEWHERE("torch_dtype"),
-    ELSEWHERE("is_decoder"),
-    ELSEWHERE("is_llama_config"),
-    ELSEWHERE("pretraining_tp"),
-    ELSEWHERE("transformers_version"),
-    ELSEWHERE("transformers.js_config"),
-    ELSEWHERE("use_cache"),
+    KNOWN("transformers_weights", "tokenizer_class", "model_type", "architectures", "initializer_range",
+          "layer_types", "pad_token_id", "bos_token_id", "eos_token_id", "_name_or_path", "_num_labels",
+          "id2label", "label2id", "_attn_implementation_autoset", "dtype", "torch_dtype", "is_decoder",
+          "is_llama_config", "pretraining_tp", "transformers_version", "transformers.js_config", "use_cache"),
     {0},
 };
 
 static const setting_row WITH_ROPE[] = {
     SIZE("intermediate_size", intermediate),
     DROPOUT("attention_dropout", DROP_ATTENTION, "0"),
-    ELSEWHERE("rope_theta"),
-    ELSEWHERE("rope_scaling"),
-    ELSEWHERE("rope_parameters"),
-    ELSEWHERE("partial_rotary_factor"),
-    ELSEWHERE("original_max_position_embeddings"),
+    KNOWN("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor",
+          "original_max_position_embeddings"),
     {0},
 };
 
@@ -114,9 +96,7 @@ static const setting_row GPT_NEOX[] = {
     DROPOUT("hidden_dropout", DROP_EMBEDDING, "0"),
     DROPOUT("hidden_dropout", DROP_ATTENTION_OUT, "0"),
     DROPOUT("hidden_dropout", DROP_MLP_OUT, "0"),
-    ELSEWHERE("rotary_emb_base"),
-    ELSEWHERE("rotary_pct"),
-    ELSEWHERE("classifier_dropout"),
+    KNOWN("rotary_emb_base", "rotary_pct", "classifier_dropout"),
     {0},
 };
 
@@ -134,14 +114,8 @@ static const setting_row GPT2[] = {
     DROPOUT("embd_pdrop", DROP_EMBEDDING, "0.1"),
     DROPOUT("resid_pdrop", DROP_ATTENTION_OUT, "0.1"),
     DROPOUT("resid_pdrop", DROP_MLP_OUT, "0.1"),
-    ELSEWHERE("n_ctx"),
-    ELSEWHERE("reorder_and_upcast_attn"),
-    ELSEWHERE("summary_type"),
-    ELSEWHERE("summary_use_proj"),
-    ELSEWHERE("summary_activation"),
-    ELSEWHERE("summary_proj_to_labels"),
-    ELSEWHERE("summary_first_dropout"),
-    ELSEWHERE("task_specific_params"),
+    KNOWN("n_ctx", "reorder_and_upcast_attn", "summary_type", "summary_use_proj", "summary_activation",
+          "summary_proj_to_labels", "summary_first_dropout", "task_specific_params"),
     {0},
 };
 

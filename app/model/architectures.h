@@ -1,9 +1,9 @@
-/* The families of models, as data: what each one's config.json and weights call things, and transformers'
+/* Declares an architecture as data: what its config.json and its weights call things, and transformers'
  * defaults for it. */
 #ifndef APP_MODEL_ARCHITECTURES_H
 #define APP_MODEL_ARCHITECTURES_H
 
-#include "model/parameters.h"
+#include "model/config.h"
 
 typedef enum setting_kind {
     SETTING_SIZE,          /* int64_t, from 1 */
@@ -14,7 +14,7 @@ typedef enum setting_kind {
     SETTING_ACTIVATION,    /* an activation without a gate */
     SETTING_FIXED,         /* must be absent, null, or `value` */
     SETTING_DROPOUT,       /* float, from 0 and below 1; `value` if absent */
-    SETTING_ELSEWHERE,     /* has code of its own, or changes nothing in training */
+    SETTING_KNOWN,         /* `names` are read by code of their own, or change nothing in training */
 } setting_kind;
 
 typedef struct setting_row {
@@ -23,6 +23,7 @@ typedef struct setting_row {
     size_t field;        /* its offset in model_config */
     const char *value;   /* as JSON */
     const char *way_out; /* for a model that is refused; may be NULL */
+    const char *const *names;
 } setting_row;
 
 typedef enum width {
@@ -38,7 +39,8 @@ typedef enum width {
     WIDTHS
 } width;
 
-/* Has a ".weight", and a ".bias" if the config gives its slot one. Rows of one slot lie behind each other. */
+/* A module has a ".weight", and a ".bias" if the config gives its slot one. The rows of one slot are
+ * concatenated. */
 typedef struct module_row {
     const char *name;
     slot slot;
@@ -60,7 +62,7 @@ typedef struct architecture {
     bool has_windows, has_pad_token;
 } architecture;
 
-/* transformers 5 calls every head so, also where files have another name for it. */
+/* transformers 5 uses this name for every head, even if the files have another. */
 #define USUAL_HEAD "lm_head"
 
 extern const architecture ARCHITECTURES[];

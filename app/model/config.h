@@ -1,4 +1,4 @@
-/* A model's config.json, as far as it decides the mathematics. */
+/* Declares a model's config: the part of config.json that decides the mathematics. */
 #ifndef APP_MODEL_CONFIG_H
 #define APP_MODEL_CONFIG_H
 
@@ -11,11 +11,11 @@ enum { MOST_LAYERS = 1 << 12 };
 typedef enum activation { SWIGLU, GELU, GELU_TANH } activation;
 typedef enum qk_norm { QK_NORM_NONE, QK_NORM_BY_HEAD, QK_NORM_WHOLE } qk_norm;
 
-/* What a layer's queries see of their document. */
-typedef enum reach { REACH_ALL, REACH_WINDOW, REACHES } reach;
+/* Which keys of their document a layer's queries see. */
+typedef enum mask_kind { MASK_CAUSAL, MASK_WINDOW, MASK_KINDS } mask_kind;
 
-/* Where dropout may act: on the embeddings, on attention's weights, and on what each branch adds to the
- * stream. */
+/* Where dropout may act: on the embeddings, on the attention weights, and on what each branch adds to the
+ * residual stream. */
 typedef enum dropout_site {
     DROP_EMBEDDING,
     DROP_ATTENTION,
@@ -23,6 +23,32 @@ typedef enum dropout_site {
     DROP_MLP_OUT,
     DROPOUT_SITES
 } dropout_site;
+
+/* The role of a tensor in the model. A weight's bias is the slot after it. */
+typedef enum slot {
+    EMBEDDING,
+    POSITION_EMBEDDING,
+    ATTENTION_NORM,
+    ATTENTION_NORM_BIAS,
+    QKV,
+    QKV_BIAS,
+    QUERY_NORM,
+    QUERY_NORM_BIAS,
+    KEY_NORM,
+    KEY_NORM_BIAS,
+    ATTENTION_OUT,
+    ATTENTION_OUT_BIAS,
+    MLP_NORM,
+    MLP_NORM_BIAS,
+    UP, /* with a gate, the gate comes first */
+    UP_BIAS,
+    DOWN,
+    DOWN_BIAS,
+    FINAL_NORM,
+    FINAL_NORM_BIAS,
+    HEAD,
+    SLOTS,
+} slot;
 
 typedef struct model_config {
     const struct architecture *architecture;
@@ -41,25 +67,12 @@ typedef struct model_config {
     bool scales_by_head_dim, scales_by_layer; /* the scores */
     float dropout[DROPOUT_SITES];             /* probabilities */
 
-    rope_frequencies rope; /* without any, positions have an embedding */
+    rope_frequencies rope; /* without RoPE, positions have an embedding */
     int64_t window;        /* counts the token itself */
     bool uses_window;
     int64_t first_windowed_layer;
-    uint8_t reach_of_layer[MOST_LAYERS];
+    uint8_t mask_of_layer[MOST_LAYERS];
 } model_config;
-
-/* A setting that would change the mathematics, and that the decoder lacks, is refused by name. `path` is for
- * messages. */
-rsp_status config_read(json *root, const char *path, model_config *config);
-
-/* Lists on standard error the settings that transformers' class does not read either. */
-void config_print_unused(json *root, const char *path, const model_config *config);
-
-/* Only the heads, of any architecture. */
-rsp_status config_read_shape(const char *folder, rsp_shape *shape);
-
-/* The same for two configs that compute the same. */
-uint64_t config_hash(const model_config *config);
 
 static inline rsp_shape config_shape(const model_config *config) {
     return (rsp_shape){config->heads, config->kv_heads, config->head_dim, config->head_dim, RSP_F32};
@@ -73,7 +86,7 @@ static inline bool config_has_dropout(const model_config *config) {
     return false;
 }
 
-/* Of the MLP's first product. */
+/* The output width of the MLP's first GEMM. */
 static inline int64_t config_up_width(const model_config *config) {
     return (config->activation == SWIGLU ? 2 : 1) * config->intermediate;
 }

@@ -1,3 +1,4 @@
+/* Lists a model's tensors and lays them out in units, by the tables of its architecture. */
 #include "model/parameters.h"
 
 #include "model/architectures.h"
@@ -28,15 +29,16 @@ static rsp_status add_tensor(parameters *all, const model_config *c, const char 
                                     [POSITIONS] = c->max_positions};
     unit *u = &all->units.items[all->units.count - 1];
     bool is_bias = place != row->slot, is_matrix = !is_bias && row->inputs != NO_WIDTH;
-    bool turned = is_matrix && c->architecture->stores_transposed && place >= QKV && place <= DOWN;
+    bool transposed = is_matrix && c->architecture->stores_transposed && place >= QKV && place <= DOWN;
     int64_t outputs = widths[row->outputs], inputs = is_matrix ? widths[row->inputs] : 1;
-    named_tensor tensor = {.shape = {1 + is_matrix, {turned ? inputs : outputs, turned ? outputs : inputs}},
-                           .stored_type = RSP_F32,
-                           .is_bias = is_bias,
-                           .slot = place,
-                           .unit = all->units.count - 1,
-                           .offset = u->count,
-                           .count = outputs * inputs};
+    named_tensor tensor = {
+        .shape = {1 + is_matrix, {transposed ? inputs : outputs, transposed ? outputs : inputs}},
+        .stored_type = RSP_F32,
+        .is_bias = is_bias,
+        .slot = place,
+        .unit = all->units.count - 1,
+        .offset = u->count,
+        .count = outputs * inputs};
     snprintf(tensor.name, sizeof tensor.name, "%s%s.%s", prefix, row->name, is_bias ? "bias" : "weight");
     if (rsp_length(u->slots[place]) == 0) u->slots[place].start = u->count;
     u->slots[place].end = u->count += tensor.count;
@@ -44,7 +46,7 @@ static rsp_status add_tensor(parameters *all, const model_config *c, const char 
     return RSP_PUSH(all->tensors, tensor);
 }
 
-/* Of the slots from `first` to `last`. */
+/* Adds a unit that holds the slots from `first` to `last`. */
 static rsp_status add_unit(parameters *all, const model_config *c, const char *prefix, slot first,
                            slot last) {
     const architecture *a = c->architecture;
@@ -62,8 +64,7 @@ rsp_status parameters_describe(const model_config *config, parameters *all) {
     *all = (parameters){0};
     RSP_TRY(add_unit(all, config, a->body, EMBEDDING, POSITION_EMBEDDING));
     for (int layer = 0; layer < config->layers; layer++) {
-        char prefix[32];
-        snprintf(prefix, sizeof prefix, "%s%s%d.", a->body, a->layers, layer);
+        const char *prefix = FORMAT(32, "%s%s%d.", a->body, a->layers, layer);
         RSP_TRY(add_unit(all, config, prefix, ATTENTION_NORM, DOWN_BIAS));
     }
     RSP_TRY(add_unit(all, config, a->body, FINAL_NORM, FINAL_NORM_BIAS));

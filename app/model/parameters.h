@@ -1,37 +1,12 @@
-/* Where a model's parameters lie: in one flat buffer for each unit, each tensor as its file stores it. The
- * units are the embeddings, each layer, the final norm and, unless it is tied, the head. */
+/* Declares where a model's parameters lie. As in FSDP, each unit is one flat buffer, which holds its tensors
+ * as their file stores them. The units are the embeddings, each layer, the final norm and, unless it is tied,
+ * the head. */
 #ifndef APP_MODEL_PARAMETERS_H
 #define APP_MODEL_PARAMETERS_H
 
 #include "base/range.h"
-#include "io/safetensors.h"
+#include "formats/safetensors.h"
 #include "model/config.h"
-
-/* What a unit may hold. A weight's bias is the slot after it. */
-typedef enum slot {
-    EMBEDDING,
-    POSITION_EMBEDDING,
-    ATTENTION_NORM,
-    ATTENTION_NORM_BIAS,
-    QKV,
-    QKV_BIAS,
-    QUERY_NORM,
-    QUERY_NORM_BIAS,
-    KEY_NORM,
-    KEY_NORM_BIAS,
-    ATTENTION_OUT,
-    ATTENTION_OUT_BIAS,
-    MLP_NORM,
-    MLP_NORM_BIAS,
-    UP, /* with a gate, that comes first */
-    UP_BIAS,
-    DOWN,
-    DOWN_BIAS,
-    FINAL_NORM,
-    FINAL_NORM_BIAS,
-    HEAD,
-    SLOTS,
-} slot;
 
 typedef struct unit {
     int64_t count;
@@ -64,7 +39,7 @@ static inline int64_t head_unit(const model_config *c) {
 rsp_status parameters_describe(const model_config *config, parameters *all);
 void parameters_free(parameters *all);
 
-/* Leaves those of the same model with a tied head. */
+/* Removes the head, which leaves the parameters of the same model with a tied head. */
 void parameters_drop_head(parameters *all);
 
 #endif

@@ -1,9 +1,10 @@
+/* Computes RoPE's frequencies under each kind of scaling, and the cosines and sines of a shard. */
 #include "model/rope.h"
 
 #include <math.h>
 
 #include "base/integer.h"
-#include "model/settings.h"
+#include "formats/json.h"
 
 typedef struct rope_settings {
     json *object;
@@ -11,7 +12,7 @@ typedef struct rope_settings {
     double max_positions, trained_positions;
 } rope_settings;
 
-/* Each kind slows a frequency by the factor, fully or in part. */
+/* Each kind of scaling divides a frequency by the factor, fully or in part. */
 static void slow_down(rope_frequencies *rope, int64_t i, double factor, double share) {
     share = fmin(fmax(share, 0), 1);
     rope->per_position[i] *= 1 - share + share / factor;
@@ -22,11 +23,11 @@ static rsp_status scale_linear(const rope_settings *s, rope_frequencies *rope) {
     return RSP_OK;
 }
 
-/* By how many turns a frequency makes in the trained length: few are slowed, many are kept. */
+/* A frequency that makes few turns in the trained length is slowed, and one that makes many is kept. */
 static rsp_status scale_llama3(const rope_settings *s, rope_frequencies *rope) {
     double few = NAN, many = NAN;
-    RSP_TRY(setting_positive(s->object, "low_freq_factor", &few));
-    RSP_TRY(setting_positive(s->object, "high_freq_factor", &many));
+    RSP_TRY(json_read_positive(s->object, "low_freq_factor", &few));
+    RSP_TRY(json_read_positive(s->object, "high_freq_factor", &many));
     if (!(few <= many))
         return RSP_FAIL(
             RSP_INVALID,
@@ -46,15 +47,15 @@ static double index_with_turns(const rope_settings *s, double turns) {
 static rsp_status scale_yarn(const rope_settings *s, rope_frequencies *rope) {
     double many = 32, few = 1, numerator = 0, denominator = 0, growth = 0.1 * log(fmax(s->factor, 1));
     bool whole_indices = true;
-    RSP_TRY(setting_positive(s->object, "beta_fast", &many));
-    RSP_TRY(setting_positive(s->object, "beta_slow", &few));
-    RSP_TRY(setting_switch(s->object, "truncate", &whole_indices));
+    RSP_TRY(json_read_positive(s->object, "beta_fast", &many));
+    RSP_TRY(json_read_positive(s->object, "beta_slow", &few));
+    RSP_TRY(json_read_boolean(s->object, "truncate", &whole_indices));
     json_as_real(json_get(s->object, "mscale"), &numerator);
     json_as_real(json_get(s->object, "mscale_all_dim"), &denominator);
     rope->amplitude = numerator != 0 && denominator != 0
                           ? (1 + growth * numerator) / (1 + growth * denominator)
                           : 1 + growth;
-    RSP_TRY(setting_positive(s->object, "attention_factor", &rope->amplitude));
+    RSP_TRY(json_read_positive(s->object, "attention_factor", &rope->amplitude));
 
     double start = index_with_turns(s, many), end = index_with_turns(s, few);
     start = fmax(whole_indices ? floor(start) : start, 0);
@@ -102,19 +103,20 @@ static rsp_status find_kind(json *object, const rope_kind **kind) {
     return RSP_OK;
 }
 
-/* Where spellings meet, the one that transformers takes wins. */
+/* If a config has both spellings, the one that transformers reads wins. */
 json *rope_object(json *config) {
     json *old = json_get(config, "rope_scaling");
     bool is_empty = json_is_object(old) && json_size(old) == 0;
     return old && !is_empty ? old : json_get(config, "rope_parameters");
 }
 
-/* Beside an architecture's own name for a setting, versions of transformers differ on the usual one. */
+/* If an architecture has its own name for a setting, versions of transformers differ on whether the usual
+ * name counts too. */
 static rsp_status read_spelled(json *config, const char *own, const char *usual, double *value) {
-    RSP_TRY(setting_positive(config, own, value));
-    RSP_TRY(setting_positive(rope_object(config), usual, value));
+    RSP_TRY(json_read_positive(config, own, value));
+    RSP_TRY(json_read_positive(rope_object(config), usual, value));
     double other = *value;
-    RSP_TRY(setting_positive(config, usual, &other));
+    RSP_TRY(json_read_positive(config, usual, &other));
     if (other == *value || strcmp(own, usual) == 0) return RSP_OK;
     return RSP_FAIL(RSP_INVALID, "%s is %g, but %s is %g; make them equal", usual, other, own, *value);
 }
@@ -138,10 +140,10 @@ rsp_status rope_read(json *config, const rope_spelling *spelling, int64_t head_d
     RSP_TRY(find_kind(s.object, &kind));
     RSP_TRY(read_spelled(config, spelling->theta, "rope_theta", &s.theta));
     RSP_TRY(read_dims(config, spelling, head_dim, &s.dims));
-    RSP_TRY(setting_positive(s.object, "original_max_position_embeddings", &s.trained_positions));
-    RSP_TRY(setting_positive(config, "original_max_position_embeddings", &s.trained_positions));
+    RSP_TRY(json_read_positive(s.object, "original_max_position_embeddings", &s.trained_positions));
+    RSP_TRY(json_read_positive(config, "original_max_position_embeddings", &s.trained_positions));
     if (kind->scale == scale_yarn) s.factor = s.max_positions / s.trained_positions;
-    RSP_TRY(setting_positive(s.object, "factor", &s.factor));
+    RSP_TRY(json_read_positive(s.object, "factor", &s.factor));
     if (kind->scale && isnan(s.factor))
         return RSP_FAIL(RSP_INVALID, "RoPE of type %s needs a factor", kind->name);
 

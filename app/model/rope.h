@@ -1,4 +1,5 @@
-/* Rotary position embeddings: from a config's settings to frequencies, and from those to tables. */
+/* Declares rotary position embeddings: a config's settings give frequencies, and those give each token's
+ * angles. */
 #ifndef APP_MODEL_ROPE_H
 #define APP_MODEL_ROPE_H
 
@@ -6,15 +7,15 @@
 #include <ringspan/limits.h>
 #include <ringspan/tensor.h>
 
-#include "io/json.h"
+#include "formats/json.h"
 
 typedef struct rope_frequencies {
-    int64_t count;                             /* half of the part of a head that turns; 0 without RoPE */
+    int64_t count;                             /* half of the rotated part of a head; 0 without RoPE */
     double per_position[RSP_MAX_HEAD_DIM / 2]; /* in radians */
     double amplitude;                          /* YaRN also scales cosines and sines */
 } rope_frequencies;
 
-/* How an architecture's config names the base and the share of a head that turns, outside rope_parameters. */
+/* How an architecture's config names RoPE's base and the rotated share of a head, outside rope_parameters. */
 typedef struct rope_spelling {
     const char *theta, *share; /* without a name for the share, it must be 1 */
     double default_share;

@@ -1,9 +1,10 @@
-#include "model/rope_change.h"
-
+/* Applies --rope-theta and --rope-scaling. They edit the config's JSON, so what is trained is also what is
+ * saved. */
 #include <math.h>
 
 #include "base/integer.h"
 #include "model/architectures.h"
+#include "model/config_json.h"
 
 #define TRAINED_LENGTH "original_max_position_embeddings"
 
@@ -58,7 +59,8 @@ static rsp_status set_theta(json *root, const rope_spelling *spelling, double th
     return json_get(root, "rope_theta") ? json_set(root, "rope_theta", json_new_real(theta)) : RSP_OK;
 }
 
-/* What a kind would derive from the model's length is written down before that grows. */
+/* Writes into the config what this kind of scaling would derive from the model's length, before that length
+ * grows. */
 static rsp_status pin_to_length(json *rope, int64_t trained, int64_t length) {
     if (!json_is_text(kind_of(rope), "yarn") && !json_is_text(kind_of(rope), "llama3")) return RSP_OK;
     RSP_TRY(set_if_absent(rope, TRAINED_LENGTH, json_new_integer(trained)));
@@ -67,7 +69,7 @@ static rsp_status pin_to_length(json *rope, int64_t trained, int64_t length) {
     return set_if_absent(rope, "factor", json_new_real((double)length / (double)rsp_max(trained, 1)));
 }
 
-/* Linear scaling has no setting for it, and its factor has made the length what it is. */
+/* Linear scaling does not store the original length, so it is the model's length divided by the factor. */
 static int64_t unscaled_length(json *root, int64_t length, bool counts_from_scaled) {
     double factor = 1;
     if (json_is_text(kind_of(rope_object(root)), "linear") && !counts_from_scaled)

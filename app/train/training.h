@@ -1,52 +1,46 @@
-/* What a training run is to do, and what a rank holds while it does. */
+/* Declares a training run: its loop (loop.c), and what rank 0 reports of it (log.c). */
 #ifndef APP_TRAIN_TRAINING_H
 #define APP_TRAIN_TRAINING_H
 
-#include "io/model_description.h"
-#include "train/checkpoint_folder.h"
-#include "train/learner.h"
-#include "train/optimizer.h"
-#include "train/source_model.h"
+#include <stdio.h>
 
-#define MODEL_FOLDER "model"
-#define SETTINGS_FILE "settings.json"
+#include "checkpoint/save.h"
 
-/* In steps. 0 is never, or for `keep`, all. */
-typedef struct routine {
-    int64_t save_every, keep, eval_every;
-    double save_minutes;   /* without `save_every` */
-    double progress_every; /* in seconds */
-    bool skips_bad_steps;
-} routine;
-
-/* Read-only, and shared by the ranks of a process. */
+/* Read-only during the run, and shared by the ranks of a process. */
 typedef struct training {
-    const source_model *source;
-    learner_settings learner;
-    optimizer_settings optimizer;
-    const inventory *data;
-    const inventory *eval_data; /* may be NULL */
+    const options *given;
+    run_folder folder;
+    engine_settings engine;
+    dataset eval_data; /* without sources if there is no evaluation */
     runner_settings eval_rows;
-    routine routine;
     bool has_ref_logprobs; /* in every record */
-
-    const char *out;
-    int save_type;                           /* a type, or AS_STORED */
-    const char *gradients_path, *trace_path; /* may be NULL */
-    bool resumes;                            /* what is in `out` is this run's own */
-    const checkpoint *start;                 /* other ranks than 0 know only its step */
-    bool had_settings;                       /* before this start; they may be a file of the user's */
-    bool only_converts;                   /* the finished model, which no checkpoint holds, to `save_type` */
-    const model_description *description; /* for rank 0 */
-    json *settings;                       /* for rank 0 */
 } training;
 
-/* What a checkpoint holds. */
-typedef struct training_state {
-    int64_t step; /* the last that is done */
-    learner learner;
-    optimizer optimizer;
-    data_position *positions; /* after that step */
-} training_state;
+/* An rsp_rank_body whose context is a `training`. */
+rsp_status train_rank(rsp_group *group, void *context);
+
+typedef struct step_report {
+    int64_t step;
+    step_result result;
+    bool is_skipped; /* because the loss or a gradient is not finite */
+    double rate, seconds;
+    double waiting; /* the ranks' mean share of the step spent waiting for each other */
+    double eval_loss;
+    int64_t eval_targets; /* 0 if there was no evaluation */
+} step_report;
+
+typedef struct run_log {
+    const training *run;
+    char path[PATH_MAX];
+    FILE *stream;
+    double opened_at, printed_at;
+} run_log;
+
+rsp_status log_open(run_log *log, const training *run);
+rsp_status log_step(run_log *log, const step_report *report);
+void log_close(run_log *log);
+
+/* Tells how far `task` has come, if nothing has been printed for a while. */
+void log_progress(run_log *log, int64_t step, const char *task, double share);
 
 #endif

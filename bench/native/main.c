@@ -1,8 +1,8 @@
 #include <math.h>
 
-#include "io/message.h"
 #include "launch/launch.h"
 #include "native.h"
+#include "os/message.h"
 
 #define COUNT(flag, field, default_value) \
     { flag, "N", OPTION_INTEGER, offsetof(request, field), default_value, 0, INFINITY, .taken_by = 1 }
@@ -31,9 +31,8 @@ static const option REQUEST[] = {
 };
 
 rsp_status load_array(const request *r, const char *name, int64_t bytes, void **data) {
-    char path[PATH_MAX];
     if (!(*data = rsp_allocate(bytes, 1))) return RSP_NO_MEMORY;
-    RSP_TRY(path_join(path, r->folder, name));
+    const char *path = PATH_IN(r->folder, name);
     FILE *stream = fopen(path, "rb");
     if (!stream) return FILE_FAIL("open", path);
     bool whole = fread(*data, 1, (size_t)bytes, stream) == (size_t)bytes;
@@ -42,8 +41,7 @@ rsp_status load_array(const request *r, const char *name, int64_t bytes, void **
 }
 
 rsp_status store_array(const request *r, const char *name, const void *data, int64_t bytes) {
-    char path[PATH_MAX];
-    RSP_TRY(path_join(path, r->folder, name));
+    const char *path = PATH_IN(r->folder, name);
     return path_exists(path) ? RSP_OK : file_write(path, (byte_span){data, bytes});
 }
 

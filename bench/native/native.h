@@ -5,9 +5,9 @@
 #define BENCH_NATIVE_H
 
 #include "base/clock.h"
-#include "cli/arguments.h"
-#include "io/file.h"
 #include "kernel/kernel.h"
+#include "options/arguments.h"
+#include "os/file.h"
 
 typedef struct request {
     const char *folder;

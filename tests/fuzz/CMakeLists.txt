@@ -1,19 +1,18 @@
 # Without libFuzzer the entry is only compiled, for the linter.
 if(NOT CMAKE_C_COMPILER_ID STREQUAL "Clang")
   add_library(fuzz OBJECT fuzz.c)
-  target_link_libraries(fuzz PRIVATE ringspan_io)
+  target_link_libraries(fuzz PRIVATE ringspan_app_headers)
   return()
 endif()
 
-# The parsers alone are built again, with libFuzzer's coverage and the sanitizers.
-get_target_property(io_sources ringspan_io SOURCES)
-list(APPEND io_sources model/architectures.c model/config.c model/rope.c model/settings.c
-     train/checkpoint_folder.c train/checksums.c)
-list(TRANSFORM io_sources PREPEND ${PROJECT_SOURCE_DIR}/app/)
+# The folders that parse files are built again, with libFuzzer's coverage and the sanitizers.
+get_target_property(parsers ringspan_app_objects SOURCES)
+list(FILTER parsers INCLUDE REGEX "/app/(os|formats|tokenizer|data|model|checkpoint)/[^/]*$")
 set(sanitize -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 
-add_executable(fuzz fuzz.c ${io_sources})
-target_include_directories(fuzz PRIVATE ${PROJECT_SOURCE_DIR}/app)
+add_executable(fuzz fuzz.c ${parsers})
 target_compile_options(fuzz PRIVATE -O1 -g ${sanitize})
+# RapidJSON's empty stack is a null pointer, to which it adds a size.
+target_compile_options(fuzz PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-sanitize=pointer-overflow>)
 target_link_options(fuzz PRIVATE ${sanitize})
-target_link_libraries(fuzz PRIVATE ringspan_io)
+target_link_libraries(fuzz PRIVATE ringspan_app)

@@ -3,12 +3,12 @@
 #include <zlib.h>
 
 #include "base/integer.h"
-#include "io/corpus.h"
-#include "io/file.h"
-#include "io/safetensors.h"
-#include "io/tokenizer.h"
-#include "model/config.h"
-#include "train/checkpoint_folder.h"
+#include "checkpoint/checkpoint.h"
+#include "data/corpus.h"
+#include "formats/safetensors.h"
+#include "model/config_json.h"
+#include "os/file.h"
+#include "tokenizer/tokenizer.h"
 
 enum { VOCABULARY = 256, MOST_VALUES = 4096 };
 
@@ -50,8 +50,8 @@ static bool read_tokenizer(const char *path) {
     static const byte_span TEXT = SPAN_LITERAL("It's  ab 123<s> abab\n\n e\xcc\x81 \xf0\x9f\x99\x82 <s>");
     tokenizer *encoder;
     token_list ids = {0};
-    bool taken =
-        succeeds(tokenizer_load(".", false, &encoder)) && succeeds(tokenizer_encode(encoder, TEXT, &ids));
+    bool taken = succeeds(tokenizer_load(".", false, &encoder)) &&
+                 succeeds(tokenizer_encode(encoder, TEXT, TEXT_START | TEXT_END, &ids));
     for (int64_t i = 0; i < ids.count; i++) insist(ids.items[i] >= 0);
     free(ids.items);
     tokenizer_free(encoder);
@@ -62,7 +62,7 @@ static bool read_tokenizer(const char *path) {
 static bool read_data(const char *path) {
     corpus *data;
     int32_t ids[MOST_VALUES];
-    if (!succeeds(corpus_open(&path, 1, (reading){".", .vocabulary = VOCABULARY}, &data))) return false;
+    if (!succeeds(corpus_open(&path, 1, (read_options){".", .vocabulary = VOCABULARY}, &data))) return false;
     for (int64_t i = 0; i < corpus_documents(data); i++) {
         document record;
         insist(corpus_document(data, i, &record) == RSP_OK);
@@ -84,15 +84,15 @@ static bool read_config(const char *path) {
 
 static bool read_checkpoint(const char *path) {
     (void)path;
-    static source from = {.family_count = 2};
+    static source from = {.group_count = 2};
     if (!from.data)
-        insist(corpus_open(&(const char *){"sound.jsonl"}, 1, (reading){".", .vocabulary = VOCABULARY},
+        insist(corpus_open(&(const char *){"sound.jsonl"}, 1, (read_options){".", .vocabulary = VOCABULARY},
                            &from.data) == RSP_OK);
     checkpoint found;
     data_position at;
     bool taken = succeeds(checkpoint_find("run", &found)) &&
-                 succeeds(checkpoint_positions(&found, &(inventory){.sources = {&from, 1, 1}}, &at));
-    insist(!taken || (at.pass >= 0 && at.member >= 0 && at.family >= 0 && at.family < from.family_count));
+                 succeeds(checkpoint_positions(&found, &(dataset){.sources = {&from, 1, 1}}, &at));
+    insist(!taken || (at.epoch >= 0 && at.member >= 0 && at.group >= 0 && at.group < from.group_count));
     checkpoint_free(&found);
     return taken;
 }

@@ -1,5 +1,5 @@
 foreach(name arguments corpus safetensors sharding)
-  ringspan_test(${name} ringspan_trainer)
+  ringspan_test(${name} ringspan_app)
 endforeach()
 
 add_library(faults MODULE faults.c)

@@ -1,7 +1,7 @@
 /* Each kind of option, on a table of the test's own. */
 #include <math.h>
 
-#include "cli/arguments.h"
+#include "options/arguments.h"
 #include "support/unit.h"
 
 enum { FIRST = 1, SECOND = 2 };

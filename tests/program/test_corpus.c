@@ -2,9 +2,9 @@
 #include <math.h>
 #include <unistd.h>
 
-#include "io/catalog.h"
-#include "io/file.h"
-#include "io/megatron.h"
+#include "data/interner.h"
+#include "data/megatron.h"
+#include "os/file.h"
 #include "support/folder.h"
 
 static const char RECORDS[] =
@@ -18,7 +18,7 @@ static const char RECORDS[] =
 
 static corpus *open_path(const char *path, unsigned replacing) {
     corpus *data;
-    assert_ok(corpus_open(&path, 1, (reading){.vocabulary = 50000, .replacing = replacing}, &data));
+    assert_ok(corpus_open(&path, 1, (read_options){.vocabulary = 50000, .replacing = replacing}, &data));
     return data;
 }
 
@@ -35,7 +35,7 @@ static document document_at(const corpus *data, int64_t index) {
 }
 
 static uint64_t fingerprint_and_close(corpus *data) {
-    uint64_t fingerprint = corpus_fingerprint(data);
+    uint64_t fingerprint = data->fingerprint;
     corpus_close(data);
     return fingerprint;
 }
@@ -64,12 +64,12 @@ TEST(a_spool_is_read_and_overwritten_in_its_file_its_tail_and_across) {
 TEST(a_catalog_tells_apart_bytes_with_one_hash) {
     const uint64_t twins[2][2] = {{1, rsp_hash(0, 1)}, {2, rsp_hash(0, 2)}};
     assert_true(rsp_hash_bytes(0, twins[0], sizeof twins[0]) == rsp_hash_bytes(0, twins[1], sizeof twins[1]));
-    catalog known = {0};
+    interner known = {0};
     for (int64_t i = 0, number; i < 4; i++) {
-        assert_ok(catalog_number(&known, (byte_span){(const char *)twins[i % 2], sizeof twins[0]}, &number));
+        assert_ok(interner_number(&known, (byte_span){(const char *)twins[i % 2], sizeof twins[0]}, &number));
         assert_int_equal(number, i % 2);
     }
-    catalog_free(&known);
+    interner_free(&known);
 }
 
 TEST(any_part_of_a_rollout_is_fetched) {
@@ -108,8 +108,8 @@ TEST(rollouts_are_related_also_once_they_have_left_memory) {
     for (int64_t i = 0; i < ROLLOUTS; i++) {
         document record = document_at(data, i);
         int64_t reward = i / GROUPS;
-        assert_int_equal(record.eldest, i % GROUPS);
-        assert_int_equal(record.next_sibling, i + GROUPS < ROLLOUTS ? i + GROUPS : 0);
+        assert_int_equal(record.first_with_prompt, i % GROUPS);
+        assert_int_equal(record.next_with_prompt, i + GROUPS < ROLLOUTS ? i + GROUPS : 0);
         assert_near(record.advantage, (double)reward - 1, 1e-5);
     }
     corpus_close(data);
@@ -153,13 +153,13 @@ TEST(the_fingerprint_does_not_depend_on_the_format) {
     uint64_t expected = fingerprint_and_close(data);
     const char *records = "[{\"input_ids\": [1, 2]}, {\"input_ids\": []}, {\"input_ids\": [3]}]";
     assert_int_equal(fingerprint_and_close(open_records(records, 0)), expected);
-    assert_ok(corpus_open((const char *[]){"a.idx", "a.bin"}, 2, (reading){.vocabulary = 10}, &both));
+    assert_ok(corpus_open((const char *[]){"a.idx", "a.bin"}, 2, (read_options){.vocabulary = 10}, &both));
     assert_int_equal(fingerprint_and_close(both), expected);
 }
 
 enum { LONG_TOKENS = 1 << 24 };
 
-/* One document of 128 MiB, which are zeros that take no room but for one id. */
+/* One document of 128 MiB, which are zeros that take no disk space but for one id. */
 static corpus *open_long_pair(int64_t token, int64_t id) {
     const struct __attribute__((packed)) {
         megatron_header header;
@@ -180,7 +180,7 @@ TEST(late_ids_are_sampled_at_opening_and_checked_when_fetched) {
     const uint64_t pinned = 0xbd66c8f363318555U;
     assert_int_not_equal(fingerprint_and_close(open_long_pair(LONG_TOKENS - LONG_TOKENS / 4, 1)), pinned);
     corpus *data = open_long_pair(LONG_TOKENS - 1, 50000);
-    assert_int_equal(corpus_fingerprint(data), pinned);
+    assert_int_equal(data->fingerprint, pinned);
     document record = document_at(data, 0);
     rsp_range last = {LONG_TOKENS - 1, LONG_TOKENS};
     int32_t id;

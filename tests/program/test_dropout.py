@@ -7,13 +7,13 @@ import oracle
 import pytest
 import torch
 from program import FULL, records, run
-from test_families import FAMILIES, GPT2, make
+from test_architectures import ARCHITECTURES, GPT2, make
 
 # Rows of up to 52 tokens. Three are so light that a replica could take two of them at once.
 ROWS = [[52], [3, 1, 7], [45], [9], [44], [11, 2]]
 RECORDS = oracle.random_records(*itertools.chain(*ROWS))
 FLAGS = {"seq_len": 52, "global_batch_size": len(ROWS), "seed": 5}
-SETTINGS = {name: {"attention_dropout": 0.3} for name in FAMILIES} | {
+SETTINGS = {name: {"attention_dropout": 0.3} for name in ARCHITECTURES} | {
     "gpt_neox": {"attention_dropout": 0.3, "hidden_dropout": 0.2},
     "gpt2": {"attn_pdrop": 0.3, "embd_pdrop": 0.2, "resid_pdrop": 0.15},
 }
@@ -91,7 +91,7 @@ def gpt2(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [(name, {}) for name in (FAMILIES if FULL else ["mistral", "gpt_neox"])]
+    [(name, {}) for name in (ARCHITECTURES if FULL else ["mistral", "gpt_neox"])]
     + [("gpt_neox", {"use_parallel_residual": False})],
     ids=str,
 )

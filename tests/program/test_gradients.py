@@ -8,7 +8,7 @@ import pytest
 import torch
 from program import FULL, few, sweep
 
-# Odd lengths, one-token documents, and a long stretch without targets.
+# Odd lengths, one-token documents, and a long span without targets.
 RECORDS = oracle.random_records(37, 1, 1, 90, 2, 1, 15)
 RECORDS[3]["labels"] = [-100] * 80 + RECORDS[3]["input_ids"][80:]
 RECORDS[6]["labels"] = RECORDS[6]["input_ids"][::-1]

@@ -10,7 +10,7 @@ from byte_model import FILES, encoded
 from peft import PeftModel
 from program import FULL, assert_fails, records, run
 from safetensors.torch import load_file, save_file
-from test_families import make
+from test_architectures import make
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

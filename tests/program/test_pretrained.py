@@ -53,7 +53,7 @@ def test_the_real_model_trains_alike_at_degrees_1_and_2(train):
     "name",
     ["EleutherAI/pythia-14m", "distilbert/distilgpt2", "EleutherAI/pythia-70m", "openai-community/gpt2"],
 )
-def test_the_first_loss_of_other_families(train, name):
+def test_the_first_loss_of_other_architectures(train, name):
     text = REPOSITORY / "LICENSE"
     training = train(name, text, "--no-dropout", dp=2, cp=2, steps=1, lr=0, gradients=False)
     record = {"input_ids": Tokenizer.from_pretrained(name).encode(text.read_text()).ids}

@@ -52,7 +52,7 @@ def test_packing_reports_its_fill(train, tiny):
         tiny, oracle.random_records(6, 3, 5, 8), "--no-shuffle", seq_len=10, global_batch_size=2, steps=2
     )
     assert training.column("fill") == [0.7, 0.8]
-    assert "3 rows a pass, 73.3% full" in training.result.stderr
+    assert "3 rows per epoch, 73.3% full" in training.result.stderr
 
 
 def test_data_larger_than_memory_is_trained_on(tiny, tmp_path):
@@ -89,12 +89,12 @@ def test_evaluation_heeds_labels_and_loses_no_target_at_a_cut(train, tiny, write
     records = oracle.random_records(*[9] * 50, 25)
     records[0]["labels"] = [-100] * 5 + records[0]["input_ids"][5:]
     ids = records[-1]["input_ids"]
-    pieces = [*records[:-1], *({"input_ids": ids[start : start + 11]} for start in (0, 10, 20))]
+    samples = [*records[:-1], *({"input_ids": ids[start : start + 11]} for start in (0, 10, 20))]
     (line,) = train(
         tiny, records[:1], lr=0, dp=3, eval_data=write("eval.jsonl", records), eval_seq_len=10
     ).metrics
     assert line["eval_targets"] == 50 * 8 - 4 + 24
-    assert line["eval_loss"] == pytest.approx(oracle.loss_of(oracle.load(tiny), pieces).item(), rel=1e-5)
+    assert line["eval_loss"] == pytest.approx(oracle.loss_of(oracle.load(tiny), samples).item(), rel=1e-5)
 
 
 def test_an_evaluation_that_could_not_work_is_refused_first(train, tiny, write):
@@ -113,7 +113,7 @@ def test_progress_within_a_step(train, tiny, write):
     for evaluating in (False, True):
         shares = [int(share) for share, task in lines if (task == "evaluating") == evaluating]
         assert shares == sorted(set(shares)) and shares[0] == 0 and 70 < shares[-1] < 100
-    assert lines[7][1] == "round 2/2, backward layer 1/2"
+    assert lines[7][1] == "micro-batch 2/2, backward layer 1/2"
     assert "within step" not in train(tiny, EVALUATED, **flags).result.stderr
 
 

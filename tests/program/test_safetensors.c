@@ -2,11 +2,10 @@
 #include <glob.h>
 #include <unistd.h>
 
-#include "io/file.h"
-#include "io/model_description.h"
-#include "io/model_files.h"
-#include "io/model_folder.h"
-#include "io/text.h"
+#include "checkpoint/side_files.h"
+#include "formats/model_folder.h"
+#include "formats/text.h"
+#include "os/file.h"
 #include "support/folder.h"
 
 #define ENTRY(name, type, shape, offsets) \
@@ -53,9 +52,9 @@ static void write_by_hand(const char *header, const void *data, size_t bytes) {
 }
 
 static rsp_status try_to_open(void) {
-    weights *opened;
+    weights opened;
     rsp_status status = weights_open(".", &opened);
-    weights_close(opened);
+    weights_close(&opened);
     return status;
 }
 
@@ -75,18 +74,19 @@ static void unaligned_tensors_are_read_beside_buffers_of_other_types(void **stat
         "," ENTRY("mask", "BOOL", "1", "0,1") "," ENTRY("half", "F16", "2", "1,5")  //
         "," ENTRY("brain", "BF16", "1,1", "5,7") "," ENTRY("empty", "F32", "0,3", "5,5") "}";
     write_by_hand(HEADER, (uint8_t[]){1, 0x00, 0x3c, 0x00, 0xc0, 0x00, 0x3f, 0x00, 0x00, 0xc0, 0x42}, 11);
-    weights *opened;
+    weights opened;
     assert_ok(weights_open(".", &opened));
-    assert_int_equal(weights_count(opened), 5);
-    assert_holds(opened, "half", VALUES, 2);
-    assert_holds(opened, "brain", VALUES + 2, 1);
-    assert_holds(opened, "single", VALUES + 3, 1);
-    assert_holds(opened, "empty", VALUES, 0);
-    assert_null(weights_find(opened, "absent"));
+    assert_int_equal(opened.tensors.count, 5);
+    assert_holds(&opened, "half", VALUES, 2);
+    assert_holds(&opened, "brain", VALUES + 2, 1);
+    assert_holds(&opened, "single", VALUES + 3, 1);
+    assert_holds(&opened, "empty", VALUES, 0);
+    assert_null(weights_find(&opened, "absent"));
     float value;
-    assert_error(safetensors_read(weights_find(opened, "mask"), 0, 1, &value), RSP_UNSUPPORTED, "BOOL");
-    assert_error(safetensors_read(weights_find(opened, "half"), 2, 1, &value), RSP_INVALID, "has 2 elements");
-    weights_close(opened);
+    assert_error(safetensors_read(weights_find(&opened, "mask"), 0, 1, &value), RSP_UNSUPPORTED, "BOOL");
+    assert_error(safetensors_read(weights_find(&opened, "half"), 2, 1, &value), RSP_INVALID,
+                 "has 2 elements");
+    weights_close(&opened);
 }
 
 static void any_slice_of_each_type_survives_a_round_trip(void **state) {
@@ -100,10 +100,10 @@ static void any_slice_of_each_type_survives_a_round_trip(void **state) {
         {"small", {1, {COUNT}}, RSP_F16, values},
     };
     assert_ok(write_tensors(WEIGHTS_FILE, tensors, RSP_COUNT(tensors)));
-    weights *opened;
+    weights opened;
     assert_ok(weights_open(".", &opened));
     for (int64_t i = 0; i < RSP_COUNT(tensors); i++) {
-        const stored_tensor *tensor = weights_at(opened, i);
+        const stored_tensor *tensor = &opened.tensors.items[i];
         assert_string_equal(tensor->name, tensors[i].name);
         assert_int_equal(tensor->type, tensors[i].type);
         assert_int_equal(tensor->shape.dims, tensors[i].shape.dims);
@@ -113,7 +113,7 @@ static void any_slice_of_each_type_survives_a_round_trip(void **state) {
         assert_ok(safetensors_read(tensor, FIRST, COUNT - FIRST, read));
         assert_memory_equal(read, values + FIRST, (COUNT - FIRST) * sizeof *read);
     }
-    weights_close(opened);
+    weights_close(&opened);
 }
 
 static void a_file_is_never_overwritten(void **state) {
@@ -125,16 +125,16 @@ static void a_file_is_never_overwritten(void **state) {
 
 static void a_file_cut_anywhere_is_refused_also_once_open(void **state) {
     (void)state;
-    weights *opened;
+    weights opened;
     assert_ok(write_tensors(WEIGHTS_FILE, &A, 1));
     assert_ok(weights_open(".", &opened));
-    for (int64_t size = weights_at(opened, 0)->end - 1; size >= 0; size--) {
+    for (int64_t size = opened.tensors.items[0].end - 1; size >= 0; size--) {
         float values[RSP_COUNT(VALUES)];
         assert_int_equal(truncate(WEIGHTS_FILE, size), 0);
         assert_error(try_to_open(), RSP_INVALID, "cut short");
-        assert_error(safetensors_read(weights_at(opened, 0), 0, 4, values), RSP_INVALID, "cut short");
+        assert_error(safetensors_read(&opened.tensors.items[0], 0, 4, values), RSP_INVALID, "cut short");
     }
-    weights_close(opened);
+    weights_close(&opened);
 }
 
 static void a_damaged_header_is_refused(void **state) {
@@ -178,12 +178,12 @@ static void shards_are_read_as_one(void **state) {
     assert_ok(write_tensors("blob", &A, 1));
     assert_int_equal(symlink("blob", "two"), 0);
     write_text(INDEX_FILE, "{\"weight_map\": {\"b\": \"one\", \"a\": \"two\"}}");
-    weights *opened;
+    weights opened;
     assert_ok(weights_open(".", &opened));
-    assert_int_equal(weights_count(opened), 2);
-    assert_holds(opened, "a", VALUES, 4);
-    assert_holds(opened, "b", VALUES + 2, 2);
-    weights_close(opened);
+    assert_int_equal(opened.tensors.count, 2);
+    assert_holds(&opened, "a", VALUES, 4);
+    assert_holds(&opened, "b", VALUES + 2, 2);
+    weights_close(&opened);
 }
 
 static void a_wrong_index_is_refused(void **state) {
@@ -216,10 +216,10 @@ static void a_written_folder_has_the_new_type_and_the_sources_other_files(void *
     json *config;
     assert_ok(json_read_file(CONFIG_FILE, &config));
     assert_ok(folder_make("run/model"));
-    model_description described;
-    assert_ok(description_read(".", ".", config, &described));
-    assert_ok(description_write(&described, "run/model/", RSP_BF16));
-    description_free(&described);
+    side_files described;
+    assert_ok(side_files_read(".", ".", config, &described));
+    assert_ok(side_files_write(&described, "run/model/", RSP_BF16));
+    side_files_free(&described);
     json_free(config);
 
     assert_ok(json_read_file("run/model/" CONFIG_FILE, &config));

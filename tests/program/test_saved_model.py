@@ -152,7 +152,7 @@ def test_files_that_a_user_added_or_edited_are_kept(go):
         model / "README.md": "card",
         model / "chat_template.jinja": "edited",
         model / "onnx/.hidden": "export",
-        first.out / "notes.0123456789abcdef.incomplete": "draft",
+        first.out / "notes.0123456789abcdef.incomplete": "unfinished",
     }
     for path, text in (mine | {checkpoints / "step-00000001/.scores": "good"}).items():
         path.parent.mkdir(exist_ok=True)

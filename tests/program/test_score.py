@@ -51,8 +51,8 @@ def test_every_record_in_order(score, tiny, flags):
 
 def test_a_cut_document_has_a_score_for_every_token_but_its_first(score, tiny):
     ids = DOCUMENTS[4]["input_ids"][:201]
-    pieces = oracle.scores_of(oracle.load(tiny), [{"input_ids": ids[i : i + 101]} for i in (0, 100)])
-    want = {name: torch.cat([piece[name] for piece in pieces]) for name in ("logprobs", "entropy")}
+    samples = oracle.scores_of(oracle.load(tiny), [{"input_ids": ids[i : i + 101]} for i in (0, 100)])
+    want = {name: torch.cat([sample[name] for sample in samples]) for name in ("logprobs", "entropy")}
     assert_scores(score([{"input_ids": ids}] * 2, "--seq-len", 100, "--cp", 3), [want] * 2)
 
 

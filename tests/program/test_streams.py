@@ -200,7 +200,7 @@ def test_data_may_be_several_times_the_memory(tmp_path, model, name):
 
 
 @pytest.mark.sanitized
-def test_a_temporary_folder_without_room_is_named(tmp_path, model):
+def test_a_temporary_folder_without_space_is_named(tmp_path, model):
     (tmp_path / "a.txt").write_text("a" * 600_000)
     arguments = ["tokenize", "--model", model, "--data", tmp_path / "a.txt"]
     assert_fails(run_limited("-f 100", *arguments, TMPDIR=tmp_path), f"in {tmp_path}: ", "TMPDIR", code=1)

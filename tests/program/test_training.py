@@ -31,7 +31,7 @@ def test_steps_follow_pytorchs_adamw(train, tiny, schedule, name, clip):
     scheduler = get_scheduler(name, optimizer, 2, 7)
     assert run.column("step") == list(range(1, 8))
     for step, line in enumerate(run.metrics):
-        rows = records[step % 3 * 2 :][:2]  # a pass's last step is short
+        rows = records[step % 3 * 2 :][:2]  # an epoch's last step is short
         loss = oracle.loss_of(model, rows)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))

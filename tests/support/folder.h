@@ -4,14 +4,14 @@
 
 #include <unistd.h>
 
-#include "io/file.h"
+#include "os/file.h"
 #include "support/unit.h"
 
 static inline int enter_new_folder(void **state) {
     static char folder[PATH_MAX];
     const char *temporary = getenv("TMPDIR");
     *state = folder;
-    return path_join(folder, temporary ? temporary : "/tmp", "ringspan-XXXXXX") || !mkdtemp(folder) ||
+    return path_format(folder, "%s/ringspan-XXXXXX", temporary ? temporary : "/tmp") || !mkdtemp(folder) ||
            chdir(folder);
 }
 

@@ -1,0 +1,134 @@
+/* Runs a step's micro-batches, and reduces their metrics and gradients over all ranks. */
+#include "engine/engine.h"
+
+#include <math.h>
+
+rsp_status engine_check(const engine_settings *settings, int cp) {
+    rsp_cpu *cpu;
+    RSP_TRY(rsp_cpu_create(1, settings->kernels.isa, &cpu));
+    rsp_cpu_destroy(cpu);
+    RSP_TRY(rsp_objective_check(&settings->objective));
+    sharder trial;
+    rsp_status status = sharder_init(&trial, 0, cp, &settings->source->config, settings->rows.splitting, 0);
+    if (status == RSP_OK) status = sharder_cut(&trial, &(row){0}, &(row_content){0}, &(shard){0});
+    sharder_free(&trial);
+    return status;
+}
+
+static rsp_status read_part(void *context, int64_t tensor, rsp_range part, float *values) {
+    const source_model *from = context;
+    return source_model_read(from, &from->parameters.tensors.items[tensor], part, values);
+}
+
+static rsp_status set_up(engine *e, const engine_settings *s) {
+    RSP_TRY(sharded_model_init(&e->model, &s->source->parameters, e->group, rsp_attention_cpu(e->attention),
+                               s->rows.keep != KEEP_NOTHING));
+    if (!s->skips_initial_weights)
+        RSP_TRY(shards_visit(&e->model, e->model.values, read_part, (void *)s->source));
+    return runner_init(&e->runner, &s->rows, &s->source->config, &e->model, e->replica_group, e->attention);
+}
+
+rsp_status engine_init(engine *e, rsp_group *group, const engine_settings *settings) {
+    int cp = rsp_group_degree(group) / settings->replicas;
+    *e = (engine){.settings = settings, .group = group, .replica = rsp_group_rank(group) / cp};
+    RSP_TRY(rsp_group_agree(group, rsp_group_part(group, e->replica * cp, cp, &e->replica_group)));
+    RSP_TRY(
+        rsp_group_agree(group, rsp_attention_create(e->replica_group, &settings->kernels, &e->attention)));
+    return rsp_group_agree(group, set_up(e, settings));
+}
+
+void engine_free(engine *e) {
+    micro_batches_free(&e->micro_batches);
+    runner_free(&e->runner);
+    sharded_model_free(&e->model);
+    rsp_attention_destroy(e->attention);
+    rsp_group_destroy(e->replica_group);
+}
+
+static rsp_status assign_rows(engine *e, const row_runner *runner, const row *rows, int64_t count,
+                              bool joins) {
+    e->micro_batch = 0;
+    return rsp_group_agree(e->group, micro_batches_assign(&e->micro_batches, runner->decoder.config, rows,
+                                                          count, e->settings->replicas,
+                                                          joins ? runner->settings.most_row_tokens : 0));
+}
+
+static rsp_status start_micro_batch(engine *e, row_runner *runner) {
+    row joined;
+    timeline_mark(runner->decoder.hooks.phases, "plan row", e->micro_batch);
+    rsp_status status = micro_batches_join(&e->micro_batches, e->micro_batch, e->replica, &joined);
+    status = rsp_group_agree(e->group, status == RSP_OK ? runner_prepare(runner, &joined) : status);
+    if (status != RSP_OK) RSP_TRY(sharded_model_wait(&e->model));
+    return status;
+}
+
+/* All ranks of a replica have the same metrics, so only its first rank's are added. */
+static rsp_status sum_over_replicas(engine *e, rsp_metrics *m) {
+    double sums[] = {m->loss, m->policy, m->kl, m->entropy, m->clipped, m->abs_log_ratio};
+    if (rsp_group_rank(e->replica_group) > 0) memset(sums, 0, sizeof sums);
+    RSP_TRY(rsp_all_reduce(e->group, sums, RSP_COUNT(sums)));
+    *m = (rsp_metrics){sums[0], sums[1], sums[2], sums[3], sums[4], sums[5]};
+    return RSP_OK;
+}
+
+static rsp_status measure_gradient(engine *e, double *norm) {
+    rsp_cpu *cpu = e->model.cpu;
+    double squares = layer_kernels_for(cpu)->sum_of_squares(cpu, e->model.gradients, e->model.count);
+    RSP_TRY(rsp_all_reduce(e->group, &squares, 1));
+    *norm = sqrt(squares);
+    return RSP_OK;
+}
+
+/* The seed of this replica's row in the current micro-batch. Resumed runs rely on getting the same masks. */
+static uint64_t dropout_seed(const engine *e, int64_t step, const row *rows) {
+    const row *own = e->micro_batches.first_row;
+    return rsp_hash(rsp_hash(rsp_hash(1, (uint64_t)e->settings->source->seed), (uint64_t)step),
+                    own ? (uint64_t)(own - rows) : 0);
+}
+
+/* A loss term's weight is computed over the whole step, so losses and gradients are plain sums over rows and
+ * ranks. */
+rsp_status engine_step(engine *e, int64_t step, const row *rows, int64_t count, step_result *result) {
+    timeline *phases = e->runner.decoder.hooks.phases;
+    timeline_mark(phases, "clear gradients", -1);
+    clear_floats(e->model.cpu, e->model.gradients, e->model.count);
+    /* With dropout, rows are not joined: that would shift their tokens, and make the masks depend on the
+     * number of replicas. */
+    RSP_TRY(assign_rows(e, &e->runner, rows, count, !e->settings->has_dropout));
+    *result = (step_result){.rows = count, .flops = e->micro_batches.work};
+    rsp_objective objective = e->settings->objective;
+    for (int64_t i = 0; i < count; i++) {
+        objective.step_count +=
+            objective.reduction == RSP_REDUCE_TOKEN ? rows[i].targets : rows[i].sample_count;
+        result->tokens += rows[i].tokens;
+        result->targets += rows[i].targets;
+    }
+    for (; e->micro_batch < e->micro_batches.count; e->micro_batch++) {
+        RSP_TRY(start_micro_batch(e, &e->runner));
+        e->runner.own.dropout.is_on = e->settings->has_dropout,
+        e->runner.own.dropout.seed = dropout_seed(e, step, rows);
+        RSP_TRY(runner_train(&e->runner, &objective, &result->metrics));
+        double largest_gradient;
+        const document *worst_record = row_loss_worst_record(&e->runner.loss, &largest_gradient);
+        if (worst_record && largest_gradient > result->largest_gradient)
+            result->worst_record = *worst_record, result->largest_gradient = largest_gradient;
+    }
+    timeline_mark(phases, "sum gradients", -1);
+    RSP_TRY(sharded_model_wait(&e->model));
+    RSP_TRY(sum_over_replicas(e, &result->metrics));
+    return measure_gradient(e, &result->gradient_norm);
+}
+
+rsp_status engine_evaluate(engine *e, row_runner *runner, const row *rows, int64_t count, double *sum) {
+    double own = 0;
+    RSP_TRY(assign_rows(e, runner, rows, count, true));
+    for (; e->micro_batch < e->micro_batches.count; e->micro_batch++) {
+        RSP_TRY(start_micro_batch(e, runner));
+        RSP_TRY(runner_predict(runner));
+        for (int64_t i = 0; i < runner->own.predictions.count; i++) own -= runner->loss.logprobs[i];
+    }
+    RSP_TRY(sharded_model_wait(&e->model));
+    RSP_TRY(rsp_all_reduce(e->group, &own, 1));
+    *sum += own;
+    return RSP_OK;
+}
