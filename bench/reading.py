@@ -76,7 +76,7 @@ KINDS: dict[str, tuple[str, Callable[[Path, int], None]]] = {
 def cost(data: Path) -> tuple[float, float]:
     """Seconds, and MiB at the peak."""
     with tempfile.NamedTemporaryFile("r") as peak:
-        command = train_command(MODEL, data, f"{data}.out", 1, "--dry-run", seq_len=2048)
+        command = train_command(MODEL, data, f"{data}.out", 1, "--dry-run", "--objective=lm", seq_len=2048)
         start = time.perf_counter()
         output_of(sys.executable, "-S", HERE / "peak_memory.py", peak.name, 0, *command)
         return time.perf_counter() - start, int(peak.read()) / MIB

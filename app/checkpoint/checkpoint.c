@@ -31,8 +31,6 @@ static const struct {
 
 /* Names */
 
-typedef RSP_LIST(int64_t) step_list;
-
 rsp_status checkpoint_path(char path[PATH_MAX], const char *out, int64_t step) {
     return path_format(path, "%s/step-%08" PRId64, PATH_IN(out, CHECKPOINTS_FOLDER), step);
 }
@@ -46,19 +44,18 @@ static rsp_status note_step(void *steps, const char *path, const char *name) {
     (void)path;
     int64_t step = string_starts_with(name, "step-") ? strtoll(name + strlen("step-"), NULL, 10) : 0;
     return step > 0 && strcmp(name, FORMAT(32, "step-%08" PRId64, step)) == 0
-               ? RSP_PUSH(*(step_list *)steps, step)
+               ? RSP_PUSH(*(int64_list *)steps, step)
                : RSP_OK;
 }
 
-static rsp_status list_steps(const char *out, step_list *steps) {
+static rsp_status list_steps(const char *out, int64_list *steps) {
     const char *folder = PATH_IN(out, CHECKPOINTS_FOLDER);
     if (path_exists(folder)) RSP_TRY(folder_visit(folder, note_step, steps));
     if (steps->items) qsort(steps->items, (size_t)steps->count, sizeof *steps->items, newest_first);
     return RSP_OK;
 }
 
-/* Checksums. They reveal damage, and they tell the files that the run wrote from those that a user added or
- * edited. */
+/* Checksums reveal damage, and tell the run's own files from those that a user added or edited. */
 
 /* zlib's CRC-32, in hexadecimal. */
 static rsp_status checksum_of(const char *path, char text[SUM_TEXT]) {
@@ -106,7 +103,7 @@ static rsp_status check_file(const char *folder, const char *name, json *sum, bo
     return json_is_text(sum, text) ? RSP_OK : RSP_FAIL(RSP_INVALID, "%s does not match its checksum", name);
 }
 
-/* Tensor files are checked by size only: nobody edits them in place, and they are too large to read again. */
+/* Tensor files need only exist: nobody edits them in place, and they are too large to read again. */
 static bool is_as_written(const char *folder, const char *name, json *sum) {
     return check_file(folder, name, sum, !string_ends_with(name, ".safetensors")) == RSP_OK &&
            folder_has(folder, name);
@@ -204,12 +201,12 @@ static rsp_status open_checkpoint(checkpoint *c, int64_t step) {
     return complete_settings(c->settings);
 }
 
-static rsp_status open_newest(const char *out, const step_list *steps, checkpoint *found) {
+static rsp_status open_newest(const char *out, const int64_list *steps, checkpoint *found) {
     for (int64_t i = 0; i < steps->count; i++) {
         RSP_TRY(checkpoint_path(found->folder, out, steps->items[i]));
         rsp_status status = open_checkpoint(found, steps->items[i]);
         if (status != RSP_INVALID) return status;
-        message_print("warning: %s is damaged, and is passed over: %s", found->folder, rsp_last_error());
+        message_print("warning: %s is damaged, and is skipped: %s", found->folder, rsp_last_error());
         checkpoint_free(found);
     }
     if (steps->count == 0) return RSP_OK;
@@ -218,7 +215,7 @@ static rsp_status open_newest(const char *out, const step_list *steps, checkpoin
 }
 
 rsp_status checkpoint_find(const char *out, checkpoint *found) {
-    step_list steps = {0};
+    int64_list steps = {0};
     *found = (checkpoint){0};
     rsp_status status = list_steps(out, &steps);
     if (status == RSP_OK) status = open_newest(out, &steps, found);
@@ -267,7 +264,7 @@ static rsp_status set_aside(const char *out, int64_t step, const char *ending, c
 }
 
 rsp_status checkpoints_set_aside(const char *out, int64_t step) {
-    step_list steps = {0};
+    int64_list steps = {0};
     rsp_status status = list_steps(out, &steps);
     for (int64_t i = 0; status == RSP_OK && i < steps.count && steps.items[i] > step; i++)
         status = set_aside(out, steps.items[i], "damaged", (char[PATH_MAX]){0});
@@ -303,7 +300,7 @@ rsp_status checkpoint_remove(const char *out, int64_t step) {
 }
 
 rsp_status checkpoints_prune(const char *out, int64_t kept) {
-    step_list steps = {0};
+    int64_list steps = {0};
     rsp_status status = list_steps(out, &steps);
     for (int64_t i = kept; status == RSP_OK && steps.items && i < steps.count; i++)
         status = checkpoint_remove(out, steps.items[i]);

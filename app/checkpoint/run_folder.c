@@ -1,5 +1,4 @@
-/* Checks that a run can write to --out, decides where --resume goes on, and puts the folder back to that
- * step. */
+/* Checks that a run can write to --out, decides where --resume goes on, and rewinds the folder to there. */
 #include "checkpoint/run_folder.h"
 
 #include <unistd.h>
@@ -251,8 +250,7 @@ rsp_status run_folder_remove_temporaries(const char *out) {
     return RSP_OK;
 }
 
-/* The settings are written before any other file, since they tell a restart that the folder belongs to a
- * run. */
+/* The settings are written first, since they tell a restart that the folder belongs to a run. */
 rsp_status run_folder_rewind(const run_folder *folder) {
     const char *out = folder->given->out;
     if (folder->given->resume) RSP_TRY(run_folder_remove_temporaries(out));

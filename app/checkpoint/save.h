@@ -14,8 +14,9 @@ typedef struct training_state {
 } training_state;
 
 rsp_status write_checkpoint(const run_folder *run, const training_state *state);
-rsp_status read_checkpoint(const run_folder *run,
-                           training_state *state); /* the one that the run starts from */
+
+/* Reads the checkpoint that the run starts from. */
+rsp_status read_checkpoint(const run_folder *run, training_state *state);
 rsp_status write_model(const run_folder *run, const training_state *state);
 rsp_status write_gradients(const run_folder *run, const training_state *state);
 

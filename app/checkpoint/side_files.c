@@ -1,5 +1,4 @@
-/* Reads the source's side files, brings them in line with the training, and writes them beside saved weights.
- */
+/* Reads the source's side files, updates them for the training, and writes them beside saved weights. */
 #include "checkpoint/side_files.h"
 
 #include <fnmatch.h>
@@ -130,7 +129,7 @@ static rsp_status set_limit(side_files *d, const char *name, const char *parent,
 }
 
 /* Raises the tokenizer's limit, which would otherwise truncate inputs of the new length. generate()'s limit
- * may have been set on purpose, to keep answers short. */
+ * changes only if it was the old length, since it may be meant to keep answers short. */
 static rsp_status set_length(side_files *d, int64_t before, int64_t now, int64_t trained) {
     const rsp_range outdated[] = {{0, now > before ? now : trained}, {before, before + (now != before)}};
     for (int64_t i = 0; i < RSP_COUNT(outdated); i++) {
@@ -142,7 +141,7 @@ static rsp_status set_length(side_files *d, int64_t before, int64_t now, int64_t
 }
 
 /* Without a generation config, transformers takes the stop tokens from the model's. */
-static rsp_status set_stops(side_files *d, json *generation, const token_list *stops) {
+static rsp_status set_stops(side_files *d, json *generation, const int32_list *stops) {
     json *settings = generation ? generation : d->config;
     RSP_TRY(json_set(settings, STOPS_SETTING, json_new(JSON_ARRAY)));
     for (int64_t i = 0; i < stops->count; i++)
@@ -175,7 +174,7 @@ static rsp_status find_chat_template(const dataset *data, const char **template)
 
 static rsp_status add_stop_tokens(side_files *d, const dataset *data, int64_t vocabulary) {
     model_settings settings = {.config = d->config};
-    token_list stops = {0};
+    int32_list stops = {0};
     rsp_status status = parse(d, TOKENIZER_FILE, &settings.tokenizer);
     if (status == RSP_OK) status = parse(d, TOKENIZER_CONFIG_FILE, &settings.tokenizer_config);
     if (status == RSP_OK) status = parse(d, GENERATION_FILE, &settings.generation);
@@ -252,8 +251,7 @@ static bool is_unedited(const char *path, const char *new_path) {
     return equal;
 }
 
-/* The config has to describe the weights, so one that the user edited is replaced, and kept under another
- * name. */
+/* The config has to describe the weights, so an edited one is replaced, and kept under another name. */
 static rsp_status update_config(const char *folder, const char *temporary) {
     char aside[PATH_MAX];
     const char *path = PATH_IN(folder, CONFIG_FILE);

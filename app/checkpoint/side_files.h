@@ -1,5 +1,5 @@
 /* Declares a model's side files, which stand beside its weights: the config, the tokenizer, chat templates
- * and generation settings. They are read before the run, so a source that changes or goes away cannot spoil a
+ * and generation settings. They are read before the run, so later changes to the source cannot spoil a
  * save. */
 #ifndef APP_CHECKPOINT_SIDE_FILES_H
 #define APP_CHECKPOINT_SIDE_FILES_H

@@ -78,7 +78,7 @@ static bool is_blank(const char *word) {
 }
 
 /* The setting is one id or a list of ids. */
-static rsp_status list_stops(json *settings, token_list *ids) {
+static rsp_status list_stops(json *settings, int32_list *ids) {
     json *stops = json_get(settings, STOPS_SETTING);
     for (int64_t i = 0, id; i < llabs(json_length(stops)); i++)
         if (json_as_integer(json_length(stops) < 0 ? stops : json_at(stops, i), &id))
@@ -95,7 +95,7 @@ static void mark_special(tally *t, json *token, int64_t id) {
     if (json_is_on(token, "special")) token_at(t, id)->is_special = t->knows_special = true;
 }
 
-static rsp_status read_kinds(tally *t, json *settings, token_list *stops) {
+static rsp_status read_kinds(tally *t, json *settings, int32_list *stops) {
     json *listed = json_get(settings, "added_tokens");
     for (int64_t i = 0; i < json_length(listed); i++)
         mark_special(t, json_at(listed, i), json_integer_or(json_get(json_at(listed, i), "id"), -1));
@@ -106,7 +106,7 @@ static rsp_status read_kinds(tally *t, json *settings, token_list *stops) {
     return list_stops(settings, stops);
 }
 
-static rsp_status add_stops(tally *t, model_settings model, const dataset *data, token_list *stops) {
+static rsp_status add_stops(tally *t, model_settings model, const dataset *data, int32_list *stops) {
     RSP_TRY(read_kinds(t, model.tokenizer, stops));
     RSP_TRY(read_kinds(t, model.tokenizer_config, stops));
     RSP_TRY(read_kinds(t, model.generation, stops));
@@ -130,7 +130,7 @@ static rsp_status add_stops(tally *t, model_settings model, const dataset *data,
 }
 
 rsp_status find_stop_tokens(model_settings model, const dataset *data, int64_t vocabulary,
-                            token_list *stops) {
+                            int32_list *stops) {
     tally t = {.vocabulary = vocabulary};
     RSP_TRY(RSP_NEW(t.tokens, vocabulary + 1));
     rsp_status status = add_stops(&t, model, data, stops);

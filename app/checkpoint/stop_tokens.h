@@ -1,5 +1,4 @@
-/* Declares the search for the tokens that the data teaches a model to end with, such as a chat's end of turn.
- */
+/* Declares the search for tokens that the data teaches a model to stop at, such as a chat's end of turn. */
 #ifndef APP_CHECKPOINT_STOP_TOKENS_H
 #define APP_CHECKPOINT_STOP_TOKENS_H
 
@@ -14,8 +13,7 @@ typedef struct model_settings {
     json *config, *generation, *tokenizer, *tokenizer_config;
 } model_settings;
 
-/* Fills an empty list with the model's stop tokens and then the new ones, or leaves it empty if none is new.
- */
-rsp_status find_stop_tokens(model_settings model, const dataset *data, int64_t vocabulary, token_list *stops);
+/* Fills an empty list with the model's stop tokens and then the new ones, unless none is new. */
+rsp_status find_stop_tokens(model_settings model, const dataset *data, int64_t vocabulary, int32_list *stops);
 
 #endif

@@ -1,5 +1,4 @@
-/* Starts the ranks and opens the model for `train`, `score` and `verify`, and tells the user what was found.
- */
+/* Starts the ranks and opens the model for `train`, `score` and `verify`, and describes the inputs. */
 #include "cli/commands.h"
 #include "hub/locate.h"
 #include "options/options.h"

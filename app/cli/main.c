@@ -130,8 +130,7 @@ static rsp_status run(char *const *words) {
 
 int main(int count, char **words) {
     signal(SIGXFSZ, SIG_IGN); /* a file at its limit fails as on a full disk */
-    /* A file that we open must not get the descriptor of a closed standard stream, or messages would go into
-     * it. */
+    /* A file that we open must not get a closed standard stream's descriptor, and with it our messages. */
     for (int number = 0; number <= STDERR_FILENO; number++)
         if (fcntl(number, F_GETFD) < 0) open("/dev/null", O_RDONLY);
     rsp_status status = run(count > 0 ? words + 1 : words);

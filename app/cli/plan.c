@@ -13,10 +13,8 @@
 
 enum { MOST_DOCUMENTS = 1 << 24 };
 
-typedef RSP_LIST(int64_t) length_list;
-
 /* A line holds one whole number, as 512, 512.0 or 5.12e2, or nothing. */
-static rsp_status add_length(const char *path, int64_t line, char *text, length_list *lengths) {
+static rsp_status add_length(const char *path, int64_t line, char *text, int64_list *lengths) {
     char *end = strchr(text, '\0'), *rest;
     while (isspace((unsigned char)*text)) text++;
     while (text < end && isspace((unsigned char)end[-1])) *--end = '\0';
@@ -36,7 +34,7 @@ static rsp_status add_length(const char *path, int64_t line, char *text, length_
     return RSP_PUSH(*lengths, (int64_t)length);
 }
 
-static rsp_status read_lengths(const char *path, length_list *lengths) {
+static rsp_status read_lengths(const char *path, int64_list *lengths) {
     byte_list text = {0};
     rsp_status status = text_read_file(path, &text);
     char *rest = text.items;
@@ -56,7 +54,7 @@ static rsp_status make_mask(const options *given, preview *p) {
     how.window_right = how.causal ? -1 : how.window_left;
     how.sink_tokens = given->sink_tokens;
     how.block = given->block;
-    length_list lengths = {0};
+    int64_list lengths = {0};
     rsp_status status = given->docs ? read_lengths(given->docs, &lengths) : RSP_PUSH(lengths, given->tokens);
     if (status == RSP_OK) status = rsp_mask_from_documents(lengths.items, lengths.count, &how, &p->mask);
     if (status == RSP_OK && rsp_mask_tokens(p->mask) == 0)
@@ -99,8 +97,7 @@ static rsp_status plan_share(rsp_group *threads, void *context) {
     return RSP_OK;
 }
 
-/* A real rank makes one plan. The preview makes every rank's, and each of them walks the whole mask and
- * layout. */
+/* A real rank makes one plan. The preview makes every rank's, and each walks the whole mask and layout. */
 static rsp_status check_count(int64_t count, const char *what, int degree) {
     int64_t most = RSP_MAX_WORK / degree;
     if (count <= most) return RSP_OK;

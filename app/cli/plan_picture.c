@@ -1,5 +1,4 @@
-/* Draws a plan as SVG: the mask, with each query's row in its owner's colour, beside a bar of work for each
- * rank. */
+/* Draws a plan as SVG: the mask, with each row in its rank's colour, beside a bar of work for each rank. */
 #include <math.h>
 
 #include "cli/plan.h"

@@ -61,8 +61,7 @@ typedef struct scoring {
     int64_t rows;
     FILE *stream;     /* of rank 0 */
     const char *path; /* for messages */
-    unsigned
-        add; /* a bit for each policy; with any, the records themselves are printed, with these log-probs */
+    unsigned add;     /* a bit for each policy whose log-probs are added to the records */
 } scoring;
 
 enum { SECONDS_BETWEEN_REPORTS = 10 };
@@ -97,8 +96,7 @@ static rsp_status print_scores(rank_state *r) {
     if (r->run->add) {
         RSP_TRY(corpus_document(r->data, r->printed, &record));
         RSP_TRY(corpus_record(r->data, &record, &r->record));
-        fwrite(r->record.items, 1, (size_t)rsp_max(r->record.count - 1, 0),
-               stream); /* all but its closing brace */
+        fwrite(r->record.items, 1, (size_t)rsp_max(r->record.count - 1, 0), stream); /* without the } */
         for (policy p = 0; p < POLICIES; p++)
             if (r->run->add >> p & 1) print_field(stream, ", ", POLICY_FIELDS[p], &r->open_logprobs);
     } else {

@@ -53,7 +53,7 @@ static bool is_mask(field list) {
     return list.meaning == FIELD_ATTENTION_MASK || list.meaning == FIELD_PROMPT_MASK;
 }
 
-static rsp_status read_starts(field list, int64_t tokens, index_list *starts) {
+static rsp_status read_starts(field list, int64_t tokens, int64_list *starts) {
     scan s = {.list = list};
     starts->count = 0;
     for (; s.index < json_length(list.value); s.index++, s.previous = s.value) {
@@ -73,7 +73,7 @@ static rsp_status read_starts(field list, int64_t tokens, index_list *starts) {
                     list.name, s.reached, tokens, list.name);
 }
 
-static bool are_equal(const index_list *a, const index_list *b) {
+static bool are_equal(const int64_list *a, const int64_list *b) {
     return a->count == b->count &&
            (a->count == 0 || memcmp(a->items, b->items, (size_t)a->count * sizeof *a->items) == 0);
 }
@@ -84,7 +84,7 @@ rsp_status find_boundaries(reader *in, int64_t tokens, const char **source_field
     EACH_FIELD (f, in->fields) {
         if (!SCANNERS[f->meaning] || (json_length(f->value) < 0 && !json_as_text(f->value).bytes)) continue;
         if (json_length(f->value) < 0) return field_refuse(*f, "must be a list");
-        index_list *starts = *source_field ? &in->other_starts : &in->starts;
+        int64_list *starts = *source_field ? &in->other_starts : &in->starts;
         RSP_TRY(read_starts(*f, tokens, starts));
         if (is_mask(*f) && starts->count == 0) continue; /* all ones, as tokenizers write it */
         if (!*source_field) *source_field = f->name;

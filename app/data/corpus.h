@@ -43,8 +43,7 @@ typedef struct document {
     uint8_t megatron_type; /* how `file` stores the ids, or 0 if they are in the spool */
 } document;
 
-/* Which rollouts' rewards are compared: all with the same `group`, or only those that also share their
- * prompt. */
+/* Which rollouts' rewards are compared: all with the same `group`, or only those with the same prompt too. */
 typedef enum grouping { GROUP_UNLESS_REUSED, GROUP_BY_NAME, GROUP_BY_PROMPT } grouping;
 
 /* Which split of a dataset folder is read. SPLIT_HELD_OUT is the validation split, or else the test split. */
@@ -105,8 +104,7 @@ rsp_status corpus_logprobs(const corpus *data, const document *record, policy wh
 /* Replaces `text` by a rollout's record, if those are kept. */
 rsp_status corpus_record(const corpus *data, const document *record, byte_list *text);
 
-/* Reads and checks the ids of a document in an open Megatron file. The size of a type that is not an integer
- * is 0. */
+/* Reads and checks the ids of a document in an open Megatron file. Types other than integers have size 0. */
 rsp_status read_file_ids(int descriptor, const document *record, int64_t vocabulary, rsp_range tokens,
                          int32_t *ids);
 int64_t megatron_type_bytes(uint8_t type);

@@ -1,5 +1,4 @@
-/* Gives each field of a record its meaning, and objects to unknown fields that seem to describe the tokens.
- */
+/* Gives each field of a record its meaning, and refuses unknown fields that seem to describe the tokens. */
 #include "data/fields.h"
 
 #include <fnmatch.h>

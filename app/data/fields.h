@@ -75,7 +75,7 @@ typedef struct record_fields {
 } record_fields;
 
 #define EACH_FIELD(f, all) \
-    for (const field *f = (all).own.items; (f) < (all).own.items + (all).own.count; (f)++)
+    for (const field *(f) = (all).own.items; (f) < (all).own.items + (all).own.count; (f)++)
 
 rsp_status fields_check_renamings(const record_fields *all);
 void fields_free(record_fields *all);

@@ -1,7 +1,7 @@
 /* Reads a record with input_ids: its targets, and the documents that are packed into it. */
 #include "data/reader.h"
 
-rsp_status read_ids(reader *in, field ids, token_list *list) {
+rsp_status read_ids(reader *in, field ids, int32_list *list) {
     bool labels = list == &in->labels;
     if (json_length(ids.value) < 0)
         return RSP_FAIL(RSP_INVALID, "%.80s is %.40s; it must be a list of integers", ids.name,
@@ -71,7 +71,7 @@ static rsp_status read_targets(reader *in) {
 /* Documents */
 
 /* A target after a document's last token becomes one more token, which predicts nothing itself. */
-static rsp_status fill_document(reader *in, const token_list *ids, const token_list *labels, rsp_range part) {
+static rsp_status fill_document(reader *in, const int32_list *ids, const int32_list *labels, rsp_range part) {
     bool is_shifted = labels->count > ids->count;
     for (int64_t i = part.start; i < part.end; i++) {
         RSP_TRY(RSP_PUSH(in->ids, ids->items[i]));
@@ -84,7 +84,7 @@ static rsp_status fill_document(reader *in, const token_list *ids, const token_l
 }
 
 /* Splits a packed record into its documents. The last one stays open. */
-static rsp_status unpack(reader *in, const token_list *ids, const token_list *labels) {
+static rsp_status unpack(reader *in, const int32_list *ids, const int32_list *labels) {
     const document whole = in->open;
     int64_t start = 0;
     for (int64_t i = 0; i < in->starts.count; start = in->starts.items[i++]) {
@@ -104,8 +104,8 @@ rsp_status read_id_record(reader *in, int64_t *tokens) {
     RSP_TRY(find_boundaries(in, in->ids.count, &(const char *){NULL}));
     RSP_TRY(read_targets(in));
     if (in->starts.count == 0 && in->labels.count <= in->ids.count) return RSP_OK;
-    token_list ids = in->ids, labels = in->labels;
-    in->ids = in->labels = (token_list){0};
+    int32_list ids = in->ids, labels = in->labels;
+    in->ids = in->labels = (int32_list){0};
     rsp_status status = unpack(in, &ids, &labels);
     free(ids.items), free(labels.items);
     return status;

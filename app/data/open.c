@@ -24,8 +24,8 @@ static rsp_status read_table(reader *in) {
         in->file);
 }
 
-/* A file is read by the first row that has its extension, in upper or lower case. The last row matches every
- * file. */
+/* A file is read by the first row that has its extension, in upper or lower case. The last row matches
+ * all. */
 static const struct file_kind {
     const char *ending;
     rsp_status (*read)(reader *in);

@@ -30,7 +30,7 @@ void start_document(reader *in, int64_t line) {
     in->record.count = 0;
 }
 
-static rsp_status store_tokens(reader *in, token_list *list) {
+static rsp_status store_tokens(reader *in, int32_list *list) {
     int64_t count = list->count;
     list->count = 0;
     fingerprint_ids(in, list->items, count);

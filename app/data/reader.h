@@ -16,17 +16,14 @@ typedef struct reward {
 
 typedef struct reward_group {
     double count, mean, squares;
-    const char *file; /* of its first rollout */
-    int64_t first_prompt,
-        sampled_prompt; /* `sampled_prompt` is the first prompt with two responses in the group, or -1 */
+    const char *file;                     /* of its first rollout */
+    int64_t first_prompt, sampled_prompt; /* the latter is the first with two responses, or -1 */
 } reward_group;
 
 /* The rollouts that share one prompt. */
 typedef struct shared_prompt {
     int64_t first_with_prompt, last_with_prompt, last_group;
 } shared_prompt;
-
-typedef RSP_LIST(int64_t) index_list;
 
 typedef struct reader {
     corpus *data;
@@ -38,9 +35,9 @@ typedef struct reader {
 
     /* The document being read, and the part of it that is not stored yet. */
     document open;
-    token_list ids, labels;
+    int32_list ids, labels;
     RSP_LIST(float) logprobs[POLICIES];
-    index_list starts, other_starts; /* where a packed record's documents start, except the first */
+    int64_list starts, other_starts; /* where a packed record's documents start, except the first */
     byte_list record;                /* as JSON, or empty if it is not kept */
     byte_list group_name;
 
@@ -85,7 +82,7 @@ rsp_status read_records(reader *in, text_stream *stream, byte_span start);
 
 /* These append to the open document. The last two read the record in `fields`, and give its tokens. */
 rsp_status read_text(reader *in, byte_span text);
-rsp_status read_ids(reader *in, field ids, token_list *list);
+rsp_status read_ids(reader *in, field ids, int32_list *list);
 rsp_status read_id_record(reader *in, int64_t *tokens);
 rsp_status read_rollout(reader *in, int64_t *tokens);
 

@@ -94,8 +94,8 @@ static rsp_status read_text_record(reader *in, int64_t *tokens) {
 
 static bool has(const reader *in, field_meaning meaning) { return fields_find(&in->fields, meaning).value; }
 
-/* A record may also have the fields of a plain document. It is then a rollout only if it has a mask that
- * covers just its response. */
+/* A record may also have the fields of a plain document. It is then a rollout if those are preferred, or if
+ * it has a mask that covers just its response. */
 static bool is_rollout(const reader *in) {
     json *response = fields_find(&in->fields, FIELD_RESPONSE_IDS).value;
     const field *mask = in->how.conventions == 1 ? NULL : find_token_mask(in);

@@ -32,7 +32,7 @@ static int64_t lay_out(activations *a, const model_config *c, int64_t tokens, ke
         if (i < (keep == KEEP_ALL ? c->layers : 1)) {
             layer.qkv = take(&all, tokens, qkv);
             layer.qk = norms_qk ? take(&all, tokens, qk) : layer.qkv;
-            if (i == 0 || !c->side_by_side) layer.middle = take(&all, tokens, c->hidden);
+            if (i == 0 || !c->parallel_residual) layer.middle = take(&all, tokens, c->hidden);
             layer.up = take(&all, keep == KEEP_ALL ? tokens : tile, config_up_width(c));
             layer.attention_branch = take(&all, tokens, branch);
             layer.mlp_branch = take(&all, tokens, branch);

@@ -1,5 +1,4 @@
-/* Runs the embedding, the layers and the head on a shard, gathering each unit's weights just before its use.
- */
+/* Runs the embedding, the layers and the head on a shard, gathering each unit's weights just in time. */
 #include "engine/decoder.h"
 
 #include <math.h>

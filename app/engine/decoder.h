@@ -53,8 +53,7 @@ rsp_status decoder_predict(decoder *d, const shard *s, float *logprobs, float *e
 /* Runs the head under this loss and then the backward pass, which adds to the parameters' gradients. */
 rsp_status decoder_backward(decoder *d, const shard *s, const rsp_fused_loss *loss);
 
-/* The FLOPs of forward plus backward on a row with the given number of (query, key) pairs under each kind of
- * mask. */
+/* The FLOPs of forward plus backward on a row, given its (query, key) pairs under each kind of mask. */
 double decoder_flops(const model_config *c, int64_t tokens, int64_t targets, const int64_t pairs[MASK_KINDS]);
 
 #endif

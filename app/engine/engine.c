@@ -86,8 +86,7 @@ static uint64_t dropout_seed(const engine *e, int64_t step, const row *rows) {
                     own ? (uint64_t)(own - rows) : 0);
 }
 
-/* A loss term's weight is computed over the whole step, so losses and gradients are plain sums over rows and
- * ranks. */
+/* Loss terms are weighted over the whole step, so losses and gradients are plain sums over rows and ranks. */
 rsp_status engine_step(engine *e, int64_t step, const row *rows, int64_t count, step_result *result) {
     timeline *phases = e->runner.decoder.hooks.phases;
     timeline_mark(phases, "clear gradients", -1);
@@ -105,7 +104,7 @@ rsp_status engine_step(engine *e, int64_t step, const row *rows, int64_t count, 
     }
     for (; e->micro_batch < e->micro_batches.count; e->micro_batch++) {
         RSP_TRY(start_micro_batch(e, &e->runner));
-        e->runner.own.dropout.is_on = e->settings->has_dropout,
+        e->runner.own.dropout.is_on = e->settings->has_dropout;
         e->runner.own.dropout.seed = dropout_seed(e, step, rows);
         RSP_TRY(runner_train(&e->runner, &objective, &result->metrics));
         double largest_gradient;

@@ -45,12 +45,10 @@ typedef struct step_result {
     double largest_gradient; /* that gradient's size */
 } step_result;
 
-/* Collective. Runs forward and backward on all the rows, and leaves the gradient of their loss in the model's
- * shards. */
+/* Collective. Runs forward and backward on all the rows, and leaves the gradients in the model's shards. */
 rsp_status engine_step(engine *e, int64_t step, const row *rows, int64_t count, step_result *result);
 
-/* Collective. Adds the cross-entropy of all the rows' targets to `*sum`. `runner` must use the engine's
- * model. */
+/* Collective. Adds the cross-entropy of the rows' targets to `*sum`. `runner` must use the engine's model. */
 rsp_status engine_evaluate(engine *e, row_runner *runner, const row *rows, int64_t count, double *sum);
 
 /* Converts progress within the current micro-batch into progress through the whole step or evaluation, both

@@ -216,7 +216,7 @@ static mlp_tile tile_of(const layer_work *l, int64_t tile) {
     dropout_mask mask = layer_dropout(l, DROP_MLP_OUT);
     mask.indices += rows.start;
     return (mlp_tile){rows,
-                      matrix_rows(l->config->side_by_side ? k->input : k->middle, rows),
+                      matrix_rows(l->config->parallel_residual ? k->input : k->middle, rows),
                       l->memory->recompute ? first_rows(k->up, rsp_length(rows)) : matrix_rows(k->up, rows),
                       first_rows(l->memory->inner, rsp_length(rows)),
                       matrix_rows(k->mlp_branch, rows),
@@ -259,11 +259,11 @@ void layer_forward_from_attention(const layer_work *l) {
 
 /* In a parallel block, attention needs the residual's gradient before the MLP has added to it. */
 void layer_backward_to_attention(const layer_work *l) {
-    bool side_by_side = l->config->side_by_side;
-    if (side_by_side) add_attention_backward(l);
-    if (l->memory->recompute && !side_by_side) add_attention(l);
+    bool parallel_residual = l->config->parallel_residual;
+    if (parallel_residual) add_attention_backward(l);
+    if (l->memory->recompute && !parallel_residual) add_attention(l);
     for (int64_t tile = 0; tile < mlp_tiles(l); tile++) mlp_backward(l, tile_of(l, tile));
-    if (!side_by_side) add_attention_backward(l);
+    if (!parallel_residual) add_attention_backward(l);
     if (l->memory->recompute) layer_forward_to_attention(l);
 }
 

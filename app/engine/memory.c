@@ -1,5 +1,4 @@
-/* Estimates a rank's memory, turns recomputation on if the run needs it, and refuses a run that cannot fit.
- */
+/* Estimates a rank's memory, turns recomputation on if needed, and refuses a run that cannot fit. */
 #include "engine/memory.h"
 
 #include "os/message.h"

@@ -28,8 +28,7 @@ rsp_status micro_batches_assign(micro_batches *batches, const model_config *conf
                                 int64_t count, int64_t replicas, int64_t most_tokens);
 void micro_batches_free(micro_batches *batches);
 
-/* Joins a replica's rows of one micro-batch into one row, which may be empty. It is valid until the next
- * call. */
+/* Joins a replica's rows of one micro-batch into one, which may be empty. It is valid until the next call. */
 rsp_status micro_batches_join(micro_batches *batches, int64_t micro_batch, int64_t replica, row *joined);
 
 #endif

@@ -42,8 +42,7 @@ rsp_status runner_init(row_runner *r, const runner_settings *settings, const mod
                        sharded_model *model, rsp_group *group, rsp_attention *attention);
 void runner_free(row_runner *r);
 
-/* Fetches and shards a row. It is not collective: the ranks agree on its status before the decoder runs on
- * `own`. */
+/* Fetches and shards a row. It is not collective, so the ranks must agree on its status afterwards. */
 rsp_status runner_prepare(row_runner *r, const row *whole);
 
 /* Collective. Runs the forward pass, and fills the loss's `logprobs` and `entropy`. */

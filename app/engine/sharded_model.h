@@ -16,8 +16,7 @@ typedef struct unit_view {
     float *gradient[SLOTS];
 } unit_view;
 
-/* A buffer for one gathered unit. While its gradients are being reduced, `values` receives the other ranks'
- * parts. */
+/* A buffer for one gathered unit. During the reduce-scatter, `values` receives the other ranks' gradients. */
 typedef struct unit_buffer {
     int64_t unit;
     enum { BUFFER_EMPTY, BUFFER_GATHERING, BUFFER_GATHERED, BUFFER_REDUCING } state;

@@ -46,8 +46,7 @@ static bool is_gzip(byte_span start) { return span_starts_with(start, (byte_span
 static rsp_status unpack_gzip(byte_stream *in, byte_list *bytes, int64_t limit) {
     z_stream *gzip = &in->gzip;
     if (!in->in_frame) {
-        while (in->at < in->packed.count && !in->packed.items[in->at])
-            in->at++; /* padding, as gunzip allows */
+        while (in->at < in->packed.count && !in->packed.items[in->at]) in->at++; /* padding, as in gunzip */
         if (in->at == in->packed.count) return RSP_OK;
         if ((gzip->state ? inflateReset(gzip) : inflateInit2(gzip, GZIP_WINDOW)) != Z_OK)
             return out_of_memory(in);

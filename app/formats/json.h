@@ -1,4 +1,4 @@
-/* Reads, inspects, builds and writes JSON. As in Python's json module, NaN and Infinity are numbers, and the
+/* Declares JSON values and their text. As in Python's json module, NaN and Infinity are numbers, and the
  * last of two equal keys counts. A number that was read is written with its original digits. */
 #ifndef APP_FORMATS_JSON_H
 #define APP_FORMATS_JSON_H
@@ -88,10 +88,9 @@ rsp_status json_append(json *array, json *value);
 rsp_status json_add(json *container, json *key, json *value);
 void json_remove(json *object, const char *key);
 
-/* Writing. json_print replaces `text`. */
+/* Writing. json_print replaces `text`. Indented text ends with a line break. */
 
-rsp_status json_print(const json *value, bool indented,
-                      byte_list *text);                         /* indented text ends with a line break */
+rsp_status json_print(const json *value, bool indented, byte_list *text);
 rsp_status json_write_file(const char *path, const json *root); /* a new file, indented */
 
 /* The start of a value on one line, for messages. The text lasts until the end of the enclosing block. */

@@ -15,8 +15,7 @@ rsp_status folder_read_json(const char *folder, const char *name, json **root) {
     struct stat about;
     *root = NULL;
     const char *path = PATH_IN(folder, name);
-    return lstat(path, &about) == 0 ? json_read_file(path, root)
-                                    : RSP_OK; /* a broken link does not count as absent */
+    return lstat(path, &about) == 0 ? json_read_file(path, root) : RSP_OK; /* a broken link fails */
 }
 
 rsp_status weights_name_read(json *config, const char **name) {

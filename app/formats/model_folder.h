@@ -27,8 +27,7 @@ bool folder_has_tokenizer(const char *folder);
 /* A file that is absent gives NULL. */
 rsp_status folder_read_json(const char *folder, const char *name, json **root);
 
-/* A config may name the weights' file or index. `*name` then points into the config, and is otherwise
- * NULL. */
+/* A config may name the weights' file or index. `*name` then points into the config, and is else NULL. */
 #define WEIGHTS_SETTING "transformers_weights"
 rsp_status weights_name_read(json *config, const char **name);
 static inline bool names_an_index(const char *name) {

@@ -252,8 +252,7 @@ rsp_status safetensors_put(safetensors_writer *writer, int64_t tensor, int64_t f
         if (fwrite(chunk, (size_t)width, elements, writer->stream) != elements)
             return FILE_FAIL("write", writer->path);
     }
-    /* Syncs as it goes, since one long wait for a whole model to reach a slow disk could look like a blocked
-     * rank. */
+    /* Syncs as it goes, since one long wait for a slow disk could look like a blocked rank. */
     writer->unsynced += count * width;
     if (writer->unsynced < MOST_UNSYNCED_BYTES) return RSP_OK;
     writer->unsynced = 0;

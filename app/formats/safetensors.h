@@ -1,5 +1,4 @@
-/* Declares the reading and writing of a safetensors file: eight bytes of length, a JSON header, and the data.
- */
+/* Declares how safetensors files are read and written: eight bytes of length, a JSON header, and the data. */
 #ifndef APP_FORMATS_SAFETENSORS_H
 #define APP_FORMATS_SAFETENSORS_H
 

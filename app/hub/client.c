@@ -50,9 +50,8 @@ rsp_status hub_client_create(const hub_settings *settings, hub_client **client) 
     curl_easy_setopt(made->curl, CURLOPT_PROTOCOLS_STR, "http,https");
     curl_easy_setopt(made->curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(made->curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    if (settings->authorities_file) curl_easy_setopt(made->curl, CURLOPT_CAINFO, settings->authorities_file);
-    if (settings->authorities_folder)
-        curl_easy_setopt(made->curl, CURLOPT_CAPATH, settings->authorities_folder);
+    if (settings->ca_file) curl_easy_setopt(made->curl, CURLOPT_CAINFO, settings->ca_file);
+    if (settings->ca_folder) curl_easy_setopt(made->curl, CURLOPT_CAPATH, settings->ca_folder);
     return RSP_OK;
 }
 

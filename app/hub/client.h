@@ -12,7 +12,7 @@ typedef struct hub_settings {
     char token[PATH_MAX];    /* empty if there is none; never to be printed */
     bool offline, quiet;
     long reply_seconds, download_seconds; /* how long a silent server is waited for */
-    const char *authorities_file, *authorities_folder;
+    const char *ca_file, *ca_folder;
 } hub_settings;
 
 rsp_status hub_settings_read(hub_settings *settings);

@@ -90,9 +90,9 @@ rsp_status hub_settings_read(hub_settings *settings) {
         .quiet = is_on("HF_HUB_DISABLE_PROGRESS_BARS"),
         .reply_seconds = seconds("HF_HUB_ETAG_TIMEOUT"),
         .download_seconds = seconds("HF_HUB_DOWNLOAD_TIMEOUT"),
-        .authorities_file =
+        .ca_file =
             variable("SSL_CERT_FILE", variable("REQUESTS_CA_BUNDLE", variable("CURL_CA_BUNDLE", NULL))),
-        .authorities_folder = variable("SSL_CERT_DIR", NULL),
+        .ca_folder = variable("SSL_CERT_DIR", NULL),
     };
     RSP_TRY(find_place(settings->cache, CACHE_PLACES));
     RSP_TRY(path_format(settings->endpoint, "%s",

@@ -1,5 +1,5 @@
 /* Declares the watchdog, a thread that checks on a job ten times a second. A rank that computes, however
- * slowly, uses the processor, and one that is blocked in the system does not. That tells a slow step from a
+ * slowly, uses the processor, and one that is blocked in the system does not. That tells slowness from a
  * fault. */
 #ifndef APP_LAUNCH_WATCHDOG_H
 #define APP_LAUNCH_WATCHDOG_H

@@ -56,9 +56,9 @@ typedef struct architecture {
 
     const char *body, *layers, *head; /* "model." + "layers." + "0." + a module, and "lm_head" */
     const module_row *modules[2];
-    bool stores_transposed; /* a layer's matrices are [inputs, outputs] */
-    bool interleaves_qkv;   /* each head's query, key and value lie together */
-    bool shrinks_outputs;   /* random weights that write to the stream start smaller in a deeper model */
+    bool stores_transposed;    /* a layer's matrices are [inputs, outputs] */
+    bool interleaves_qkv;      /* each head's query, key and value lie together */
+    bool scales_residual_init; /* random weights that write to the stream start smaller in a deeper model */
     bool has_windows, has_pad_token;
 } architecture;
 

@@ -59,9 +59,9 @@ typedef struct model_config {
     double norm_epsilon, initial_deviation;
     bool tied_head, qkv_bias, attention_bias /* of all four projections */, mlp_bias;
 
-    bool layer_norm;   /* centred and with a bias, in place of RMSNorm */
-    bool norms_after;  /* of each branch's output, in place of its input */
-    bool side_by_side; /* the MLP reads the layer's input, not attention's result */
+    bool layer_norm;        /* centred and with a bias, in place of RMSNorm */
+    bool norms_after;       /* of each branch's output, in place of its input */
+    bool parallel_residual; /* the MLP reads the layer's input, not attention's result */
     qk_norm qk_norm;
     activation activation;
     bool scales_by_head_dim, scales_by_layer; /* the scores */

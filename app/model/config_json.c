@@ -199,7 +199,7 @@ rsp_status config_read_shape(const char *folder, rsp_shape *shape) {
     rsp_status status = read_shape(root, &config);
     json_free(root);
     *shape = config_shape(&config);
-    return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s: %s", path, rsp_last_error());
+    return error_in(path, status);
 }
 
 /* Real numbers are hashed in single precision, since two C libraries may differ in pow's last bit. */
@@ -216,7 +216,7 @@ uint64_t config_hash(const model_config *c) {
                                 c->tied_head,
                                 c->attention_bias,
                                 c->mlp_bias,
-                                c->side_by_side,
+                                c->parallel_residual,
                                 c->activation,
                                 c->scales_by_head_dim,
                                 c->scales_by_layer,

@@ -21,10 +21,9 @@ uint64_t config_hash(const model_config *config);
 /* rope_change.c */
 
 typedef struct rope_change {
-    double theta;        /* 0 keeps the model's */
-    const char *scaling; /* "none", "KIND:FACTOR" or a JSON object; NULL keeps the model's */
-    bool
-        counts_from_scaled; /* as conventions 1 do, takes a linearly scaled model's length for its original */
+    double theta;            /* 0 keeps the model's */
+    const char *scaling;     /* "none", "KIND:FACTOR" or a JSON object; NULL keeps the model's */
+    bool counts_from_scaled; /* conventions 1 scale from a linearly scaled model's current length */
 } rope_change;
 
 /* `config` was read from `root`, and is read again. With any change, the model's length becomes at least

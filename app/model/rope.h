@@ -1,5 +1,4 @@
-/* Declares rotary position embeddings: a config's settings give frequencies, and those give each token's
- * angles. */
+/* Declares rotary position embeddings: a config gives frequencies, and those give each token's angles. */
 #ifndef APP_MODEL_ROPE_H
 #define APP_MODEL_ROPE_H
 

@@ -1,5 +1,4 @@
-/* Applies --rope-theta and --rope-scaling. They edit the config's JSON, so what is trained is also what is
- * saved. */
+/* Applies --rope-theta and --rope-scaling. They edit the config's JSON, so the saved model has them too. */
 #include <math.h>
 
 #include "base/integer.h"
@@ -59,8 +58,7 @@ static rsp_status set_theta(json *root, const rope_spelling *spelling, double th
     return json_get(root, "rope_theta") ? json_set(root, "rope_theta", json_new_real(theta)) : RSP_OK;
 }
 
-/* Writes into the config what this kind of scaling would derive from the model's length, before that length
- * grows. */
+/* Writes into the config what the scaling would derive from the model's length, before that length grows. */
 static rsp_status pin_to_length(json *rope, int64_t trained, int64_t length) {
     if (!json_is_text(kind_of(rope), "yarn") && !json_is_text(kind_of(rope), "llama3")) return RSP_OK;
     RSP_TRY(set_if_absent(rope, TRAINED_LENGTH, json_new_integer(trained)));

@@ -111,7 +111,7 @@ static void draw(const source_model *from, const named_tensor *tensor, rsp_range
         return;
     }
     bool shrinks =
-        c->architecture->shrinks_outputs && (tensor->slot == ATTENTION_OUT || tensor->slot == DOWN);
+        c->architecture->scales_residual_init && (tensor->slot == ATTENTION_OUT || tensor->slot == DOWN);
     uint64_t key =
         rsp_hash_bytes(rsp_hash(0, (uint64_t)from->seed), tensor->name, (int64_t)strlen(tensor->name));
     draw_normal(key, c->initial_deviation / (shrinks ? sqrt(2 * (double)c->layers) : 1), part, values);

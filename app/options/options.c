@@ -1,5 +1,4 @@
-/* Lists every option in one table, from which parsing, help, settings files and consistency checks all work.
- */
+/* Lists every option in one table, which drives parsing, help, settings files and consistency checks. */
 #include "options/options.h"
 
 #include <math.h>

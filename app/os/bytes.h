@@ -1,4 +1,4 @@
-/* Declares strings of bytes: a span borrows them, and a list owns them and grows. */
+/* Declares spans, which borrow bytes, and lists, which own their items and grow. */
 #ifndef APP_OS_BYTES_H
 #define APP_OS_BYTES_H
 
@@ -14,7 +14,10 @@ typedef struct byte_span {
 /* The functions that fill a list keep a NUL after its last byte. The owner frees `items`. */
 typedef RSP_LIST(char) byte_list;
 
-/* It owns its strings, and starts zeroed. */
+typedef RSP_LIST(int32_t) int32_list;
+typedef RSP_LIST(int64_t) int64_list;
+
+/* A string_list owns its strings, and starts zeroed. */
 typedef RSP_LIST(char *) string_list;
 rsp_status string_list_add(string_list *list, const char *string); /* adds a copy */
 void string_list_free(string_list *list);

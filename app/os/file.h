@@ -1,5 +1,4 @@
-/* Declares what the program does with paths, whole files and folders. Only file_rename overwrites anything.
- */
+/* Declares operations on paths, whole files and folders. Only file_rename overwrites anything. */
 #ifndef APP_OS_FILE_H
 #define APP_OS_FILE_H
 

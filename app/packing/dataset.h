@@ -28,8 +28,7 @@ typedef struct sample {
     int64_t prompt, prompt_distance;
 } sample;
 
-/* Samples with the same prompt form a group, which is shuffled as one. Any other sample is a group by
- * itself. */
+/* Samples with the same prompt form a group, which is shuffled as one. Any other sample is its own group. */
 typedef struct source {
     corpus *data;
     double weight;

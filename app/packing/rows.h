@@ -43,8 +43,7 @@ rsp_status packer_next_step(packer *p);
 /* Whether the last step ended an epoch. */
 bool packer_ended_epoch(const packer *p);
 
-/* Statistics of the first epoch, or of as many tokens of a blend. For large data they are estimated from its
- * start. */
+/* Statistics of the first epoch, or of as many tokens of a blend. Large data is estimated from its start. */
 typedef struct packing_summary {
     int64_t rows, tokens; /* a shared prompt counts once */
     bool is_estimate;

@@ -57,7 +57,7 @@ static int64_t after(pattern *kind, byte_span text, int64_t at) {
     return pattern_matches(kind, span_cut(text, at, at + bytes)) ? bytes : 0;
 }
 
-static rsp_status run(step *base, byte_span text, token_list *ids) {
+static rsp_status run(step *base, byte_span text, int32_list *ids) {
     added_step *self = (added_step *)base;
     int64_t done = 0;
     for (int64_t at = 0; at < text.length;) {

@@ -109,8 +109,7 @@ static rsp_status gather_members(gathering *g, json *file, json *tokens, json_ty
     return RSP_OK;
 }
 
-/* extra_special_tokens is a list, or an object of further roles. Its older name counts only in its absence.
- */
+/* extra_special_tokens is a list, or an object of further roles. Its older name is only a fallback. */
 static rsp_status gather_special(gathering *g) {
     static const char EXTRA[] = "extra_special_tokens", OLDER[] = "additional_special_tokens";
     json *config = g->files->config, *map = g->files->special_tokens;
@@ -343,8 +342,7 @@ static rsp_status find_class(json *config, json *model_config, const tokenizer_c
 
 /* Settings that would change the ids, and are not implemented */
 
-/* transformers fixes the pattern of Mistral's large tokenizers on request, unless version 5 has saved
- * them. */
+/* transformers fixes the pattern of Mistral's large tokenizers on request, unless version 5 saved them. */
 static bool mends_pattern(json *config, json *model_config) {
     const char *version = json_get_string(model_config, "transformers_version");
     return json_is_on(config, "fix_mistral_regex") &&

@@ -132,7 +132,7 @@ static rsp_status merge(bpe_step *self) {
     return RSP_OK;
 }
 
-static rsp_status run(step *base, byte_span word, token_list *ids) {
+static rsp_status run(step *base, byte_span word, int32_list *ids) {
     bpe_step *self = (bpe_step *)base;
     int32_t whole = NONE;
     if (self->ignore_merges) RSP_TRY(find_id(self, word, NOTHING, &whole));

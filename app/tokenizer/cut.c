@@ -35,13 +35,13 @@ static int64_t previous_candidate(byte_span text, int64_t end) {
     return at;
 }
 
-static bool ends_with(const token_list *ids, int64_t first, const token_list *end) {
+static bool ends_with(const int32_list *ids, int64_t first, const int32_list *end) {
     int64_t start = ids->count - end->count;
     return end->count > 0 && start >= first &&
            memcmp(ids->items + start, end->items, (size_t)end->count * sizeof *end->items) == 0;
 }
 
-rsp_status tokenizer_encode_to_cut(tokenizer *encoder, byte_span text, unsigned holds, token_list *ids,
+rsp_status tokenizer_encode_to_cut(tokenizer *encoder, byte_span text, unsigned holds, int32_list *ids,
                                    int64_t *cut) {
     *cut = 0;
     if (text.length <= MARGIN_BYTES || !tokenizer_takes_parts(encoder)) return RSP_OK;
@@ -50,7 +50,7 @@ rsp_status tokenizer_encode_to_cut(tokenizer *encoder, byte_span text, unsigned 
     RSP_TRY(tokenizer_encode(encoder, text, holds, ids));
 
     /* The trials together may take about as long as the text itself. */
-    token_list after = {0};
+    int32_list after = {0};
     rsp_status status = RSP_OK;
     for (int64_t tried = 0; candidate > 0 && tried < text.length;
          candidate = previous_candidate(text, candidate)) {

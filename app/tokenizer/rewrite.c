@@ -10,7 +10,7 @@ typedef struct rewrite_step {
     byte_list rewritten;
 } rewrite_step;
 
-static rsp_status run(step *base, byte_span text, token_list *ids) {
+static rsp_status run(step *base, byte_span text, int32_list *ids) {
     rewrite_step *self = (rewrite_step *)base;
     self->rewritten.count = 0;
     RSP_TRY(self->rewrite(text, &self->rewritten));
@@ -53,8 +53,6 @@ rsp_status rewrite_byte_alphabet(byte_span text, byte_list *rewritten) {
 
 enum { LONGEST_DECOMPOSITION = 4, HANGUL_BEFORE_FINALS = 0x11a7 };
 
-typedef RSP_LIST(int32_t) character_list;
-
 static int combining_class(int32_t character) { return utf8proc_get_property(character)->combining_class; }
 
 /* A stable counting sort by class. */
@@ -71,7 +69,7 @@ static rsp_status sort_marks(int32_t *marks, int64_t count) {
 }
 
 /* Composes the pending characters onto the end of the text, and leaves none pending. */
-static rsp_status compose(character_list *pending, byte_list *rewritten) {
+static rsp_status compose(int32_list *pending, byte_list *rewritten) {
     int32_t *characters = pending->items;
     int64_t count = pending->count;
     for (int64_t start = 0, end; start < count; start = end + 1) {
@@ -84,7 +82,7 @@ static rsp_status compose(character_list *pending, byte_list *rewritten) {
     return RSP_OK;
 }
 
-static rsp_status normalize(byte_span text, character_list *pending, byte_list *rewritten) {
+static rsp_status normalize(byte_span text, int32_list *pending, byte_list *rewritten) {
     for (int64_t at = 0; at < text.length;) {
         int32_t character;
         at += text_decode(text, at, &character);
@@ -99,7 +97,7 @@ static rsp_status normalize(byte_span text, character_list *pending, byte_list *
 }
 
 rsp_status rewrite_nfc(byte_span text, byte_list *rewritten) {
-    character_list pending = {0};
+    int32_list pending = {0};
     rsp_status status = normalize(text, &pending, rewritten);
     free(pending.items);
     return status;

@@ -31,7 +31,7 @@ typedef struct word {
     int last_kind;
 } word;
 
-static rsp_status end_word(split_step *self, byte_span text, word *current, token_list *ids) {
+static rsp_status end_word(split_step *self, byte_span text, word *current, int32_list *ids) {
     bool dropped = self->behavior->drops_delimiters && current->last_kind == DELIMITER;
     if (!dropped) RSP_TRY(step_pass(&self->base, span_cut(text, current->start, current->end), ids));
     current->start = current->end;
@@ -39,7 +39,7 @@ static rsp_status end_word(split_step *self, byte_span text, word *current, toke
 }
 
 static rsp_status add_part(split_step *self, byte_span text, word *current, int64_t end, bool matched,
-                           token_list *ids) {
+                           int32_list *ids) {
     int kind = matched != self->invert ? DELIMITER : BETWEEN;
     if (!self->behavior->joins[current->last_kind][kind]) RSP_TRY(end_word(self, text, current, ids));
     current->end = end;
@@ -47,7 +47,7 @@ static rsp_status add_part(split_step *self, byte_span text, word *current, int6
     return RSP_OK;
 }
 
-static rsp_status run(step *base, byte_span text, token_list *ids) {
+static rsp_status run(step *base, byte_span text, int32_list *ids) {
     split_step *self = (split_step *)base;
     word current = {0};
     for (int64_t from = 0, start, end; from < text.length;) {

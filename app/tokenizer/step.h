@@ -7,11 +7,10 @@
 #define APP_TOKENIZER_STEP_H
 
 #include "formats/json.h"
-#include "tokenizer/tokenizer.h"
 
 typedef struct step step;
 struct step {
-    rsp_status (*run)(step *self, byte_span text, token_list *ids);
+    rsp_status (*run)(step *self, byte_span text, int32_list *ids);
     void (*release)(step *self); /* frees what the step owns, however little of it was made */
     step *next;
 };
@@ -21,7 +20,7 @@ rsp_status step_add(step **chain, size_t size, step kind, step **added);
 void steps_free(step *chain);
 
 /* Hands a span of text to the next step, unless it is empty. */
-static inline rsp_status step_pass(step *self, byte_span text, token_list *ids) {
+static inline rsp_status step_pass(step *self, byte_span text, int32_list *ids) {
     return text.length > 0 ? self->next->run(self->next, text, ids) : RSP_OK;
 }
 

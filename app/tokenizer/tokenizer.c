@@ -10,7 +10,7 @@ enum { THE_TEXT = -1 };
 
 struct tokenizer {
     step *chain;
-    token_list template; /* the ids that the post-processor adds, most often a BOS, and THE_TEXT among them */
+    int32_list template; /* the ids that the post-processor adds, most often a BOS, and THE_TEXT among them */
     bool nfc;
     int byte_levels;
 };
@@ -76,7 +76,7 @@ static rsp_status add_slots(tokenizer *made, json *item, json *special_tokens) {
 
 static rsp_status add_template_processing(tokenizer *made, json *settings) {
     json *items = json_get(settings, "single");
-    if (made->template.items)
+    if (made->template.capacity > 0)
         return RSP_FAIL(RSP_UNSUPPORTED, "a second TemplateProcessing is not supported");
     if (json_length(items) < 1)
         return RSP_FAIL(RSP_INVALID, "TemplateProcessing has no template for a single text");
@@ -166,7 +166,7 @@ static rsp_status build(tokenizer *made, json *root, bool splits_special) {
         return RSP_FAIL(RSP_INVALID, "the model has no vocab of tokens and their ids");
 
     RSP_TRY(add_section(made, &POST_PROCESSOR, root));
-    if (!made->template.items) RSP_TRY(RSP_PUSH(made->template, THE_TEXT));
+    if (made->template.capacity == 0) RSP_TRY(RSP_PUSH(made->template, THE_TEXT));
     RSP_TRY(add_added_tokens(&made->chain, root, (added_matching){.splits_special = splits_special}));
     RSP_TRY(add_section(made, &NORMALIZER, root));
     RSP_TRY(add_added_tokens(&made->chain, root, (added_matching){true, made->nfc, splits_special}));
@@ -207,7 +207,7 @@ void tokenizer_free(tokenizer *encoder) {
     free(encoder);
 }
 
-rsp_status tokenizer_encode(tokenizer *encoder, byte_span text, unsigned holds, token_list *ids) {
+rsp_status tokenizer_encode(tokenizer *encoder, byte_span text, unsigned holds, int32_list *ids) {
     unsigned side = TEXT_START;
     for (int64_t i = 0; i < encoder->template.count; i++) {
         int32_t id = encoder->template.items[i];

@@ -5,7 +5,6 @@
 
 #include "os/bytes.h"
 
-typedef RSP_LIST(int32_t) token_list;
 typedef struct tokenizer tokenizer; /* it holds scratch memory: one thread at a time */
 
 /* With `file_only`, ids are those of Hugging Face's tokenizers for tokenizer.json alone. */
@@ -16,11 +15,11 @@ void tokenizer_free(tokenizer *encoder);
  * The post-processor's tokens go only with the parts that hold its start and its end. */
 enum { TEXT_START = 1, TEXT_END = 2 };
 bool tokenizer_takes_parts(const tokenizer *encoder);
-rsp_status tokenizer_encode(tokenizer *encoder, byte_span text, unsigned holds, token_list *ids);
+rsp_status tokenizer_encode(tokenizer *encoder, byte_span text, unsigned holds, int32_list *ids);
 
 /* For a text that continues, appends the ids up to a late point at which it can be cut without changing any
  * id. `*cut` is 0 if there is no such point. */
-rsp_status tokenizer_encode_to_cut(tokenizer *encoder, byte_span text, unsigned holds, token_list *ids,
+rsp_status tokenizer_encode_to_cut(tokenizer *encoder, byte_span text, unsigned holds, int32_list *ids,
                                    int64_t *cut);
 
 #endif

@@ -1,5 +1,4 @@
-/* Runs the training loop on one rank: steps, evaluation, checkpoints, and stopping on a signal or an error.
- */
+/* Runs the training loop on one rank: it steps, evaluates, saves, and stops on a signal or an error. */
 #include <float.h>
 #include <math.h>
 
@@ -14,9 +13,8 @@ typedef struct rank_state {
     const training *run;
     rsp_group *group;
     training_state state;
-    int64_t saved_step,
-        tried_step;     /* the last step that was saved, and the last for which saving was tried */
-    int64_t timed_step; /* its checkpoint was due to the timer, so the next one replaces it */
+    int64_t saved_step, tried_step; /* the last saved, and the last that saving was tried for */
+    int64_t timed_step;             /* its checkpoint was due to the timer, so the next one replaces it */
     double saved_at;
     bool stops, is_time_to_save;
     packer rows;
@@ -68,8 +66,7 @@ static bool is_finite_step(const training *run, const step_result *result) {
            (run->given->optimizer.max_gradient_norm > 0 || result->gradient_norm < sqrtf(FLT_MAX));
 }
 
-/* Collective. A term's gradient is about its advantage over the step's targets, unless its ratio has run
- * away. */
+/* Collective. A term's gradient is about its advantage over the step's targets, unless its ratio exploded. */
 static rsp_status explain_bad_step(const rank_state *r, int64_t step, const step_result *result) {
     enum { HUGE_GRADIENT = 1 << 20 };
     const document *first = &r->rows.rows.items->samples->record;

@@ -49,7 +49,7 @@ static bool read_tokenizer(const char *path) {
     (void)path;
     static const byte_span TEXT = SPAN_LITERAL("It's  ab 123<s> abab\n\n e\xcc\x81 \xf0\x9f\x99\x82 <s>");
     tokenizer *encoder;
-    token_list ids = {0};
+    int32_list ids = {0};
     bool taken = succeeds(tokenizer_load(".", false, &encoder)) &&
                  succeeds(tokenizer_encode(encoder, TEXT, TEXT_START | TEXT_END, &ids));
     for (int64_t i = 0; i < ids.count; i++) insist(ids.items[i] >= 0);

@@ -82,7 +82,8 @@ def test_recomputation_and_threads_change_no_bit_and_the_saved_model_loads(train
 def test_score_and_verify(architecture, tmp_path):
     data = oracle.write_records(tmp_path / "data.jsonl", RECORDS)
     whole, split = (
-        records(run("score", "--model", architecture[0], "--data", data, "--exact", "--cp", cp)) for cp in (1, 3)
+        records(run("score", "--model", architecture[0], "--data", data, "--exact", "--cp", cp))
+        for cp in (1, 3)
     )
     assert whole == split
     for got, want in zip(split, oracle.scores_of(oracle.load(architecture[0]), RECORDS), strict=True):
@@ -188,7 +189,9 @@ def test_positions_without_an_embedding_are_refused(train, tmp_path):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES if FULL else ["olmo2", "gpt2"])
-def test_random_weights_are_the_same_at_every_degree_and_drawn_as_in_transformers(train, architecture, tmp_path):
+def test_random_weights_are_the_same_at_every_degree_and_drawn_as_in_transformers(
+    train, architecture, tmp_path
+):
     (tmp_path / "bare").mkdir()
     config = shutil.copy(architecture[0] / "config.json", tmp_path / "bare")
     runs = [

@@ -146,7 +146,7 @@ def test_log_probs_under_another_name_are_used_or_refused(train, tiny, tmp_path)
     assert scored.keys() == {*ROLLOUT, "id", "old_logprobs"}
 
 
-def test_rewards_are_not_passed_over_unless_that_is_asked_for(train, tiny):
+def test_rewards_are_not_ignored_unless_that_is_asked_for(train, tiny):
     assert_fails(train(tiny, [ROLLOUT]).result, ":1: ", "--objective grpo", "--objective lm")
     assert train(tiny, [ROLLOUT], objective="lm").column("targets") == [3]
 
