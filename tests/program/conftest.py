@@ -21,11 +21,11 @@ def pytest_make_parametrize_id(val, argname):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """`-m sanitized` repeats tests on a slower build: outside a full run, every fifth case of each."""
+    """`-m sanitized` repeats tests on a slower build: outside a full run, every third case of each file."""
     if FULL or config.option.markexpr != "sanitized":
         return
     cases = collections.defaultdict(itertools.count)
-    items[:] = [item for item in items if next(cases[item.function]) % 5 == 0]
+    items[:] = [item for item in items if next(cases[item.path]) % 3 == 0]
 
 
 def pytest_sessionfinish():

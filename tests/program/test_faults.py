@@ -64,7 +64,7 @@ def is_alive(process):
 
 @pytest.mark.parametrize("launcher", few(["threads", "openmpi"], ["mpich"]))
 def test_a_rank_that_is_blocked_is_named(start, launcher):
-    job = start(launcher, f"block 1 {WITHIN_A_STEP}", timeout=2)
+    job = start(launcher, f"block 1 {WITHIN_A_STEP}", timeout=1 if launcher == "threads" else 2)
     said = end_of(job)
     assert job.returncode == 1 and "step 1/" in said
     assert re.findall(r"rank (\d) has been blocked", said) == ["1"], said

@@ -13,17 +13,19 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct" if FULL else "EleutherAI/pythia-14m"
-TEXT = REPOSITORY / ("README.md" if FULL else "LICENSE")
+TEXT = (REPOSITORY / "README.md").read_text() if FULL else (REPOSITORY / "LICENSE").read_text()[:2500]
 
 
-def test_the_real_model_trains_alike_at_degrees_1_and_2(train):
-    (record,) = records(run("tokenize", "--model", MODEL, "--data", TEXT))
-    assert record["input_ids"] == Tokenizer.from_pretrained(MODEL).encode(TEXT.read_text()).ids
+def test_the_real_model_trains_alike_at_degrees_1_and_2(train, tmp_path):
+    data = tmp_path / "text.txt"
+    data.write_text(TEXT)
+    (record,) = records(run("tokenize", "--model", MODEL, "--data", data))
+    assert record["input_ids"] == Tokenizer.from_pretrained(MODEL).encode(TEXT).ids
 
     whole, split = (
         train(
             MODEL,
-            TEXT,
+            data,
             cp=cp,
             steps=4 if FULL else 2,
             seq_len=8192,

@@ -52,7 +52,8 @@ def run(
     *arguments: object, env: Mapping[str, object] | None = None, mpi: int = 0, program: Path = PROGRAM
 ) -> Result:
     """`env` is laid over this process's environment; a value of None unsets a variable."""
-    merged = {**os.environ, **(env or {})}
+    # After a rank has failed, mpirun would wait two seconds for ranks that are ending anyway.
+    merged = {"OMPI_MCA_odls_base_sigkill_timeout": 0, **os.environ, **(env or {})}
     return subprocess.run(
         [*(mpirun(mpi) if mpi else []), program, *map(str, arguments)],
         env={name: str(value) for name, value in merged.items() if value is not None},
