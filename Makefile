@@ -25,7 +25,7 @@ HAS_CUDA = $(shell nvcc -E -x c -include cudnn.h -include nccl.h /dev/null >/dev
 PYTEST = $(VENV)/bin/python -m pytest -q
 CTEST = ctest --output-on-failure --no-tests=error
 # The checked builds share most of their objects through ccache.
-CHECKED = -DRINGSPAN_TESTS=ON -DRINGSPAN_WERROR=ON -DCMAKE_C_COMPILER_LAUNCHER=$(shell command -v ccache)
+CHECKED = -DRINGSPAN_TESTS=ON -DRINGSPAN_WERROR=ON $(foreach language,C CXX,-DCMAKE_$(language)_COMPILER_LAUNCHER=$(shell command -v ccache))
 
 # $(call cmake,FOLDER,OPTIONS,TARGETS)
 cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF $2 >/dev/null && \
@@ -88,7 +88,7 @@ ANALYSIS = $(if $(RINGSPAN_TEST_FULL),,-Xclang -analyzer-config -Xclang max-node
 
 lint:
 	@clang-format --dry-run --Werror $(C_FILES)
-	@$(call tidy,build,$(filter-out $(CUDA_FILES),$(filter %.c,$(C_FILES))))
+	@$(call tidy,build,$(filter-out $(CUDA_FILES),$(filter %.c %.cpp,$(C_FILES))))
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy

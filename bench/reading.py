@@ -76,7 +76,7 @@ KINDS: dict[str, tuple[str, Callable[[Path, int], None]]] = {
 def cost(data: Path) -> tuple[float, float]:
     """Seconds, and MiB at the peak."""
     with tempfile.NamedTemporaryFile("r") as peak:
-        command = train_command(MODEL, data, f"{data}.out", 1, "--dry-run", seq_len=2048)
+        command = train_command(MODEL, data, f"{data}.out", 1, "--dry-run", "--objective=lm", seq_len=2048)
         start = time.perf_counter()
         output_of(sys.executable, "-S", HERE / "peak_memory.py", peak.name, 0, *command)
         return time.perf_counter() - start, int(peak.read()) / MIB
@@ -91,6 +91,4 @@ def run(rounds: int) -> Iterator[Row]:
             turns = [[cost(path) for path in paths] for _ in range(rounds)]
         usual, tenfold = ([statistics.median(turn[i][j] for turn in turns) for j in (0, 1)] for i in (0, 1))
         said = [f"{seconds:.2f} s, {mebibytes:.0f} MiB" for seconds, mebibytes in (tenfold, usual)]
-        yield Row(
-            name, f"Ten times as much: {said[0]}", said[1], "times the time", tenfold[0] / usual[0], 10, True
-        )
+        yield Row(name, f"Ten times as much: {said[0]}", said[1], "times the time", tenfold[0] / usual[0])

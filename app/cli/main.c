@@ -1,20 +1,20 @@
-/* The program: finds the subcommand, reads its options, and turns a failure into a line and an exit code. */
+/* Finds the subcommand, reads its options, and turns a failure into a message and an exit code. */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <unistd.h>
 
-#include "cli/settings.h"
-#include "io/file.h"
-#include "io/message.h"
+#include "cli/commands.h"
 #include "launch/launch.h"
+#include "os/file.h"
+#include "os/message.h"
 
 enum { EXIT_BAD_INPUT = 2 };
 
 typedef struct subcommand {
     const char *name;
     unsigned bit;
-    rsp_status (*run)(const options *given);
+    rsp_status (*run)(options *given);
     const char *summary;
     const char *examples[4]; /* what follows the name */
 } subcommand;
@@ -98,19 +98,20 @@ static rsp_status run_subcommand(const subcommand *chosen, char *const *words) {
             return RSP_OK;
         }
     options given = {0};
-    json_object *file = NULL;
+    json *file = NULL;
     rsp_status status = arguments_take(OPTIONS, chosen->bit, words, &given);
     if (status == RSP_OK && given.config) status = json_read_file(given.config, &file);
     if (status == RSP_OK) status = settings_read(file, given.config, chosen->bit, words, &given);
     if (status == RSP_OK) {
-        /* Where results go to files, the work is worth more than its messages. */
+        /* A command that writes its results to files goes on when nobody reads its messages. */
         if (given.out) signal(SIGPIPE, SIG_IGN);
         status = chosen->run(&given);
     } else {
         rsp_set_error("%s; see ringspan %s --help", rsp_last_error(), chosen->name);
         if (chosen->bit & LAUNCHES) status = launch_refuse(status);
     }
-    json_object_put(file);
+    string_list_free(&given.printed);
+    json_free(file);
     return status;
 }
 
@@ -129,7 +130,7 @@ static rsp_status run(char *const *words) {
 
 int main(int count, char **words) {
     signal(SIGXFSZ, SIG_IGN); /* a file at its limit fails as on a full disk */
-    /* A file must not take the number of a closed standard stream, and get its messages. */
+    /* A file that we open must not get a closed standard stream's descriptor, and with it our messages. */
     for (int number = 0; number <= STDERR_FILENO; number++)
         if (fcntl(number, F_GETFD) < 0) open("/dev/null", O_RDONLY);
     rsp_status status = run(count > 0 ? words + 1 : words);

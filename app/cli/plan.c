@@ -1,33 +1,29 @@
-/* ringspan plan: makes every rank's plan in one process, and runs none. */
+/* Implements `ringspan plan`: it makes every rank's plan in one process, and runs none. */
 #include "cli/plan.h"
 
 #include <ctype.h>
 #include <math.h>
 
 #include "base/clock.h"
-#include "io/file.h"
-#include "io/model_location.h"
-#include "io/system_memory.h"
-#include "io/text.h"
+#include "cli/commands.h"
+#include "formats/text.h"
+#include "hub/locate.h"
+#include "os/file.h"
+#include "os/resources.h"
 
 enum { MOST_DOCUMENTS = 1 << 24 };
 
-typedef RSP_LIST(int64_t) length_list;
-
 /* A line holds one whole number, as 512, 512.0 or 5.12e2, or nothing. */
-static rsp_status add_length(const char *path, int64_t line, const char *start, const char *end,
-                             length_list *lengths) {
-    while (start < end && isspace((unsigned char)*start)) start++;
-    while (start < end && isspace((unsigned char)end[-1])) end--;
-    if (start == end) return RSP_OK;
-    char text[64], *rest;
-    int written = snprintf(text, sizeof text, "%.*s", (int)rsp_min(end - start, sizeof text), start);
+static rsp_status add_length(const char *path, int64_t line, char *text, int64_list *lengths) {
+    char *end = strchr(text, '\0'), *rest;
+    while (isspace((unsigned char)*text)) text++;
+    while (text < end && isspace((unsigned char)end[-1])) *--end = '\0';
+    if (text == end) return RSP_OK;
     double length = strtod(text, &rest);
     /* 2.000 is two thousand in much of the world. */
     const char *point = strchr(text, '.');
     bool ambiguous = point && strlen(point) == 4 && strspn(point + 1, "0123456789") == 3;
-    if (written != end - start || rest != text + written || ambiguous || !(length >= 0 && length <= 0x1p53) ||
-        length != floor(length))
+    if (rest != end || ambiguous || !(length >= 0 && length <= 0x1p53) || length != floor(length))
         return RSP_FAIL(RSP_INVALID,
                         "%s:%" PRId64
                         ": '%.40s' is not a length; each line must hold one whole number, without separators",
@@ -38,16 +34,12 @@ static rsp_status add_length(const char *path, int64_t line, const char *start, 
     return RSP_PUSH(*lengths, (int64_t)length);
 }
 
-static rsp_status read_lengths(const char *path, length_list *lengths) {
+static rsp_status read_lengths(const char *path, int64_list *lengths) {
     byte_list text = {0};
     rsp_status status = text_read_file(path, &text);
-    for (int64_t at = 0, line = 1; status == RSP_OK && at < text.count; line++) {
-        const char *start = (const char *)text.items + at,
-                   *end = memchr(start, '\n', (size_t)(text.count - at));
-        if (!end) end = start + (text.count - at);
-        status = add_length(path, line, start, end, lengths);
-        at += end - start + 1;
-    }
+    char *rest = text.items;
+    for (int64_t line = 1; status == RSP_OK && rest; line++)
+        status = add_length(path, line, strsep(&rest, "\n"), lengths);
     free(text.items);
     return status;
 }
@@ -62,7 +54,7 @@ static rsp_status make_mask(const options *given, preview *p) {
     how.window_right = how.causal ? -1 : how.window_left;
     how.sink_tokens = given->sink_tokens;
     how.block = given->block;
-    length_list lengths = {0};
+    int64_list lengths = {0};
     rsp_status status = given->docs ? read_lengths(given->docs, &lengths) : RSP_PUSH(lengths, given->tokens);
     if (status == RSP_OK) status = rsp_mask_from_documents(lengths.items, lengths.count, &how, &p->mask);
     if (status == RSP_OK && rsp_mask_tokens(p->mask) == 0)
@@ -72,7 +64,7 @@ static rsp_status make_mask(const options *given, preview *p) {
     return status;
 }
 
-/* Flags come before the model, and the model before Llama 3 8B. */
+/* The shape comes from the flags, then from the model, and by default from Llama 3 8B. */
 static rsp_status find_shape(const options *given, rsp_shape *shape) {
     *shape = (rsp_shape){32, given->shape.heads ? given->shape.heads : 8, 128, 128, RSP_F32};
     if (given->model) {
@@ -105,7 +97,7 @@ static rsp_status plan_share(rsp_group *threads, void *context) {
     return RSP_OK;
 }
 
-/* A real rank makes one plan. This makes all, and each goes through the whole mask and layout. */
+/* A real rank makes one plan. The preview makes every rank's, and each walks the whole mask and layout. */
 static rsp_status check_count(int64_t count, const char *what, int degree) {
     int64_t most = RSP_MAX_WORK / degree;
     if (count <= most) return RSP_OK;
@@ -126,7 +118,7 @@ static rsp_status check_chunks(const preview *p) {
                     STRATEGY_NAMES[p->chosen.strategy], count, most, p->degree);
 }
 
-/* Rank 0 is timed doing all that a real rank does. The others are spared the choice of a strategy. */
+/* Rank 0 is timed doing all that a real rank does. The other ranks reuse its choice of strategy. */
 static rsp_status make_plans(preview *p, rsp_layout_kind kind) {
     RSP_TRY(check_count(rsp_mask_slices(p->mask, 0, rsp_mask_tokens(p->mask), NULL, 0), "slices", p->degree));
     double start = rsp_seconds();
@@ -147,7 +139,7 @@ static rsp_status make_plans(preview *p, rsp_layout_kind kind) {
     return rsp_run_threads((int)rsp_min(system_available_cores(), p->degree), plan_share, p);
 }
 
-rsp_status run_plan(const options *given) {
+rsp_status run_plan(options *given) {
     preview p = {.degree = (int)given->cp, .asked = options_splitting(given).plan};
     rsp_status status;
     if (given->svg) RSP_TRY(path_check_unused(given->svg));
@@ -155,7 +147,7 @@ rsp_status run_plan(const options *given) {
     RSP_TRY_OR_DONE(find_shape(given, &p.shape));
     RSP_TRY_OR_DONE(make_plans(&p, given->layout));
     if (given->svg) RSP_TRY_OR_DONE(preview_draw(&p, given->svg));
-    if (given->json)
+    if (given->as_json)
         preview_print_json(&p);
     else
         status = preview_print_tables(&p);

@@ -1,17 +1,18 @@
+/* Computes RoPE's frequencies under each kind of scaling, and the cosines and sines of a shard. */
 #include "model/rope.h"
 
 #include <math.h>
 
 #include "base/integer.h"
-#include "model/settings.h"
+#include "formats/json.h"
 
 typedef struct rope_settings {
-    json_object *object;
+    json *object;
     double theta, factor, dims;
     double max_positions, trained_positions;
 } rope_settings;
 
-/* Each kind slows a frequency by the factor, fully or in part. */
+/* Each kind of scaling divides a frequency by the factor, fully or in part. */
 static void slow_down(rope_frequencies *rope, int64_t i, double factor, double share) {
     share = fmin(fmax(share, 0), 1);
     rope->per_position[i] *= 1 - share + share / factor;
@@ -22,11 +23,11 @@ static rsp_status scale_linear(const rope_settings *s, rope_frequencies *rope) {
     return RSP_OK;
 }
 
-/* By how many turns a frequency makes in the trained length: few are slowed, many are kept. */
+/* A frequency that makes few turns in the trained length is slowed, and one that makes many is kept. */
 static rsp_status scale_llama3(const rope_settings *s, rope_frequencies *rope) {
     double few = NAN, many = NAN;
-    RSP_TRY(setting_positive(s->object, "low_freq_factor", &few));
-    RSP_TRY(setting_positive(s->object, "high_freq_factor", &many));
+    RSP_TRY(json_read_positive(s->object, "low_freq_factor", &few));
+    RSP_TRY(json_read_positive(s->object, "high_freq_factor", &many));
     if (!(few <= many))
         return RSP_FAIL(
             RSP_INVALID,
@@ -46,15 +47,15 @@ static double index_with_turns(const rope_settings *s, double turns) {
 static rsp_status scale_yarn(const rope_settings *s, rope_frequencies *rope) {
     double many = 32, few = 1, numerator = 0, denominator = 0, growth = 0.1 * log(fmax(s->factor, 1));
     bool whole_indices = true;
-    RSP_TRY(setting_positive(s->object, "beta_fast", &many));
-    RSP_TRY(setting_positive(s->object, "beta_slow", &few));
-    RSP_TRY(setting_switch(s->object, "truncate", &whole_indices));
+    RSP_TRY(json_read_positive(s->object, "beta_fast", &many));
+    RSP_TRY(json_read_positive(s->object, "beta_slow", &few));
+    RSP_TRY(json_read_boolean(s->object, "truncate", &whole_indices));
     json_as_real(json_get(s->object, "mscale"), &numerator);
     json_as_real(json_get(s->object, "mscale_all_dim"), &denominator);
     rope->amplitude = numerator != 0 && denominator != 0
                           ? (1 + growth * numerator) / (1 + growth * denominator)
                           : 1 + growth;
-    RSP_TRY(setting_positive(s->object, "attention_factor", &rope->amplitude));
+    RSP_TRY(json_read_positive(s->object, "attention_factor", &rope->amplitude));
 
     double start = index_with_turns(s, many), end = index_with_turns(s, few);
     start = fmax(whole_indices ? floor(start) : start, 0);
@@ -83,43 +84,44 @@ static const rope_kind KINDS[] = {
       "finetuned"}},
 };
 
-static rsp_status find_kind(json_object *object, const rope_kind **kind) {
-    json_object *name =
-        json_get(object, "rope_type") ? json_get(object, "rope_type") : json_get(object, "type");
+static rsp_status find_kind(json *object, const rope_kind **kind) {
+    json *name = json_get(object, "rope_type") ? json_get(object, "rope_type") : json_get(object, "type");
     for (*kind = KINDS; name && !json_is_text(name, (*kind)->name);)
         if (++*kind == KINDS + RSP_COUNT(KINDS))
             return RSP_FAIL(RSP_UNSUPPORTED,
                             "RoPE of type %.60s is not supported; default, linear, llama3 and yarn are",
                             json_show(name));
     if (!object) return RSP_OK;
-    if (!json_object_is_type(object, json_type_object))
+    if (!json_is_object(object))
         return RSP_FAIL(RSP_INVALID, "the RoPE settings are %.60s, not an object", json_show(object));
-    json_object_object_foreach (object, key, value) {
-        if (value && !is_among(key, SHARED_KEYS) && !is_among(key, (*kind)->keys))
-            return RSP_FAIL(RSP_UNSUPPORTED, "RoPE of type %s has no setting %.60s", (*kind)->name, key);
+    JSON_EACH (object, member) {
+        if (member.value && !string_is_among(member.key, SHARED_KEYS) &&
+            !string_is_among(member.key, (*kind)->keys))
+            return RSP_FAIL(RSP_UNSUPPORTED, "RoPE of type %s has no setting %.60s", (*kind)->name,
+                            member.key);
     }
     return RSP_OK;
 }
 
-/* Where spellings meet, the one that transformers takes wins. */
-json_object *rope_object(json_object *config) {
-    json_object *old = json_get(config, "rope_scaling");
-    bool is_empty = json_object_is_type(old, json_type_object) && json_object_object_length(old) == 0;
+/* If a config has both spellings, the one that transformers reads wins. */
+json *rope_object(json *config) {
+    json *old = json_get(config, "rope_scaling");
+    bool is_empty = json_is_object(old) && json_size(old) == 0;
     return old && !is_empty ? old : json_get(config, "rope_parameters");
 }
 
-/* Beside an architecture's own name for a setting, versions of transformers differ on the usual one. */
-static rsp_status read_spelled(json_object *config, const char *own, const char *usual, double *value) {
-    RSP_TRY(setting_positive(config, own, value));
-    RSP_TRY(setting_positive(rope_object(config), usual, value));
+/* If an architecture has its own name for a setting, versions of transformers differ on whether the usual
+ * name counts too. */
+static rsp_status read_spelled(json *config, const char *own, const char *usual, double *value) {
+    RSP_TRY(json_read_positive(config, own, value));
+    RSP_TRY(json_read_positive(rope_object(config), usual, value));
     double other = *value;
-    RSP_TRY(setting_positive(config, usual, &other));
+    RSP_TRY(json_read_positive(config, usual, &other));
     if (other == *value || strcmp(own, usual) == 0) return RSP_OK;
     return RSP_FAIL(RSP_INVALID, "%s is %g, but %s is %g; make them equal", usual, other, own, *value);
 }
 
-static rsp_status read_dims(json_object *config, const rope_spelling *spelling, int64_t head_dim,
-                            double *dims) {
+static rsp_status read_dims(json *config, const rope_spelling *spelling, int64_t head_dim, double *dims) {
     const char *usual = "partial_rotary_factor";
     double share = spelling->default_share;
     RSP_TRY(read_spelled(config, spelling->share ? spelling->share : usual, usual, &share));
@@ -131,17 +133,17 @@ static rsp_status read_dims(json_object *config, const rope_spelling *spelling, 
                     head_dim, *dims);
 }
 
-rsp_status rope_read(json_object *config, const rope_spelling *spelling, int64_t head_dim,
-                     int64_t max_positions, rope_frequencies *rope) {
+rsp_status rope_read(json *config, const rope_spelling *spelling, int64_t head_dim, int64_t max_positions,
+                     rope_frequencies *rope) {
     rope_settings s = {rope_object(config), 10000, NAN, 0, (double)max_positions, (double)max_positions};
     const rope_kind *kind;
     RSP_TRY(find_kind(s.object, &kind));
     RSP_TRY(read_spelled(config, spelling->theta, "rope_theta", &s.theta));
     RSP_TRY(read_dims(config, spelling, head_dim, &s.dims));
-    RSP_TRY(setting_positive(s.object, "original_max_position_embeddings", &s.trained_positions));
-    RSP_TRY(setting_positive(config, "original_max_position_embeddings", &s.trained_positions));
+    RSP_TRY(json_read_positive(s.object, "original_max_position_embeddings", &s.trained_positions));
+    RSP_TRY(json_read_positive(config, "original_max_position_embeddings", &s.trained_positions));
     if (kind->scale == scale_yarn) s.factor = s.max_positions / s.trained_positions;
-    RSP_TRY(setting_positive(s.object, "factor", &s.factor));
+    RSP_TRY(json_read_positive(s.object, "factor", &s.factor));
     if (kind->scale && isnan(s.factor))
         return RSP_FAIL(RSP_INVALID, "RoPE of type %s needs a factor", kind->name);
 

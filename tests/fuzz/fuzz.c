@@ -3,12 +3,12 @@
 #include <zlib.h>
 
 #include "base/integer.h"
-#include "io/corpus.h"
-#include "io/file.h"
-#include "io/safetensors.h"
-#include "io/tokenizer.h"
-#include "model/config.h"
-#include "train/checkpoint_folder.h"
+#include "checkpoint/checkpoint.h"
+#include "data/corpus.h"
+#include "formats/safetensors.h"
+#include "model/config_json.h"
+#include "os/file.h"
+#include "tokenizer/tokenizer.h"
 
 enum { VOCABULARY = 256, MOST_VALUES = 4096 };
 
@@ -49,9 +49,9 @@ static bool read_tokenizer(const char *path) {
     (void)path;
     static const byte_span TEXT = SPAN_LITERAL("It's  ab 123<s> abab\n\n e\xcc\x81 \xf0\x9f\x99\x82 <s>");
     tokenizer *encoder;
-    token_list ids = {0};
-    bool taken =
-        succeeds(tokenizer_load(".", false, &encoder)) && succeeds(tokenizer_encode(encoder, TEXT, &ids));
+    int32_list ids = {0};
+    bool taken = succeeds(tokenizer_load(".", false, &encoder)) &&
+                 succeeds(tokenizer_encode(encoder, TEXT, TEXT_START | TEXT_END, &ids));
     for (int64_t i = 0; i < ids.count; i++) insist(ids.items[i] >= 0);
     free(ids.items);
     tokenizer_free(encoder);
@@ -62,7 +62,7 @@ static bool read_tokenizer(const char *path) {
 static bool read_data(const char *path) {
     corpus *data;
     int32_t ids[MOST_VALUES];
-    if (!succeeds(corpus_open(&path, 1, (reading){".", .vocabulary = VOCABULARY}, &data))) return false;
+    if (!succeeds(corpus_open(&path, 1, (read_options){".", .vocabulary = VOCABULARY}, &data))) return false;
     for (int64_t i = 0; i < corpus_documents(data); i++) {
         document record;
         insist(corpus_document(data, i, &record) == RSP_OK);
@@ -75,24 +75,24 @@ static bool read_data(const char *path) {
 }
 
 static bool read_config(const char *path) {
-    json_object *root;
+    json *root;
     model_config config;
     bool taken = succeeds(json_read_file(path, &root)) && succeeds(config_read(root, path, &config));
-    json_object_put(root);
+    json_free(root);
     return taken;
 }
 
 static bool read_checkpoint(const char *path) {
     (void)path;
-    static source from = {.family_count = 2};
+    static source from = {.group_count = 2};
     if (!from.data)
-        insist(corpus_open(&(const char *){"sound.jsonl"}, 1, (reading){".", .vocabulary = VOCABULARY},
+        insist(corpus_open(&(const char *){"sound.jsonl"}, 1, (read_options){".", .vocabulary = VOCABULARY},
                            &from.data) == RSP_OK);
     checkpoint found;
     data_position at;
     bool taken = succeeds(checkpoint_find("run", &found)) &&
-                 succeeds(checkpoint_positions(&found, &(inventory){.sources = {&from, 1, 1}}, &at));
-    insist(!taken || (at.pass >= 0 && at.member >= 0 && at.family >= 0 && at.family < from.family_count));
+                 succeeds(checkpoint_positions(&found, &(dataset){.sources = {&from, 1, 1}}, &at));
+    insist(!taken || (at.epoch >= 0 && at.member >= 0 && at.group >= 0 && at.group < from.group_count));
     checkpoint_free(&found);
     return taken;
 }
@@ -100,16 +100,16 @@ static bool read_checkpoint(const char *path) {
 /* With its checksum put right, or nothing would get past that. */
 static bool read_state(const char *path) {
     byte_list state = {0};
-    json_object *sums;
+    json *sums;
     char sum[16];
     FILE *file = fopen(path, "rb");
     insist(file && file_read_until(file, path, INT32_MAX, &state) == RSP_OK && fclose(file) == 0);
     snprintf(sum, sizeof sum, "%08lx", crc32(0, (const Bytef *)state.items, (uInt)state.count));
     insist(json_read_file(CHECKPOINT "checksums.json", &sums) == RSP_OK);
-    insist(json_set(sums, "state.json", json_object_new_string(sum)) == RSP_OK);
-    const char *text = json_show(sums);
-    put(CHECKPOINT "checksums.json", text, strlen(text));
-    json_object_put(sums);
+    insist(json_set(sums, "state.json", json_new_string(sum)) == RSP_OK);
+    remove(CHECKPOINT "checksums.json");
+    insist(json_write_file(CHECKPOINT "checksums.json", sums) == RSP_OK);
+    json_free(sums);
     free(state.items);
     return read_checkpoint(path);
 }
