@@ -22,8 +22,8 @@ static inline bool small_sample(void) {
 }
 
 /* How many cases a sweep draws. */
-static inline int sweep_size(int sample, int whole) {
-    return full_sweep() ? whole : small_sample() ? (sample + 3) / 4 : sample;
+static inline int sweep_size(int usual, int whole) {
+    return full_sweep() ? whole : small_sample() ? (usual + 3) / 4 : usual;
 }
 
 static inline void *zeros(int64_t count, size_t size) {
