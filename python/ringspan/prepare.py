@@ -114,10 +114,11 @@ def labelled_chats(
             check_shapes(
                 record, options.fields, [each["role"] for each in parsed.messages], len(chat.input_ids)
             )
-        except BadInput as error:
+        except (BadInput, RecursionError) as error:
+            cause = error if isinstance(error, BadInput) else "the record is nested too deeply; remove it"
             if not options.skip_refused:
-                raise BadInput(f"{where}: {error} (--skip-refused leaves such chats out)") from None
-            say("prepare", f"skipped {where}: {error}")
+                raise BadInput(f"{where}: {cause} (--skip-refused leaves such chats out)") from None
+            say("prepare", f"skipped {where}: {cause}")
             summary.skipped += 1
         else:
             summary.add(where, chat)

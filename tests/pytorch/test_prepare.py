@@ -1,11 +1,13 @@
 """`python -m ringspan.prepare`. Ids are compared with transformers', trained spans with written-out text."""
 
 import gzip
+import io
 import itertools
 import json
 import math
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pyarrow
 import pyarrow.parquet
@@ -19,7 +21,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from ringspan import prepare
 from ringspan._chats import json_records, labels, records
 from ringspan._chats.records import read_records
-from ringspan._command import BadInput
 from ringspan._fields import Fields
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -161,7 +162,7 @@ def test_a_token_across_an_edge_is_trained_only_if_it_holds_no_header(run):
     assert trained(row) == ["\n\nb<|im_end|>"] and "edge" not in error
     (row,), error = run({"messages": turns("a", ") b!", "c", "d")}, template=PLAIN.replace("': '", "':'"))
     assert trained(row) == [" b!\n", "d</s>"]
-    assert "in 1 chat(s), first at chats.jsonl:1, a token counts_jointly" in error
+    assert "in 1 chat(s), first at chats.jsonl:1, a token joins" in error
 
 
 def test_a_header_inside_a_question_starts_no_span(run):
@@ -433,8 +434,8 @@ FILES = {
 @pytest.mark.parametrize("form", FILES)
 def test_every_form_of_file_gives_the_same_records_wherever_reads_end(tmp_path, monkeypatch, form):
     (tmp_path / "data").write_bytes(FILES[form])
-    for chunk in range(1, 400, 3 if FULL else 37):
-        monkeypatch.setattr(json_records, "_CHUNK", chunk)
+    for block in range(1, 400, 3 if FULL else 37):
+        monkeypatch.setattr(json_records, "_BLOCK", block)
         assert [record for _, record in records.read_records(tmp_path / "data", Fields())] == CHATS
 
 
@@ -443,15 +444,69 @@ def test_records_arrive_before_the_file_is_read(tmp_path):
     assert next(records.read_records(tmp_path / "cut.json.gz", Fields()))[1] == CHATS[0]
 
 
-def test_json_lines_may_hold_nan_and_need_no_ijson(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ijson", None)
-    assert len(run(answered() | {"score": math.nan, "most": -math.inf})[0]) == 1
-    assert "pip install '.[prepare]'" in run(json.dumps([answered()]).encode(), status=1)[1]
+WRITERS = {
+    "lines": lambda *chats: "".join(json.dumps(chat) + "\n" for chat in chats),
+    "array": lambda *chats: json.dumps(chats),
+    "indented array": lambda *chats: json.dumps(chats, indent=2),
+    "joined arrays": lambda *chats: "".join("\ufeff" + json.dumps([chat]) for chat in chats),
+    "lines after an indented record": lambda first, *rest: "\n".join(
+        [json.dumps(first, indent=2), *map(json.dumps, rest)]
+    ),
+}
 
 
-@pytest.mark.parametrize("write", [lambda *chats: json.dumps(chats), lines], ids=["array", "lines"])
-def test_a_record_has_a_limit_and_a_file_has_none(run, monkeypatch, write):
-    monkeypatch.setattr(json_records, "_CHUNK", 50)
+@pytest.mark.parametrize("form", WRITERS)
+def test_numbers_and_escapes_are_read_as_python_reads_them_wherever_reads_end(tmp_path, monkeypatch, form):
+    values = [math.nan, math.inf, -math.inf, 10**30, -1.5e-30, "🙂\\ud83d", "\ud83d!", "\ude00", None]
+    given = [{"values": values}, 1.25e30, *values]
+    (tmp_path / "data").write_text(WRITERS[form](*given))
+    for block in range(1, 200):
+        monkeypatch.setattr(json_records, "_BLOCK", block)
+        assert ascii([record for _, record in read_records(tmp_path / "data", Fields())]) == ascii(given)
+
+
+def test_a_number_past_the_range_of_a_double_is_harmless_in_metadata(run):
+    text = json.dumps([answered() | {"score": 7}]).replace("7", "1e" + "9" * 30)
+    assert len(run(text.encode())[0]) == 1
+
+
+@pytest.mark.parametrize("form", ["lines", "array"])
+def test_half_a_surrogate_pair_refuses_only_a_chat_that_has_it_in_its_text(run, form):
+    text = WRITERS[form](answered(content="\ud83d!"), answered() | {"title": "\ud83d"})
+    rows, error = run(text.encode(), "--skip-refused")
+    assert len(rows) == 1 and "half of a surrogate pair" in error and "(1 more skipped)" in error
+
+
+def test_a_chat_that_is_nested_too_deeply_can_be_skipped(run):
+    deep = json.dumps(answered(notes=7)).replace("7", "[" * 700 + "]" * 700)
+    rows, error = run((deep + lines(answered())).encode(), "--skip-refused")
+    assert len(rows) == 2 or "skipped chats.jsonl:1: the record is nested too deeply" in error
+
+
+def test_records_are_named_by_their_line_wherever_reads_end(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data").write_text('\n{"a":\n1} {}\n\n[{},\n{\n}\n,\n{},\n]\n[{}]')
+    expected = ["2", "3", "5: record 1", "6: record 2", "9: record 3", "11: record 1"]
+    for block in range(1, 40):
+        monkeypatch.setattr(json_records, "_BLOCK", block)
+        assert [where.removeprefix("data:") for where, _ in read_records(Path("data"), Fields())] == expected
+
+
+def test_a_long_record_takes_few_reads_and_a_long_file_small_ones(monkeypatch):
+    def read_sizes(*given):
+        file = mock.Mock(wraps=io.StringIO(json.dumps(given)))
+        assert len(list(json_records.read_json(Path("data"), file))) == len(given)
+        return [call.args[0] for call in file.read.call_args_list]
+
+    monkeypatch.setattr(json_records, "_BLOCK", 100)
+    assert len(read_sizes([0] * 100_000)) < 20
+    assert max(read_sizes(*[{"a": 0}] * 1000)) == 100
+
+
+@pytest.mark.parametrize("form", ["lines", "array"])
+def test_a_record_has_a_limit_and_a_file_has_none(run, monkeypatch, form):
+    write = WRITERS[form]
+    monkeypatch.setattr(json_records, "_BLOCK", 50)
     monkeypatch.setattr(json_records, "_LONGEST", 500)
     assert len(run(write(*[answered()] * 20).encode())[0]) == 20
     assert "over the limit of 500" in run(write(answered(content="b" * 600)).encode(), status=2)[1]
@@ -459,17 +514,17 @@ def test_a_record_has_a_limit_and_a_file_has_none(run, monkeypatch, write):
 
 DAMAGED = {
     "chats.jsonl:3: not JSON": (TEXT + '{"messages": [\n' + TEXT).encode(),
-    "chats.jsonl:2: not JSON": TEXT[:-9].encode(),
+    "chats.jsonl:2: the record has no end": TEXT[:-9].encode(),
     "chats.jsonl:1: the array has no end": json.dumps(CHATS)[:-1].encode(),
     "chats.jsonl:1: record 2: ": json.dumps([answered(), {}]).encode(),
     "chats.jsonl:2: byte 0xe9 is not UTF-8": ("\n" + lines(answered(content="é"))).encode("latin-1"),
-    "half of a surrogate pair": json.dumps(answered(content="\ud83d")).encode(),
     "half of a surrogate pair; remove": json.dumps([answered(content="\ud83d!")]).encode(),
     "chats.jsonl:1: byte 0xff is not UTF-8 text; save the file as UTF-8": TEXT.encode("utf-16"),
     "chats.jsonl:1: byte 0x00 is not UTF-8": json.dumps(CHATS).encode("utf-32-le"),
-    "chats.jsonl:2: not JSON (invalid char in json text, on line 3; NaN": b'[\n{"a":\nNaN}]',
-    "chats.jsonl:2: not JSON (after array element": f"[{json.dumps(answered())}\n{{}}]".encode(),
-    "chats.jsonl:1: not JSON (invalid character inside string)": b'["a\tb"]',
+    "chats.jsonl:2: not JSON (Expecting value on line 3, before 'nan}]')": b'[\n{"a":\nnan}]',
+    "chats.jsonl:2: not JSON (Expecting ',' on line 2": f"[{json.dumps(answered())}\n{{}}]".encode(),
+    "chats.jsonl:1: not JSON (Invalid control character": b'["a\tb"]',
+    "chats.jsonl:1: not JSON (Expecting value on line 1, before '// exp": b"// exported\n" + TEXT.encode(),
     "nested too deeply": b"[" * 100_000,
     "has a huge number": b'{"a": ' + b"1" * 5000 + b"}",
     "ended before": FILES["gzip"][:-9],
@@ -561,13 +616,3 @@ def test_the_example_chats_with_a_real_tokenizer(run):
     targets = sum(label != -100 for row in rows for label in row["labels"])
     assert f"{len(chats)} chat(s), {sum(lengths)} tokens, {targets} of them trained" in error
     assert f"has {max(lengths)} tokens ({path}:{lengths.index(max(lengths)) + 1})" in error
-
-
-@pytest.mark.parametrize("shift", range(14))
-def test_escapes_are_read_wherever_a_long_line_is_cut(tmp_path, shift):
-    path, start = tmp_path / "chats.json", "x" * ((1 << 16) - 10 - shift)
-    path.write_text(json.dumps([{"a": start + "😀\\ud83d", "b": 0.5, "c": 10**30}]))
-    assert [record for _, record in read_records(path, Fields())] == json.loads(path.read_text())
-    path.write_text(json.dumps([{"a": start + "\ud83d and more"}]))
-    with pytest.raises(BadInput, match="half of a surrogate pair"):
-        list(read_records(path, Fields()))

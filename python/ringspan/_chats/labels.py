@@ -106,9 +106,7 @@ class Labeller:
             raise BadInput(
                 "no token of this chat is the assistant's, so there is nothing to learn; remove it"
             )
-        notes = [
-            "a token counts_jointly an answer's edge to the template's text, and is not trained"
-        ] * straddling
+        notes = ["a token joins an answer's edge to the template's text, and is not trained"] * straddling
         if self.special.search(json.dumps([chat.messages, chat.tools], ensure_ascii=False, default=str)):
             notes.append("a message spells out a special token, which becomes that token")
         if getattr(self.tokenizer, "sanitize_control_tokens", False):
