@@ -49,6 +49,12 @@ struct json_deleter {
 };
 using owned_json = std::unique_ptr<json, json_deleter>;
 
+/* RapidJSON also takes Inf and -NaN, and lets a fraction or an exponent follow them. */
+bool is_misspelled(const char *number) {
+    return isalpha((unsigned char)number[number[0] == '-']) && strcmp(number, "NaN") != 0 &&
+           strcmp(number, "Infinity") != 0 && strcmp(number, "-Infinity") != 0;
+}
+
 /* Is both the stream that RapidJSON reads and the handler that it reports values to. */
 class parser : public BaseReaderHandler<UTF8<>, parser> {
   public:
@@ -105,7 +111,7 @@ class parser : public BaseReaderHandler<UTF8<>, parser> {
     bool EndArray(SizeType) { return depth--; }
 
     bool RawNumber(const char *digits, SizeType length, bool) {
-        if (memchr(digits, 'N', length) && strcmp(digits, "NaN") != 0) refuse("NaN is misspelled");
+        if (is_misspelled(digits)) refuse("a number that is not finite must be NaN, Infinity or -Infinity");
         json *number = json_new_number(digits);
         return add(number && !json_digits(number) ? number : counted(number, length));
     }

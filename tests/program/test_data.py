@@ -41,7 +41,7 @@ SAVED_FORMS = {
     "indented array": json.dumps(OBJECTS, indent=2),
     "indented records": "\n".join(json.dumps(record, indent=2) for record in OBJECTS),
     "extra fields": LINES.replace(
-        "{", '{"id": 99999999999999999999999, "x": [NaN, -Infinity], "labels": null, '
+        "{", '{"id": 99999999999999999999999, "x": [NaN, Infinity, -Infinity], "labels": null, '
     ),
     "byte order mark": "\ufeff" + LINES,
     "a key given twice": LINES.replace("{", '{"text": "outranked", '),
@@ -147,6 +147,10 @@ def test_a_line_may_be_megabytes_long(read):
         ('{"text": "a\x1bb"}', "holds a control character"),
         ('{"text": "a", "x": 1e999}', "number too big"),
         ('{"text": "a", "x": NInf}', "not valid JSON"),
+        *(
+            (f'{{"text": "a", "x": {word}}}', "must be NaN, Infinity or -Infinity")
+            for word in ("Inf", "-Inf", "Infe5", "Infinity.5", "-Infinitye1", "-NaN", "NaN.5")
+        ),
         ('{"input_ids": [1, 2', "not valid JSON"),
         ("{'text': 'python'}", "not valid JSON"),
         ('{"x": ' + "[" * 300 + "]" * 300 + "}", "too deep"),
