@@ -1,5 +1,9 @@
 /* A group is one rank's connection to the others. One thread at a time may use it, and all ranks make their
- * collective calls on it in the same order. For MPI, see <ringspan/mpi.h>. */
+ * collective calls on it in the same order. For MPI, see <ringspan/mpi.h>.
+ *
+ * NULL stands for a rank that is alone in rsp_group_agree, rsp_check_consistency, rsp_attention_create,
+ * rsp_unshard, and the calls of <ringspan/terms.h> and <ringspan/objective.h>. rsp_group_destroy ignores
+ * NULL. Every other call needs a group. The calls here that make a group set it to NULL when they fail. */
 #ifndef RINGSPAN_GROUP_H
 #define RINGSPAN_GROUP_H
 
@@ -44,11 +48,12 @@ typedef struct rsp_transport {
 RSP_API rsp_status rsp_group_create(const rsp_transport *transport, void *context, int rank, int degree,
                                     rsp_group **group);
 
-/* A group of one rank, for the calls that take no NULL in its place. */
+/* A group of one rank, for the calls that do not accept NULL. */
 RSP_API rsp_status rsp_group_alone(rsp_group **group);
 
 /* Ranks [first, first + degree) of `whole`, this one among them, on its transport: a replica, say. Nothing
- * is sent to make it. Any two ranks must start their transfers on both groups in one order. */
+ * is sent to make it. Any two ranks must start their transfers on both groups in one order.
+ * A part must not outlive `whole`: destroy the part first. */
 RSP_API rsp_status rsp_group_part(rsp_group *whole, int first, int degree, rsp_group **part);
 
 RSP_API void rsp_group_destroy(rsp_group *group);

@@ -32,7 +32,10 @@ rsp_status rsp_group_create(const rsp_transport *transport, void *context, int r
     return RSP_OK;
 }
 
-rsp_status rsp_group_alone(rsp_group **group) { return create((rsp_transport){0}, 0, 1, group); }
+rsp_status rsp_group_alone(rsp_group **group) {
+    *group = NULL;
+    return create((rsp_transport){0}, 0, 1, group);
+}
 
 rsp_status rsp_group_part(rsp_group *whole, int first, int degree, rsp_group **part) {
     *part = NULL;
