@@ -50,16 +50,17 @@ bool rsp_gpu_is_proven(int capability) {
     return *each != 0;
 }
 
-/* The plain kernel takes a row's maximum before it applies the scale, so that has to be positive. */
-static bool has_terms(const rsp_scores *scores) {
+/* A scale that is not positive counts as a modifier, because the plain kernel takes a row's maximum before it
+ * applies the scale. */
+static bool has_modifiers(const rsp_scores *scores) {
     return scores->alibi_slopes || scores->bias || (scores->softcap == 0 && scores->scale <= 0);
 }
 
 rsp_variant rsp_variant_for(const rsp_call *call) {
     const rsp_scores *scores = &call->scores;
     bool is_exact = call->plan->exact && !rsp_is_backward(call);
-    return has_terms(scores) || scores->softcap > 0 || scores->dropout > 0 || is_exact ? RSP_GENERAL
-                                                                                       : RSP_PLAIN;
+    return has_modifiers(scores) || scores->softcap > 0 || scores->dropout > 0 || is_exact ? RSP_GENERAL
+                                                                                           : RSP_PLAIN;
 }
 
 #define ENTRY(source, type, size) RSP_INSTANCE(source, type, size),
@@ -83,12 +84,12 @@ rsp_kernel_scores rsp_kernel_scores_of(const rsp_call *call) {
     int64_t head = call->plan->first_head;
     float to_log2 = (float)((s->softcap > 0 ? s->softcap : s->scale) * M_LOG2E);
     return (rsp_kernel_scores){.scale = s->scale,
-                               .factor = has_terms(s) ? 1 : to_log2,
+                               .factor = has_modifiers(s) ? 1 : to_log2,
                                .sinks = from_head(s->sinks, head),
                                .is_capped = s->softcap > 0,
                                .cap_factor = s->softcap > 0 ? s->scale / s->softcap : 0,
-                               .has_terms = has_terms(s),
-                               .term_factor = to_log2,
+                               .has_modifiers = has_modifiers(s),
+                               .modifier_factor = to_log2,
                                .alibi_slopes = from_head(s->alibi_slopes, head),
                                .bias = from_head(s->bias, head * s->bias_strides[0]),
                                .bias_strides = {s->bias_strides[0], s->bias_strides[1], s->bias_strides[2]},

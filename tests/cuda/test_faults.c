@@ -37,7 +37,7 @@ static problem small_problem(int degree) {
 static void play(problem p, scenario *script) {
     problem_fill(&p);
     answer want = reference_answer(&p), got;
-    EACH_TRANSPORT(how) {
+    EACH_TRANSPORT (how) {
         checking_reset((checking_settings){.capability = 90});
         assert_ok(solve_on_gpus(&p, how, script, &got));
         assert_true(answers_agree(&p, &got, &want, usual_tolerance(p.shape.type)));
@@ -65,7 +65,7 @@ static bool is_right_without(wait_role dropped, transport how) {
 }
 
 TEST(every_event_wait_is_needed) {
-    EACH_TRANSPORT(how) {
+    EACH_TRANSPORT (how) {
         assert_true(is_right_without(NO_WAIT, how));
         for (wait_role role = NO_WAIT + 1; role <= (how == BY_NCCL ? TRANSFERS_FOR_KERNELS : WAIT_ROLES - 1);
              role++)
@@ -290,7 +290,7 @@ static rsp_status arm_rank_one(gpu_rank *s) {
 }
 
 TEST(every_status_is_checked) {
-    EACH_TRANSPORT(how) {
+    EACH_TRANSPORT (how) {
         checks_itself = how == ONE_GPU && (!gpu_rank_options.backend || full_sweep());
         int site = 1;
         for (;; site++) {

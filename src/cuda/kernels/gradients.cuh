@@ -63,7 +63,7 @@ DEVICE void differentiate(float (&x)[N], float (&dx)[N], const arguments &a, con
     if (drops) replace_all_but(dx, kept, 0);
     subtract_delta<VARIANT>(dx, a, statistics);
     if (VARIANT == RSP_GENERAL && a.scores.is_capped) apply_cap(x, a), apply_slope_of_cap(dx, x);
-    if (VARIANT == RSP_GENERAL) add_terms<OWN>(x, a, at, own_row);
+    if (VARIANT == RSP_GENERAL) add_modifiers<OWN>(x, a, at, own_row);
     to_probabilities(x, a, at, visible, statistics);
     multiply(dx, x);
     if (drops) replace_all_but(x, kept, 0);

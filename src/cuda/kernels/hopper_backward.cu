@@ -173,7 +173,7 @@ DEVICE void make_probabilities(float (&x)[32], storage &s, const arguments &a, u
     UNROLL
     for (float &factor : factors) factor = 1;
     if (VARIANT == RSP_GENERAL && a.scores.is_capped) apply_cap(x, a), apply_slope_of_cap(factors, x);
-    if (VARIANT == RSP_GENERAL) add_terms<RSP_KEYS>(x, a, at, s.current.item.row + row_in_warpgroup());
+    if (VARIANT == RSP_GENERAL) add_modifiers<RSP_KEYS>(x, a, at, s.current.item.row + row_in_warpgroup());
     to_probabilities(x, a, at, visible, s.statistics[slot]);
     multiply(factors, x);
     UNROLL

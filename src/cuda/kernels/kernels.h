@@ -12,13 +12,14 @@ RSP_BEGIN_DECLARATIONS
 /* rsp_scores in the form that costs a kernel least. Plain kernels read the first three alone. */
 typedef struct rsp_kernel_scores {
     float scale;
-    float factor;       /* from what the options below leave, to units of log 2 */
+    float factor;       /* converts a score to units of log 2, after any cap and modifiers */
     const float *sinks; /* like the slopes and the bias, from the first head of this rank on */
     bool is_capped;
     float cap_factor; /* before the tanh */
-    /* Terms are added in units of log 2, so a score is first multiplied by `term_factor`. */
-    bool has_terms;
-    float term_factor;
+    /* The score modifiers, ALiBi and the bias, are added in units of log 2. `modifier_factor` converts a
+     * score to those units first, and `factor` is then 1. */
+    bool has_modifiers;
+    float modifier_factor;
     const float *alibi_slopes, *bias;
     int64_t bias_strides[3];
     uint32_t dropout_threshold;

@@ -36,9 +36,9 @@ template <int N> DEVICE void apply_slope_of_cap(float (&dx)[N], const float (&ca
     for (int e = 0; e < N; e++) dx[e] *= fmaf(-capped[e], capped[e], 1);
 }
 
-/* Calls `term(query, key)` for each pair, and adds the result in units of log 2. */
-template <rsp_side OWN, int N, typename Term>
-DEVICE void add_term(float (&x)[N], const arguments &a, const tile &at, int own_row, Term term) {
+/* Calls `modifier(query, key)` for each pair, and adds the result in units of log 2. */
+template <rsp_side OWN, int N, typename Modifier>
+DEVICE void add_modifier(float (&x)[N], const arguments &a, const tile &at, int own_row, Modifier modifier) {
     UNROLL
     for (int column = 0; column < N / 2; column++) {
         pair_indices pair[2];
@@ -46,26 +46,26 @@ DEVICE void add_term(float (&x)[N], const arguments &a, const tile &at, int own_
         UNROLL
         for (int i = 0; i < 2; i++)
             x[element_at(i, column)] =
-                fmaf(term(pair[i].query, pair[i].key), LOG2_E, x[element_at(i, column)]);
+                fmaf(modifier(pair[i].query, pair[i].key), LOG2_E, x[element_at(i, column)]);
     }
 }
 
 template <rsp_side OWN, int N>
-DEVICE void add_terms(float (&x)[N], const arguments &a, const tile &at, int own_row) {
+DEVICE void add_modifiers(float (&x)[N], const arguments &a, const tile &at, int own_row) {
     const rsp_kernel_scores &s = a.scores;
-    if (!s.has_terms) return;
+    if (!s.has_modifiers) return;
     UNROLL
-    for (int e = 0; e < N; e++) x[e] = __fmul_rn(x[e], s.term_factor);
+    for (int e = 0; e < N; e++) x[e] = __fmul_rn(x[e], s.modifier_factor);
     if (s.alibi_slopes) {
         const float slope = s.alibi_slopes[at.head];
         const int64_t offset = a.strips[at.strip].offset;
-        add_term<OWN>(x, a, at, own_row, [=](int query, int key) {
+        add_modifier<OWN>(x, a, at, own_row, [=](int query, int key) {
             return __fmul_rn(-slope, fabsf(static_cast<float>(key - query + offset)));
         });
     }
     if (s.bias) {
         const float *bias = s.bias + at.head * s.bias_strides[0];
-        add_term<OWN>(x, a, at, own_row, [&](int query, int key) {
+        add_modifier<OWN>(x, a, at, own_row, [&](int query, int key) {
             return bias[query * s.bias_strides[1] + key * s.bias_strides[2]];
         });
     }

@@ -43,7 +43,7 @@ template <rsp_variant VARIANT> struct softmax {
     template <int N>
     DEVICE void add_tile(float (&x)[N], const arguments &a, const tile &at, int own_row, pairs visible) {
         if (VARIANT == RSP_GENERAL && a.scores.is_capped) apply_cap(x, a);
-        if (VARIANT == RSP_GENERAL) add_terms<RSP_QUERIES>(x, a, at, own_row);
+        if (VARIANT == RSP_GENERAL) add_modifiers<RSP_QUERIES>(x, a, at, own_row);
         if (at.bitmap != RSP_FULL_TILE) replace_all_but(x, visible, -INFINITY);
         UNROLL
         for (int i = 0; i < 2; i++) {
