@@ -26,7 +26,7 @@ PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "attention": attention.run,
     "package": package.run,
     "scaling": scaling.run,
-    "products": gemm.run,
+    "gemm": gemm.run,
     "training": training.run,
     "objectives": objectives.run,
     "memory": memory.run,

@@ -69,6 +69,8 @@ if not TYPE_CHECKING:  # or a misspelt name would pass the type check
         for module in _MODULES:
             names = vars(importlib.import_module(f"ringspan.{module}"))
             globals().update({public: names[public] for public in __all__ if public in names})
+        for stored in ("Loss", "Machine", "Response", "Slice"):  # so that pickles name no private module
+            globals()[stored].__module__ = __name__
         return globals()[name]
 
     def __dir__() -> list[str]:

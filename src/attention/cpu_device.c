@@ -20,6 +20,7 @@ static void move_runs(void *context, const rsp_work *work) {
 }
 
 static void attend(void *context, const rsp_work *work) {
+    enum { Q, K, V, OUT, STATISTICS, DQ, DK, DV };
     rsp_cpu *cpu = context;
     const rsp_call *call = work->call;
     const rsp_shape *shape = &call->plan->shape;
@@ -29,14 +30,14 @@ static void attend(void *context, const rsp_work *work) {
                         .first_head = call->plan->first_head,
                         .heads_per_kv = shape->heads / shape->kv_heads,
                         .scores = &call->scores,
-                        .q = a[0],
-                        .k = a[1],
-                        .v = a[2],
-                        .out = a[3],
-                        .statistics = a[4],
-                        .dq = a[5],
-                        .dk = a[6],
-                        .dv = a[7]};
+                        .q = a[Q],
+                        .k = a[K],
+                        .v = a[V],
+                        .out = a[OUT],
+                        .statistics = a[STATISTICS],
+                        .dq = a[DQ],
+                        .dk = a[DK],
+                        .dv = a[DV]};
     (rsp_is_backward(call) ? cpu->kernels->attend_backward : cpu->kernels->attend_forward)(cpu, &batch);
 }
 

@@ -88,7 +88,7 @@ int64_t rsp_gpu_workspace_bytes(const rsp_gpu_pass *pass, const rsp_call *call) 
 
 /* Whole groups of heads add to dK once, not once for each head, but make fewer and longer tasks. They are
  * taken where the longest is still no more than an eighth of a multiprocessor's work. */
-static bool keeps_groups_whole(const rsp_gpu_run *run, const rsp_launch *launch, int64_t kv_heads) {
+static bool one_task_per_kv_head(const rsp_gpu_run *run, const rsp_launch *launch, int64_t kv_heads) {
     return run->settings->deterministic ||
            8 * launch->most_tiles * run->settings->gpu.sms <= launch->tiles * kv_heads;
 }
@@ -107,7 +107,7 @@ static rsp_status launch_kernel(const rsp_gpu_run *run, const rsp_launch *launch
                               .next_task = counters + number,
                               .first_head = (int)plan->first_head,
                               .heads_per_kv = (int)(plan->shape.heads / plan->shape.kv_heads),
-                              .keeps_groups_whole = keeps_groups_whole(run, launch, operands[K].heads),
+                              .one_task_per_kv_head = one_task_per_kv_head(run, launch, operands[K].heads),
                               .scores = rsp_kernel_scores_of(run->call),
                               .q = operands[Q],
                               .k = operands[K],

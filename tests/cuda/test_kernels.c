@@ -195,7 +195,7 @@ static _Atomic int launches_with_whole_groups;
 /* Under all-to-all, a rank's first two launches are forward's. */
 static void count_whole_groups(kernel_launch *launch) {
     if (launch->shared_bytes > 0 && launched.attention++ >= 2)
-        launches_with_whole_groups += arguments_of(launch, true)->keeps_groups_whole;
+        launches_with_whole_groups += arguments_of(launch, true)->one_task_per_kv_head;
 }
 
 /* The middle rank has a part of each of two groups. */

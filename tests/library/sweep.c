@@ -1,7 +1,7 @@
 /* The property test: drawn problems against float64, on every instruction set that runs here and on both the
  * thread transport and the checking one. It needs no test library, so it also runs cross-compiled.
  *
- *     sweep COUNT [FIRST_SEED]      RINGSPAN_TEST_FULL makes COUNT twenty times as large */
+ *     sweep COUNT [FIRST_SEED]      RINGSPAN_TEST_FULL makes COUNT forty times as large */
 #include <inttypes.h>
 #include <stdio.h>
 

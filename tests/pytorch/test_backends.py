@@ -1,4 +1,4 @@
-"""The adapters of PyTorch's kernels, with ranks as threads. `make test-gpu-stock` runs this on a GPU; without
+"""The adapters of PyTorch's kernels, with ranks as threads. `make test-gpu-vendor` runs this on a GPU; without
 one, stand-ins take the place of the CUDA kernels."""
 
 import contextlib

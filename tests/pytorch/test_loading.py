@@ -35,7 +35,8 @@ def test_a_library_that_is_absent_or_is_another_is_named(monkeypatch, path, phra
 )
 def test_a_pickle_that_names_a_former_module_loads(former, value):
     data = pickle.dumps(value, protocol=2)  # that of torch.save, which spells modules out in lines of text
-    old = data.replace(type(value).__module__.encode(), f"ringspan.{former}".encode())
+    assert b"ringspan._" not in data or type(value) is ShardOutput
+    old = data.replace(f"{type(value).__module__}\n".encode(), f"ringspan.{former}\n".encode())
     assert old != data
     loaded = pickle.loads(old)
     assert type(loaded) is type(value) and loaded == value

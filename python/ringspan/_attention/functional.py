@@ -72,7 +72,7 @@ def attention(
 
     Args:
         q, k, v: shards, as [batch, heads, tokens, dim] or [tokens, heads, dim]. k and v may have fewer heads.
-        sinks: a logit for each head that counts_jointly the softmax's sum. Its gradient is this rank's share.
+        sinks: a logit for each head that joins the softmax's sum. Its gradient is this rank's share.
         dropout_p: drawn from rank 0's default CPU generator, and the same at every degree.
         return_lse: also gives the log-sum-exp, which is differentiable and has the shape of `q[..., 0]`.
         exact: a document's results have the same bits however it is split and packed.

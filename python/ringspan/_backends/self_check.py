@@ -1,7 +1,7 @@
 """Compares a backend with the CPU kernels on a tiny case, before it first serves a device, dtype and head
 size.
 
-PyTorch's kernels are private and differ between releases and GPUs, and ours have run on few GPUs.
+PyTorch's kernels are private and differ between releases and GPUs, and ours are new to most GPUs.
 """
 
 import functools

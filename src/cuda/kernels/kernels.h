@@ -42,7 +42,7 @@ typedef struct rsp_kernel_arguments {
 
     int first_head, heads_per_kv;
     /* An item of keys is one task for all of a KV head's query heads, so no two tasks add to one dK. */
-    bool keeps_groups_whole;
+    bool one_task_per_kv_head;
     rsp_kernel_scores scores;
 
     rsp_array q, k, v, statistics;

@@ -18,13 +18,13 @@ struct tile {
 
 template <rsp_side OWN> __host__ DEVICE int count_tasks(const arguments &a) {
     return a.item_counts[OWN] *
-           static_cast<int>(OWN == RSP_KEYS && a.keeps_groups_whole ? a.k.heads : a.q.heads);
+           static_cast<int>(OWN == RSP_KEYS && a.one_task_per_kv_head ? a.k.heads : a.q.heads);
 }
 
 /* A KV head's tasks run together, so that its keys stay in L2, and the most costly first. A rank may have
  * only some of the query heads of its first and its last KV head. */
 template <rsp_side OWN> DEVICE task task_of(const arguments &a, int number) {
-    const bool is_whole = OWN == RSP_KEYS && a.keeps_groups_whole;
+    const bool is_whole = OWN == RSP_KEYS && a.one_task_per_kv_head;
     const int items = a.item_counts[OWN], missing = a.first_head % a.heads_per_kv;
     const int kv_head = is_whole ? number / items : (number / items + missing) / a.heads_per_kv;
     const int first = max(kv_head * a.heads_per_kv - missing, 0);
