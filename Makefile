@@ -239,7 +239,7 @@ test-gpu-vendor: $(call unless_built,gpu-build cuda-build)
 bench:
 	@scripts/install-packages bench
 	@scripts/install-python $(VENV)
-	@$(MAKE) checked-build
+	@$(MAKE) checked-build emulator
 	$(call cmake,build/mpich,$(CHECKED) -DRINGSPAN_MPI=ON -DMPI_EXECUTABLE_SUFFIX=.mpich,bench_native)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(call with_package,build) $(VENV)/bin/python bench/run.py $(ONLY)
 

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import gemm
+import host
 import memory
 import model_memory
 import objectives
@@ -25,6 +26,7 @@ PAGE = REPOSITORY / "docs/performance.md"
 PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "attention": attention.run,
     "package": package.run,
+    "host": host.run,
     "scaling": scaling.run,
     "gemm": gemm.run,
     "training": training.run,

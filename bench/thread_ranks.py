@@ -29,7 +29,7 @@ class ThreadCommunicator(Communicator):
             raise ConnectionError(f"rank {peer} failed: {item!r}")
         return item
 
-    def start(self, transfers: Sequence[Transfer]) -> list[list[Work]]:
+    def start(self, transfers: Sequence[Transfer], tag: int) -> Sequence[Work]:
         for _, peer, data in (each for each in transfers if each.sending):
             self.sent[self.rank][peer].put(data)
         for _, peer, data in (each for each in transfers if not each.sending):
@@ -37,7 +37,7 @@ class ThreadCommunicator(Communicator):
             self.taken[self.rank][peer].put(None)
         for _, peer, _ in (each for each in transfers if each.sending):
             self._take(self.taken, peer)
-        return [[] for _ in transfers]
+        return []
 
     def _exchange(self, item: Any) -> list[Any]:
         for channel in self.sent[self.rank]:

@@ -5,7 +5,7 @@ target_link_libraries(ringspan_private_headers INTERFACE ringspan_base_headers)
 
 add_library(ringspan_objects OBJECT
   ${PROJECT_SOURCE_DIR}/base/memory.c core/block.c core/error.c
-  plan/balance.c plan/choice.c plan/cost.c plan/inputs.c plan/layout.c plan/layout_kinds.c plan/mask.c
+  plan/balance.c plan/batch.c plan/choice.c plan/cost.c plan/inputs.c plan/layout.c plan/layout_kinds.c plan/mask.c
   plan/lower_grid.c plan/lower_tiles.c plan/mask_documents.c plan/mask_filter.c plan/needs.c plan/exact_order.c
   plan/plan.c plan/stages.c plan/steps.c plan/ulysses.c plan/all_to_all.c plan/work_list.c plan/work_strips.c plan/workspace_bound.c
   kernel/cpu.c kernel/pool.c

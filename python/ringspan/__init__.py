@@ -7,6 +7,7 @@ from ringspan import _pickles
 
 if TYPE_CHECKING:
     from ringspan._attention.functional import attention
+    from ringspan._attention.prepared import plan_ahead
     from ringspan._distributed.watchdog import watch
     from ringspan._drop_in.functions import flex_attention, scaled_dot_product_attention
     from ringspan._drop_in.style import ContextParallel
@@ -38,6 +39,7 @@ __all__ = [
     "logprobs_from_logits",
     "pack_rollouts",
     "parallelize",
+    "plan_ahead",
     "policy_loss",
     "scaled_dot_product_attention",
     "watch",
@@ -45,6 +47,7 @@ __all__ = [
 
 _MODULES = (
     "_attention.functional",
+    "_attention.prepared",
     "_distributed.watchdog",
     "_drop_in.functions",
     "_drop_in.style",

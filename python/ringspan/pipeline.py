@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
-from ringspan._distributed.communicator import communicator_of
+from ringspan._distributed.group import communicator_of
 from ringspan._native import integer
 from ringspan._transformers.hooks import ModelForward
 from ringspan._transformers.parallelize import Parallelized

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from ringspan._batches.collator import ColumnKeeper
 from ringspan._batches.packed import PackedBatch
-from ringspan._distributed.communicator import communicator_of
+from ringspan._distributed.group import communicator_of
 from ringspan._loss.predictions import NO_TARGET
 from ringspan._native import integer
 from ringspan._transformers.parallelize import parallelize

@@ -15,7 +15,13 @@ typedef struct rsp_call {
     rsp_scores scores;
     rsp_tensor tensors[RSP_TENSORS];
     float *d_sinks;
+    int64_t bias_row_stride; /* between the rows of a batch */
 } rsp_call;
+
+/* What divides an index into a row of the batch and a token of that row. */
+static inline int64_t rsp_row_pitch(const rsp_call *call) {
+    return call->plan->mask->row_pitch > 0 ? call->plan->mask->row_pitch : RSP_MAX_TOKENS;
+}
 
 static inline bool rsp_is_backward(const rsp_call *call) { return call->pass == &call->plan->backward; }
 

@@ -30,6 +30,8 @@ static void attend(void *context, const rsp_work *work) {
                         .first_head = call->plan->first_head,
                         .heads_per_kv = shape->heads / shape->kv_heads,
                         .scores = &call->scores,
+                        .row_pitch = rsp_row_pitch(call),
+                        .bias_row_stride = call->bias_row_stride,
                         .q = a[Q],
                         .k = a[K],
                         .v = a[V],

@@ -11,12 +11,16 @@ rsp_array rsp_resolve(const rsp_call *call, char *workspace, rsp_view view) {
     return array;
 }
 
-void rsp_compute(const rsp_executor *e, const rsp_call *call, const rsp_step *step) {
+static void compute_step(const rsp_executor *e, const rsp_call *call, const rsp_step *step) {
     if (!e->device->compute[step->kind]) return;
     rsp_work work = {.call = call, .step = step};
     for (int64_t i = 0; i < rsp_length(step->views); i++)
         work.arrays[i] = rsp_resolve(call, e->workspace, call->pass->views.items[step->views.start + i]);
     e->device->compute[step->kind](e->context, &work);
+}
+
+void rsp_compute(const rsp_executor *e, const rsp_call *call, rsp_range steps) {
+    for (int64_t i = steps.start; i < steps.end; i++) compute_step(e, call, &call->pass->steps.items[i]);
 }
 
 static rsp_status start_transfer(const rsp_executor *e, const rsp_call *call, const rsp_step *step) {
@@ -38,7 +42,7 @@ rsp_status rsp_execute(const rsp_executor *e, const rsp_call *call) {
         case RSP_WAIT:
             RSP_TRY(rsp_wait(e->group, &e->transfers[step->items.start], rsp_length(step->items)));
             break;
-        default: rsp_compute(e, call, step);
+        default: compute_step(e, call, step);
         }
     }
     return RSP_OK;

@@ -35,7 +35,7 @@ rsp_status rsp_execute(const rsp_executor *executor, const rsp_call *call);
 
 rsp_array rsp_resolve(const rsp_call *call, char *workspace, rsp_view view);
 
-/* Carries out one step that is the device's. */
-void rsp_compute(const rsp_executor *executor, const rsp_call *call, const rsp_step *step);
+/* For a caller that makes the transfers itself: carries out those of `steps` that are the device's. */
+void rsp_compute(const rsp_executor *executor, const rsp_call *call, rsp_range steps);
 
 #endif

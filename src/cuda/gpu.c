@@ -93,6 +93,8 @@ rsp_kernel_scores rsp_kernel_scores_of(const rsp_call *call) {
                                .alibi_slopes = from_head(s->alibi_slopes, head),
                                .bias = from_head(s->bias, head * s->bias_strides[0]),
                                .bias_strides = {s->bias_strides[0], s->bias_strides[1], s->bias_strides[2]},
+                               .bias_row_stride = call->bias_row_stride,
+                               .row_pitch = (uint32_t)rsp_row_pitch(call),
                                .dropout_threshold = rsp_dropout_threshold(s->dropout),
                                .dropout_factor = 1 / (1 - s->dropout),
                                .dropout_seed = s->dropout_seed};

@@ -15,8 +15,9 @@ typedef struct rsp_attend {
     const rsp_block *blocks; /* disjoint, and sorted by rsp_blocks_sort */
     int64_t block_count;
     int64_t first_head; /* the model's index of q's head 0; the arrays of keys start at that head's KV head */
-    int64_t heads_per_kv;     /* in the whole model */
-    const rsp_scores *scores; /* with the scale filled in */
+    int64_t heads_per_kv;               /* in the whole model */
+    const rsp_scores *scores;           /* with the scale filled in */
+    int64_t row_pitch, bias_row_stride; /* as in rsp_call */
     rsp_array q, k, v;
     /* Forward: the fp32 output before division, and [maximum in units of log 2, sum] for each query and head.
      * Backward: the output's gradient, and [log-sum-exp, delta], which prepare_backward makes. */

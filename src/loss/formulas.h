@@ -1,5 +1,5 @@
 /* The formulas of the objectives, for one term. docs/objectives.md states them. They are valid C and CUDA, so
- * that a kernel can use the same ones. */
+ * the CPU and the GPU use the same ones. */
 #ifndef RSP_LOSS_FORMULAS_H
 #define RSP_LOSS_FORMULAS_H
 
@@ -7,6 +7,7 @@
 #include <ringspan/objective.h>
 
 #include "base/integer.h"
+#include "loss/objective.h"
 
 /* One part of a term's loss, and its derivative by the log-prob. */
 typedef struct rsp_loss_part {
@@ -48,6 +49,14 @@ RSP_INLINE rsp_loss_part rsp_kl_estimate(rsp_kl_estimator estimator, double k) {
     case RSP_KL_K2: return rsp_loss_part_of(k * k / 2, k, false);
     default: return rsp_loss_part_of(expm1(-k) + k, -expm1(-k), false);
     }
+}
+
+RSP_INLINE rsp_term_loss rsp_loss_of_term(const rsp_objective *o, rsp_term term) {
+    rsp_loss_part policy = rsp_policy_loss(o, term.logprob, term.log_ratio, term.advantage);
+    rsp_loss_part kl = rsp_kl_estimate(o->kl_estimator, term.ref_log_ratio);
+    rsp_term_loss loss = {policy.value, policy.clipped ? 1.0 : 0.0, kl.value,
+                          policy.slope + (o->kl_coef > 0 ? o->kl_coef * kl.slope : 0)};
+    return loss;
 }
 
 #endif

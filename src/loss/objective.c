@@ -7,103 +7,52 @@
 #include "loss/formulas.h"
 #include "loss/terms.h"
 
-void rsp_add_terms(const rsp_objective *o, const rsp_term_arrays *terms, rsp_metrics *sums) {
-    for (int64_t i = 0; i < terms->count; i++) {
-        double weight = terms->weights[i], logprob = terms->logprobs[i];
-        double log_ratio = logprob - (terms->old_logprobs ? terms->old_logprobs[i] : logprob);
-        double advantage = terms->advantages ? terms->advantages[i] : 0;
-        rsp_loss_part policy = rsp_policy_loss(o, logprob, log_ratio, advantage), kl = {0};
-        if (terms->ref_logprobs) kl = rsp_kl_estimate(o->kl_estimator, logprob - terms->ref_logprobs[i]);
-        sums->policy += weight * policy.value;
-        sums->clipped += weight * policy.clipped;
-        sums->kl += weight * kl.value;
-        sums->entropy += terms->entropy ? weight * terms->entropy[i] : 0;
-        sums->abs_log_ratio += weight * fabs(log_ratio);
-        terms->d_logprobs[i] = weight * (policy.slope + (o->kl_coef > 0 ? o->kl_coef * kl.slope : 0));
-        terms->d_entropy[i] = -weight * o->entropy_coef;
+static rsp_term term_at(const rsp_terms *terms, const rsp_loss_inputs *in, int64_t i) {
+    double logprob = in->logprobs[i];
+    return (rsp_term){.logprob = logprob,
+                      .log_ratio = logprob - (in->old_logprobs ? in->old_logprobs[i] : logprob),
+                      .advantage = in->advantages        ? in->advantages[terms->summary.sample_of[i]]
+                                   : in->term_advantages ? in->term_advantages[i]
+                                                         : 0,
+                      .ref_log_ratio = in->ref_logprobs ? logprob - in->ref_logprobs[i] : 0};
+}
+
+/* Adds the terms to all of `sums` but the loss, in order, and writes their gradients. GSPO's policy loss is
+ * left to add_samples. */
+static void add_terms(const rsp_terms *terms, const rsp_objective *o, const rsp_loss_inputs *in,
+                      rsp_range range, float *d_logprobs, float *d_entropy, rsp_metrics *sums) {
+    for (int64_t i = range.start; i < range.end; i++) {
+        double weight = rsp_term_weight(terms, o->reduction, o->step_count, terms->summary.sample_of[i]);
+        rsp_term term = term_at(terms, in, i);
+        rsp_term_loss loss = rsp_loss_of_term(o, term);
+        sums->policy += weight * loss.policy;
+        sums->clipped += weight * loss.clipped;
+        sums->kl += weight * loss.kl;
+        sums->entropy += in->entropy ? weight * in->entropy[i] : 0;
+        sums->abs_log_ratio += weight * fabs(term.log_ratio);
+        if (d_logprobs) d_logprobs[i] = (float)(weight * loss.slope);
+        if (d_entropy) d_entropy[i] = (float)(-weight * o->entropy_coef);
     }
 }
 
-void rsp_add_samples(const rsp_objective *o, const rsp_sample_arrays *samples, rsp_metrics *sums) {
-    for (int64_t i = 0; i < samples->count; i++) {
-        double targets = samples->targets[i], weight = samples->weights[i];
-        samples->losses[i] = samples->d_logprobs[i] = 0;
+/* Adds GSPO's policy loss and its gradient. Every rank has all samples, so this needs no exchange. */
+static void add_samples(const rsp_terms *terms, const rsp_objective *o, const float *advantages,
+                        const float *log_ratio_sums, float *d_logprobs, rsp_metrics *sums) {
+    const rsp_terms_summary *s = &terms->summary;
+    for (int64_t sample = 0, term = 0; sample < s->samples; sample++) {
+        double targets = (double)s->sample_targets[sample];
         if (targets == 0) continue;
-        rsp_loss_part policy =
-            rsp_clipped_loss(o, samples->log_ratio_sums[i] / targets, samples->advantages[i]);
+        double weight = rsp_term_weight(terms, o->reduction, o->step_count, sample);
+        rsp_loss_part policy = rsp_clipped_loss(o, log_ratio_sums[sample] / targets, advantages[sample]);
         sums->policy += targets * weight * policy.value;
         sums->clipped += targets * weight * policy.clipped;
-        samples->losses[i] = weight * policy.value;
-        samples->d_logprobs[i] = weight * policy.slope;
+        for (; d_logprobs && term < s->count && s->sample_of[term] == sample; term++)
+            d_logprobs[term] += (float)(weight * policy.slope);
     }
 }
 
-double rsp_total_loss(const rsp_objective *o, const rsp_metrics *sums) {
+static double total_loss(const rsp_objective *o, const rsp_metrics *sums) {
     return sums->policy + (o->kl_coef > 0 ? o->kl_coef * sums->kl : 0) - o->entropy_coef * sums->entropy;
-}
-
-/* The public functions take floats, which they convert on the stack, so many at a time. */
-enum { CHUNK = 128 };
-
-static const double *as_doubles(const float *values, int64_t first, int64_t count, double *room) {
-    if (!values) return NULL;
-    for (int64_t i = 0; i < count; i++) room[i] = values[first + i];
-    return room;
-}
-
-static void add_float_terms(const rsp_terms *terms, const rsp_objective *o, const rsp_loss_inputs *in,
-                            rsp_range range, float *d_logprobs, float *d_entropy, rsp_metrics *sums) {
-    double weights[CHUNK], advantages[CHUNK], inputs[4][CHUNK], gradients[2][CHUNK];
-    for (int64_t first = range.start; first < range.end; first += CHUNK) {
-        int64_t count = rsp_min(CHUNK, range.end - first);
-        for (int64_t i = 0; i < count; i++) {
-            int64_t sample = terms->summary.sample_of[first + i];
-            weights[i] = rsp_term_weight(terms, o->reduction, o->step_count, sample);
-            advantages[i] = in->advantages ? in->advantages[sample] : 0;
-        }
-        rsp_term_arrays arrays = {
-            .count = count,
-            .weights = weights,
-            .logprobs = as_doubles(in->logprobs, first, count, inputs[0]),
-            .entropy = as_doubles(in->entropy, first, count, inputs[1]),
-            .old_logprobs = as_doubles(in->old_logprobs, first, count, inputs[2]),
-            .ref_logprobs = as_doubles(in->ref_logprobs, first, count, inputs[3]),
-            .advantages =
-                in->advantages ? advantages : as_doubles(in->term_advantages, first, count, advantages),
-            .d_logprobs = gradients[0],
-            .d_entropy = gradients[1],
-        };
-        rsp_add_terms(o, &arrays, sums);
-        for (int64_t i = 0; d_logprobs && i < count; i++) d_logprobs[first + i] = (float)gradients[0][i];
-        for (int64_t i = 0; d_entropy && i < count; i++) d_entropy[first + i] = (float)gradients[1][i];
-    }
-}
-
-static void add_float_samples(const rsp_terms *terms, const rsp_objective *o, const float *advantages,
-                              const float *log_ratio_sums, float *d_logprobs, rsp_metrics *sums) {
-    const rsp_terms_summary *s = &terms->summary;
-    double targets[CHUNK], weights[CHUNK], inputs[2][CHUNK], losses[CHUNK], gradients[CHUNK];
-    for (int64_t first = 0, term = 0; first < s->samples; first += CHUNK) {
-        int64_t count = rsp_min(CHUNK, s->samples - first);
-        for (int64_t i = 0; i < count; i++) {
-            targets[i] = (double)s->sample_targets[first + i];
-            weights[i] = targets[i] > 0 ? rsp_term_weight(terms, o->reduction, o->step_count, first + i) : 0;
-            inputs[0][i] = log_ratio_sums[first + i], inputs[1][i] = advantages[first + i];
-        }
-        rsp_sample_arrays arrays = {
-            .count = count,
-            .targets = targets,
-            .weights = weights,
-            .log_ratio_sums = inputs[0],
-            .advantages = inputs[1],
-            .losses = losses,
-            .d_logprobs = gradients,
-        };
-        rsp_add_samples(o, &arrays, sums);
-        for (int64_t i = 0; d_logprobs && i < count; i++)
-            for (; term < s->count && s->sample_of[term] == first + i; term++)
-                d_logprobs[term] += (float)gradients[i];
-    }
 }
 
 static rsp_status take_objective(const rsp_objective *given, rsp_objective *o) {
@@ -193,7 +142,7 @@ rsp_status rsp_loss_gradients(const rsp_terms *terms, const rsp_objective *objec
     if (start < 0 || end > terms->summary.count)
         return RSP_FAIL(RSP_INVALID, "this rank has %" PRId64 " terms, not [%" PRId64 ", %" PRId64 ")",
                         terms->summary.count, start, end);
-    add_float_terms(terms, &o, inputs, (rsp_range){start, end}, d_logprobs, d_entropy, &(rsp_metrics){0});
+    add_terms(terms, &o, inputs, (rsp_range){start, end}, d_logprobs, d_entropy, &(rsp_metrics){0});
     return RSP_OK;
 }
 
@@ -230,8 +179,7 @@ rsp_status rsp_loss(rsp_group *group, const rsp_terms *terms, const rsp_objectiv
     if (status == RSP_OK) status = take_collective_inputs(terms, objective, in, &o, items + RSP_TERMS_ITEMS);
     if (status == RSP_OK && o.kind == RSP_OBJECTIVE_GSPO) status = rsp_new_sample_buffer(terms, &log_ratios);
     if (status == RSP_OK)
-        add_float_terms(terms, &o, in, (rsp_range){0, terms->summary.count}, d_logprobs, d_entropy,
-                        &sums.named);
+        add_terms(terms, &o, in, (rsp_range){0, terms->summary.count}, d_logprobs, d_entropy, &sums.named);
     /* A rank without terms may pass any array as NULL, so the ranks count who has this one, in the loss's
      * place. */
     if (status == RSP_OK && in->old_logprobs) sums.named.loss = (double)terms->summary.count;
@@ -241,9 +189,9 @@ rsp_status rsp_loss(rsp_group *group, const rsp_terms *terms, const rsp_objectiv
     if (log_ratios) {
         const float *old = in->old_logprobs ? in->old_logprobs : in->logprobs;
         RSP_TRY_OR_DONE(rsp_sum_samples(group, terms, in->logprobs, old, log_ratios));
-        add_float_samples(terms, &o, in->advantages, log_ratios, d_logprobs, &sums.named);
+        add_samples(terms, &o, in->advantages, log_ratios, d_logprobs, &sums.named);
     }
-    sums.named.loss = rsp_total_loss(&o, &sums.named);
+    sums.named.loss = total_loss(&o, &sums.named);
     if (metrics) *metrics = sums.named;
 done:
     free(log_ratios);

@@ -80,31 +80,43 @@ static rsp_status fill(rsp_layout *layout, const rsp_run *runs, int64_t count) {
     RSP_TRY(sort_by_rank(layout, runs, count));
     memcpy(layout->by_start, layout->by_rank, (size_t)layout->run_count * sizeof(rsp_run));
     rsp_sort_by_start(layout->by_start, layout->run_count, sizeof(rsp_run));
+    for (const rsp_run *run = layout->by_rank; run < layout->by_rank + layout->run_count; run++)
+        layout->hash = rsp_hash(rsp_hash(rsp_hash(layout->hash, (uint64_t)run->rank), (uint64_t)run->start),
+                                (uint64_t)run->end);
+    return RSP_OK;
+}
 
+static rsp_status check_cover(const rsp_layout *layout) {
     int64_t covered = 0;
     for (int64_t i = 0; i < layout->run_count && layout->by_start[i].start <= covered; i++) {
         if (layout->by_start[i].start < covered)
             return RSP_FAIL(RSP_INVALID, "two runs hold token %" PRId64, layout->by_start[i].start);
         covered = layout->by_start[i].end;
-        rsp_run run = layout->by_rank[i];
-        layout->hash = rsp_hash(rsp_hash(rsp_hash(layout->hash, (uint64_t)run.rank), (uint64_t)run.start),
-                                (uint64_t)run.end);
     }
     return covered == layout->tokens ? RSP_OK : RSP_FAIL(RSP_INVALID, "no run holds token %" PRId64, covered);
+}
+
+static rsp_status destroy_on_failure(rsp_layout **layout, rsp_status status) {
+    if (status != RSP_OK) {
+        rsp_layout_destroy(*layout);
+        *layout = NULL;
+    }
+    return status;
+}
+
+rsp_status rsp_layout_from_sound_runs(int64_t tokens, int degree, const rsp_run *runs, int64_t count,
+                                      rsp_layout **layout) {
+    RSP_TRY(RSP_NEW(*layout, 1));
+    **layout = (rsp_layout){.kind = RSP_LAYOUT_CUSTOM, .tokens = tokens, .degree = degree};
+    return destroy_on_failure(layout, fill(*layout, runs, count));
 }
 
 rsp_status rsp_layout_from_runs(int64_t tokens, int degree, const rsp_run *runs, int64_t count,
                                 rsp_layout **layout) {
     *layout = NULL;
     RSP_TRY(check_runs(tokens, degree, runs, count));
-    RSP_TRY(RSP_NEW(*layout, 1));
-    **layout = (rsp_layout){.kind = RSP_LAYOUT_CUSTOM, .tokens = tokens, .degree = degree};
-    rsp_status status = fill(*layout, runs, count);
-    if (status != RSP_OK) {
-        rsp_layout_destroy(*layout);
-        *layout = NULL;
-    }
-    return status;
+    RSP_TRY(rsp_layout_from_sound_runs(tokens, degree, runs, count, layout));
+    return destroy_on_failure(layout, check_cover(*layout));
 }
 
 void rsp_layout_destroy(rsp_layout *layout) {

@@ -22,6 +22,10 @@ struct rsp_layout {
 
 rsp_status rsp_check_degree(int degree);
 
+/* rsp_layout_from_runs without its checks, so the runs may leave tokens out. */
+rsp_status rsp_layout_from_sound_runs(int64_t tokens, int degree, const rsp_run *runs, int64_t count,
+                                      rsp_layout **layout);
+
 /* Fails if cutting the mask's slices by the owners of their keys would take too long. */
 rsp_status rsp_check_owners(const rsp_mask *mask, int degree);
 

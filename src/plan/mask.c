@@ -42,6 +42,8 @@ rsp_mask *rsp_mask_share(const rsp_mask *mask) {
 
 void rsp_mask_destroy(rsp_mask *mask) {
     if (!mask || --mask->owners > 0) return;
+    for (int64_t i = 0; i < mask->rows.count; i++) rsp_mask_destroy(mask->rows.items[i]);
+    free(mask->rows.items);
     free(mask->blocks.items);
     free(mask->documents.items);
     free(mask->words.items);

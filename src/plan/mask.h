@@ -23,6 +23,9 @@ struct rsp_mask {
     RSP_LIST(rsp_document) documents;
     RSP_LIST(uint64_t) words; /* of the blocks that have bits */
     uint64_t lengths_hash, hash;
+    /* Only in the mask of a batch, whose blocks point into its rows' words. See plan/batch.h. */
+    RSP_LIST(rsp_mask *) rows;
+    int64_t row_pitch;
 };
 
 /* Making a mask: start, add slices and documents, and end with the status so far. A failure destroys it. */

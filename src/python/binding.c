@@ -2,6 +2,8 @@
 #include "python/binding.h"
 
 #include "attention/attention.h"
+#include "loss/formulas.h"
+#include "plan/batch.h"
 
 rsp_mask_complexity rsp_py_mask_complexity(const rsp_mask *mask) {
     return rsp_complexity_of(mask->blocks.items, mask->blocks.count);
@@ -33,9 +35,17 @@ rsp_status rsp_py_mask_filter(const rsp_mask *base, rsp_py_tile_predicate *keep,
     return rsp_mask_filter_tiles(base, filter_tile, (void *)&keep, mask);
 }
 
-void rsp_py_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t step) {
+rsp_status rsp_py_mask_of_batch(const rsp_mask *const *rows, int64_t count, rsp_mask **mask) {
+    return rsp_mask_of_batch(rows, count, mask);
+}
+
+rsp_status rsp_py_layout_of_batch(const rsp_layout *row, const rsp_mask *batch, rsp_layout **layout) {
+    return rsp_layout_of_batch(row, batch, layout);
+}
+
+void rsp_py_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t start, int64_t end) {
     rsp_executor executor = {.device = &rsp_cpu_device, .context = cpu, .workspace = workspace};
-    rsp_compute(&executor, call, &call->pass->steps.items[step]);
+    rsp_compute(&executor, call, (rsp_range){start, end});
 }
 
 rsp_status rsp_py_tiles(const rsp_pass *pass, int64_t step, rsp_tiling tiling, rsp_tile_list *tiles) {
@@ -58,14 +68,7 @@ rsp_status rsp_py_check_given_inputs(const rsp_objective *objective, const rsp_g
     return rsp_check_given_inputs(objective, given);
 }
 
-void rsp_py_add_terms(const rsp_objective *objective, const rsp_term_arrays *terms, rsp_metrics *sums) {
-    rsp_add_terms(objective, terms, sums);
-}
-
-void rsp_py_add_samples(const rsp_objective *objective, const rsp_sample_arrays *samples, rsp_metrics *sums) {
-    rsp_add_samples(objective, samples, sums);
-}
-
-double rsp_py_total_loss(const rsp_objective *objective, const rsp_metrics *sums) {
-    return rsp_total_loss(objective, sums);
+void rsp_py_losses(const rsp_objective *objective, const rsp_term *terms, int64_t count,
+                   rsp_term_loss *losses) {
+    for (int64_t i = 0; i < count; i++) losses[i] = rsp_loss_of_term(objective, terms[i]);
 }

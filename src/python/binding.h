@@ -25,8 +25,12 @@ RSP_API bool rsp_py_mask_is_causal(const rsp_mask *mask);
 typedef const bool *rsp_py_tile_predicate(int64_t q0, int64_t q1, int64_t k0, int64_t k1);
 RSP_API rsp_status rsp_py_mask_filter(const rsp_mask *base, rsp_py_tile_predicate *keep, rsp_mask **mask);
 
-/* Carries out one step of the call's pass on the CPU. */
-RSP_API void rsp_py_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t step);
+/* The functions of plan/batch.h. */
+RSP_API rsp_status rsp_py_mask_of_batch(const rsp_mask *const *rows, int64_t count, rsp_mask **mask);
+RSP_API rsp_status rsp_py_layout_of_batch(const rsp_layout *row, const rsp_mask *batch, rsp_layout **layout);
+
+/* Carries out the steps [start, end) of the call's pass on the CPU, and skips the transfers among them. */
+RSP_API void rsp_py_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t start, int64_t end);
 
 /* One attention step in the forms of plan/lower.h. The results start zeroed, and are freed also after a
  * failure. */
@@ -35,13 +39,10 @@ RSP_API void rsp_py_tiles_free(rsp_tile_list *tiles);
 RSP_API rsp_status rsp_py_grid(const rsp_pass *pass, int64_t step, rsp_grid *grid);
 RSP_API void rsp_py_grid_free(rsp_grid *grid);
 
-/* The functions of loss/objective.h, which libringspan does not export. */
+/* See loss/objective.h. */
 RSP_API rsp_status rsp_py_check_given_inputs(const rsp_objective *objective, const rsp_given_inputs *given);
-RSP_API void rsp_py_add_terms(const rsp_objective *objective, const rsp_term_arrays *terms,
-                              rsp_metrics *sums);
-RSP_API void rsp_py_add_samples(const rsp_objective *objective, const rsp_sample_arrays *samples,
-                                rsp_metrics *sums);
-RSP_API double rsp_py_total_loss(const rsp_objective *objective, const rsp_metrics *sums);
+RSP_API void rsp_py_losses(const rsp_objective *objective, const rsp_term *terms, int64_t count,
+                           rsp_term_loss *losses);
 
 /* The rest is in gpu_binding.c, which a build without nvcc lacks. The GPU's types stay opaque here, since
  * their headers need CUDA's. PyTorch owns the stream and all of the GPU's memory. */
@@ -76,8 +77,12 @@ RSP_API void rsp_py_gpu_pass_destroy(rsp_gpu_pass *pass);
 RSP_API const char *rsp_py_gpu_tables(const rsp_gpu_pass *pass, int64_t *bytes);
 RSP_API int64_t rsp_py_gpu_workspace_bytes(const rsp_py_gpu_call *call, const rsp_gpu_pass *pass);
 
-/* Queues one step on `stream`, a cudaStream_t. The caller has made the GPU PyTorch's current one. */
+/* rsp_py_compute and rsp_py_losses, queued on `stream`, a cudaStream_t. The caller has made the GPU PyTorch's
+ * current one. */
 RSP_API rsp_status rsp_py_gpu_compute(const rsp_py_gpu_call *call, const rsp_gpu_pass *pass,
-                                      const char *tables, char *workspace, void *stream, int64_t step);
+                                      const char *tables, char *workspace, void *stream, int64_t start,
+                                      int64_t end);
+RSP_API rsp_status rsp_py_gpu_losses(const rsp_gpu *gpu, void *stream, const rsp_objective *objective,
+                                     const rsp_term *terms, int64_t count, rsp_term_loss *losses);
 
 #endif

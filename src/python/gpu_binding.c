@@ -1,5 +1,6 @@
 /* The GPU device, for the Python package. */
 #include "cuda/device.h"
+#include "cuda/loss.h"
 #include "python/binding.h"
 
 bool rsp_py_gpu_is_emulated(void) {
@@ -55,13 +56,19 @@ int64_t rsp_py_gpu_workspace_bytes(const rsp_py_gpu_call *call, const rsp_gpu_pa
 }
 
 rsp_status rsp_py_gpu_compute(const rsp_py_gpu_call *call, const rsp_gpu_pass *pass, const char *tables,
-                              char *workspace, void *stream, int64_t step) {
+                              char *workspace, void *stream, int64_t start, int64_t end) {
     /* This library has a CUDA runtime of its own, which does not know PyTorch's current GPU. */
     RSP_TRY(RSP_CUDA(cudaSetDevice, call->gpu->number));
     rsp_gpu_settings settings = {*call->gpu, call->reserved_sms, call->deterministic};
     rsp_failure failure = {0};
     rsp_gpu_run run = {&settings, call->call, pass, tables, workspace, stream, &failure};
     rsp_executor executor = {.device = &rsp_gpu_device, .context = &run, .workspace = workspace};
-    rsp_compute(&executor, call->call, &call->call->pass->steps.items[step]);
+    rsp_compute(&executor, call->call, (rsp_range){start, end});
     return rsp_recall(&failure);
+}
+
+rsp_status rsp_py_gpu_losses(const rsp_gpu *gpu, void *stream, const rsp_objective *objective,
+                             const rsp_term *terms, int64_t count, rsp_term_loss *losses) {
+    RSP_TRY(RSP_CUDA(cudaSetDevice, gpu->number));
+    return count > 0 ? RSP_CUDA(rsp_launch_losses, stream, objective, terms, count, losses) : RSP_OK;
 }

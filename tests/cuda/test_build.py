@@ -44,10 +44,10 @@ def test_the_c_library_exports_only_its_own_functions():
 def test_it_serves_cpus_and_says_why_not_a_gpu():
     script = """if True:
         import torch, ringspan
-        from ringspan._backends import cuda
+        from ringspan import _gpu
         x = torch.ones(9, 1, 8)
         print(ringspan.attention(x, x, x, ringspan.Plan(ringspan.Mask(9))).mean().item())
-        print(cuda.missing_support(torch.device("cuda", 0)))
+        print(_gpu.missing_support(torch.device("cuda", 0)))
     """
     variables = {
         "RINGSPAN_LIBRARY": LIBRARY,

@@ -196,13 +196,12 @@ def test_every_transfer_of_a_ring_is_in_flight_while_a_kernel_runs(group):
             events.append("overlapped" if events.count("attend") > self.kernels_before else "exposed")
             self.work.wait()
 
-    def watched_compute(cpu, call, workspace, step):
-        events.append(
-            "attend" if getattr(call, "pass").steps.items[step].kind == StepKind.ATTEND else "other"
-        )
-        compute(cpu, call, workspace, step)
+    def watched_compute(cpu, call, workspace, first, end):
+        steps = getattr(call, "pass").steps.items[first:end]
+        events.append("attend" if any(step.kind == StepKind.ATTEND for step in steps) else "other")
+        compute(cpu, call, workspace, first, end)
 
-    plan._comm.start = lambda transfers: [[Watched(work) for work in works] for works in start(transfers)]
+    plan._comm.start = lambda transfers, tag: list(map(Watched, start(transfers, tag)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(vars(lib), "rsp_py_compute", watched_compute)
         x = torch.randn(100, 2, 8, requires_grad=True)

@@ -26,7 +26,7 @@ from thread_ranks import on_threads
 
 import ringspan
 from ringspan import Mask, Plan
-from ringspan._attention import call as attention_call
+from ringspan._attention import prepared
 from ringspan._backends import aten, self_check
 from ringspan._planning.steps import Shape, StepKind
 
@@ -63,7 +63,7 @@ def check_on_threads(problem, degree, **options):
 )
 def test_random_problems_match_float64(backend, degree, monkeypatch):
     if not WHOLE:  # nearly every problem would need a self-check of its own, and other tests have those
-        monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
+        monkeypatch.setattr(prepared, "self_check", lambda *arguments: None)
     for seed in range(degree * PROBLEMS[backend], (degree + 1) * PROBLEMS[backend]):
         check_on_threads(draw_problem(seed, degree, **SERVED[backend]), degree, backend=backend)
 
@@ -101,7 +101,7 @@ def test_a_flash_call_has_a_bounded_number_of_tiles(monkeypatch):
     monkeypatch.setattr(aten, "FlashCall", lambda tiles, device: sizes.append(len(tiles)))
     for length, count, most in (2, 70_000, 4375), (40, 70_000, 65_535):
         layer = Plan(Mask([length] * count))._layer
-        (steps,) = layer.passes_for(1, Shape(1, 1, 8, 8, torch.bfloat16), backward=True)
+        steps = layer.pass_for(1, Shape(1, 1, 8, 8, torch.bfloat16), backward=True)
         sizes.clear()
         aten.flash_calls(
             steps, next(step for step in steps.steps if step.kind == StepKind.ATTEND), torch.device("cpu")

@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringspan import Mask, Plan
 from ringspan._attention import call as attention_call
+from ringspan._attention import prepared
 from ringspan._backends import flex, registry
-from ringspan._backends.interface import Job, Scores
+from ringspan._backends.interface import Job, Kind, Scores
 from ringspan._distributed.communicator import Communicator
 from ringspan._planning.steps import Pass, Place, Shape, StepKind
 
@@ -30,12 +31,16 @@ class MuteCommunicator(Communicator):
 
     rank, degree = 1, 3
 
-    def start(self, transfers):
+    def start(self, transfers, tag):
         assert all(transfer.data.is_cuda and transfer.data.is_contiguous() for transfer in transfers)
-        return [[] for _ in transfers]
+        return []
 
     def all_gather_ints(self, values):
         return [list(values)] * 3
+
+
+def choose(name, device, shape, rows, scores, backward=False):
+    return registry.choose(name, Kind.of(backward, 1, shape, device, scores), rows)
 
 
 @pytest.fixture(autouse=True)
@@ -57,20 +62,20 @@ def an_h100(monkeypatch):
     ],
 )
 def test_the_default_picks_by_what_the_call_needs(mask, shape, scores, expected):
-    assert registry.choose("auto", CUDA, shape, mask._rows, Scores(1.0, **scores)).name == expected
+    assert choose("auto", CUDA, shape, mask._rows, Scores(1.0, **scores)).name == expected
 
 
 def test_a_build_without_our_kernels_says_so_where_only_they_would_do():
     with pytest.raises(
         NotImplementedError, match=r"'flex' lacks dropout_p; backend 'cuda' .*again with nvcc"
     ):
-        registry.choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0, dropout=0.1))
+        choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0, dropout=0.1))
 
 
 @pytest.mark.parametrize("warn_only", [False, True])
 def test_deterministic_algorithms_keep_backward_from_cudnn(warn_only):
     def chosen(name, backward=True):
-        return registry.choose(name, CUDA, LLAMA, Mask(99)._rows, Scores(1.0), backward).name
+        return choose(name, CUDA, LLAMA, Mask(99)._rows, Scores(1.0), backward).name
 
     assert chosen("auto") == "cudnn"
     torch.use_deterministic_algorithms(True, warn_only=warn_only)
@@ -107,7 +112,7 @@ def test_the_cuda_operators_take_our_calls(monkeypatch, call, strategy):
                 assert all(x.is_cuda for x in args if torch.is_tensor(x))
             return operator(*args, **kwargs or {})
 
-    monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)  # it needs numbers
+    monkeypatch.setattr(prepared, "self_check", lambda *arguments: None)  # it needs numbers
     plan = Plan(mask, MuteCommunicator(), strategy)
     settings = attention_call.Settings(Scores(0.1), backend)
     with FakeTensorMode(allow_non_fake_inputs=True), Listing():
@@ -132,7 +137,7 @@ def test_flex_attention_takes_our_forward_call_on_cuda_tensors(monkeypatch):
         with unset_fake_temporarily():
             return read_grid(steps, step)
 
-    monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
+    monkeypatch.setattr(prepared, "self_check", lambda *arguments: None)
     monkeypatch.setattr(Pass, "grid", real_grid)
     monkeypatch.setattr(flex, "compiled", lambda: flex_attention)
     plan = Plan(PREDICATE, MuteCommunicator(), "alltoall", "contiguous")
@@ -153,10 +158,10 @@ def flex_stage():
     expected = unsplit.attend(q.double(), k.double(), v.double(), visible, index, 0.3, **scores)
 
     layer = Plan(PREDICATE, layout=[[(350, 700), (0, 350)]])._layer
-    (steps,) = layer.passes_for(1, Shape(4, 2, 16, 16, torch.float32), backward=False)
+    steps = layer.pass_for(1, Shape(4, 2, 16, 16, torch.float32), backward=False)
     (step,) = (step for step in steps.steps if step.kind == StepKind.ATTEND)
     call = flex.FlexCall(flex.Stage(steps, step, q.device), q.device)
-    job = Job(steps, 0, {}, None, Scores(0.3, **scores), None, False)
+    job = Job(steps, None, {}, Scores(0.3, **scores).checked(1, 4, 700))
     return call, job, [x.roll(350, 2) for x in (q, k, v)], [x.roll(350, 2) for x in expected]
 
 
@@ -199,7 +204,7 @@ def test_the_flex_adapter_of_a_gpu_gives_the_reference_gradients_on_pytorchs_own
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *tensors: None)
     kernel = torch.compile(flex_attention, backend="aot_eager", fullgraph=True, dynamic=True)
     monkeypatch.setattr(flex, "compiled", lambda: kernel)
-    monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
+    monkeypatch.setattr(prepared, "self_check", lambda *arguments: None)
     monkeypatch.setattr(
         flex, "calls", lambda steps, step, device: [flex.FlexCall(flex.Stage(steps, step, device), device)]
     )
@@ -209,4 +214,4 @@ def test_the_flex_adapter_of_a_gpu_gives_the_reference_gradients_on_pytorchs_own
 
 def test_pytorchs_switches_turn_backends_off():
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
-        assert registry.choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0)).name == "flash"
+        assert choose("auto", CUDA, LLAMA, Mask(9)._rows, Scores(1.0)).name == "flash"

@@ -17,10 +17,10 @@ from sweeps import sweep
 from thread_ranks import on_threads
 
 import ringspan
-from ringspan import Mask, Plan
-from ringspan._attention import call as attention_call
+from ringspan import Mask, Plan, _gpu
+from ringspan._attention import prepared
 from ringspan._backends import cuda, registry, self_check
-from ringspan._backends.interface import Job, Scores
+from ringspan._backends.interface import Job, Kind, Scores
 from ringspan._native import HAS_GPU_KERNELS, lib
 from ringspan._planning.steps import Place, Shape
 
@@ -32,7 +32,7 @@ only_emulated = pytest.mark.skipif(not EMULATED, reason="it needs CPU tensors")
 
 def play(architecture):
     os.environ["RINGSPAN_EMULATED_GPU"] = architecture
-    cuda._gpu_of.cache_clear()
+    _gpu.gpu_of.cache_clear()
 
 
 ARCHITECTURES = ["sm_90", "sm_80"] if EMULATED else ["here"]
@@ -43,7 +43,7 @@ def architecture(request, monkeypatch):
     """The emulator would spend most of its time on self-checks, which have a test of their own."""
     if EMULATED:
         play(request.param)
-        monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
+        monkeypatch.setattr(prepared, "self_check", lambda *arguments: None)
     yield request.param
     play("sm_90")
 
@@ -260,13 +260,13 @@ def test_auto_takes_our_kernels_for_what_the_others_refuse_until_they_are_proven
 ):
     def chosen():
         shape = Shape(32, 8, 128, 128, torch.bfloat16)
-        return registry.choose(
-            "auto", torch.device("cuda", 0), shape, Mask(99)._rows, Scores(1.0, **scores)
-        ).name
+        kind = Kind.of(False, 1, shape, torch.device("cuda", 0), Scores(1.0, **scores))
+        return registry.choose("auto", kind, Mask(99)._rows).name
 
-    h100 = cuda._gpu_of(torch.device("cpu"))  # the emulator plays one
+    h100 = _gpu.gpu_of(torch.device("cpu"))  # the emulator plays one
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
-    monkeypatch.setattr(cuda, "_gpu_of", lambda device: h100)
+    for module in (cuda, _gpu):
+        monkeypatch.setattr(module, "gpu_of", lambda device: h100)
     assert chosen() == unproven
     monkeypatch.setattr(cuda, "is_proven", lambda device: True)
     assert chosen() == proven
@@ -287,7 +287,7 @@ def test_what_they_lack_is_named(architecture):
 def test_the_benchmark_checks_and_times_every_row(capsys, monkeypatch):
     """Without Inductor, PyTorch's flex_attention has a backward anywhere, behind a check of the device."""
     monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *tensors: None)
-    monkeypatch.setattr(attention_call, "self_check", lambda *arguments: None)
+    monkeypatch.setattr(prepared, "self_check", lambda *arguments: None)
     if not FULL:  # the second has every baseline, and flex takes a second for each
         sample = gpu_kernels.workloads(32)[:2]
         monkeypatch.setattr(gpu_kernels, "workloads", lambda tokens: sample)

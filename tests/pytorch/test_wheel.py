@@ -121,12 +121,12 @@ def test_verify_fails_if_one_ranks_keys_arrive_wrong(site):
     strategies = ["ring", "auto", "allgather", "alltoall", "hybrid"][: None if FULL else 1]
     spoil = f"""if True:
         import sys, ringspan.verify
-        from ringspan._distributed.communicator import GroupCommunicator
+        from ringspan._distributed.group import GroupCommunicator
         start = GroupCommunicator.start
-        def spoiled(self, transfers):
+        def spoiled(self, transfers, tag):
             for transfer in transfers:
                 transfer.data.mul_(1.01 if transfer.sending and self.rank == 1 else 1)
-            return start(self, transfers)
+            return start(self, transfers, tag)
         GroupCommunicator.start = spoiled
         ringspan.verify.STRATEGIES = {strategies}
         sys.exit(ringspan.verify.main())

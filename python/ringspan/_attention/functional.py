@@ -85,7 +85,19 @@ def attention(
     if packed:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     out, lse = attend(
-        q, k, v, handle, scale, softcap, alibi_slopes, sinks, bias, dropout_p, backend, exact=exact
+        q,
+        k,
+        v,
+        handle,
+        scale,
+        softcap,
+        alibi_slopes,
+        sinks,
+        bias,
+        dropout_p,
+        backend,
+        exact=exact,
+        returns_lse=return_lse,
     )
     if packed:
         out, lse = out.squeeze(0).transpose(0, 1), lse.squeeze(0).transpose(0, 1)

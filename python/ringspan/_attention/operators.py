@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from ringspan._attention import call
 from ringspan._attention.captures import Captures, of_score_mod, with_own_variables
 from ringspan._backends.interface import Scores
+from ringspan._device import to_device
 from ringspan._distributed.consistency import raise_on_all_ranks
 from ringspan._planning.flex_mods import ScoreMod
 from ringspan._planning.layer import fail, source_of
@@ -22,9 +23,10 @@ from ringspan._planning.steps import Place
 
 PerHead = Tensor | Sequence[float]
 
+_PLACES = tuple(Place)
 _OPTIONS = (
     "Tensor handle, Tensor? sinks, Tensor? alibi_slopes, Tensor? bias, Tensor? seed, float? scale, "
-    "float softcap, float dropout, str backend, bool must_be_causal, bool exact"
+    "float softcap, float dropout, str backend, bool must_be_causal, bool exact, bool returns_lse"
 )
 
 
@@ -55,6 +57,8 @@ def attend(
     must_be_causal: bool = False,
     score_mod: ScoreMod | None = None,
     exact: bool = False,
+    returns_lse: bool = False,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output and the log-sum-exp. torch.compile traces this function, so it must read nothing
     that changes from batch to batch."""
@@ -70,36 +74,49 @@ def attend(
         _as_fp32(handle, "sinks", sinks, q, constant=False),
         _as_fp32(handle, "alibi_slopes", alibi_slopes, q, constant=True),
         _as_fp32(handle, "bias", bias, q, constant=True),
-        torch.randint(1 << 62, (1,), device="cpu") if dropout_p else None,
-        *(scale, softcap or 0.0, dropout_p or 0.0, backend, bool(must_be_causal), bool(exact)),
+        torch.randint(1 << 62, (1,), device="cpu") if dropout_p and seed is None else seed,
+        *(
+            scale,
+            softcap or 0.0,
+            dropout_p or 0.0,
+            backend,
+            bool(must_be_causal),
+            bool(exact),
+            bool(returns_lse),
+        ),
     )
     out, lse = _forward(*arguments) if score_mod is None else _with_score_mod(score_mod, *arguments)
-    return out, lse
+    return out, lse.contiguous() if returns_lse else lse
 
 
 def _as_fp32(handle: Tensor, name: str, values: PerHead | None, q: Tensor, constant: bool) -> Tensor | None:
     if values is None:
         return None
     if isinstance(values, (list, tuple)) and all(isinstance(value, (int, float)) for value in values):
-        values = torch.tensor(values, dtype=torch.float32)
+        values = torch.tensor(values, dtype=torch.float32, device="cpu")
     if not isinstance(values, Tensor) or not values.is_floating_point():
         fail(handle, TypeError, f"{name} must be a tensor of floats")
     if constant and values.requires_grad and torch.is_grad_enabled():
         fail(handle, NotImplementedError, f"{name} gets no gradient here; detach it if it is a constant")
-    values = values.to(q.device, torch.float32)
-    return values.contiguous() if name != "bias" else values
+    return (
+        values.to(q.device, torch.float32)
+        if name == "bias"
+        else to_device(values.float().contiguous(), q.device)
+    )
 
 
 def _run(
     tensors: tuple[Tensor | None, ...], options: tuple[Any, ...], score_mod: Any = None
 ) -> tuple[Tensor, ...]:
-    handle, sinks, alibi_slopes, bias, seed, scale, softcap, dropout, backend, must_be_causal, exact = options
-    given = {place: x for place, x in zip(Place, tensors, strict=False) if x is not None}
+    handle, sinks, alibi_slopes, bias, seed, scale, softcap, dropout, backend, causal, exact, returns_lse = (
+        options
+    )
+    given = {place: x for place, x in zip(_PLACES, tensors, strict=False) if x is not None}
     scale = 1 / math.sqrt(max(given[Place.Q].size(3), 1)) if scale is None else scale
     scores = Scores(
         scale, softcap, alibi_slopes, sinks, bias, dropout, 0 if seed is None else int(seed), score_mod, exact
     )
-    return call.run(source_of(handle), call.Settings(scores, backend, must_be_causal), given)
+    return call.run(source_of(handle), call.Settings(scores, backend, causal, returns_lse), given)
 
 
 @torch.library.custom_op(
@@ -122,7 +139,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 _forward.register_fake(lambda q, k, v, *others: call.forward_results(q, v))
-_backward.register_fake(lambda q, k, v, *others: call.backward_results(q, k, v))
+_backward.register_fake(
+    lambda q, k, v, *others: call.backward_results(q, k, v, has_sinks=others[5] is not None)
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -139,7 +158,7 @@ def _differentiate(
     dq, dk, dv, d_sinks = operator(
         q, k, v, out, lse, d_out, d_lse, ctx.handle, sinks, *constants, *ctx.numbers
     )
-    return dq, dk, dv, None, None if sinks is None else d_sinks.sum(0), *[None] * (3 + len(ctx.numbers))
+    return dq, dk, dv, None, None if sinks is None else d_sinks, *[None] * (3 + len(ctx.numbers))
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

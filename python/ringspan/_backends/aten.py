@@ -11,6 +11,7 @@ from torch import Tensor
 from ringspan._backends.interface import Job
 from ringspan._backends.kernel_calls import BackwardInputs, KernelCall, Rows, pad_head_dim
 from ringspan._backends.reference import plain_attention
+from ringspan._device import to_device
 from ringspan._planning.steps import Pass, Step, Tile
 
 aten = torch.ops.aten
@@ -98,7 +99,7 @@ class FlashCall(AtenCall):
         ]
         # The longest lengths are upper bounds. One of 1 would select a special path for decoding.
         self.arguments = (
-            *(side.to(device, non_blocking=True) for side in bounds),
+            *(to_device(side, device) for side in bounds),
             *(max(*side, 2) for side in sides),
             0.0,
             self.window == _CAUSAL,

@@ -2,11 +2,13 @@
 
 import os
 import threading
+from collections.abc import Sequence
 
 import torch
 
-from ringspan._backends.interface import Compute, Job
+from ringspan._backends.interface import Job, Kind, Started
 from ringspan._native import CData, create, ffi, lib, pointer_to, text_of
+from ringspan._planning.steps import Pass
 
 _of_this_thread = threading.local()
 
@@ -25,11 +27,11 @@ def instruction_set(device: torch.device) -> str:
     return text_of(lib.rsp_cpu_isa(_thread_pool()))
 
 
-def prepare(job: Job) -> int:
-    _thread_pool()
-    return job.steps.workspace_bytes
+def prepare(passes: Sequence[tuple[Pass, Kind]]) -> None:
+    """The CPU kernels read the plan as it is."""
 
 
-def start(job: Job) -> Compute:
-    call, pool, workspace = job.as_c_call(), _thread_pool(), pointer_to(job.workspace)
-    return lambda step: lib.rsp_py_compute(pool, call, workspace, step.number)
+def start(job: Job) -> Started:
+    workspace = job.new_workspace(job.steps.workspace_bytes)
+    arguments = _thread_pool(), job.as_c_call(), pointer_to(workspace)
+    return Started(workspace, lambda steps: lib.rsp_py_compute(*arguments, steps.start, steps.stop))

@@ -1,28 +1,30 @@
-"""Carries out a pass's steps in order. It knows no mask, layout, strategy or kernel."""
+"""Carries out a pass's segments in order. It knows no mask, layout, strategy or kernel."""
 
-from ringspan._backends.interface import Compute, Job
+from collections.abc import Sequence
+
+from ringspan._backends.interface import Started
 from ringspan._distributed.communicator import Communicator, Transfer, Work
-from ringspan._planning.steps import StepKind
+from ringspan._planning.steps import Pass
 
 
-def execute(job: Job, compute: Compute, comm: Communicator) -> None:
-    """Starts and awaits the transfers itself, and hands every other step to `compute`.
-
-    NCCL finishes one batch of transfers before it begins the next. So transfers are queued until the plan
-    launches them, and each of the plan's exchanges becomes one batch.
-    """
-    queued: list[Transfer] = []
-    started: dict[int, list[Work]] = {}
-    for step in job.steps.steps:
-        if step.kind in (StepKind.SEND, StepKind.RECEIVE):
-            data = job.steps.buffer_view(job.workspace, step.views[0])
-            queued.append(Transfer(step.kind == StepKind.SEND, step.peer, data))
-        elif step.kind == StepKind.LAUNCH:
-            started.update(zip(step.items, comm.start(queued), strict=True))
-            queued = []
-        elif step.kind == StepKind.WAIT:
-            for transfer in step.items:
-                for work in started.pop(transfer):
-                    work.wait()
-        else:
-            compute(step)
+def execute(steps: Pass, started: Started, comm: Communicator, tag: int) -> None:
+    """Starts and awaits the exchanges, and hands everything between them to the backend in one call."""
+    lent = comm.lend(started.workspace) if steps.message_types else started.workspace
+    typed = {dtype: lent.view(dtype) for dtype in steps.message_types}
+    exchanges: list[Sequence[Work]] = []
+    for waits, computed, messages in steps.segments:
+        for exchange in waits:
+            for work in exchanges[exchange]:
+                work.wait()
+        try:
+            if computed:
+                started.compute(computed)
+        except Exception as error:
+            if (log := comm.log) is not None:
+                log.fail(error)
+            raise
+        if messages:
+            transfers = [
+                Transfer(sending, peer, typed[dtype][a:b]) for sending, peer, dtype, a, b in messages
+            ]
+            exchanges.append(comm.start(transfers, tag))

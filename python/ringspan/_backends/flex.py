@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from ringspan._backends.interface import Job
 from ringspan._backends.kernel_calls import KernelCall, Rows, pad_head_dim
 from ringspan._backends.reference import plain_attention
+from ringspan._device import to_device
 from ringspan._planning.flex_mods import ScoreMod, index_tensor, modify_scores, tile_predicate
 from ringspan._planning.steps import CELL, EMPTY_CELL, FULL_CELL, Grid, Pass, Step
 
@@ -26,15 +27,16 @@ _KERNEL: Any = {"BACKEND": "TRITON"}
 
 class Stage:
     """The mask_mod and score_mod of one stage. The kernel passes them indices of the stage's rows and of this
-    rank's heads, which they translate to indices of the whole sequence and of all heads."""
+    rank's heads, which they translate to a row of the batch, and to indices of the whole sequence and of all heads."""
 
     def __init__(self, steps: Pass, step: Step, device: torch.device) -> None:
         grid = steps.grid(step)
         self.cells = grid.cells
-        self.grid = Grid(*(x.to(device, non_blocking=True) for x in grid))
-        self.positions = [
-            steps.positions[indices].int().to(device, non_blocking=True) for indices in grid[2:]
-        ]
+        self.grid = Grid(*(to_device(x, device) for x in grid))
+        self.positions = [to_device(steps.mask.positions[indices].int(), device) for indices in grid[2:]]
+        pitch = steps.mask.pointer.row_pitch or max(steps.mask.tokens, 1)  # see src/plan/batch.h
+        self.rows = to_device(grid.query_indices // pitch, device)
+        self.tokens = [to_device(indices % pitch, device) for indices in grid[2:]]
         cells, bitmaps = self.grid[:2]
 
         def mask_mod(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -44,11 +46,11 @@ class Stage:
         self.mask_mod = mask_mod
 
     def score_mod(self, job: Job) -> ScoreMod | None:
-        scores, (queries, keys), (query_positions, key_positions) = job.scores, self.grid[2:], self.positions
+        scores, (queries, keys), (query_positions, key_positions) = job.scores, self.tokens, self.positions
         if not scores.features():
             return None
         # These are tensors, so that another value causes no recompilation.
-        row, first_head = (queries.new_full((), number) for number in (job.row, job.steps.first_head))
+        rows, first_head = self.rows, queries.new_full((), job.steps.first_head)
         cap = queries.new_full((), scores.softcap, dtype=torch.float32) if scores.softcap else None
         slopes, bias, theirs = scores.alibi_slopes, scores.bias, scores.score_mod
 
@@ -59,8 +61,8 @@ class Stage:
             if slopes is not None:
                 score = score - slopes[head] * (key_positions[k] - query_positions[q]).abs()
             if bias is not None:
-                score = score + bias[head, queries[q], keys[k]]
-            return score if theirs is None else theirs(score, b + row, head, queries[q], keys[k])
+                score = score + bias[rows[q], head, queries[q], keys[k]]
+            return score if theirs is None else theirs(score, rows[q], head, queries[q], keys[k])
 
         return score_mod
 

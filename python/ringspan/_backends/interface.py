@@ -1,7 +1,8 @@
-"""What a backend is given and what it must provide: `Scores`, `Job` and `Backend`."""
+"""What a backend is given and what it must provide: `Scores`, `Kind`, `Job` and `Backend`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,13 +10,12 @@ from torch import Tensor
 from ringspan._native import CData, ffi, pointer_to
 from ringspan._planning.flex_mods import ScoreMod
 from ringspan._planning.mask import Complexity
-from ringspan._planning.steps import Pass, Place, Shape, Step
+from ringspan._planning.steps import Pass, Place, Shape
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
-@dataclass(frozen=True)
-class Scores:
+class Scores(NamedTuple):
     """The options that shape a call's scores. Tensors are in fp32, on the device of the queries."""
 
     scale: float
@@ -28,7 +28,8 @@ class Scores:
     score_mod: ScoreMod | None = None
     exact: bool = False
 
-    def check(self, batch: int, heads: int, tokens: int) -> None:
+    def checked(self, batch: int, heads: int, tokens: int) -> "Scores":
+        """The result's bias is [batch, heads, tokens, tokens]."""
         if not abs(self.scale) <= _LARGEST:
             raise ValueError(f"scale is {self.scale}, but must be finite")
         if not 0 <= self.softcap < 1e30:
@@ -40,24 +41,16 @@ class Scores:
                 raise ValueError(
                     f"{name} is {tuple(values.shape)}, but must have one number a head: ({heads},)"
                 )
+        if self.bias is None:
+            return self
         whole = (batch, heads, tokens, tokens)
-        if self.bias is not None and (
-            self.bias.dim() > 4
-            or any(
-                have not in (1, want) for have, want in zip(self.bias.shape[::-1], whole[::-1], strict=False)
-            )
+        if self.bias.dim() > 4 or any(
+            have not in (1, want) for have, want in zip(self.bias.shape[::-1], whole[::-1], strict=False)
         ):
             raise ValueError(f"bias is {tuple(self.bias.shape)}, but must broadcast to the whole {whole}")
+        return self._replace(bias=self.bias.expand(whole))
 
-    def of_row(self, row: int, batch: int, heads: int, tokens: int) -> "Scores":
-        """The scores of one batch row, whose bias is [heads, tokens, tokens]."""
-        return (
-            self
-            if self.bias is None
-            else replace(self, bias=self.bias.expand(batch, heads, tokens, tokens)[row])
-        )
-
-    def features(self) -> set[str]:
+    def features(self) -> frozenset[str]:
         """The options in use that not every backend supports."""
         used = {
             "softcap": self.softcap > 0,
@@ -67,71 +60,111 @@ class Scores:
             "score_mod": self.score_mod is not None,
             "exact mode": self.exact,
         }
-        return {name for name, is_used in used.items() if is_used}
+        return frozenset(filter(used.get, used))
 
 
-@dataclass(frozen=True)
-class Job:
-    """One pass over one row of the batch."""
+class Switches(NamedTuple):
+    """PyTorch's global settings that bear on the choice of a kernel."""
 
-    steps: Pass
-    row: int
-    tensors: dict[Place, Tensor]  # each [tokens, heads, width]
-    workspace: Tensor
-    scores: Scores
-    d_sinks: Tensor | None
-    lse_has_gradient: bool  # on any rank
-    reserved_sms: int = 0
+    deterministic: bool
+    warn_only: bool
+    flash: bool
+    cudnn: bool
 
-    @property
-    def device(self) -> torch.device:
-        return self.workspace.device
-
-    def as_c_call(self) -> CData:
-        """An rsp_call that points into the job's plan and tensors. It is valid while the job lives."""
-        call, scores = (
-            ffi.new("rsp_call *", {"plan": self.steps.plan, "pass": self.steps.pointer}),
-            self.scores,
+    @staticmethod
+    def now() -> "Switches":
+        return Switches(
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+            torch._C._get_flash_sdp_enabled(),
+            torch._C._get_cudnn_sdp_enabled(),
         )
-        call.d_sinks = pointer_to(self.d_sinks)
-        call.scores = {
-            "size": ffi.sizeof("rsp_scores"),
-            "scale": scores.scale,
-            "softcap": scores.softcap,
-            "alibi_slopes": pointer_to(scores.alibi_slopes),
-            "sinks": pointer_to(scores.sinks),
-            "bias": pointer_to(scores.bias),
-            "bias_strides": () if scores.bias is None else scores.bias.stride(),
-            "dropout": scores.dropout,
-            "dropout_seed": scores.seed,
-        }
-        for place, x in self.tensors.items():
-            call.tensors[place] = {
-                "data": pointer_to(x),
-                "token_stride": x.stride(0),
-                "head_stride": x.stride(1),
-            }
+
+
+class Kind(NamedTuple):
+    """A kind of call: all that can be known of it without its plan and its tensors."""
+
+    backward: bool
+    batch: int
+    shape: Shape
+    device: torch.device
+    scale: float
+    softcap: float
+    dropout: float
+    features: frozenset[str]
+    switches: Switches
+
+    @staticmethod
+    def of(backward: bool, batch: int, shape: Shape, device: torch.device, scores: Scores) -> "Kind":
+        numbers = scores.scale, scores.softcap, scores.dropout
+        return Kind(backward, batch, shape, device, *numbers, scores.features(), Switches.now())
+
+    def as_c_call(self, steps: Pass) -> CData:
+        """An rsp_call without tensors, which is enough to choose its kernel. Of the slopes and the bias it
+        says only whether they are NULL."""
+        call = ffi.new("rsp_call *", (steps.plan, steps.pointer))
+        scores = call.scores
+        scores.scale, scores.softcap, scores.dropout = self.scale, self.softcap, self.dropout
+        for name in self.features & {"alibi_slopes", "bias"}:
+            setattr(scores, name, ffi.cast("float *", 1))
         return call
 
 
-Compute = Callable[[Step], None]
-"""Carries out one step of a job. It is given every step that is neither a transfer nor a wait."""
+class Job(NamedTuple):
+    """One pass over a batch. Its tensors are [batch, heads, tokens, width], and a log-sum-exp has no width.
+    Their last dimension has no gaps, and in memory each row of the batch continues the tokens of the last."""
+
+    steps: Pass
+    kind: Kind
+    tensors: dict[Place, Tensor]
+    scores: Scores
+    d_sinks: Tensor | None = None
+    lse_has_gradient: bool = False  # possibly, on any rank whose queries this one computes
+    reserved_sms: int = 0
+
+    def as_c_call(self) -> CData:
+        """An rsp_call that points into the job's plan and tensors. It is valid while the job lives."""
+        call, scores = self.kind.as_c_call(self.steps), self.scores
+        call.d_sinks, call.scores.dropout_seed = pointer_to(self.d_sinks), scores.seed
+        call.scores.alibi_slopes, call.scores.sinks = (
+            pointer_to(scores.alibi_slopes),
+            pointer_to(scores.sinks),
+        )
+        if scores.bias is not None:
+            call.scores.bias = pointer_to(scores.bias)
+            call.bias_row_stride, *call.scores.bias_strides = scores.bias.stride()
+        tensors = call.tensors
+        for place, x in self.tensors.items():
+            strides = x.stride()
+            tensors[place] = pointer_to(x), strides[2], strides[1]
+        return call
+
+    def new_workspace(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.kind.device)
+
+
+class Started(NamedTuple):
+    """A job for which everything is allocated."""
+
+    workspace: Tensor  # it starts with the pass's buffers
+    compute: Callable[[range], None]  # carries out these steps, and skips transfers and waits
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
-    start: Callable[[Job], Compute]
+    # Derives from passes whatever their jobs will need. The kinds have one device. It may run on any thread.
+    prepare: Callable[[Sequence[tuple[Pass, Kind]]], None]
+    start: Callable[[Job], Started]
     # Returns what the backend lacks to run on a device, or None if it runs there.
     missing_support: Callable[[torch.device], str | None]
     masks: Complexity  # the most complex masks that it takes
     dtypes: tuple[torch.dtype, ...]
     largest_dim: int
     features: frozenset[str] = frozenset()
-    # Does everything that may fail, before the consistency check. Returns the bytes of the job's workspace.
-    prepare: Callable[[Job], int] = lambda job: job.steps.workspace_bytes
     # Names the instruction set or GPU architecture, on which the bits of exact mode depend.
     instructions: Callable[[torch.device], str] = str
+    needs_output: bool = False  # whether its backward kernel takes the output in place of delta
 
     def lacks(
         self, device: torch.device, shape: Shape, complexity: Complexity, features: set[str]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ringspan._backends.interface import Job
+from ringspan._device import to_device
 from ringspan._planning.layout import indices_of
 
 
@@ -24,7 +25,7 @@ class Rows:
         self.span = slice(min(start for start, _ in runs), max(end for _, end in runs))
         self.index = None  # within the span
         if any(before[1] != after[0] for before, after in pairwise(runs)):
-            self.index = (indices_of(runs) - self.span.start).to(device, non_blocking=True)
+            self.index = to_device(indices_of(runs) - self.span.start, device)
 
     def take(self, x: Tensor) -> Tensor:
         return self.pick(x[self.span])

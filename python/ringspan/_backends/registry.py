@@ -2,15 +2,16 @@
 table."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
-from ringspan._backends import aten, cpu, cuda, flex
-from ringspan._backends.interface import Backend, Scores
-from ringspan._backends.torch_steps import TorchSteps
+from ringspan._backends import aten, cpu, cuda, flex, torch_steps
+from ringspan._backends.interface import Backend, Kind
+from ringspan._backends.torch_steps import Lowering
+from ringspan._gpu import missing_support
 from ringspan._native import C_TYPES
 from ringspan._planning.mask import Complexity, RowMask
-from ringspan._planning.steps import Shape
 
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -25,56 +26,69 @@ def _supported_if(runs_on: Callable[[torch.device], bool]) -> Callable[[torch.de
     return lambda device: None if runs_on(device) else f"a kernel for {device}"
 
 
+def _of_pytorch(
+    name: str,
+    lower: Lowering,
+    runs_on: Callable[[torch.device], bool],
+    masks: Complexity,
+    dtypes: tuple[torch.dtype, ...],
+    largest_dim: int,
+    features: frozenset[str] = frozenset(),
+) -> Backend:
+    functions = partial(torch_steps.prepare, lower), partial(torch_steps.start, lower), _supported_if(runs_on)
+    return Backend(name, *functions, masks, dtypes, largest_dim, features, needs_output=name != "flex")
+
+
 BACKENDS = {
     backend.name: backend
     for backend in (
         Backend(
             "cpu",
+            cpu.prepare,
             cpu.start,
             _supported_if(lambda device: device.type == "cpu"),
-            Complexity.PREDICATE,
-            tuple(C_TYPES),
-            256,
-            _OF_OUR_KERNELS,
-            cpu.prepare,
-            cpu.instruction_set,
+            masks=Complexity.PREDICATE,
+            dtypes=tuple(C_TYPES),
+            largest_dim=256,
+            features=_OF_OUR_KERNELS,
+            instructions=cpu.instruction_set,
         ),
         Backend(
             "cuda",
-            cuda.start,
-            cuda.missing_support,
-            Complexity.PREDICATE,
-            _HALVES,
-            256,
-            _OF_OUR_KERNELS,
             cuda.prepare,
-            cuda.architecture,
+            cuda.start,
+            missing_support,
+            masks=Complexity.PREDICATE,
+            dtypes=_HALVES,
+            largest_dim=256,
+            features=_OF_OUR_KERNELS,
+            instructions=cuda.architecture,
         ),
-        Backend(
+        _of_pytorch(
             "flash",
-            lambda job: TorchSteps(job, aten.flash_calls),
-            _supported_if(aten.has_flash),
-            Complexity.WINDOWS,
-            _HALVES,
-            256,
-            frozenset({_DETERMINISTIC}),  # its operator reads PyTorch's switch itself
+            aten.flash_calls,
+            aten.has_flash,
+            masks=Complexity.WINDOWS,
+            dtypes=_HALVES,
+            largest_dim=256,
+            features=frozenset({_DETERMINISTIC}),  # its operator reads PyTorch's switch itself
         ),
-        Backend(
+        _of_pytorch(
             "cudnn",
-            lambda job: TorchSteps(job, aten.cudnn_calls),
-            _supported_if(aten.has_cudnn),
-            Complexity.MANY_BLOCKS,
-            _HALVES,
-            128,
+            aten.cudnn_calls,
+            aten.has_cudnn,
+            masks=Complexity.MANY_BLOCKS,
+            dtypes=_HALVES,
+            largest_dim=128,
         ),
-        Backend(
+        _of_pytorch(
             "flex",
-            lambda job: TorchSteps(job, flex.calls),
-            _supported_if(lambda device: device.type in ("cpu", "cuda")),
-            Complexity.PREDICATE,
-            tuple(C_TYPES),
-            256,
-            _SCORES | {"score_mod", _DETERMINISTIC},
+            flex.calls,
+            lambda device: device.type in ("cpu", "cuda"),
+            masks=Complexity.PREDICATE,
+            dtypes=tuple(C_TYPES),
+            largest_dim=256,
+            features=_SCORES | {"score_mod", _DETERMINISTIC},
         ),
     )
 }
@@ -95,26 +109,19 @@ def _candidates(device: torch.device, complexity: Complexity) -> list[Backend]:
     ] or [BACKENDS["cpu"]]
 
 
-def choose(
-    name: str,
-    device: torch.device,
-    shape: Shape,
-    rows: Sequence[RowMask],
-    scores: Scores,
-    backward: bool = False,
-) -> Backend:
+def choose(name: str, kind: Kind, rows: Sequence[RowMask]) -> Backend:
     if name != "auto" and name not in BACKENDS:
         raise ValueError(f"backend is {name!r}, but must be one of auto, {', '.join(BACKENDS)}")
-    complexity, features = max(row.complexity for row in rows), scores.features()
+    complexity, features = max(row.complexity for row in rows), set(kind.features)
     if "alibi_slopes" in features and any(row.has_offsets for row in rows):
         features.add(_OFFSETS)
     # With warn_only, a backend that was asked for by name runs, and PyTorch's operator gives the warning.
-    may_vary = name != "auto" and torch.is_deterministic_algorithms_warn_only_enabled()
-    if backward and torch.are_deterministic_algorithms_enabled() and not may_vary:
+    may_vary = name != "auto" and kind.switches.warn_only
+    if kind.backward and kind.switches.deterministic and not may_vary:
         features.add(_DETERMINISTIC)
     reasons = []
-    for backend in _candidates(device, complexity) if name == "auto" else [BACKENDS[name]]:
-        missing = backend.lacks(device, shape, complexity, features)
+    for backend in _candidates(kind.device, complexity) if name == "auto" else [BACKENDS[name]]:
+        missing = backend.lacks(kind.device, kind.shape, complexity, features)
         if not missing:
             return backend
         reasons.append(f"backend {backend.name!r} lacks {', '.join(missing)}")

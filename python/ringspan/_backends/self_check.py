@@ -6,14 +6,13 @@ PyTorch's kernels are private and differ between releases and GPUs, and ours are
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ringspan._backends.executor import execute
-from ringspan._backends.interface import Backend, Job, Scores
+from ringspan._backends.interface import Backend, Job, Kind, Scores
 from ringspan._backends.kernel_calls import ordinary_dispatch
 from ringspan._distributed.communicator import Communicator, Transfer, Work
 from ringspan._planning.mask import Complexity, Mask, Slice
@@ -34,11 +33,11 @@ class _SecondRank(Communicator):
     rank, degree = 1, 2
     reserved_sms = 1 << 20  # so that one thread block of a persistent kernel goes from task to task
 
-    def start(self, transfers: Sequence[Transfer]) -> list[list[Work]]:
+    def start(self, transfers: Sequence[Transfer], tag: int) -> Sequence[Work]:
         for transfer in transfers:
             if not transfer.sending:
                 transfer.data.fill_(0.5)
-        return [[] for _ in transfers]
+        return []
 
 
 def self_check(backend: Backend, reference: Backend, device: torch.device, shape: Shape) -> None:
@@ -66,10 +65,13 @@ def _compare(
         Place.V: (_KV_HEADS, shape.value_dim),
         Place.D_OUT: (_HEADS, shape.value_dim),
     }
-    given = {place: draw(_TOKENS - _FOREIGN_TOKENS, *size).to(shape.dtype) for place, size in sizes.items()}
+    given = {
+        place: draw(1, _TOKENS - _FOREIGN_TOKENS, *size).to(shape.dtype).transpose(1, 2)
+        for place, size in sizes.items()
+    }
     trials = [Scores(0.7 / shape.dim**0.5)]  # not the kernels' default
     if backend.name == "cuda":  # it has a second kernel, for all the options
-        slopes, bias = draw(_HEADS).abs() / 99, draw(_HEADS, _TOKENS, _TOKENS)
+        slopes, bias = draw(_HEADS).abs() / 99, draw(1, _HEADS, _TOKENS, _TOKENS)
         trials.append(Scores(trials[0].scale, 3.0, slopes, draw(_HEADS), bias, 0.25, exact=True))
         slices += _FULL_TILE
     for scores in trials:
@@ -102,15 +104,17 @@ def _attend(
     tensors = {place: x.to(device, shape.dtype) for place, x in given.items()}
     like = {Place.OUT: Place.D_OUT, Place.DQ: Place.Q, Place.DK: Place.K, Place.DV: Place.V}
     results = {place: torch.empty_like(tensors[other]) for place, other in like.items()}
-    results[Place.LSE] = tensors[Place.Q].new_empty(len(given[Place.Q]), _HEADS, 1, dtype=torch.float32)
-    moved: dict[str, Any] = {name: x.to(device) for name, x in vars(scores).items() if torch.is_tensor(x)}
-    scores = replace(scores, **moved)
+    results[Place.LSE] = tensors[Place.Q].new_empty(given[Place.Q].shape[:3], dtype=torch.float32)
+    moved: dict[str, Any] = {name: x.to(device) for name, x in scores._asdict().items() if torch.is_tensor(x)}
+    scores = scores._replace(**moved)
     runs, comm = [[(0, _FOREIGN_TOKENS)], [(_FOREIGN_TOKENS, _TOKENS)]], _SecondRank()
     layer = Plan(Mask.from_slices(_TOKENS, slices), comm, "ring", runs)._layer  # type: ignore[arg-type]
-    workspace = torch.empty(0, dtype=torch.uint8, device=device)
     for backward in (False, True):
-        (steps,) = layer.passes_for(1, shape, backward, scores.exact)
-        job = Job(steps, 0, tensors | results, workspace, scores, None, False, comm.reserved_sms)
-        job = replace(job, workspace=workspace.new_empty(backend.prepare(job)))
-        execute(job, backend.start(job), comm)
+        steps, kind = (
+            layer.pass_for(1, shape, backward, scores.exact),
+            Kind.of(backward, 1, shape, device, scores),
+        )
+        backend.prepare([(steps, kind)])
+        job = Job(steps, kind, tensors | results, scores, reserved_sms=comm.reserved_sms)
+        execute(steps, backend.start(job), comm, 0)
     return {place: x.cpu() for place, x in results.items()}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan._backends.interface import Job
+from ringspan._backends.interface import Job, Kind, Started
 from ringspan._backends.kernel_calls import BackwardInputs, KernelCall, Rows, ordinary_dispatch
 from ringspan._native import CData, lib
 from ringspan._planning.steps import Pass, Place, Step, StepKind
@@ -21,14 +21,35 @@ Lowering = Callable[[Pass, Step, torch.device], Sequence[KernelCall]]
 _LOWEST = torch.finfo(torch.float32).min
 
 
-class TorchSteps:
-    def __init__(self, job: Job, lower: Lowering) -> None:
-        self.job, self.lower, self.device = job, lower, job.device
+def prepare(lower: Lowering, passes: Sequence[tuple[Pass, Kind]]) -> None:
+    """Makes each step's kernel calls or row indices, with their tensors on the device."""
+    makers = {StepKind.ATTEND: lower, StepKind.PACK: _rows_of, StepKind.ACCUMULATE: _rows_of}
+    for steps, kind in passes:
+        if (lower, kind.device) not in steps.prepared:
+            steps.prepared[lower, kind.device] = {
+                step.number: makers[step.kind](steps, step, kind.device)
+                for step in steps.steps
+                if step.kind in makers
+            }
+
+
+def start(lower: Lowering, job: Job) -> Started:
+    steps = _TorchSteps(job, job.steps.prepared[lower, job.kind.device])
+    return Started(steps.workspace, steps)
+
+
+class _TorchSteps:
+    def __init__(self, job: Job, prepared: dict[int, Any]) -> None:
+        self.job, self.prepared, self.device = job, prepared, job.kind.device
+        self.workspace = job.new_workspace(job.steps.workspace_bytes)
+        self.tensors = {place: _by_token(x) for place, x in job.tensors.items()}
         self.inputs: BackwardInputs | None = None
 
-    def __call__(self, step: Step) -> None:
+    def __call__(self, numbers: range) -> None:
         with ordinary_dispatch():
-            self._compute(step)
+            for step in self.job.steps.steps[numbers.start : numbers.stop]:
+                if step.kind not in (StepKind.SEND, StepKind.RECEIVE):
+                    self._compute(step)
 
     def _compute(self, step: Step) -> None:
         views = [self._resolve(view) for view in step.views]
@@ -36,9 +57,9 @@ class TorchSteps:
             case StepKind.CLEAR:
                 views[0].zero_()
             case StepKind.PACK:
-                views[0].copy_(self._prepared(step, _rows_of).take(views[1]))
+                views[0].copy_(self.prepared[step.number].take(views[1]))
             case StepKind.ACCUMULATE:
-                self._prepared(step, _rows_of).add(*views)
+                self.prepared[step.number].add(*views)
             case StepKind.ATTEND if self.job.steps.backward:
                 self._attend_backward(step, *views)
             case StepKind.ATTEND:
@@ -50,18 +71,11 @@ class TorchSteps:
 
     def _resolve(self, view: CData) -> Any:
         if view.place >= lib.RSP_TENSORS:
-            return self.job.steps.buffer_view(self.job.workspace, view)
-        tensor = self.job.tensors.get(view.place)
+            return self.job.steps.buffer_view(self.workspace, view)
+        tensor = self.tensors.get(view.place)
         if tensor is None:
             return None
         return tensor.narrow(0, view.first_token, view.tokens).narrow(1, view.first_head, view.heads)
-
-    def _prepared(self, step: Step, make: Callable[[Pass, Step, torch.device], Any]) -> Any:
-        steps, key = self.job.steps, (step.number, make, self.device)
-        if key not in steps.prepared:
-            with torch.inference_mode(False):
-                steps.prepared[key] = make(steps, step, self.device)
-        return steps.prepared[key]
 
     def _kv_head_of(self, q: Tensor, k: Tensor) -> Tensor | None:
         """Each query head's KV head, if this rank's heads do not fall into equal groups as kernels expect."""
@@ -80,18 +94,18 @@ class TorchSteps:
     def _attend_forward(
         self, step: Step, q: Tensor, k: Tensor, v: Tensor, sums: Tensor, statistics: Tensor
     ) -> None:
-        for call in self._prepared(step, self.lower):
+        for call in self.prepared[step.number]:
             _merge(sums, statistics, call.queries, *call.forward(self.job, *self._operands(call, q, k, v)))
 
     def _attend_backward(self, step: Step, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> None:
         d_out, statistics, dq, dk, dv = others
         if self.inputs is None:
-            out = self.job.tensors[Place.OUT] if step.views[3].place == Place.D_OUT else None
+            out = self.tensors[Place.OUT] if step.views[3].place == Place.D_OUT else None
             self.inputs = BackwardInputs(
                 d_out, statistics[..., 0], statistics[..., 1], out, self.job.lse_has_gradient
             )
         heads = self._kv_head_of(q, k)
-        for call in self._prepared(step, self.lower):
+        for call in self.prepared[step.number]:
             part_q, *parts = call.backward(self.job, *self._operands(call, q, k, v), self.inputs)
             call.queries.add(dq, part_q)
             for total, part in zip((dk, dv), parts, strict=True):
@@ -119,6 +133,12 @@ class TorchSteps:
         if sinks is not None and self.job.d_sinks is not None:
             gradient = -((sinks[:, None] - lse).exp() * delta).sum((0, 2))
             self.job.d_sinks.copy_(gradient.masked_fill(sinks == -torch.inf, 0))
+
+
+def _by_token(x: Tensor) -> Tensor:
+    """Returns a view of a job's tensor as [tokens of all rows, heads, width]."""
+    x = x.detach() if x.dim() == 4 else x.detach()[..., None]
+    return x.transpose(1, 2).view(x.size(0) * x.size(2), x.size(1), x.size(3))
 
 
 def _rows_of(steps: Pass, step: Step, device: torch.device) -> Rows:

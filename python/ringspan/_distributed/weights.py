@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ringspan._distributed.communicator import communicator_of
-from ringspan._distributed.consistency import CheckItems, Hashed
+from ringspan._distributed.group import communicator_of
+from ringspan._distributed.reports import CheckItems, Hashed
 
 SAME_MODEL = "all ranks need the same model: load one checkpoint, seed them alike, or broadcast rank 0's"
 

@@ -111,7 +111,8 @@ def split_flex(
         fail(handle, NotImplementedError, "max_scores is not supported")
     if return_aux is not None and return_lse:
         fail(handle, ValueError, "give return_lse or return_aux, not both")
-    out, lse = attend(query, key, value, handle, scale, score_mod=score_mod)
+    returns_lse = return_lse or (return_aux is not None and return_aux.lse)
+    out, lse = attend(query, key, value, handle, scale, score_mod=score_mod, returns_lse=returns_lse)
     if return_aux is not None:
         return out, AuxOutput(lse=lse if return_aux.lse else None)
     return (out, lse) if return_lse else out

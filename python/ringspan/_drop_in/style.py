@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ringspan._distributed.communicator import communicator_of
 from ringspan._distributed.consistency import check_consistency
+from ringspan._distributed.group import communicator_of
 from ringspan._distributed.weights import compare_weights
 from ringspan._drop_in.functions import Reroute, flex_attention
 from ringspan._drop_in.split import PlanAsMask, Split

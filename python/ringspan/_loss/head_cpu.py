@@ -46,7 +46,7 @@ def forward(p: Predictions) -> Sequence[Tensor]:
 def backward(
     p: Predictions,
     saved: Sequence[Tensor],
-    upstream: Sequence[Tensor],
+    upstream: tuple[Tensor, Tensor | None],
     d_inputs: Tensor | None,
     d_weight: Tensor | None,
 ) -> None:

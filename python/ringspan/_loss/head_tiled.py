@@ -1,6 +1,7 @@
 """The output head in PyTorch's operations, on one tile of rows and vocabulary at a time.
 
-Logits and sums are in fp32 at least. The outer loop is over blocks of the vocabulary. So the gradient of a
+Logits and sums are in fp32 at least. Only what needs a tile's logits is done for each tile, since every
+operation costs the host a launch. Backward's outer loop is over blocks of the vocabulary. So the gradient of a
 16-bit weight is rounded only once, although it never exists whole in fp32.
 """
 
@@ -16,7 +17,8 @@ from ringspan._loss.predictions import Predictions
 CPU_TILE, GPU_TILE = (1024, 1 << 22), (4096, 1 << 25)
 
 
-def _tiling(p: Predictions) -> tuple[list[slice], list[slice]]:
+def _tiling(p: Predictions) -> tuple[list[slice], list[slice], int]:
+    """Returns the tiles' rows and ids, and the number of ids in a whole block."""
     most_rows, elements = CPU_TILE if p.inputs.is_cpu else GPU_TILE
     hidden = 0 if p.weight is None else p.weight.size(1)
     rows = max(min(most_rows, len(p.rows), elements // 2 // max(hidden, 1)), 1)
@@ -24,6 +26,7 @@ def _tiling(p: Predictions) -> tuple[list[slice], list[slice]]:
     return (
         [slice(start, start + rows) for start in range(0, len(p.rows), rows)],
         [slice(start, start + ids) for start in range(0, p.vocabulary, ids)],
+        ids,
     )
 
 
@@ -37,94 +40,105 @@ def _gemm(p: Predictions, a: Tensor, b: Tensor) -> Tensor:
     return a.to(_accumulator_type(p)) @ b.to(_accumulator_type(p))
 
 
-def _logits(p: Predictions, rows: slice, ids: slice) -> Tensor:
-    if p.weight is None:
-        tile = p.inputs[:, ids][p.rows[rows]].to(_accumulator_type(p))
+def _gathered(p: Predictions, source: Tensor, rows: slice) -> Tensor:
+    """A row that is skipped may hold anything, so it is read as zeros."""
+    values = source.index_select(0, p.rows[rows])
+    return values if p.is_skipped is None else values.masked_fill_(p.is_skipped[rows, None], 0)
+
+
+def _logits(p: Predictions, states: Tensor | None, rows: slice, ids: slice) -> Tensor:
+    """`states` are those of these rows, if there is a weight."""
+    if p.weight is None or states is None:
+        tile = _gathered(p, p.inputs[:, ids], rows).to(_accumulator_type(p))
     else:
-        tile = _gemm(p, p.inputs[p.rows[rows]], p.weight[ids].T)
+        tile = _gemm(p, states, p.weight[ids].T)
     return tile.div_(p.softcap).tanh_().mul_(p.softcap) if p.softcap else tile
 
 
-def _places(p: Predictions, rows: slice, ids: slice, tile: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's target as a column of the tile, and whether it really lies there."""
-    columns = p.targets[rows, None] - ids.start
-    inside = columns.clamp(0, tile.size(1) - 1)
-    return inside, inside == columns
-
-
-def _powers(p: Predictions, tile: Tensor, top: Tensor) -> Tensor:
+def _exponents(p: Predictions, tile: Tensor, top: Tensor) -> Tensor:
     tile.sub_(top)
-    return (tile if p.temperature == 1 else tile.div_(p.temperature)).exp_()
+    return tile if p.temperature == 1 else tile.div_(p.temperature)
+
+
+def _within(columns: Tensor, tile: Tensor, width: int) -> Tensor:
+    return columns if tile.size(1) == width else columns.clamp(max=tile.size(1) - 1)
 
 
 def forward(p: Predictions) -> Sequence[Tensor]:
-    """An online softmax over the vocabulary. With x = exp((logit - largest logit) / temperature), the
-    statistics are the largest logit and the sum of x. `entropy_sum` is the sum of -x log x."""
-    chosen, total, entropy_sum = p.inputs.new_zeros(3, len(p.rows), 1, dtype=_accumulator_type(p))
-    top = torch.full_like(total, torch.finfo(total.dtype).min)
-    row_slices, id_slices = _tiling(p)
-    for ids in id_slices:
-        for rows in row_slices:
-            tile = _logits(p, rows, ids)
-            columns, inside = _places(p, rows, ids, tile)
-            chosen[rows] = torch.where(inside, tile.gather(1, columns), chosen[rows])
-            higher = torch.maximum(top[rows], tile.amax(1, keepdim=True))
-            rescale = _powers(p, top[rows], higher)
-            entropy_sum[rows] = entropy_sum[rows] * rescale + total[rows] * torch.special.entr(rescale)
-            total[rows] = total[rows] * rescale + _powers(p, tile, higher).sum(1, keepdim=True)
-            entropy_sum[rows] += torch.special.entr(tile, out=tile).sum(1, keepdim=True)
-            top[rows] = higher
+    """With x = exp((logit - largest logit) / temperature), the statistics are the largest logit and the sum
+    of x. Each tile gives those, and the sum of -x log x, for its own largest logit. They are joined at the
+    end."""
+    results = p.inputs.new_empty(4, len(p.rows), dtype=_accumulator_type(p))
+    row_slices, id_slices, width = _tiling(p)
+    for rows in row_slices:
+        states, targets = None if p.weight is None else _gathered(p, p.inputs, rows), p.targets[rows, None]
+        columns, by_tile = targets % width, []
+        for ids in id_slices:
+            tile = _logits(p, states, rows, ids)
+            chosen = tile.gather(1, _within(columns, tile, width))
+            top = tile.amax(1, keepdim=True).clamp_(min=torch.finfo(tile.dtype).min)
+            total = _exponents(p, tile, top).exp_().sum(1, keepdim=True)
+            by_tile.append((chosen, top, total, torch.special.entr(tile, out=tile).sum(1, keepdim=True)))
             del tile
-    values, entropy = (chosen - top) / p.temperature - total.log(), total.log() + entropy_sum / total
-    return values[:, 0], entropy[:, 0], torch.cat([top, total], 1)
+        candidates, tops, totals, entropy_sums = (torch.cat(each, 1) for each in zip(*by_tile, strict=True))
+        top = tops.amax(1, keepdim=True)
+        rescale = _exponents(p, tops, top).exp_()
+        total = (totals * rescale).sum(1, keepdim=True)
+        entropy_sum = (entropy_sums * rescale + totals * torch.special.entr(rescale)).sum(1, keepdim=True)
+        values = _exponents(p, candidates.gather(1, targets // width), top) - total.log()
+        results[:, rows] = torch.cat([values, total.log() + entropy_sum / total, top, total], 1).T
+    return results.unbind()
 
 
 def backward(
     p: Predictions,
     saved: Sequence[Tensor],
-    upstream: Sequence[Tensor],
+    upstream: tuple[Tensor, Tensor | None],
     d_inputs: Tensor | None,
     d_weight: Tensor | None,
 ) -> None:
-    """With q = power / total:  T d_logit = d_logprob (onehot - q) - d_entropy q (entropy + log q)."""
-    entropy, top, total = saved[0][:, None], saved[1][:, :1], saved[1][:, 1:]
-    d_logprobs, d_entropy = (x[:, None] / p.temperature for x in upstream)
+    """With q = x / total:  T d_logit = d_logprob (onehot - q) - d_entropy q (entropy + log q)."""
+    entropy, top, total = (x[:, None] for x in saved)
+    total = total.clamp(min=1)  # as it is, except in a row that is skipped
+    d_logprobs = upstream[0][:, None] / p.temperature
+    d_entropy = torch.zeros_like(d_logprobs) if upstream[1] is None else upstream[1][:, None] / p.temperature
     # A mean's gradients would vanish in fp16, so each row is scaled up for its GEMMs, by a power of two.
     row_scale = (d_logprobs.abs() + d_entropy.abs()).clamp(min=1e-30).log2().ceil().exp2()
     largest = torch.cat([row_scale, row_scale.new_zeros(1, 1)]).max()
     d_logprobs, d_entropy = d_logprobs / row_scale, d_entropy / row_scale
-    power_factor, entropy_factor = (
-        -(d_logprobs + d_entropy * (entropy - total.log())) / total,
-        d_entropy / total,
-    )
-    uses_entropy = bool(d_entropy.any())
-    by_row = d_inputs is not None and p.weight is not None
-    d_rows = total.new_zeros(len(p.rows), p.inputs.size(1) * by_row)
-    row_slices, id_slices = _tiling(p)
-    for ids in id_slices:
-        d_block = total.new_zeros(())
+    # d_logit = x (constant + slope log x), and d_logprob more at the target
+    constant, slope = -(d_logprobs + d_entropy * (entropy - total.log())) / total, -d_entropy / total
+    row_slices, id_slices, width = _tiling(p)
+    blocks, columns = p.targets[:, None] // width, p.targets[:, None] % width
+    states = None if p.weight is None else _gathered(p, p.inputs, slice(None))
+    scaled = None if states is None or d_weight is None else states * (row_scale / largest).to(states.dtype)
+    d_rows = None if states is None or d_inputs is None else total.new_zeros(states.shape)
+    for block, ids in enumerate(id_slices):
+        d_block, d_targets = None, d_logprobs * (blocks == block)
         for rows in row_slices:
-            tile = _logits(p, rows, ids)
-            slopes = tile.square().div_(-(p.softcap**2)).add_(1) if p.softcap else None
-            _powers(p, tile, top[rows])
-            if uses_entropy:
-                tile = torch.special.entr(tile).mul_(entropy_factor[rows]).addcmul_(tile, power_factor[rows])
+            tile = _logits(p, None if states is None else states[rows], rows, ids)
+            cap_slopes = tile.square().div_(-(p.softcap**2)).add_(1) if p.softcap else None
+            _exponents(p, tile, top[rows])
+            if upstream[1] is None:
+                tile.exp_().mul_(constant[rows])
             else:
-                tile.mul_(power_factor[rows])
-            columns, inside = _places(p, rows, ids, tile)
-            tile.scatter_add_(1, columns, d_logprobs[rows] * inside)
-            tile = tile if slopes is None else tile.mul_(slopes)
+                if p.weight is None or p.temperature != 1:  # then it may have -inf
+                    tile.clamp_(min=-1e4)
+                tile = torch.addcmul(constant[rows], tile, slope[rows]).mul_(tile.exp_())
+            tile.scatter_add_(1, _within(columns[rows], tile, width), d_targets[rows])
+            tile = tile if cap_slopes is None else tile.mul_(cap_slopes)
             if p.weight is None and d_inputs is not None:
                 d_inputs[:, ids].index_add_(0, p.rows[rows], tile.mul_(row_scale[rows]).to(d_inputs.dtype))
             if p.weight is not None:
                 tile = tile.to(p.inputs.dtype) if tile.is_cuda else tile
-                if by_row:
-                    d_rows[rows] += _gemm(p, tile, p.weight[ids])
-                if d_weight is not None:
-                    states = (p.inputs[p.rows[rows]] * (row_scale[rows] / largest)).to(tile.dtype)
-                    d_block = _gemm(p, tile.T, states).add_(d_block)
-            del tile, slopes
-        if d_weight is not None:
-            d_weight[ids] = d_block.mul_(largest)
-    if by_row and d_inputs is not None:
+                if d_rows is not None:
+                    d_rows[rows].add_(_gemm(p, tile, p.weight[ids]))
+                if scaled is not None:
+                    part = _gemm(p, tile.T, scaled[rows])
+                    d_block = part if d_block is None else part.add_(d_block)
+            del tile, cap_slopes
+        if d_weight is not None and d_block is not None:
+            torch.mul(d_block, largest, out=d_weight[ids])
+    del states, scaled
+    if d_rows is not None and d_inputs is not None:
         d_inputs.copy_(d_rows.new_zeros(d_inputs.shape).index_add_(0, p.rows, d_rows.mul_(row_scale)))

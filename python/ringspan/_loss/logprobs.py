@@ -6,7 +6,7 @@ have
     forward(predictions) -> log-probs, entropy, and any statistics that backward needs
     backward(predictions, [entropy, statistics], [d_logprobs, d_entropy], d_inputs, d_weight)
 
-where the gradients start as zeros, or are None if they are not needed.
+where the gradients start as zeros, or are None if they are not needed. d_entropy may be None too.
 """
 
 from numbers import Real
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ringspan import _device
 from ringspan._loss import head_cpu, head_tiled
 from ringspan._loss.predictions import NO_TARGET, Predictions, check_targets
 from ringspan._loss.terms import ByResponse, Terms, at_least_fp32
@@ -66,9 +67,10 @@ def _checked(
         rows, shape = None, targets.shape
     else:
         targets = _targets_of(terms, targets, temperature, *source)
-        rows, shape = terms.rows.to(source[0].device), targets.shape
+        rows, shape = terms.rows, targets.shape
     inputs, weight = source[0].reshape(-1, source[0].size(-1)), source[1] if len(source) > 1 else None
-    values, entropy = predict(inputs, weight, targets.flatten().to(inputs.device), rows, temperature, softcap)
+    targets = targets if targets.is_cpu else targets.to(inputs.device)  # the host can skip those that it has
+    values, entropy = predict(inputs, weight, targets.flatten(), rows, temperature, softcap)
     return values.view(shape), entropy.view(shape)
 
 
@@ -104,10 +106,16 @@ def _targets_of(terms: Terms, targets: ByResponse, temperature: float, *source: 
             f"this rank holds {terms._tokens} tokens, which is not {tuple(source[0].shape[:-1])}"
         )
     whole = terms._joined("targets", targets)
-    unmasked = whole if terms._kept is None else whole[terms._kept]
+    unmasked = whole if terms._kept is None else whole.where(_device.to_device(terms._kept, whole.device), 0)
     check_targets(unmasked, source[-1].size(0 if len(source) > 1 else -1))
-    if (unmasked == NO_TARGET).any():
-        raise ValueError("a term has the target -100, and would count all the same; mask it with loss_mask")
+    are_there, problem = (
+        (unmasked != NO_TARGET).all(),
+        "a term has the target -100, and would count all the same; mask it with loss_mask",
+    )
+    if not _device.may_read(whole):
+        torch._assert_async(are_there, problem)
+    elif not are_there.tolist():
+        raise ValueError(problem)
     return terms.shard(whole)
 
 
@@ -131,7 +139,8 @@ def _check(temperature: float, *source: Tensor) -> None:
 
 
 def _kernels(p: Predictions) -> Any:
-    return head_cpu if p.inputs.is_cpu and p.inputs.dtype == torch.float32 and not p.softcap else head_tiled
+    is_plain = _device.may_read(p.inputs) and p.inputs.dtype == torch.float32 and not p.softcap
+    return head_cpu if is_plain else head_tiled
 
 
 @torch.library.custom_op("ringspan::logprobs", mutates_args=())
@@ -148,8 +157,8 @@ def _forward(
     with torch.autocast(inputs.device.type, enabled=False):
         found = _kernels(p).forward(p)
     results: tuple[Tensor, Tensor, Tensor] = _results(inputs, weight, targets)
-    for result, values in zip(results, found, strict=False):
-        result[p.chosen] = values
+    for result, values in zip((*results[:2], *results[2]), found, strict=False):
+        p.put(result, values)
     return results
 
 
@@ -158,7 +167,7 @@ def _results(
     inputs: Tensor, weight: Tensor | None, targets: Tensor, *others: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     values = inputs.new_zeros(targets.size(0), dtype=at_least_fp32(inputs))
-    return values, torch.zeros_like(values), values.new_zeros(targets.size(0), 2)
+    return values, torch.zeros_like(values), values.new_zeros(2, targets.size(0))
 
 
 @torch.library.custom_op("ringspan::logprobs_backward", mutates_args=())
@@ -170,17 +179,20 @@ def _backward(
     temperature: float,
     softcap: float,
     saved: list[Tensor],
-    upstream: list[Tensor],
+    d_logprobs: Tensor,
+    d_entropy: Tensor | None,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor]:
     """A gradient that is not wanted is empty."""
     p = Predictions.of(inputs, weight, targets, rows, temperature, softcap)
     gradients: tuple[Tensor, Tensor] = _gradients(inputs, weight, wanted)
+    if d_entropy is not None and _device.may_read(d_entropy) and not d_entropy.any():
+        d_entropy = None
     with torch.autocast(inputs.device.type, enabled=False):
         _kernels(p).backward(
             p,
-            [x[p.chosen] for x in saved],
-            [x[p.chosen] for x in upstream],
+            [p.take(x) for x in (saved[0], *saved[1])],
+            (p.take(d_logprobs), None if d_entropy is None else p.take(d_entropy)),
             *(x if want else None for x, want in zip(gradients, wanted, strict=True)),
         )
     return gradients
@@ -195,14 +207,18 @@ def _gradients(inputs: Tensor, weight: Any, *others: Any) -> tuple[Tensor, Tenso
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:4], *output[1:])
     ctx.numbers = inputs[4:]
 
 
-def _differentiate(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None, _: Tensor | None
+) -> tuple[Tensor | None, ...]:
     *inputs, entropy, statistics = ctx.saved_tensors
     wanted = list(ctx.needs_input_grad[:2])
-    gradients = _backward(*inputs, *ctx.numbers, [entropy, statistics], [d_logprobs, d_entropy], wanted)
+    d_logprobs = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs
+    gradients = _backward(*inputs, *ctx.numbers, [entropy, statistics], d_logprobs, d_entropy, wanted)
     return *(x if want else None for x, want in zip(gradients, wanted, strict=True)), *[None] * 4
 
 

@@ -1,31 +1,23 @@
-"""Policy losses on shards.
+"""Policy losses on shards. This module weighs the terms' losses, sums them over the ranks, and hands their
+gradients to autograd. On a GPU it only queues work."""
 
-The formulas, their derivatives and the checks of their settings are in C (src/loss/objective.h). This module
-brings the terms to the host, exchanges the sums between ranks, and hands the gradients to autograd.
-"""
-
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ringspan._distributed.consistency import Hashed, check_and_sum, raise_on_all_ranks
+from ringspan import _device
+from ringspan._distributed.consistency import check_and_sum, raise_on_all_ranks
+from ringspan._distributed.reports import Hashed
+from ringspan._loss.formulas import Objective, losses_of
 from ringspan._loss.terms import Terms, at_least_fp32
-from ringspan._native import (
-    CData,
-    check,
-    choice,
-    enum_choices,
-    ffi,
-    lib,
-    never_compiled,
-    new_options,
-    pointer_to,
-)
+from ringspan._native import check, ffi, lib, never_compiled
 
-_OBJECTIVES = enum_choices("rsp_objective_kind", "RSP_OBJECTIVE_")
-_KL_ESTIMATORS = enum_choices("rsp_kl_estimator", "RSP_KL_")
+_CONSTANTS = ("old_logprobs", "term_advantages", "ref_logprobs", "advantages")  # which must be finite
+_POLICY, _KL, _ENTROPY, _CLIPPED = range(4)  # places among the sums
 
 
 class Loss(NamedTuple):
@@ -41,7 +33,34 @@ class Loss(NamedTuple):
     abs_log_ratio: float  # |log p - old|: 0 only if every ratio is exactly 1
 
 
-_METRICS = Loss._fields[2:]  # those that rsp_metrics has under the same names
+class _UnreadLoss(Loss):
+    """A loss whose numbers stay on the GPU until one of them is asked for."""
+
+    numbers: Tensor  # the six of a Loss, and how many values of each of _CONSTANTS are not finite
+
+    @functools.cached_property
+    def read(self) -> Loss:
+        values = self.numbers.tolist()
+        for name, count in zip(_CONSTANTS, values[-len(_CONSTANTS) :], strict=True):
+            if count:
+                raise ValueError(f"{name} is not finite on {count:.0f} unmasked token(s), so the loss is NaN")
+        return Loss(self.share, *values[: -len(_CONSTANTS)])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.read)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.share if index == 0 else self.read[index]
+
+    def __repr__(self) -> str:
+        return repr(self.read)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loss, tuple(self.read)
+
+
+for _name in Loss._fields[1:]:
+    setattr(_UnreadLoss, _name, property(operator.attrgetter(f"read.{_name}")))
 
 
 @never_compiled
@@ -67,7 +86,7 @@ def policy_loss(
     """The loss is the policy loss + kl_coef * KL - entropy_coef * entropy. Sum its gradients over the ranks.
 
     Collective, also for a rank without terms. It costs one small exchange, and for "gspo" also an all-reduce
-    of one float for each sample. Tensors are by term. Only `logprobs` and `entropy` get gradients.
+    of one float for each sample. It waits for no GPU until you read one of the result's numbers. Tensors are by term. Only `logprobs` and `entropy` get gradients.
 
     Args:
         objective: "lm", "grpo" with a ratio for each token, or "gspo" with one for each sample.
@@ -88,22 +107,26 @@ def policy_loss(
     }
     given = {"logprobs": logprobs} | {name: x for name, x in by_term.items() if x is not None}
     try:
-        settings = _settings(objective, clip_low, clip_high, dual_clip, kl_estimator, kl_coef, entropy_coef)
-        present = {
-            # Unlike a caller in C, a rank without terms or samples must pass the same inputs as the others.
-            **dict.fromkeys(("has_terms", "has_samples"), True),
-            **{name: name in given for name in ("logprobs", "entropy", "ref_logprobs", "term_advantages")},
-            "advantages": advantages is not None,
-        }
-        check(lib.rsp_py_check_given_inputs(settings, ffi.new("rsp_given_inputs *", present)))
-        on_host = _copy_to_host(terms, given)
-        if objective == "gspo":
-            terms._comm.check_device(logprobs.device)
-        sample_advantages = _sample_advantages(terms, advantages)
-        sample_weights = terms._weights(reduction, step_count)
-        own, gradients = _add_terms(settings, terms, on_host, sample_advantages, sample_weights)
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(
+                "policy_loss cannot run under torch.func; write that loss with terms.reduce"
+            )
+        if dual_clip == 0:  # C would take it for None
+            raise ValueError("dual_clip is 0, but must be None or above 1")
+        settings = Objective(
+            objective, kl_estimator, clip_low, clip_high, dual_clip or 0, kl_coef, entropy_coef
+        )
+        _check_given(settings, terms, given, advantages is not None)
+        device = logprobs.device
+        if objective == "gspo" or not logprobs.is_cpu:
+            terms._comm.check_device(device)
+        by_sample = None if advantages is None else _sample_advantages(terms, advantages)
+        own = _OwnTerms(settings, terms, given, by_sample, terms._weights(reduction, step_count))
     except Exception as error:
         raise_on_all_ranks(terms._comm, error)
+    compared = (
+        by_sample.tolist() if by_sample is not None and _device.may_read(by_sample) else by_sample is None
+    )
     check_items = {
         "the call": "policy_loss",
         **terms._check_items,
@@ -115,33 +138,96 @@ def policy_loss(
         "the KL estimator": None if ref_logprobs is None else kl_estimator,
         "the KL coefficient": float(kl_coef),
         "the entropy coefficient": None if entropy is None else float(entropy_coef),
-        "the advantages": Hashed.of(None if sample_advantages is None else sample_advantages.tolist()),
-        "the device": logprobs.device.type,
+        "the advantages": Hashed.of(compared),
+        "the device": device.type,
         "the type": logprobs.dtype,
     }
-    sums = check_and_sum(terms._comm, check_items, [getattr(own, name) for name in _METRICS])
-    metrics = ffi.new("rsp_metrics *", dict(zip(_METRICS, sums, strict=True)))
-
+    sums = check_and_sum(terms._comm, check_items, own.sums)
     if objective == "gspo":
-        assert sample_advantages is not None
-        log_ratio_sums = _log_ratio_sums(terms, on_host, logprobs)
-        losses, d_logprobs = _add_samples(
-            settings, terms, log_ratio_sums, sample_advantages, sample_weights, metrics
-        )
-        own.policy = float(losses[terms.samples].sum())
-        gradients[0] += d_logprobs[terms.samples]
-    reported = [getattr(metrics, name) for name in _METRICS]
-    if not entropy_coef:  # the entropy is then only reported, so a NaN in it must not reach the loss
-        own.entropy = metrics.entropy = 0
+        own.add_samples(sums, at_least_fp32(logprobs))
 
-    inputs = [logprobs, entropy.to(logprobs.device)] if entropy is not None and entropy_coef else [logprobs]
-    has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    results = torch.cat(
-        [gradients.new_tensor([lib.rsp_py_total_loss(settings, own)]), *gradients[: len(inputs)]]
+    inputs = (
+        [logprobs, _device.to_device(entropy, device)] if entropy is not None and entropy_coef else [logprobs]
     )
+    has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    gradients = [own.d_logprobs, own.weights * -entropy_coef][: len(inputs)]
+    results = torch.cat([_total(settings, own.sums), *gradients])
     results *= terms._part_of_step(reduction, step_count, has_gradient)
-    share = _Share.apply(results.to(logprobs.device), *inputs)  # type: ignore[no-untyped-call]
-    return Loss(share, lib.rsp_py_total_loss(settings, metrics), *reported)
+    numbers = torch.cat([_total(settings, sums), sums])
+    if _device.may_read(logprobs):
+        return Loss(_Share.apply(results, *inputs), *numbers.tolist())  # type: ignore[no-untyped-call]
+    results.masked_fill_(sums[-len(_CONSTANTS) :].any(), torch.nan)
+    loss = _UnreadLoss(_Share.apply(results, *inputs), *numbers[:6])  # type: ignore[no-untyped-call]
+    loss.numbers = numbers
+    return loss
+
+
+class _OwnTerms:
+    """This rank's part of a loss, in float64 on the device of the log-probs."""
+
+    def __init__(
+        self,
+        settings: Objective,
+        terms: Terms,
+        given: dict[str, Tensor],
+        advantages: Tensor | None,
+        sample_weights: Tensor,
+    ) -> None:
+        device = given["logprobs"].device
+
+        def placed(x: Tensor) -> Tensor:
+            return _device.to_device(x.detach(), device).double()
+
+        self.settings, self.terms, self.samples = settings, terms, _device.to_device(terms.samples, device)
+        self.sample_weights = placed(sample_weights)
+        self.weights = self.sample_weights[self.samples]
+        values = {name: placed(x) for name, x in given.items()}
+        if advantages is not None:
+            self.sample_advantages = placed(advantages)
+            values["advantages"] = self.sample_advantages[self.samples]
+        new, zeros = values["logprobs"], torch.zeros_like(self.weights)
+        self.log_ratios = new - values.get("old_logprobs", new)
+        losses = losses_of(
+            settings,
+            new,
+            self.log_ratios,
+            values.get("advantages", values.get("term_advantages", zeros)),
+            new - values["ref_logprobs"] if "ref_logprobs" in values else zeros,
+        )
+        self.d_logprobs = self.weights * losses.slope
+        metrics = (
+            losses.policy,
+            losses.kl,
+            values.get("entropy", zeros),
+            losses.clipped,
+            self.log_ratios.abs(),
+        )
+        self.sums = (torch.stack(metrics) * self.weights).sum(1)  # in the order of a Loss's fields
+        if not _device.may_read(new):
+            constants = torch.stack([values.get(name, zeros) for name in _CONSTANTS])
+            self.sums = torch.cat([self.sums, (~constants.isfinite()).sum(1)])
+
+    def add_samples(self, all_sums: Tensor, sent_type: torch.dtype) -> None:
+        """Collective: adds GSPO's policy loss, which is GRPO's with a sample's mean log-ratio. Every rank has
+        all samples, so each adds the same to the sums over all ranks."""
+        zeros = torch.zeros_like(self.sample_weights)
+        sums = zeros.index_add(0, self.samples, self.log_ratios.to(sent_type).double()).to(sent_type)
+        sums = self.terms._comm.all_reduce(sums) if len(sums) else sums
+        counts = _device.to_device(self.terms.counts, zeros.device)
+        grpo = self.settings._replace(kind="grpo", kl_coef=0)
+        losses = losses_of(grpo, zeros, sums.double() / counts.clamp(min=1), self.sample_advantages, zeros)
+        all_sums[_POLICY] += (counts * self.sample_weights * losses.policy).sum()
+        all_sums[_CLIPPED] += (counts * self.sample_weights * losses.clipped).sum()
+        self.sums[_POLICY] += (self.weights * losses.policy[self.samples]).sum()
+        self.d_logprobs += self.weights * losses.slope[self.samples]
+
+
+def _total(settings: Objective, sums: Tensor) -> Tensor:
+    """A metric without a coefficient is only reported, so a NaN in it must not reach the loss."""
+    total = sums[_POLICY, None]
+    for place, factor in ((_KL, settings.kl_coef), (_ENTROPY, -settings.entropy_coef)):
+        total = total + factor * sums[place] if factor else total
+    return total
 
 
 class _Share(torch.autograd.Function):
@@ -161,109 +247,25 @@ class _Share(torch.autograd.Function):
         return None, *(gradients * d_share)
 
 
-def _settings(
-    objective: str,
-    clip_low: float,
-    clip_high: float,
-    dual_clip: float | None,
-    kl_estimator: str,
-    kl_coef: float,
-    entropy_coef: float,
-) -> CData:
-    """Returns a checked rsp_objective. Its reduction is unused, since `Terms` supplies the weights."""
-    if dual_clip == 0:  # C would take it for None
-        raise ValueError("dual_clip is 0, but must be None or above 1")
-    settings = new_options(
-        "rsp_objective",
-        kind=choice("objective", objective, _OBJECTIVES),
-        clip_low=clip_low,
-        clip_high=clip_high,
-        dual_clip=dual_clip or 0,
-        kl_estimator=choice("kl_estimator", kl_estimator, _KL_ESTIMATORS),
-        kl_coef=kl_coef,
-        entropy_coef=entropy_coef,
-    )
-    check(lib.rsp_objective_check(settings))
-    return settings
-
-
-def _copy_to_host(terms: Terms, by_term: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Checks the tensors, and returns them in float64 on the CPU. Those on a GPU come in one copy."""
-    for name, values in by_term.items():
+def _check_given(settings: Objective, terms: Terms, given: dict[str, Tensor], has_advantages: bool) -> None:
+    present = {
+        # Unlike a caller in C, a rank without terms or samples must pass the same inputs as the others.
+        **dict.fromkeys(("has_terms", "has_samples"), True),
+        **{name: name in given for name in ("logprobs", "entropy", "ref_logprobs", "term_advantages")},
+        "advantages": has_advantages,
+    }
+    check(lib.rsp_py_check_given_inputs(settings.checked_for_c(), ffi.new("rsp_given_inputs *", present)))
+    for name, values in given.items():
         terms._check(name, values)
-    device = by_term["logprobs"].device
-    on_host = {name: x.detach().double().contiguous() for name, x in by_term.items() if x.is_cpu}
-    if on_gpu := {name: x.detach().to(device, torch.float64) for name, x in by_term.items() if not x.is_cpu}:
-        on_host.update(zip(on_gpu, torch.stack(list(on_gpu.values())).cpu(), strict=True))
-    for name in ("old_logprobs", "term_advantages", "ref_logprobs"):
-        if name in on_host:
-            terms._check_finite(name, on_host[name])
-    return on_host
+        if name in _CONSTANTS:
+            terms._check_finite(name, values.cpu() if given["logprobs"].is_cpu else values)
 
 
-def _sample_advantages(terms: Terms, advantages: Tensor | Sequence[float] | None) -> Tensor | None:
-    if advantages is None:
-        return None
-    values = torch.as_tensor(advantages, dtype=torch.float64, device="cpu").detach()
+def _sample_advantages(terms: Terms, advantages: Tensor | Sequence[float]) -> Tensor:
+    device = advantages.device if isinstance(advantages, Tensor) else "cpu"
+    values = torch.as_tensor(advantages, dtype=torch.float64, device=device).detach()
     if values.shape != terms.counts.shape:
         raise ValueError(f"advantages is {tuple(values.shape)}, but there are {len(terms.counts)} responses")
-    terms._check_finite("advantages", values[terms.samples])
-    return values.masked_fill(terms.counts == 0, 0)
-
-
-def _c_arrays(c_type: str, count: int, **arrays: Tensor | None) -> CData:
-    """A struct of pointers to dense float64 tensors on the CPU, which the caller must keep alive."""
-    return ffi.new(f"{c_type} *", {"count": count, **{name: pointer_to(x) for name, x in arrays.items()}})
-
-
-def _add_terms(
-    settings: CData,
-    terms: Terms,
-    on_host: dict[str, Tensor],
-    sample_advantages: Tensor | None,
-    sample_weights: Tensor,
-) -> tuple[CData, Tensor]:
-    """Returns this rank's rsp_metrics, and the gradients of its log-probs and entropy as [2, terms]."""
-    weights = sample_weights[terms.samples]
-    advantages = (
-        on_host.get("term_advantages") if sample_advantages is None else sample_advantages[terms.samples]
-    )
-    own, gradients = ffi.new("rsp_metrics *"), weights.new_empty(2, len(terms))
-    arrays = _c_arrays(
-        "rsp_term_arrays",
-        len(terms),
-        weights=weights,
-        advantages=advantages,
-        d_logprobs=gradients[0],
-        d_entropy=gradients[1],
-        **{name: x for name, x in on_host.items() if name != "term_advantages"},
-    )
-    lib.rsp_py_add_terms(settings, arrays, own)
-    return own, gradients
-
-
-def _log_ratio_sums(terms: Terms, on_host: dict[str, Tensor], logprobs: Tensor) -> Tensor:
-    """Collective: each sample's sum of log-ratios. The all-reduce runs on the device of the log-probs."""
-    new, dtype = on_host["logprobs"], at_least_fp32(logprobs)
-    log_ratios = (new - on_host.get("old_logprobs", new)).to(dtype).double()
-    own = new.new_zeros(len(terms.counts)).index_add_(0, terms.samples, log_ratios)
-    return terms._comm.all_reduce(own.to(logprobs.device, dtype)).cpu().double() if len(own) else own
-
-
-def _add_samples(
-    settings: CData, terms: Terms, log_ratio_sums: Tensor, advantages: Tensor, weights: Tensor, metrics: CData
-) -> tuple[Tensor, Tensor]:
-    """Adds GSPO's policy loss to the metrics. Returns, by sample, the loss and the gradient of each term."""
-    targets, losses, d_logprobs = terms.counts.double(), torch.empty_like(weights), torch.empty_like(weights)
-    arrays = _c_arrays(
-        "rsp_sample_arrays",
-        len(targets),
-        targets=targets,
-        weights=weights,
-        log_ratio_sums=log_ratio_sums,
-        advantages=advantages,
-        losses=losses,
-        d_logprobs=d_logprobs,
-    )
-    lib.rsp_py_add_samples(settings, arrays, metrics)
-    return losses, d_logprobs
+    if _device.may_read(values):
+        terms._check_finite("advantages", values[terms.samples])
+    return values.masked_fill(_device.to_device(terms.counts == 0, values.device), 0)

@@ -8,14 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ringspan import _device
 from ringspan._distributed.communicator import Communicator
-from ringspan._distributed.consistency import (
-    CheckItems,
-    Hashed,
-    check_and_sum,
-    check_consistency,
-    raise_on_all_ranks,
-)
+from ringspan._distributed.consistency import check_and_sum, check_consistency, raise_on_all_ranks
+from ringspan._distributed.reports import CheckItems, Hashed
 from ringspan._native import copy_of, create, ffi, integer, integers, lib, never_compiled, pointer_to
 from ringspan._planning.plan import Plan
 
@@ -98,6 +94,7 @@ class Terms:
             "the layout": Hashed.of(plan._layer.layout.hash),
         }
         self._kept = kept
+        self._targets: int = summary.targets  # on all ranks together
         self._counter: ReplicaCounter | None = None  # if `parallelize` knows of replicas
         self._replica_counts: dict[str, float] = {}  # by reduction
 
@@ -105,12 +102,12 @@ class Terms:
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"Terms({len(self)} of {int(self.counts.sum())} in {len(self.counts)} samples)"
+        return f"Terms({len(self)} of {self._targets} in {len(self.counts)} samples)"
 
     def shard(self, values: ByResponse) -> Tensor:
         """Picks this rank's values, by term, out of every response's values. Masked tokens are left out."""
         whole = self._joined("values", values)
-        return whole[self._entries.to(whole.device)]
+        return whole[_device.to_device(self._entries, whole.device)]
 
     def unshard(self, values: Tensor) -> list[Tensor]:
         """Collective: turns values by term into a tensor for each response, with 0 on masked tokens. No loss
@@ -135,7 +132,7 @@ class Terms:
                 "sample" the number of all their responses.
         """
         self._check("values", values)
-        weights = self._weights(reduction, step_count)[self.samples].to(values.device)
+        weights = _device.to_device(self._weights(reduction, step_count)[self.samples], values.device)
         part = self._part_of_step(reduction, step_count, values.requires_grad)
         return (part * weights * values).sum().to(at_least_fp32(values))
 
@@ -144,6 +141,8 @@ class Terms:
         try:
             self._check("values", values)
             self._check_finite("values", values)
+            if not values.is_cpu:
+                self._comm.check_device(values.device)
         except Exception as error:
             raise_on_all_ranks(self._comm, error)
         whitened: Tensor = _Whiten.apply(values.double(), self)  # type: ignore[no-untyped-call]
@@ -171,7 +170,8 @@ class Terms:
             )
 
     def _check_finite(self, name: str, values: Tensor) -> None:
-        if not values.isfinite().all():
+        """Values on a GPU pass unread."""
+        if _device.may_read(values) and not values.isfinite().all().tolist():
             term = int((~values.isfinite()).nonzero()[0])
             raise ValueError(
                 f"{name} has {values[term].item()} on an unmasked token of sample {int(self.samples[term])}"
@@ -192,7 +192,7 @@ class Terms:
         return 1 / (shares.double() * float(step_count or own or 1))
 
     def _count(self, reduction: str) -> int:
-        return int(self.counts.sum()) if reduction == "token" else len(self.counts)
+        return self._targets if reduction == "token" else len(self.counts)
 
     def _part_of_step(self, reduction: str, step_count: float | None, has_gradient: bool) -> float:
         """Returns the factor that turns `_weights` into weights of the replicas' joint loss. It is collective
@@ -225,7 +225,7 @@ class Terms:
             },
         )
         own = values.new_zeros(size, dtype=torch.float64).index_add(
-            0, places.to(values.device), values.double()
+            0, _device.to_device(places, values.device), values.double()
         )
         total: Tensor = _AllReduce.apply(own.to(at_least_fp32(values)), self._comm)  # type: ignore[no-untyped-call]
         return total
@@ -279,13 +279,13 @@ class _AllReduce(torch.autograd.Function):
 class _Whiten(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, terms: Terms) -> Tensor:
-        check_items = {"the call": "Terms.whiten", **terms._check_items}
+        check_items = {"the call": "Terms.whiten", **terms._check_items, "the device": values.device.type}
         total, squares = check_and_sum(
-            terms._comm, check_items, torch.stack([values.sum(), values.square().sum()]).tolist()
+            terms._comm, check_items, torch.stack([values.sum(), values.square().sum()])
         )
-        ctx.comm, ctx.count = terms._comm, max(int(terms.counts.sum()), 1)
+        ctx.comm, ctx.count = terms._comm, max(terms._targets, 1)
         mean = total / ctx.count
-        ctx.scale = 1 / math.sqrt(max(squares - mean * total, 0) / max(ctx.count - 1, 1) + 1e-8)
+        ctx.scale = ((squares - mean * total).clamp(min=0) / max(ctx.count - 1, 1) + 1e-8).rsqrt()
         whitened: Tensor = (values - mean) * ctx.scale
         ctx.save_for_backward(whitened)
         return whitened
@@ -294,6 +294,6 @@ class _Whiten(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (whitened,) = ctx.saved_tensors
-        sums = torch.stack([gradient.sum(), (gradient * whitened).sum()]).tolist()
+        sums = torch.stack([gradient.sum(), (gradient * whitened).sum()])
         total, along = check_and_sum(ctx.comm, {"the call": "the backward of Terms.whiten"}, sums)
         return (gradient - total / ctx.count - whitened * along / max(ctx.count - 1, 1)) * ctx.scale, None

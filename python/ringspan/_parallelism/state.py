@@ -11,7 +11,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ringspan._distributed.communicator import Communicator, communicator_of
+from ringspan._distributed.communicator import Communicator
+from ringspan._distributed.group import communicator_of
 from ringspan._parallelism.replicas import NAME_REPLICAS, Replicas, ddp_around
 
 
@@ -47,6 +48,8 @@ class ParallelState:
         # any.
         self.knows_replicas: Literal["certain", "from wrapper", "unknown"] = "certain"
         self._ddps: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._units: list[tuple[Any, list[int]]] = []  # FSDP's groups of parameters, each with its ranks
+        self._tp_comm = Communicator()
 
     def __deepcopy__(self, memo: object) -> "ParallelState":
         return self
@@ -62,7 +65,7 @@ class ParallelState:
     @property
     def salt(self) -> int:
         """Seeds this rank's own random draws. It differs between ranks with different tokens or layers, but
-        not across tensor parallelism."""
+        not across tensor parallelism. Its lowest bits are the rank in the group."""
         return (self.pp_comm.rank << 40) + ((self.replicas.index or 0) << 20) + self.cp_comm.rank
 
     def why_unknown(self) -> str:
@@ -89,21 +92,33 @@ class ParallelState:
         if any(isinstance(module, FullyShardedDataParallel) for module in modules):
             raise NotImplementedError("FullyShardedDataParallel is not supported; use fully_shard")
         self._ddps.update(module for module in modules if isinstance(module, DistributedDataParallel))
-        self.device, units = next(model.parameters()).device, []
-        for group in _fsdp_groups(modules):
-            mesh, divisor = group.mesh_info.mesh, getattr(group, "gradient_divide_factor", None)
-            units.append(_Reducer("FSDP", _ranks_of(mesh), mesh.get_all_groups(), divisor or mesh.size()))
-            self.device = group.device  # the parameters may be offloaded
-        if not units and any(map(_is_managed, modules)):
+        self._units = [(group, _ranks_of(group.mesh_info.mesh)) for group in _fsdp_groups(modules)]
+        if not self._units and any(map(_is_managed, modules)):
             raise ValueError("FSDP wraps a module around this model; give parallelize that module")
-        reducers = [*map(_reducer_of, self._ddps), *units]
-        tp_comm = self._find_tp_comm(modules, {member for unit in units for member in unit.members})
+        self._tp_comm = self._find_tp_comm(modules, {member for _, ranks in self._units for member in ranks})
+        placement = self.inspect_again(model)
+        self._check_units(modules, model, bool(self._units))
+        return placement
+
+    def inspect_again(self, model: Any) -> Placement:
+        """The same for a model whose modules have not changed. Its wrappers' settings still may have."""
+        # Under FSDP, the parameters may be offloaded.
+        self.device = self._units[-1][0].device if self._units else next(model.parameters()).device
+        # Most units have the same mesh and divisor.
+        distinct = {
+            (id(group.mesh_info.mesh), divisor): (group.mesh_info.mesh, ranks, divisor)
+            for group, ranks in self._units
+            for divisor in [getattr(group, "gradient_divide_factor", None)]
+        }
+        reducers = list(map(_reducer_of, self._ddps)) + [
+            _Reducer("FSDP", ranks, mesh.get_all_groups(), divisor or len(ranks))
+            for mesh, ranks, divisor in distinct.values()
+        ]
         if self.dp_comm is None:
-            self._find_replicas(reducers, self.cp_comm.degree * tp_comm.degree * self.pp_comm.degree)
+            self._find_replicas(reducers, self.cp_comm.degree * self._tp_comm.degree * self.pp_comm.degree)
         for reducer in reducers:
             self._check_reducer(reducer)
-        self._check_units(modules, model, bool(units))
-        return Placement(self.device, tp_comm)
+        return Placement(self.device, self._tp_comm)
 
     def _find_replicas(self, reducers: list[_Reducer], ranks_on_a_batch: int) -> None:
         widest = max(reducers, key=lambda reducer: len(reducer.members), default=None)

@@ -5,14 +5,15 @@ import itertools
 import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ringspan._distributed.communicator import Communicator
-from ringspan._distributed.consistency import CheckItems, Hashed, raise_on_all_ranks
-from ringspan._native import CData, enum_choices, ffi
+from ringspan._distributed.consistency import raise_on_all_ranks
+from ringspan._distributed.reports import CheckItems, Hashed, digest_of
+from ringspan._native import CData, create, enum_choices, ffi, lib
 from ringspan._planning.layout import Layout
 from ringspan._planning.mask import Mask, RowMask
 from ringspan._planning.steps import Pass, Shape, plan_passes
@@ -34,34 +35,45 @@ class LayerSource(ABC):
 
 @dataclass(eq=False)
 class LayerPlan(LayerSource):
-    """One layer's mask on a layout. It caches the steps for each head shape that it has been called with."""
+    """One layer's mask on a layout. It caches what its calls have needed so far."""
 
     mask: Mask
     layout: Layout
     comm: Communicator
     options: CData  # an rsp_plan_options
     reserved_sms: int | None = None  # overrides the communicator's
-    passes: dict[tuple[RowMask, Shape, bool], tuple[Pass, Pass]] = field(default_factory=dict)
+    passes: dict[tuple[int, Shape, bool], tuple[Pass, Pass]] = field(default_factory=dict, init=False)
+    # The kinds of call that this plan and those before it have had, and what is ready for each of them. See
+    # _attention/prepared.py.
+    requests: dict[Any, None] = field(default_factory=dict, init=False)
+    prepared: dict[Any, Any] = field(default_factory=dict, init=False)
+    # Whether each rank takes its dropout seeds from its own generator. None until the first call with dropout.
+    uses_own_seeds: bool | None = field(default=None, init=False)
 
     def layer_for(self, own_tokens: int) -> "LayerPlan":
         return self
 
-    def passes_for(self, batch: int, shape: Shape, backward: bool, exact: bool = False) -> list[Pass]:
-        """Returns a pass for each row of the batch."""
-        rows = self.mask._rows
+    def pass_for(self, batch: int, shape: Shape, backward: bool, exact: bool = False) -> Pass:
+        """One pass serves all rows of a batch. See src/plan/batch.h."""
+        rows, layout = self.mask._rows, self.layout.pointer
         if self.mask._by_row and batch != len(rows):
             raise ValueError(
                 f"the batch has {batch} rows, but the mask is made row by row and has {len(rows)}; "
                 "a mask_mod that reads its batch index needs the batch size"
             )
-        for row in rows:
-            if (row, shape, exact) not in self.passes:
-                options = ffi.new("rsp_plan_options *", self.options[0])
-                options.exact = exact
-                self.passes[row, shape, exact] = plan_passes(
-                    row.pointer, row.positions, self.layout.pointer, self.comm.rank, shape, options
-                )
-        return [self.passes[rows[i % len(rows)], shape, exact][backward] for i in range(batch)]
+        if (batch, shape, exact) not in self.passes:
+            mask, options = rows[0], ffi.new("rsp_plan_options *", self.options[0])
+            options.exact = exact
+            if batch > 1:
+                pointers = [row.pointer for row in rows] * (batch // len(rows))
+                mask = RowMask(lib.rsp_py_mask_of_batch, pointers, batch)
+                layout = create("rsp_layout", lib.rsp_py_layout_of_batch, layout, mask.pointer)
+            self.passes[batch, shape, exact] = plan_passes(mask, layout, self.comm.rank, shape, options)
+        return self.passes[batch, shape, exact][backward]
+
+    @functools.cached_property
+    def digest(self) -> int:
+        return digest_of(self.check_items)
 
     @functools.cached_property
     def check_items(self) -> CheckItems:

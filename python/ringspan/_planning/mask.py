@@ -38,7 +38,7 @@ class Complexity(IntEnum):
 
 
 class RowMask:
-    """The mask of one batch row, which the C library holds as an rsp_mask."""
+    """The mask of one batch row, or of all rows as one sequence, which the C library holds as an rsp_mask."""
 
     def __init__(self, constructor: Callable[..., int], *arguments: Any) -> None:
         self.pointer = mask = create("rsp_mask", constructor, *arguments)
@@ -49,9 +49,8 @@ class RowMask:
         self.hash: int = mask.hash
         self.causal: bool = lib.rsp_py_mask_is_causal(mask)
         self.complexity = Complexity(lib.rsp_py_mask_complexity(mask))
-        self.has_offsets = (
-            False  # whether the caller's slices have ALiBi offsets, which positions do not show
-        )
+        # Whether the caller's slices have ALiBi offsets, which positions do not show.
+        self.has_offsets = False
 
     @functools.cached_property
     def positions(self) -> Tensor:

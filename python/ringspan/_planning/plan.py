@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ringspan._distributed.communicator import communicator_of
-from ringspan._distributed.consistency import Hashed, check_consistency, raise_on_all_ranks
+from ringspan._device import to_device
+from ringspan._distributed.consistency import check_consistency, raise_on_all_ranks
+from ringspan._distributed.group import communicator_of
+from ringspan._distributed.reports import Hashed
 from ringspan._native import choice, integer, new_options
 from ringspan._planning.layer import STRATEGIES, LayerPlan, fail, handle_of, source_of
 from ringspan._planning.layout import Layout, Runs, indices_of
@@ -91,7 +93,8 @@ class Plan:
             made = Layout.of_runs(layout, masks[0].tokens, comm.degree)
         with torch.inference_mode(False):
             self.indices = mark_dynamic(indices_of(made.runs[comm.rank]), 0)
-            self._gathered_rows = mark_dynamic(made.gathered_rows, 0)
+            # It holds nothing, but torch.compile can vary its length.
+            self._all_tokens = mark_dynamic(torch.empty(masks[0].tokens, 0, device="cpu"), 0)
             self._layers: list[Plan] = []
             self._set_layer(LayerPlan(masks[0], made, comm, options, reserved_sms))
             if isinstance(mask, Sequence):
@@ -101,18 +104,18 @@ class Plan:
     def shard(self, whole: Tensor, dim: int = 0) -> Tensor:
         """This rank's tokens of `whole`. It sends nothing, so the gradient of `whole` is this rank's share:
         sum it over the ranks like any parameter's."""
-        if whole.size(dim) != len(self._gathered_rows):
+        if whole.size(dim) != len(self._all_tokens):
             raise ValueError(
-                f"dimension {dim} has {whole.size(dim)} tokens, but the mask has {len(self._gathered_rows)}"
+                f"dimension {dim} has {whole.size(dim)} tokens, but the mask has {len(self._all_tokens)}"
             )
-        return mark_dynamic(whole.index_select(dim, self.indices.to(whole.device, non_blocking=True)), dim)
+        return mark_dynamic(whole.index_select(dim, to_device(self.indices, whole.device)), dim)
 
     def unshard(self, shard: Tensor, dim: int = 0) -> Tensor:
         """Collective: every rank gets all tokens, in order. All ranks are taken to compute the same loss from
         them, so each keeps the gradient of its own tokens."""
         if not isinstance(shard, Tensor) or not isinstance(dim, int):
             raise_on_all_ranks(self._comm, TypeError("unshard takes a tensor and a whole number"))
-        whole: Tensor = _unshard(shard, dim, self.indices, self._gathered_rows, self._handle)
+        whole: Tensor = _unshard(shard, dim, self.indices, self._all_tokens, self._handle)
         return whole
 
     def __getitem__(self, layer: int) -> "Plan":
@@ -153,7 +156,7 @@ class Plan:
     def _with_mask(self, mask: Mask) -> "Plan":
         plan = copy.copy(self)
         plan._layers = []
-        plan._set_layer(replace(self._layer, mask=mask, passes={}))
+        plan._set_layer(replace(self._layer, mask=mask))
         return plan
 
 
@@ -173,7 +176,7 @@ def mark_dynamic(tensor: Tensor, dim: int) -> Tensor:
 
 
 @torch.library.custom_op("ringspan::unshard", mutates_args=())
-def _unshard(shard: Tensor, dim: int, indices: Tensor, gathered_rows: Tensor, handle: Tensor) -> Tensor:
+def _unshard(shard: Tensor, dim: int, indices: Tensor, all_tokens: Tensor, handle: Tensor) -> Tensor:
     """An all-gather of shards that are padded to the longest, with the tokens put back in order."""
     layer = source_of(handle).layer_for(len(indices))
     try:
@@ -203,13 +206,17 @@ def _unshard(shard: Tensor, dim: int, indices: Tensor, gathered_rows: Tensor, ha
         )
     else:
         padded = padded.new_empty(layer.comm.degree * len(padded), *rows.shape[1:])
-    return padded.movedim(0, dim).index_select(dim, gathered_rows.to(shard.device)).contiguous()
+    return (
+        padded.movedim(0, dim)
+        .index_select(dim, to_device(layer.layout.gathered_rows, shard.device))
+        .contiguous()
+    )
 
 
 @_unshard.register_fake
-def _(shard: Tensor, dim: int, indices: Tensor, gathered_rows: Tensor, handle: Tensor) -> Tensor:
+def _(shard: Tensor, dim: int, indices: Tensor, all_tokens: Tensor, handle: Tensor) -> Tensor:
     shape = list(shard.shape)
-    shape[dim] = gathered_rows.size(0)
+    shape[dim] = all_tokens.size(0)
     return shard.new_empty(shape)
 
 
@@ -218,7 +225,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return gradient.index_select(ctx.dim, ctx.indices.to(gradient.device)), None, None, None, None
+    return gradient.index_select(ctx.dim, to_device(ctx.indices, gradient.device)), None, None, None, None
 
 
 _unshard.register_autograd(_backward, setup_context=_save)

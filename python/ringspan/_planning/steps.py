@@ -1,5 +1,6 @@
 """A plan's steps, as the C planner made them for one rank, mask and head shape. See src/plan/steps.h."""
 
+import functools
 import itertools
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ringspan._native import C_TYPES, CData, check, copy_of, create, ffi, lib
+from ringspan._planning.mask import RowMask
 
 CELL: int = lib.RSP_CELL
 EMPTY_CELL: int = lib.RSP_EMPTY_CELL
@@ -55,9 +57,27 @@ class Shape(NamedTuple):
 class Step(NamedTuple):
     number: int
     kind: StepKind
-    peer: int
     views: list[CData]  # each an rsp_view
     items: range
+
+
+class Message(NamedTuple):
+    """The elements [start, end) of the workspace, seen as `dtype`."""
+
+    sending: bool
+    peer: int
+    dtype: torch.dtype
+    start: int
+    end: int
+
+
+class Segment(NamedTuple):
+    """Wait for some exchanges, carry out the device's steps among `steps`, and start the next exchange if
+    there are messages. Exchanges are numbered as they start."""
+
+    waits: list[int]
+    steps: range
+    messages: list[Message]
 
 
 class Tile(NamedTuple):
@@ -81,34 +101,72 @@ class Pass:
     """The steps of one direction, forward or backward. Their views point into the plan, which this keeps
     alive."""
 
-    def __init__(self, plan: CData, shape: Shape, positions: Tensor, backward: bool) -> None:
-        self.plan, self.shape, self.backward = plan, shape, backward
-        self.positions = positions  # of all tokens of the sequence, in their documents
+    def __init__(self, plan: CData, shape: Shape, mask: RowMask, backward: bool) -> None:
+        self.plan, self.shape, self.mask, self.backward = plan, shape, mask, backward
         self.first_head: int = plan.first_head
-        self.pointer = made = ffi.addressof(plan, "backward" if backward else "forward")
+        self.pointer = ffi.addressof(plan, "backward" if backward else "forward")
+        self.buffer_starts = list(itertools.accumulate(self.pointer.buffer_bytes, initial=0))
+        self.workspace_bytes: int = self.buffer_starts[-1]
+        self.segments = self._segments()
+        self.message_types = {message.dtype for segment in self.segments for message in segment.messages}
+        self.prepared: dict[object, Any] = {}  # a cache of what backends derive from the steps
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        made = self.pointer
         views = list(made.views.items[0 : made.views.count])
-        self.steps = [
+        return [
             Step(
                 number,
                 StepKind(step.kind),
-                step.peer,
                 views[step.views.start : step.views.end],
                 range(step.items.start, step.items.end),
             )
             for number, step in enumerate(made.steps.items[0 : made.steps.count])
         ]
-        self.buffer_starts = list(itertools.accumulate(made.buffer_bytes, initial=0))
-        self.workspace_bytes: int = self.buffer_starts[-1]
-        self.prepared: dict[object, Any] = {}  # a cache of what backends derive from the steps
+
+    def _segments(self) -> list[Segment]:
+        """Like NCCL, this takes an exchange as a whole, so only the first wait for any of its transfers
+        counts."""
+        segments: list[Segment] = []
+        exchange_of: list[int] = []  # by transfer
+        waits: list[int] = []
+        messages: list[Message] = []
+        awaited: set[int] = set()
+        steps, exchanges = range(0), 0
+        for number, step in enumerate(self.pointer.steps.items[0 : self.pointer.steps.count]):
+            kind = step.kind
+            if kind in (StepKind.SEND, StepKind.RECEIVE):
+                messages.append(self._message(step))
+                exchange_of.append(exchanges)
+            elif kind == StepKind.LAUNCH:
+                segments.append(Segment(waits, steps, messages))
+                waits, steps, messages, exchanges = [], range(0), [], exchanges + 1
+            elif kind != StepKind.WAIT:
+                steps = range(steps.start if steps else number, number + 1)
+            elif new := set(exchange_of[step.items.start : step.items.end]) - awaited:
+                if steps:
+                    segments.append(Segment(waits, steps, []))
+                    waits, steps = [], range(0)
+                waits += sorted(new)
+                awaited |= new
+        return [*segments, Segment(waits, steps, [])]
+
+    def _message(self, step: CData) -> Message:
+        """What is sent has no gaps."""
+        view = self.pointer.views.items[step.views.start]
+        start = self._first_element(view)
+        end = start + view.tokens * view.token_stride
+        return Message(step.kind == StepKind.SEND, step.peer, _DTYPES[view.type], start, end)
+
+    def _first_element(self, view: CData) -> int:
+        first = (self.buffer_starts[view.place] + view.offset) // _DTYPES[view.type].itemsize
+        return int(first + view.first_token * view.token_stride + view.first_head * view.head_stride)
 
     def buffer_view(self, workspace: Tensor, view: CData) -> Tensor:
         """The view of one of the pass's buffers, as [tokens, heads, width]."""
-        typed = workspace.view(_DTYPES[view.type])
-        first = (self.buffer_starts[view.place] + view.offset) // typed.itemsize
-        first += view.first_token * view.token_stride + view.first_head * view.head_stride
-        return typed.as_strided(
-            (view.tokens, view.heads, view.width), (view.token_stride, view.head_stride, 1), first
-        )
+        sizes, strides = (view.tokens, view.heads, view.width), (view.token_stride, view.head_stride, 1)
+        return workspace.view(_DTYPES[view.type]).as_strided(sizes, strides, self._first_element(view))
 
     def runs(self, step: Step) -> list[tuple[int, int]]:
         """The runs of rows that a PACK or ACCUMULATE step moves."""
@@ -146,11 +204,8 @@ class Pass:
             lib.rsp_py_grid_free(grid)
 
 
-def plan_passes(
-    mask: CData, positions: Tensor, layout: CData, rank: int, shape: Shape, options: CData
-) -> tuple[Pass, Pass]:
+def plan_passes(mask: RowMask, layout: CData, rank: int, shape: Shape, options: CData) -> tuple[Pass, Pass]:
     """Runs the C planner. Returns the forward pass and the backward pass."""
-    sizes = shape._asdict()
-    c_shape = ffi.new("rsp_shape *", {"type": C_TYPES[sizes.pop("dtype")], **sizes})
-    plan = create("rsp_plan", lib.rsp_plan_create, mask, layout, rank, c_shape, options)
-    return Pass(plan, shape, positions, False), Pass(plan, shape, positions, True)
+    c_shape = ffi.new("rsp_shape *", (*shape[:4], C_TYPES[shape.dtype]))
+    plan = create("rsp_plan", lib.rsp_plan_create, mask.pointer, layout, rank, c_shape, options)
+    return Pass(plan, shape, mask, False), Pass(plan, shape, mask, True)

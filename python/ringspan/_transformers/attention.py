@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from ringspan._attention.operators import attend, check_tensors
+from ringspan._parallelism.randomness import group_seed
 from ringspan._transformers.shard import KEYWORD, STAGE_INPUT, LayerMask, Shard
 
 NAME = "ringspan"
@@ -65,7 +66,10 @@ def _attention(
         return _each_token_alone(query, key, value), None
     if shard.has_padding:
         query, key, value = (x.narrow(2, 0, shard.indices.size(0)) for x in (query, key, value))
-    out, _ = attend(query, key, value, handle, scaling, softcap, None, s_aux, None, dropout, shard.backend)
+    seed = group_seed(query.detach()) if dropout else None
+    out, _ = attend(
+        query, key, value, handle, scaling, softcap, None, s_aux, None, dropout, shard.backend, seed=seed
+    )
     out = out.transpose(1, 2)
     return F.pad(out, (0, 0, 0, 0, 0, length - out.size(1))) if shard.has_padding else out, None
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ringspan._device import is_capturing
 from ringspan._parallelism import randomness
 from ringspan._parallelism.state import ParallelState
 from ringspan._planning.layer import source_of
@@ -20,6 +21,7 @@ class Decoder:
         self.model, self.state = model, state
         self.probes: list[Probe | None] = []  # by layer
         self.has_custom_layers = False
+        self.may_draw = True  # random numbers, as far as its last call has shown
 
     @property
     def attending_layers(self) -> int:
@@ -65,6 +67,13 @@ class Decoder:
         handles, device = list(arguments[KEYWORD].handles.values()), arguments["position_ids"].device
         salt = None if self.has_custom_layers else self.state.salt
         if not torch.compiler.is_compiling():
+            if is_capturing(device):  # a generator cannot be forked then
+                if self.may_draw or self.has_custom_layers:
+                    raise NotImplementedError(
+                        "a CUDA graph takes only a model of transformers' own layers, and only after a call "
+                        "that drew no random numbers"
+                    )
+                salt = None
             shared = _before(handles, device, salt)
             try:
                 output = forward(**arguments, return_dict=True)
@@ -74,7 +83,7 @@ class Decoder:
                 raise
             finally:
                 if salt is not None:
-                    randomness.join(device, salt, shared)
+                    self.may_draw = randomness.join(device, salt, shared)
             _check_calls(handles, self.attending_layers)
             return output
         # Under torch.compile, two operators do the same. Each returns a 0 that is added to a tensor, which

@@ -44,7 +44,7 @@ _MIX_TOKENS = nn.Conv1d, nn.RNNBase, nn.MultiheadAttention, nn.modules.batchnorm
 
 def check_model(model: Any) -> None:
     name, config = type(model).__name__, model.config
-    _check_layers(model)
+    check_layers(model)
     if config.model_type not in FAMILIES:
         raise NotImplementedError(
             f"{name} is of the family {config.model_type!r}, which is not known to be right on shards; "
@@ -60,7 +60,7 @@ def check_model(model: Any) -> None:
     check_settings(model)
 
 
-def _check_layers(model: Any) -> None:
+def check_layers(model: Any) -> None:
     others = sorted(set(getattr(model.config, "layer_types", None) or ()) - _LAYER_TYPES)
     others += sorted({type(x).__name__ for x in model.modules() if isinstance(x, _MIX_TOKENS)})
     if others or getattr(model, "_is_stateful", False):
@@ -75,7 +75,6 @@ def check_settings(model: Any) -> None:
         raise NotImplementedError("the model's own loss_function needs logits; use the output's logprobs")
     if getattr(config, "output_router_logits", False):
         raise NotImplementedError(ROUTER_LOSS)
-    _check_layers(model)
     _check_adapters(model)
     for hook in model.get_output_embeddings()._forward_hooks.values():
         if not is_from_pytorch(hook):

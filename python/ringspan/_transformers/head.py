@@ -58,19 +58,19 @@ class HeadForward:
         if isinstance(head.weight, DTensor):
             return _score_in_parts(head, hidden, request)
         hidden = hidden.full_tensor() if isinstance(hidden, DTensor) else hidden
-        return _score(Linear(head.weight, head.bias), hidden, request.targets, request)
+        return _score(Linear(head.weight, head.bias), hidden, request.rows, request.targets, request)
 
 
-def _score(project: Any, hidden: Tensor, targets: Tensor, request: Request) -> Tensor:
+def _score(project: Any, hidden: Tensor, rows: Tensor, targets: Tensor, request: Request) -> Tensor:
     settings = request.temperature, request.softcap
     if isinstance(project, Linear) and project.bias is None:
-        return torch.stack(predict(hidden[0], project.weight, targets, request.rows, *settings))[..., None]
+        return torch.stack(predict(hidden[0], project.weight, targets, rows, *settings))[..., None]
 
     def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
         return torch.stack(predict(project(states), None, ids, None, *settings))
 
     scores: Tensor = _in_chunks(
-        of_chunk, hidden[0, request.rows], targets, max(_CHUNK_LOGITS // request.vocabulary, 1)
+        of_chunk, hidden[0, rows], targets, max(_CHUNK_LOGITS // request.vocabulary, 1)
     )
     return scores
 
@@ -88,7 +88,9 @@ def _score_by_module(head: Any, hidden: Tensor, request: Request) -> Tensor:
     """An adapter may have dropout, for which a rank without terms draws nothing."""
     has_dropout = any(isinstance(x, nn.Dropout) and x.training and x.p > 0 for x in head.modules())
     with forked(hidden.device, request.salt, others_may_draw=has_dropout):
-        return _score(lambda states: type(head).forward(head, states), hidden, request.targets, request)
+        return _score(
+            lambda states: type(head).forward(head, states), hidden, request.rows, request.targets, request
+        )
 
 
 def _score_in_parts(head: Any, hidden: Tensor, request: Request) -> Tensor:
@@ -100,11 +102,16 @@ def _score_in_parts(head: Any, hidden: Tensor, request: Request) -> Tensor:
         None if x is None else x.full_tensor(grad_placements=[Partial()])
         for x in (hidden, head.weight, head.bias)
     )
-    is_others = (
-        torch.arange(request.targets.size(0), device=hidden.device) % mesh.size() != mesh.get_local_rank()
-    )
     assert states is not None and weight is not None
-    own = _score(Linear(weight, bias), states, request.targets.masked_fill(is_others, NO_TARGET), request)
+    # The terms are dealt out in turn, with padding to fill the last round.
+    count, parts = request.targets.size(0), mesh.size()
+    rows, targets = (
+        F.pad(x, (0, -count % parts), value=padding).view(-1, parts)[:, mesh.get_local_rank()]
+        for x, padding in ((request.rows, 0), (request.targets, NO_TARGET))
+    )
+    share = _score(Linear(weight, bias), states, rows, targets, request)
+    before = mesh.get_local_rank()
+    own = F.pad(share, (before, parts - 1 - before)).flatten(1)[:, :count, None]
     # The head's hook may split the last dimension. Each rank then still has the values in its first column.
     columns = torch.cat([own, own.detach().expand(-1, -1, mesh.size() - 1)], -1)
     return DTensor.from_local(columns, mesh, [Partial()], run_check=False).redistribute(mesh, [Replicate()])

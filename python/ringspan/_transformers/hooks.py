@@ -108,8 +108,8 @@ class ModelForward:
         self.decoder = Decoder(model, state)
 
     def refresh(self) -> None:
-        """Takes account of what has changed in the model since the last batch."""
-        families.check_settings(self.model)
+        """Takes account of the modules that have changed since the last batch."""
+        families.check_layers(self.model)
         hook_head(self.model)
         self.decoder.refresh()
 

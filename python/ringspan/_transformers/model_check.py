@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ringspan._distributed.communicator import Communicator
-from ringspan._distributed.consistency import CheckItems, Hashed, check_across_mesh
+from ringspan._distributed.consistency import check_across_mesh
+from ringspan._distributed.reports import CheckItems, Hashed
 from ringspan._distributed.weights import SAME_MODEL, compare_weights
 from ringspan._parallelism.state import ParallelState
 from ringspan._transformers import families
@@ -32,9 +33,10 @@ class ModelCheck:
         self.tp_comm = Communicator()
         self.done: dict[bool, Moment] = {}  # by whether the replicas took part
 
-    def at_batch(self, tp_comm: Communicator, with_replicas: bool) -> None:
-        """Collective: runs the check for a batch. All checks start anew if weights have been added."""
-        names = list(_tensors_of(self.model))
+    def at_batch(self, tp_comm: Communicator, with_replicas: bool, has_changed: bool) -> None:
+        """Collective: runs the check for a batch. All checks start anew if weights have been added, which
+        takes a model that `has_changed`."""
+        names = list(_tensors_of(self.model)) if has_changed else self.names
         if names != self.names:
             self.done.clear()
         self.names, self.tp_comm = names, tp_comm

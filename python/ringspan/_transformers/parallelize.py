@@ -1,9 +1,11 @@
 """Context parallelism for an unedited transformers model."""
 
 import functools
+import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -14,19 +16,26 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from ringspan._batches.collator import unless_refused
 from ringspan._batches.packed import PackedBatch, read_batch, read_rollouts
-from ringspan._distributed.communicator import Communicator, communicator_of
-from ringspan._distributed.consistency import CheckItems, check_across_mesh
+from ringspan._distributed.communicator import Communicator
+from ringspan._distributed.consistency import check_across_mesh
+from ringspan._distributed.group import communicator_of
+from ringspan._distributed.reports import CheckItems
 from ringspan._fields import Fields
 from ringspan._loss.terms import ByResponse
 from ringspan._parallelism.counts import MeanCount, TargetCounter
 from ringspan._parallelism.replicas import NAME_REPLICAS, GroupSampler, Replicas
 from ringspan._parallelism.state import ParallelState, Placement
+from ringspan._planning.layer import source_of
 from ringspan._planning.mask import Integers
+from ringspan._transformers import families
 from ringspan._transformers.model_check import ModelCheck, Moment
+from ringspan._transformers.model_outline import ModelOutline
+from ringspan._transformers.shard import Shard
 from ringspan._transformers.sharder import Batch, Sharder
 
 Group = dist.ProcessGroup | DeviceMesh | None
 Result = TypeVar("Result")
+Given = TypeVar("Given", bound=Mapping[str, Any])
 
 
 def parallelize(
@@ -58,7 +67,7 @@ def parallelize(
 
 
 class Parallelized:
-    """What `parallelize` gives. Its methods are collective, except `scale`, `sampler` and `remove`."""
+    """What `parallelize` gives. Its methods are collective, except `prefetch`, `scale`, `sampler` and `remove`."""
 
     def __init__(
         self,
@@ -74,9 +83,11 @@ class Parallelized:
         self._fields = fields
         self._roots = [model]  # or a pipeline's stages
         self._model_check = ModelCheck(self._model, state)
-        self._counter = TargetCounter(state)
+        self._counter, self._outline = TargetCounter(state), ModelOutline(self._model)
         # An empty plan raises for bad options now, before the model is changed.
-        Sharder(self._model.config, state.cp_comm, backend, plan_options).plans([0], None)
+        Sharder(self._model.config, state.cp_comm, backend, plan_options).plans(
+            [0], None, with_backward=False
+        )
         state.inspect(self._roots, self._model)
         self._forward: Any = hooks.install(self._model, state)
         self._sharder = Sharder(self._model.config, state.cp_comm, backend, plan_options)
@@ -113,6 +124,25 @@ class Parallelized:
 
         batch = self._on_all_ranks("shard_rollouts", make, has_targets=True, counts=False)
         return self._for_loss(batch, self._counter.counts_jointly())
+
+    def prefetch(self, batches: Iterable[Given]) -> Iterator[Given]:
+        """Yields the same batches, and meanwhile plans the next one on another thread for `shard`."""
+        with_backward = torch.is_grad_enabled()
+
+        def plan(batch: dict[str, Any]) -> None:
+            self._sharder.plan_ahead(self._read(batch), with_backward)
+
+        def once_planned(batch: Given, planning: Future[None]) -> Given:
+            planning.exception()  # `shard` finds a bad batch again, and raises on all ranks
+            return batch
+
+        with ThreadPoolExecutor(1, "ringspan-planner") as planner:
+            waiting: list[tuple[Given, Future[None]]] = []
+            for batch in batches:
+                waiting.append((batch, planner.submit(plan, dict(batch))))
+                if len(waiting) > 1:
+                    yield once_planned(*waiting.pop(0))
+            yield from itertools.starmap(once_planned, waiting)
 
     def count_targets(self, batches: Iterable[Mapping[str, Any]]) -> float:
         """Returns `num_items_in_batch` for an optimizer step of these batches and those of the other
@@ -190,13 +220,12 @@ class Parallelized:
                 counter.check_given("num_items_in_batch", given, own)
             if count == 0:
                 warnings.warn("this step has no target, so its loss and gradients are 0", stacklevel=3)
-            made.shard.weight = torch.tensor(
-                self._state.scale / (count or 1), device=made["position_ids"].device
-            )
+            made.shard.weight = torch.full((), self._state.scale / (count or 1), device=self._state.device)
         return self._for_loss(made, is_joint)
 
     def _for_loss(self, batch: Batch, is_joint: bool) -> Batch:
         shard, terms = batch.shard, batch.terms
+        self._note_agreement(shard)
         if self._lacks_wrapper():
             shard.refusal = f"grad_reduce is 'mean', but at cp.shard {self._state.why_unknown()}"
         if self._counter.counts_are_means and self._state.grad_reduce == "sum":
@@ -208,6 +237,14 @@ class Parallelized:
             self._counter.last_was_joint = is_joint
             terms._counter = self._counter if self._state.replicas.degree > 1 else None
         return batch
+
+    def _note_agreement(self, shard: Shard) -> None:
+        """Collective. The ranks have just compared this shard's plans, so attention need not."""
+        comm = self._state.cp_comm
+        comm.open(self._state.device)
+        if (log := comm.log) is not None:
+            for handle in shard.handles.values():
+                log.agree_on_plan(source_of(handle))
 
     def _lacks_wrapper(self) -> bool:
         return self._state.knows_replicas == "unknown" and self._state.grad_reduce == "mean"
@@ -237,12 +274,19 @@ class Parallelized:
         awaits_wrapper = self._lacks_wrapper() and any(x.requires_grad for x in self._model.parameters())
         if awaits_wrapper or not self._model_check.done:
             state.look_for_ddp(self._model)
-        placement = state.inspect(self._roots, self._model)
+        has_changed = not self._outline.still_fits(self._roots)
+        placement = (
+            state.inspect(self._roots, self._model) if has_changed else state.inspect_again(self._model)
+        )
         counts = counts and self._counter.counts_jointly()
-        self._model_check.at_batch(placement.tp_comm, counts or (has_targets and torch.is_grad_enabled()))
+        with_replicas = counts or (has_targets and torch.is_grad_enabled())
+        self._model_check.at_batch(placement.tp_comm, with_replicas, has_changed)
         outcome: CheckItems | Exception
         try:
-            self._forward.refresh()
+            families.check_settings(self._model)
+            if has_changed:
+                self._forward.refresh()
+                self._outline.take(self._roots)
             result, check_items = make(placement)
             outcome = {"the call": call, **check_items}
         except Exception as error:

@@ -1,15 +1,17 @@
 """Cuts this rank's part out of a packed batch, and makes the plans for it. It sends nothing."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ringspan._attention.prepared import Request, prepare_ahead
 from ringspan._batches.packed import PackedBatch, digest
+from ringspan._device import to_device
 from ringspan._distributed.communicator import Communicator
-from ringspan._distributed.consistency import CheckItems, Hashed
+from ringspan._distributed.reports import CheckItems, Hashed
 from ringspan._loss.logprobs import check_temperature
 from ringspan._loss.predictions import check_targets
 from ringspan._loss.terms import Terms
@@ -20,6 +22,7 @@ from ringspan._transformers import families
 from ringspan._transformers.shard import KEYWORD, Shard
 
 _SAME = "each rank of a group needs the same batch; see cp.sampler"
+_MOST_AHEAD = 256  # batches whose plans are kept; a step may take so many before it shards the first
 
 
 class Batch(dict[str, Any]):
@@ -45,7 +48,7 @@ class Batch(dict[str, Any]):
         def padded_shard(whole: Tensor, value: int) -> Tensor:
             own = plan.shard(whole)
             padding = own.new_full((length - len(own), *own.shape[1:]), value)
-            return mark_dynamic(torch.cat([own, padding])[None].to(device), 1)
+            return mark_dynamic(to_device(torch.cat([own, padding])[None], device), 1)
 
         name = "inputs_embeds" if packed.tokens.is_floating_point() else "input_ids"
         super().__init__(
@@ -62,22 +65,40 @@ class Batch(dict[str, Any]):
         [rows, columns, ...], with zeros on padding. Its gradient is that of `Plan.unshard`."""
         whole = self.plan.unshard(values[0, : len(self.plan.indices)])
         padded = whole.new_zeros(self._shape[0] * self._shape[1], *whole.shape[1:])
-        return padded.index_copy(0, self._places.to(whole.device), whole).view(*self._shape, *whole.shape[1:])
+        return padded.index_copy(0, to_device(self._places, whole.device), whole).view(
+            *self._shape, *whole.shape[1:]
+        )
 
 
-@dataclass(frozen=True)
+Plans = dict[int | None, Plan]
+"""A plan for each window that a layer may ask for. They share one layout."""
+
+
 class Sharder:
-    config: Any
-    comm: Communicator
-    backend: str
-    plan_options: dict[str, Any]
+    def __init__(self, config: Any, comm: Communicator, backend: str, plan_options: dict[str, Any]) -> None:
+        self.config, self.comm, self.backend, self.plan_options = config, comm, backend, plan_options
+        self._requests: defaultdict[int | None, dict[Request, None]] = defaultdict(dict)  # by window
+        self._ahead: dict[object, Plans] = {}  # by _key_of, the oldest first
 
-    def plans(self, lengths: Sequence[int], parents: Sequence[int] | None) -> dict[int | None, Plan]:
-        """Returns a plan for each window that a layer may ask for. They share one layout."""
+    def plans(self, lengths: Sequence[int], parents: Sequence[int] | None, with_backward: bool) -> Plans:
+        """Makes the plans, and prepares them for the calls that the model has made on earlier batches."""
         windows = families.layer_windows(self.config)
         masks = {w: Mask(lengths, sliding_window=w, parents=parents) for w in dict.fromkeys([*windows, None])}
         plan = Plan([masks[w] for w in windows], self.comm, **self.plan_options)  # type: ignore[arg-type]
-        return {w: plan[windows.index(w)] if w in windows else plan._with_mask(masks[w]) for w in masks}
+        plans = {w: plan[windows.index(w)] if w in windows else plan._with_mask(masks[w]) for w in masks}
+        for each in plans.values():
+            each._layer.uses_own_seeds = True  # since `group_seed` draws them
+        prepare_ahead({each._layer: self._requests[w] for w, each in plans.items()}, with_backward)
+        return plans
+
+    def plan_ahead(self, packed: PackedBatch, with_backward: bool) -> None:
+        """Keeps the plans for a later `shard` of the same documents. One thread at a time may call it."""
+        self._ahead[self._key_of(packed)] = self.plans(packed.lengths, packed.parents, with_backward)
+        for key in list(self._ahead)[:-_MOST_AHEAD]:
+            self._ahead.pop(key, None)
+
+    def _key_of(self, packed: PackedBatch) -> object:
+        return tuple(packed.lengths), tuple(packed.parents or ()), tuple(families.layer_windows(self.config))
 
     def shard(
         self, packed: PackedBatch, placement: Placement, temperature: float, length: int
@@ -89,7 +110,9 @@ class Sharder:
             raise ValueError(
                 f"input_ids run from {ids.min()} to {ids.max()}, outside the model's {vocabulary}"
             )
-        plans = self.plans(packed.lengths, packed.parents)
+        plans = self._ahead.pop(self._key_of(packed), None) or self.plans(
+            packed.lengths, packed.parents, torch.is_grad_enabled()
+        )
         plan, tp_degree = plans[None], placement.tp_comm.degree
         # torch.compile would treat a length of 1 as a special case.
         least = max(len(plan.indices) + families.rope_reads_the_length(self.config), 2)
@@ -103,8 +126,8 @@ class Sharder:
         if packed.responses is not None and packed.targets is not None:
             check_targets(packed.targets, vocabulary)
             terms = Terms(plan, packed.responses, packed.loss_mask)
-            shard.rows = mark_dynamic(terms.rows.to(placement.device, copy=True), 0)
-            shard.targets = mark_dynamic(terms.shard(packed.targets).to(placement.device, torch.int64), 0)
+            shard.rows = mark_dynamic(to_device(terms.rows.clone(), placement.device), 0)
+            shard.targets = mark_dynamic(to_device(terms.shard(packed.targets).long(), placement.device), 0)
             shard.temperature = float(temperature)
         elif temperature != 1:
             raise ValueError("a temperature needs labels; without them the model gives its own logits")
@@ -116,5 +139,7 @@ class Sharder:
                 (digest(packed.targets), None if terms is None else terms._check_items)
             ),
             "the temperature": float(temperature),
+            **plan._layer.check_items,
+            "the layers' windows": list(plans),
         }
         return Batch(packed, plan, shard, padded_length, placement.device, terms), check_items

@@ -21,7 +21,8 @@ typedef struct rsp_kernel_scores {
     bool has_modifiers;
     float modifier_factor;
     const float *alibi_slopes, *bias;
-    int64_t bias_strides[3];
+    int64_t bias_strides[3], bias_row_stride;
+    uint32_t row_pitch; /* as in rsp_call */
     uint32_t dropout_threshold;
     float dropout_factor;
     uint64_t dropout_seed;

@@ -66,7 +66,8 @@ DEVICE void add_modifiers(float (&x)[N], const arguments &a, const tile &at, int
     if (s.bias) {
         const float *bias = s.bias + at.head * s.bias_strides[0];
         add_modifier<OWN>(x, a, at, own_row, [&](int query, int key) {
-            return bias[query * s.bias_strides[1] + key * s.bias_strides[2]];
+            return bias[query / s.row_pitch * s.bias_row_stride + query % s.row_pitch * s.bias_strides[1] +
+                        key % s.row_pitch * s.bias_strides[2]];
         });
     }
 }

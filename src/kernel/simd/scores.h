@@ -26,10 +26,13 @@ static void add_alibi(float *scores, const tile *t, float slope) {
     }
 }
 
-static void add_bias(float *scores, const tile *t, const float *bias, const int64_t strides[3]) {
+static void add_bias(float *scores, const tile *t, const rsp_attend *attend) {
     const rsp_slice *slice = &t->block.slice;
+    const int64_t *strides = attend->scores->bias_strides, pitch = attend->row_pitch;
+    const float *bias =
+        attend->scores->bias + slice->q0 / pitch * attend->bias_row_stride + t->head * strides[0];
     for (int64_t query = slice->q0; query < slice->q1; query++) {
-        const float *row = bias + t->head * strides[0] + query * strides[1] + slice->k0 * strides[2];
+        const float *row = bias + query % pitch * strides[1] + slice->k0 % pitch * strides[2];
         for (int64_t key = 0; key < t->keys; key++)
             scores[key * PANEL_STRIDE + query - t->query] += LOG2_E * row[key * strides[2]];
     }
@@ -58,7 +61,7 @@ static void compute_scores(float *scores, float *slopes, const tile *t, const rs
                          false});
     if (options->softcap > 0) cap_scores(scores, slopes, t, options->softcap);
     if (options->alibi_slopes) add_alibi(scores, t, options->alibi_slopes[t->head]);
-    if (options->bias) add_bias(scores, t, options->bias, options->bias_strides);
+    if (options->bias) add_bias(scores, t, attend);
     mask_scores(scores, t);
 }
 

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "emulator/streams.h"
@@ -36,6 +37,7 @@ cudaError_t queue_kernel(kernel_launch *launch, cudaStream_t stream) {
         return cudaErrorInvalidValue;
     launch->capability = emulated_capability();
     if (settings.on_launch) settings.on_launch(launch);
+    if (getenv("RINGSPAN_EMULATOR_SKIPS_KERNELS")) return cudaSuccess; /* to time the host alone */
     return submit(stream, attempt_kernel, launch, sizeof *launch);
 }
 
