@@ -33,7 +33,7 @@ cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_T
 
 .PHONY: all demo test test-full checked-build lint test-library test-program test-pytorch test-project test-address test-thread \
 	test-oldest test-emulated test-qemu test-clang cuda cuda-tools cuda-build gpu-build emulator test-cuda test-nvcc test-emulator lint-emulator test-gpu \
-	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package test-gpu-vendor bench curves format clean
+	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package test-gpu-queueing test-gpu-vendor bench curves format clean
 
 all:
 	@scripts/install-packages build
@@ -158,7 +158,7 @@ endif
 # $(call with_package,FOLDER): lets Python import the package from the checkout, on that build.
 with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 
-KERNEL_TESTS = tests/pytorch/test_kernels.py tests/pytorch/test_fine_tuning.py
+KERNEL_TESTS = $(addprefix tests/pytorch/test_,kernels.py fine_tuning.py ahead.py no_reads.py::test_losses_and_sums_over_terms)
 NEEDS_TOOLKIT = tests/cuda/test_plans.c tests/cuda/test_no_gpu.c tests/cuda/absent_driver.c src/cuda/cudnn/graph.cpp
 
 # clang-tidy 14 cannot read CUDA 13, so it reads the kernels as the emulator builds them, in one or two of their instances.
@@ -193,7 +193,7 @@ test-nvcc: cuda-tools
 
 # A GPU is rare, so each part has a time limit, and one part's failure does not keep the others from running.
 test-gpu:
-	@$(MAKE) -j 1 --keep-going test-gpu-kernels test-gpu-speed test-gpu-package test-gpu-cases test-gpu-memory
+	@$(MAKE) -j 1 --keep-going test-gpu-kernels test-gpu-speed test-gpu-package test-gpu-queueing test-gpu-cases test-gpu-memory
 
 # The parts in Python need nvcc alone, and those in C also cuDNN, NCCL and cmocka.
 gpu-build:
@@ -210,10 +210,13 @@ test-gpu-kernels: $(call unless_built,gpu-build)
 		$(call on_gpu,40) tests/pytorch/test_kernels.py -k "$$tests" || failed=1; done; exit $$failed
 
 test-gpu-speed: $(call unless_built,gpu-build)
-	$(call with_package,build/gpu) timeout 230 $(PYTHON) bench/gpu_kernels.py
+	$(call with_package,build/gpu) timeout 200 $(PYTHON) bench/gpu_kernels.py
 
 test-gpu-package: $(call unless_built,gpu-build)
 	$(call on_gpu,80) -s $(addprefix tests/pytorch/test_,fine_tuning.py head.py objectives.py)
+
+test-gpu-queueing: $(call unless_built,gpu-build)
+	$(call on_gpu,45) tests/pytorch/test_no_reads.py tests/pytorch/test_ahead.py
 
 test-gpu-cases: $(call unless_built,cuda-build)
 	timeout 45 build/cuda/test_on_gpu cuda cases

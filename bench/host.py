@@ -10,6 +10,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ def our_layer(rows: int, **options: Any) -> Work:
             ringspan.Mask(lengths), dist.group.WORLD, machine=ringspan.Machine.gpus(), **options
         )
         work = step_of(
-            lambda *qkv: ringspan.attention(*qkv, plan, backend="cuda"), rows, len(plan.indices), 128
+            lambda q, k, v: ringspan.attention(q, k, v, plan, backend="cuda"), rows, len(plan.indices), 128
         )
         work()
         return work
@@ -107,9 +108,7 @@ def new_batch() -> Work:
         cp._sharder._requests[None][prepared.Request(kind, "cuda")] = None
     ids = torch.randint(256, (1, TOKENS))
     assert len(cp.shard(input_ids=ids, labels=ids).plan._layer.prepared) == 2
-    return in_turn(
-        [lambda each=each: cp.shard(input_ids=ids, labels=ids, lengths=each) for each in DOCUMENTS]
-    )  # type: ignore[misc]
+    return in_turn([partial(cp.shard, input_ids=ids, labels=ids, lengths=each) for each in DOCUMENTS])
 
 
 def measure(rounds: int) -> list[Row]:

@@ -290,3 +290,27 @@ def test_attention_is_one_operator_that_selective_checkpointing_can_name():
 @pytest.mark.parametrize("group", [3])
 def test_a_small_models_key_budget_applies_to_its_own_heads(group):
     check(Problem.of([99], heads=(1, 1), plan={"key_budget": 8000}), group)
+
+
+@pytest.mark.parametrize("group", [3])
+@pytest.mark.parametrize("backend", ["cpu", "flex"])
+def test_one_pass_serves_rows_with_their_own_predicates_and_biases(group, backend):
+    """Rows of 77 tokens do not end where a predicate's tiles do."""
+    b, q, k = torch.meshgrid(*map(torch.arange, (3, 77, 77)), indexing="ij")
+    mask = Mask(77).filter(lambda b, h, q, k: (q * (b + 2) + k) % 4 != 0, batch=3)
+    visible = ((k <= q) & ((q * (b + 2) + k) % 4 != 0))[:, None]
+    scores = {"bias": torch.randn(3, 1, 77, 77), "alibi_slopes": torch.rand(4) / 9}
+    for form, strategy in ("head-major", "ring"), ("token-major", "alltoall"):
+        problem = Problem(
+            mask, visible, torch.arange(77), batch=3, form=form, scores=scores, lse_in_loss=True
+        )
+        problem.plan = {"strategy": strategy, "layout": "zigzag"}
+        check(problem, group, backend=backend)
+
+
+def test_a_batch_keeps_the_layout_of_its_queries_and_the_bits_of_its_rows():
+    x, plan = torch.randn(3, 2, 131, 8), Plan(Mask([100, 31]))
+    out, lse = ringspan.attention(x, x, x, plan, return_lse=True, exact=True)
+    assert out.is_contiguous() and lse.is_contiguous()
+    assert torch.equal(out[2:], ringspan.attention(*[x[2:]] * 3, plan, exact=True))
+    assert ringspan.attention(*[x[:0]] * 3, plan).shape == (0, 2, 131, 8)

@@ -304,3 +304,8 @@ def test_the_benchmark_checks_and_times_every_row(capsys, monkeypatch):
     expected = [usual, usual, flash_and_flex, ["cuDNN", *flash_and_flex], flash_and_flex, ["flex"], ["flex"]]
     assert baselines == expected[: None if FULL else 4]
     assert "cuDNN failed" in rows[2]  # PyTorch picks it for no CPU tensor
+
+
+def test_one_launch_serves_rows_with_their_own_biases(architecture):
+    scores = {"bias": torch.randn(3, 1, 45, 45)}
+    check_on_threads(Problem.of([40, 5], heads=(2, 1), dtype=torch.float16, batch=3, scores=scores), 3)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringspan import _device
 from ringspan._attention.prepared import Prepared, Request, prepared_for
 from ringspan._backends.executor import execute
 from ringspan._backends.interface import Job, Kind, Scores
-from ringspan._device import is_capturing, made_current
 from ringspan._distributed.call_log import Call
 from ringspan._distributed.consistency import check_consistency, raise_on_all_ranks
 from ringspan._distributed.reports import CheckItems, Hashed, digest_of
@@ -92,7 +92,7 @@ def run(source: LayerSource, settings: Settings, given: dict[Place, Tensor]) -> 
     layer = source.layer_for(q.size(2))
     source.forward_calls += not backward
     comm, places = layer.comm, (Place.DQ, Place.DK, Place.DV) if backward else (Place.OUT, Place.LSE)
-    with made_current(q.device):
+    with _device.made_current(q.device):
         try:
             prepared, job, results = _job_for(layer, settings, given, places)
             started = prepared.backend.start(job)
@@ -120,7 +120,7 @@ def _job_for(
     q, k, v, backward = given[Place.Q], given[Place.K], given[Place.V], Place.D_OUT in given
     shape, batch = _shape_of(layer, q, k, v), q.size(0)
     scores = settings.scores.checked(batch, shape.heads, layer.mask.tokens)
-    if scores.dropout and is_capturing(q.device):
+    if scores.dropout and _device.is_capturing(q.device):
         raise NotImplementedError(
             "attention with dropout cannot be captured: each replay would drop the same"
         )
@@ -150,7 +150,7 @@ def _call_of(layer: LayerPlan, prepared: Prepared, job: Job) -> Call:
     values: CheckItems = {
         name: Hashed.of(x.tolist())
         for name, x in (("the ALiBi slopes", job.scores.alibi_slopes), ("the sinks", job.scores.sinks))
-        if x is not None and x.is_cpu
+        if x is not None and _device.may_read(x)
     }
     digest = hash((layer.digest, prepared.digest, digest_of(values) if values else 0))
     return Call(digest, (_DIRECTIONS[job.kind.backward], layer.check_items, prepared.check_items, values))

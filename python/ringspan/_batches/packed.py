@@ -1,7 +1,7 @@
 """Turns what a collator gives, or rollouts, into one sequence of packed documents without padding."""
 
-import hashlib
 import itertools
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ringspan._batches.usable_fields import Groups, check_usable, only, plain, refusal
+from ringspan._device import to_device
 from ringspan._fields import Fields
 from ringspan._loss.predictions import NO_TARGET
 from ringspan._loss.rollouts import lay_out_rollouts
@@ -40,12 +41,32 @@ class PackedBatch:
 
 
 def digest(*tensors: Tensor | None) -> str:
-    state = hashlib.blake2b(digest_size=7)
-    for tensor in tensors:
-        state.update(
-            b"none" if tensor is None else tensor.to("cpu", torch.int64).contiguous().numpy().tobytes()
-        )
-    return state.hexdigest()
+    """A checksum for each, since a cryptographic hash would take longer than planning does."""
+    return " ".join(
+        "none" if x is None else f"{zlib.crc32(x.to('cpu', torch.int64).contiguous().numpy().data):x}"
+        for x in tensors
+    )
+
+
+class _RealTokens:
+    """The tokens of a batch that are no padding."""
+
+    def __init__(self, attention_mask: Tensor | None, shape: tuple[int, ...]) -> None:
+        """They follow each other within a row."""
+        self.mask = _without_padding(attention_mask, shape)
+        if attention_mask is None:
+            self.counts, self.places = [shape[1]] * shape[0], torch.arange(self.mask.numel(), device="cpu")
+        else:
+            self.counts, self.places = self.mask.sum(1).tolist(), self.mask.flatten().nonzero().flatten()
+        self.has_padding = len(self.places) < self.mask.numel()
+        firsts = itertools.accumulate(self.counts, initial=0)
+        self.row_starts = torch.zeros(len(self.places), dtype=torch.bool, device="cpu")
+        self.row_starts[[first for first, count in zip(firsts, self.counts, strict=False) if count]] = True
+
+    def of(self, values: Tensor) -> Tensor:
+        """Packs [rows, columns, ...]."""
+        flat = values.flatten(0, 1)
+        return flat.index_select(0, to_device(self.places, flat.device)) if self.has_padding else flat
 
 
 def read_rollouts(
@@ -88,25 +109,25 @@ def read_batch(given: Mapping[str, Any], fields: Fields) -> PackedBatch:
         raise ValueError(f"{name} is {tuple(tokens.shape)} of {tokens.dtype}, not a batch of rows of tokens")
     shape = tuple(tokens.shape[:2])
     mask = _field(*only(batch, "attention_mask"), shape)
-    real = _real_tokens(mask, shape)
-    check_usable(batch, fields, shape[1], real.sum(1).tolist())
+    real = _RealTokens(mask, shape)
+    check_usable(batch, fields, shape[1], real.counts)
     positions = _field(*only(batch, "position_ids"), shape, shared=True)
     starts = _starts(batch, mask, real, positions)
-    bounds = [*starts.nonzero().flatten().tolist(), len(starts)]
+    firsts = starts.nonzero().flatten()
+    lengths = firsts.diff(append=firsts.new_tensor([len(starts)]))
     if positions is None:
         # They count from each row's first column, as in transformers, and restart in each later document.
-        columns = torch.arange(shape[1], device="cpu").expand(shape)
-        again = torch.zeros_like(real).masked_scatter(real, starts) & (real.cumsum(1) > 1)
-        positions = columns - (columns * again).cummax(1).values
-    places = real.flatten().nonzero().flatten()
-    packed = PackedBatch(
-        tokens.flatten(0, 1)[places.to(tokens.device)],
-        shape,
-        places,
-        [end - start for start, end in itertools.pairwise(bounds)],
-        positions[real],
-        int(positions.max()),
-    )
+        first_columns = real.places[firsts] % shape[1]
+        origins = first_columns * real.row_starts[firsts]
+        own_positions = torch.arange(len(starts), device="cpu")
+        own_positions += (origins - firsts).repeat_interleave(lengths, output_size=len(starts))
+        # A row's last document counts on through the padding behind it.
+        is_last = real.row_starts[firsts].roll(-1)
+        ends = origins + torch.where(is_last, shape[1] - first_columns, lengths)
+        last_position = shape[1] - 1 if 0 in real.counts else int(ends.max()) - 1
+    else:
+        own_positions, last_position = real.of(positions), int(positions.max())
+    packed = PackedBatch(real.of(tokens), shape, real.places, lengths.tolist(), own_positions, last_position)
     _add_targets(packed, batch, real, starts)
     return packed
 
@@ -123,7 +144,7 @@ def _field(name: str, given: Any, shape: tuple[int, ...], shared: bool = False) 
     return values.long().expand(shape)
 
 
-def _real_tokens(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+def _without_padding(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     if mask is None:
         return torch.ones(shape, dtype=torch.bool, device="cpu")
     if ((mask < 0) | (mask > shape[1])).any():
@@ -135,9 +156,9 @@ def _real_tokens(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor:
     return real
 
 
-def _starts(batch: Groups, mask: Tensor | None, real: Tensor, positions: Tensor | None) -> Tensor:
+def _starts(batch: Groups, mask: Tensor | None, real: _RealTokens, positions: Tensor | None) -> Tensor:
     """Returns which of the packed tokens start a document. All fields that describe documents must agree."""
-    row_starts = (real & (real.cumsum(1) == 1))[real]
+    row_starts = real.row_starts
 
     def where(changes: Tensor) -> Tensor:
         return row_starts | torch.cat([changes.new_ones(1), changes])[: len(row_starts)]
@@ -148,29 +169,29 @@ def _starts(batch: Groups, mask: Tensor | None, real: Tensor, positions: Tensor 
         for name, value in batch.get(meaning, {}).items()
     }
     numbered = {
-        name: _field(name, value, tuple(real.shape)) for name, value in batch.get("seq_idx", {}).items()
+        name: _field(name, value, tuple(real.mask.shape)) for name, value in batch.get("seq_idx", {}).items()
     }
     if mask is not None and (mask > 1).any():
         numbered["attention_mask"] = mask
     starts_by_field |= {
-        name: where(numbers[real].diff() != 0) for name, numbers in numbered.items() if numbers is not None
+        name: where(real.of(numbers).diff() != 0) for name, numbers in numbered.items() if numbers is not None
     }
     if not starts_by_field and positions is None:
         return row_starts
     if not starts_by_field and positions is not None:
-        steps = positions[real].diff()
+        steps = real.of(positions).diff()
         if mask is None:
             return where(steps != 1)
         # Beside a mask, transformers looks for no documents. Positions that start again still show them.
         again = where(steps <= 0) & ~row_starts
-        firsts = positions[real][row_starts][row_starts.cumsum(0) - 1]
-        is_packed = ((positions[real] == 0) | (positions[real] == firsts))[again].all()
+        firsts = real.of(positions)[row_starts][row_starts.cumsum(0) - 1]
+        is_packed = ((real.of(positions) == 0) | (real.of(positions) == firsts))[again].all()
         return row_starts | (again & is_packed)
     (first, starts), *others = starts_by_field.items()
     for name, theirs in others:
         if not torch.equal(starts, theirs):
             raise ValueError(f"{first} and {name} give different documents")
-    if positions is not None and (where(positions[real].diff() <= 0) & ~starts).any():
+    if positions is not None and (where(real.of(positions).diff() <= 0) & ~starts).any():
         raise ValueError(f"position_ids start again inside a document of {first}")
     return starts
 
@@ -224,7 +245,7 @@ def _loss_masks(batch: Groups, shape: tuple[int, ...]) -> dict[str, Tensor]:
     return masks
 
 
-def _labels(batch: Groups, shape: tuple[int, ...], real: Tensor) -> tuple[str, Tensor | None]:
+def _labels(batch: Groups, shape: tuple[int, ...], real: _RealTokens) -> tuple[str, Tensor | None]:
     """Returns the name of the labels, and the labels with the masks applied. If there are masks but no
     labels, the targets are taken from the ids."""
     is_shifted = "shift_labels" in batch
@@ -236,13 +257,13 @@ def _labels(batch: Groups, shape: tuple[int, ...], real: Tensor) -> tuple[str, T
         if labels is None and (mask.shape[1] > 1 or not mask.all()):
             if (ids := _field(*only(batch, "input_ids"), shape)) is None:
                 raise refusal(mask_name, "needs labels")
-            labels = ids.where(real, NO_TARGET)
+            labels = ids.where(real.mask, NO_TARGET)
         labels = None if labels is None else labels.where(mask, NO_TARGET)
-    whole = real.sum(1).tolist()  # a length that covers all tokens does not describe a prompt
+    whole = real.counts  # a length that covers all tokens does not describe a prompt
     prompts = [
         name for name, given in batch.get("prompt_length", {}).items() if plain(given) not in (whole, *whole)
     ]
-    if prompts and (labels is None or (labels[real & (real.cumsum(1) > 1)] != NO_TARGET).all()):
+    if prompts and (labels is None or (real.of(labels)[~real.row_starts] != NO_TARGET).all()):
         raise refusal(
             prompts[0],
             "would not keep the prompt out of the loss, as labels of -100 do",
@@ -250,18 +271,20 @@ def _labels(batch: Groups, shape: tuple[int, ...], real: Tensor) -> tuple[str, T
     return name, labels
 
 
-def _add_targets(packed: PackedBatch, batch: Groups, real: Tensor, starts: Tensor) -> None:
+def _add_targets(packed: PackedBatch, batch: Groups, real: _RealTokens, starts: Tensor) -> None:
     """As in transformers, shift_labels take precedence over labels. The first label of a document is no
     target."""
     name, labels = _labels(batch, packed.shape, real)
     if labels is None:
         return
-    if (labels[~real] != NO_TARGET).any():
+    if real.has_padding and ((labels != NO_TARGET) & ~real.mask).any():
         raise ValueError(f"{name} has targets on padding; set them to -100")
-    firsts, is_shifted = starts.nonzero().flatten().tolist(), "shift_labels" in batch
+    firsts, is_shifted = itertools.accumulate(packed.lengths, initial=0), "shift_labels" in batch
     packed.responses = [
         Response(first + 1, length - (not is_shifted), first)
-        for first, length in zip(firsts, packed.lengths, strict=True)
+        for first, length in zip(firsts, packed.lengths, strict=False)
     ]
-    packed.targets = labels[real] if is_shifted else labels[real][~starts]
+    packed.targets = (
+        real.of(labels) if is_shifted else real.of(labels).index_select(0, (~starts).nonzero()[:, 0])
+    )
     packed.loss_mask = packed.targets != NO_TARGET

@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import dlpack
 
+from ringspan import _device
 from ringspan._distributed.auditor import Auditor
 from ringspan._distributed.call_log import CallLog
 from ringspan._distributed.channel import Channel
@@ -56,6 +57,7 @@ class GroupCommunicator(Communicator):
         self.backends = {name: backend for name, backend in (part.split(":") for part in config.split(","))}
         self.on_gpus = self.backends.get("cuda", "gloo") != "gloo"
         self.reserved_sms = _NCCL_SMS if self.on_gpus else 0
+        self._gathers_by_store = "cpu" not in self.backends
         self._has_channel = self.backends.items() <= _ABORTABLE
         self._has_log = self._has_channel or self.backends.get("cpu") == "fake"  # which has no peer to differ
 
@@ -140,7 +142,7 @@ class GroupCommunicator(Communicator):
         )
 
     def spoil_if_aborted(self, results: Sequence[Tensor]) -> None:
-        if not results[0].is_cpu and (channel := self._state.channel) is not None:
+        if not _device.may_read(results[0]) and (channel := self._state.channel) is not None:
             soundness = channel.soundness.to(results[0].device, non_blocking=True)
             for x in results:
                 x[:, 0, :, 0].mul_(soundness)
@@ -155,10 +157,10 @@ class GroupCommunicator(Communicator):
         return data
 
     def all_gather_ints(self, values: Sequence[int]) -> list[list[int]]:
-        if "cpu" not in self.backends:
+        if self._gathers_by_store:
             state, store = self._state, self._own_store()
             state.gather = state.gather or StoreGather(store, self.rank, self.members)
-            return state.gather(values, self._timeout(self._a_device) or store.timeout)
+            return state.gather(values, self._timeout(self._a_device) or cast(Any, store).timeout)
         # Each pair of ranks talks directly, so that every rank can name one that does not answer.
         rows = torch.tensor([values] * self.degree, dtype=torch.int64, device="cpu")
         others, by_rank = [peer for peer in range(self.degree) if peer != self.rank], rows.unbind()

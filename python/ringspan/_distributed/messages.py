@@ -65,7 +65,7 @@ def start_together(group: dist.ProcessGroup, transfers: Sequence[Transfer]) -> S
 class StoreGather:
     """An all-gather through the store, for hosts whose only other link is between their GPUs."""
 
-    def __init__(self, store: Store, rank: int, members: Sequence[int]) -> None:
+    def __init__(self, store: Any, rank: int, members: Sequence[int]) -> None:
         self._store, self._rank, self._members = store, rank, members
         self._number = 0
 
