@@ -71,8 +71,11 @@ def main() -> None:
             print(lines[-1], flush=True)
         if arguments.no_write:
             continue
-        before, _, after = re.split(rf"<!-- /?{part} -->", PAGE.read_text())
-        PAGE.write_text("\n".join([f"{before}<!-- {part} -->", *lines, f"<!-- /{part} -->{after}"]))
+        # A part may have a table for each instruction set.
+        page, own = PAGE.read_text(), f"{part} {instruction_set()}"
+        mark = own if f"<!-- {own} -->" in page else part
+        before, _, after = re.split(rf"<!-- /?{mark} -->", page)
+        PAGE.write_text("\n".join([f"{before}<!-- {mark} -->", *lines, f"<!-- /{mark} -->{after}"]))
 
 
 if __name__ == "__main__":

@@ -32,9 +32,9 @@ def one_and_two(tokens: int, rounds: int) -> Iterator[Row]:
     yield ratio(f"{name}, 1 thread", s["one"], "FMA peak", s["peak"] / work.gigaflops)
     fastest = work.gigaflops / min(seconds["one"])
     yield ratio(f"{name}, 1 thread, fastest runs", fastest, "FMA peak", 1 / min(seconds["peak"]))
-    for transport in ("threads", "MPI"):
-        yield ratio(f"{name}, 2 ranks over {transport}", s[transport], "twice our one rank", 2 * s["one"])
     yield ratio(f"{name}, 2 unconnected runs at once", 2 * s["apart"], "twice our one rank", 2 * s["one"])
+    for transport in ("threads", "MPI"):
+        yield ratio(f"{name}, 2 ranks over {transport}", s[transport], "the unconnected runs", 2 * s["apart"])
 
 
 def run(rounds: int) -> Iterator[Row]:

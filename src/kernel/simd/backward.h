@@ -43,8 +43,10 @@ static void load_chunk(const walk *w, const backward_chunk *c) {
 
 static void add_rows(const rsp_array *to, rsp_range rows, int64_t head, const float *from, float factor) {
     int64_t stride = spread(to->width);
-    for (int64_t row = rows.start; row < rows.end; row++, from += stride)
+    for (int64_t row = rows.start; row < rows.end; row++, from += stride) {
+        if (row + ROWS_AHEAD < rows.end) prefetch_row(to, row + ROWS_AHEAD, head);
         add_row(rsp_array_at(to, row, head), from, to->width, factor);
+    }
 }
 
 static void store_chunk(const walk *w, const backward_chunk *c) {

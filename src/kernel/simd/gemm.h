@@ -82,6 +82,12 @@ static lookahead next_band(const rsp_gemm *band, int64_t rows_left) {
  * speed. Attention's tiles are too shallow to gain from the call. */
 static __attribute__((noinline)) void multiply_whole_tile(const rsp_gemm *part) {
     const rsp_gemm p = *part; /* a copy that no store can alias */
+    UNROLL
+    for (int64_t row = 0; row < TILE_ROWS; row++) {
+        UNROLL
+        for (int64_t at = 0; at < TILE_COLUMNS; at += LINE_FLOATS)
+            __builtin_prefetch(p.c + row * p.c_stride + at, 1);
+    }
     multiply_tile(&p, TILE_ROWS, TILE_VECTORS, p.a.data, p.b.data, p.c);
 }
 
@@ -105,9 +111,6 @@ static void multiply_band(const rsp_gemm *band, int64_t strip_stride, lookahead 
             part.columns = rsp_min(band->columns - j, TILE_COLUMNS);
             part.b.data = band->b.data + j * band->depth;
             part.c = band->c + i * band->c_stride + j;
-            for (int64_t row = 0; row < part.rows; row++)
-                for (int64_t at = 0; at < part.columns; at += LINE_FLOATS)
-                    __builtin_prefetch(part.c + row * part.c_stride + at, 1);
             for (int twice = 0; twice < 2; twice++) look_ahead(ahead); /* a band has more lines than tiles */
             if (part.rows == TILE_ROWS && part.columns == TILE_COLUMNS)
                 multiply_whole_tile(&part);

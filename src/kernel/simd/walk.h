@@ -15,6 +15,7 @@ enum {
     BATCH_KEYS = RSP_KEY_TILE,
     TILE_FLOATS = BATCH_KEYS * PANEL_STRIDE,
     MOST_CHUNK_ROWS = 512,
+    ROWS_AHEAD = 6,
 };
 
 typedef struct attend_job {
@@ -151,11 +152,19 @@ static int64_t panels_floats(const walk *w, int64_t width) {
     return rsp_divide_up(rsp_length(w->rows), PANEL) * width * PANEL_STRIDE;
 }
 
+/* Rows of one head share few cache sets, so some of those that came during the last batch have left again. */
+INLINE void prefetch_row(const rsp_array *array, int64_t row, int64_t head) {
+    const char *first = rsp_array_at(array, row, head);
+    for (int64_t at = 0; at < array->width * rsp_type_bytes(array->type); at += 64)
+        __builtin_prefetch(first + at);
+}
+
 /* Copies rows of one head as fp32 times `factor`, spread(width) apart. */
 static void pack_rows(float *to, const rsp_array *from, rsp_range rows, int64_t head, float factor) {
     int64_t width = from->width, stride = spread(width);
     for (int64_t row = rows.start; row < rows.end; row++, to += stride) {
         const void *values = rsp_array_at(from, row, head);
+        if (row + ROWS_AHEAD < rows.end) prefetch_row(from, row + ROWS_AHEAD, head);
         if (from->type != RSP_F32) {
             rsp_widen(to, values, from->type, width);
             if (factor == 1 && width % LANES == 0) continue;
