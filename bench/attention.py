@@ -129,7 +129,7 @@ def inputs(work: Work) -> Iterator[Inputs]:
 
 
 def ratio(work: str, ours: float, baseline_name: str, baseline: float) -> Row:
-    measure = "of that" if baseline_name.startswith(("FMA", "twice", "our")) else "times the baseline"
+    measure = "of that" if baseline_name.startswith(("FMA", "twice", "our", "the")) else "times the baseline"
     return Row(work, f"{ours:.0f} GFLOP/s", f"{baseline_name}: {baseline:.0f}", measure, ours / baseline)
 
 

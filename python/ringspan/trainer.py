@@ -164,6 +164,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
         return data_collator
 
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """`shard` would have to wait for the GPU to read a batch back from it."""
+        return inputs
+
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.cp.reduce(super().training_step(*args, **kwargs))
 

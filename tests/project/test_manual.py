@@ -157,6 +157,11 @@ def around_rollouts(group):
     }
 
 
+def around_a_loader(group):
+    model, loader = models.make(), [models.packed(models.documents(9, 20 + more)) for more in range(2)]
+    return {"model": model, "cp": ringspan.parallelize(model, group, "sum"), "loader": loader}
+
+
 def around_a_pipeline(group):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "cp"))
     batches = [models.packed(models.documents(9, 20, seed=seed)) for seed in range(4)]
@@ -180,6 +185,8 @@ CONTEXTS = {
     "other-systems-1": around_whole_tensors,
     "pytorch-2": around_shards,
     "pytorch-3": around_a_module,
+    "queueing-1": around_a_loader,
+    "queueing-2": lambda group: around_shards(group) | {"lengths": [4, 7]},
     "transformers-1": under_fsdp,
     "parallelism-1": around_replicas,
     "parallelism-2": around_a_pipeline,

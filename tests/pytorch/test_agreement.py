@@ -15,8 +15,8 @@ from program import FULL
 
 import ringspan
 from ringspan import Mask, Plan
-from ringspan._distributed import auditor
 from ringspan._distributed import group as groups
+from ringspan._distributed import monitor
 from ringspan._native import lib
 
 
@@ -40,7 +40,8 @@ def messages():
 
 @contextlib.contextmanager
 def fresh(group, by_store=False):
-    """Starts the group's state anew, with a quick auditor. `by_store` is how a group with only NCCL checks."""
+    """Starts the group's state anew, with a quick monitor. `by_store` is how a group with only NCCL
+    checks."""
 
     def forget():
         dist.barrier(group)
@@ -53,7 +54,7 @@ def fresh(group, by_store=False):
 
     forget()
     with (
-        mock.patch.object(auditor, "_LEAST_INTERVAL", 0.02),
+        mock.patch.object(monitor, "_LEAST_INTERVAL", 0.02),
         mock.patch.object(groups.GroupCommunicator, "__init__", init),
     ):
         yield
@@ -180,7 +181,8 @@ def test_ranks_that_mix_up_calls_which_all_know_get_no_result(group):
 @pytest.mark.parametrize("by_store", [False, True])
 @pytest.mark.parametrize("then", ["attend", "unshard", "wait"])
 def test_ranks_that_need_nothing_of_the_bad_one_raise_at_a_later_call(group, by_store, then):
-    """Their own results are right. They may even be waiting for the bad rank in a collective of the caller's."""
+    """Their own results are right. They may even be waiting for the bad rank in a collective of the
+    caller's."""
     with fresh(group, by_store):
         plan = Plan(Mask([6, 6, 6]), group, layout="contiguous")
         attend(plan)

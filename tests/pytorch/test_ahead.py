@@ -1,5 +1,5 @@
-"""Plans that are made ahead of their step, and what a CUDA graph or NCCL needs. `make test-emulator` runs this
-on the emulator's library, and `make test-gpu` on a GPU."""
+"""Plans that are made ahead of their step, and what a CUDA graph or NCCL needs. `make test-emulator` runs
+this on the emulator's library, and `make test-gpu` on a GPU."""
 
 import datetime
 import threading
@@ -166,15 +166,21 @@ def test_workspaces_that_nccl_has_used_do_not_pile_up_while_the_host_runs_ahead(
     channel.close()
 
 
-@pytest.mark.parametrize("group", [2])
-@pytest.mark.skipif(DEVICE != "cpu", reason="gloo")
-def test_an_abort_puts_nan_into_every_token_of_results_on_a_gpu(group):
-    """Over gloo an abort raises, so this passes CPU tensors off as a GPU's."""
-    comm, x = Plan(Mask(8), group)._comm, torch.ones(2, 3, 4, 5)
-    comm.open(x.device)
-    with mock.patch.object(_device, "may_read", lambda x: False):
-        comm.spoil_if_aborted([x])
-        assert (x == 1).all()
-        with mock.patch.object(comm._state.channel, "soundness", torch.tensor(torch.nan)):
-            comm.spoil_if_aborted([x])
-    assert x.isnan().any(3).any(1).all()
+def test_an_abort_lets_sound_passes_finish_and_puts_nan_into_every_token_of_later_ones(monkeypatch):
+    channel, x, asked = Channel(dist.HashStore(), 0, 1), torch.ones(2, 3, 4, 5), []
+
+    def record_event():
+        def is_done():
+            asked.append((number, channel._one_or_nan.item()))
+            return len(asked) == 3
+
+        number = call
+        return mock.Mock(query=is_done)
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: mock.Mock(record_event=record_event))
+    for call in (3, 4, 6):
+        channel.end_pass_on_gpu(call, [x])
+    assert (x == 1).all()
+    channel.abort(5)
+    channel.end_pass_on_gpu(7, [x])
+    assert asked == [(4, 1.0)] * 3 and x.isnan().any(3).any(1).all()

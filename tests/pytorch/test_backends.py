@@ -1,5 +1,5 @@
-"""The adapters of PyTorch's kernels, with ranks as threads. `make test-gpu-vendor` runs this on a GPU; without
-one, stand-ins take the place of the CUDA kernels."""
+"""The adapters of PyTorch's kernels, with ranks as threads. `make test-gpu-vendor` runs this on a GPU;
+without one, stand-ins take the place of the CUDA kernels."""
 
 import contextlib
 import os

@@ -41,7 +41,8 @@ def _token_major(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None
 
 
 def _empty_like(x: Tensor, width: int) -> Tensor:
-    """Allocates a dense result that is token-major if `x` is, so that the caller's transposes copy nothing."""
+    """Allocates a dense result that is token-major if `x` is, so that the caller's transposes copy
+    nothing."""
     shape = (*x.shape[:3], width)
     return _token_major(x, shape) if x.stride(2) > x.stride(1) else x.new_empty(shape)
 
@@ -109,7 +110,7 @@ def run(source: LayerSource, settings: Settings, given: dict[Place, Tensor]) -> 
             if job.tensors[place] is not result:
                 result.copy_(job.tensors[place])
         if job.steps.message_types:
-            comm.spoil_if_aborted(results[: 3 if backward else 1])
+            comm.put_nan_if_aborted(results[: 3 if backward else 1])
     return results
 
 

@@ -1,4 +1,4 @@
-"""Carries out a pass's segments in order. It knows no mask, layout, strategy or kernel."""
+"""Carries out a pass's phases in order. It knows no mask, layout, strategy or kernel."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ def execute(steps: Pass, started: Started, comm: Communicator, tag: int) -> None
     lent = comm.lend(started.workspace) if steps.message_types else started.workspace
     typed = {dtype: lent.view(dtype) for dtype in steps.message_types}
     exchanges: list[Sequence[Work]] = []
-    for waits, computed, messages in steps.segments:
+    for waits, computed, messages in steps.phases:
         for exchange in waits:
             for work in exchanges[exchange]:
                 work.wait()

@@ -27,7 +27,8 @@ _KERNEL: Any = {"BACKEND": "TRITON"}
 
 class Stage:
     """The mask_mod and score_mod of one stage. The kernel passes them indices of the stage's rows and of this
-    rank's heads, which they translate to a row of the batch, and to indices of the whole sequence and of all heads."""
+    rank's heads, which they translate to a row of the batch, and to indices of the whole sequence and of all
+    heads."""
 
     def __init__(self, steps: Pass, step: Step, device: torch.device) -> None:
         grid = steps.grid(step)

@@ -1,7 +1,7 @@
 """A rank's record of its collective calls on one group.
 
-Ranks compare a plan and a kind of call once, and then only write each call down. `Auditor` compares these
-logs in the background, and gives its verdict through this class if they differ.
+Ranks compare a plan and a kind of call once, and then only write each call down. `Monitor` compares these
+logs in the background, and reports through this class if they differ.
 """
 
 import threading
@@ -40,8 +40,8 @@ class Position(TypedDict):
     is_in_call: bool
 
 
-class Testimony(TypedDict):
-    """What a rank knows once it has stopped making calls."""
+class FrozenLog(TypedDict):
+    """A log as it was when its rank stopped making calls."""
 
     first: int  # the number of the first call in `digests`; calls count from 1
     digests: list[int]
@@ -49,14 +49,15 @@ class Testimony(TypedDict):
     last_failing: int  # the first call at which this rank can raise
 
 
-def digest_in(testimony: Testimony, call: int) -> int | None:
-    place = call - testimony["first"]
-    return testimony["digests"][place] if 0 <= place < len(testimony["digests"]) else None
+def digest_in(frozen: FrozenLog, call: int) -> int | None:
+    place = call - frozen["first"]
+    return frozen["digests"][place] if 0 <= place < len(frozen["digests"]) else None
 
 
-class Verdict(NamedTuple):
+class Mismatch(NamedTuple):
     error: Exception
     call: int  # in which the ranks first differed
+    last_common: int  # the last call that all ranks have made alike
     last_failing: int  # all calls up to this one raise, so that every rank raises and all stay in step
 
 
@@ -68,9 +69,9 @@ class CallLog:
         self._entries: deque[tuple[int, Call]] = deque()  # each with the history up to it
         self.count = self.history = 0
         self._is_in_call = False
-        self.testimony: Testimony | None = None
-        self.verdict: Verdict | None = None
-        self.auditing = threading.Lock()  # held for as long as a verdict may still come
+        self.frozen: FrozenLog | None = None
+        self.mismatch: Mismatch | None = None
+        self.monitoring = threading.Lock()  # held for as long as a monitor may still find a mismatch
 
     # What the ranks have compared
 
@@ -96,32 +97,32 @@ class CallLog:
             self._entries.append((self.history, call))
             self._is_in_call = True
         try:
-            if self.testimony is None:
+            if self.frozen is None:
                 yield
         finally:
             with self._lock:
                 self._is_in_call = False
-            if self.testimony is not None:
-                self.raise_verdict()
+            if self.frozen is not None:
+                self.raise_mismatch()
 
     def fail(self, error: Exception) -> NoReturn:
         """Inside a call that this rank cannot finish: raises the error on all ranks."""
         with self._lock:
             self._entries[-1] = self.history, Call(FAILED, (), error)
-        self.testify()
-        self.raise_verdict()
+        self.freeze()
+        self.raise_mismatch()
 
-    def raise_verdict(self) -> NoReturn:
-        with self.auditing:
-            if self.verdict is None:
+    def raise_mismatch(self) -> NoReturn:
+        with self.monitoring:
+            if self.mismatch is None:
                 raise RuntimeError("a call has failed, and the ranks cannot reach each other to say why")
-        error, call, _ = self.verdict
+        error, call = self.mismatch[:2]
         raise type(error)(f"{error} (in an earlier call)" if call < self.count else str(error))
 
     @property
     def has_ended(self) -> bool:
         """Whether all calls that have to raise have done so."""
-        return self.verdict is not None and self.count >= self.verdict.last_failing
+        return self.mismatch is not None and self.count >= self.mismatch.last_failing
 
     def forget(self, passed: int | None = None) -> None:
         """Drops the calls that all ranks have passed: those up to this count, or by default all."""
@@ -129,7 +130,7 @@ class CallLog:
             while len(self._entries) > (0 if passed is None else self.count - passed + _SPARE_ENTRIES):
                 self._entries.popleft()
 
-    # For the auditor
+    # For the monitor
 
     def position(self) -> Position:
         with self._lock:
@@ -141,18 +142,18 @@ class CallLog:
             back = self.count - other["count"]
             return 0 <= back < len(self._entries) and self._entries[-1 - back][0] != other["history"]
 
-    def last_call_differs(self, other: Testimony) -> bool:
+    def last_call_differs(self, other: FrozenLog) -> bool:
         with self._lock:
             return bool(self._entries) and digest_in(other, self.count) not in (
                 None,
                 self._entries[-1][1].digest,
             )
 
-    def testify(self) -> None:
+    def freeze(self) -> None:
         """From here on, no call is carried out."""
         with self._lock:
             calls = [call for _, call in self._entries]
-            self.testimony = self.testimony or {
+            self.frozen = self.frozen or {
                 "first": self.count - len(calls) + 1,
                 "digests": [call.digest for call in calls],
                 "reports": {str(digest): x.report() for digest, x in {x.digest: x for x in calls}.items()},

@@ -7,17 +7,21 @@ caller's group usable. Only the group's own ranks take part in making it, and Py
 
 import contextlib
 import time
+from collections import deque
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from ringspan._device import host_buffer
+from ringspan import _device
 
 _UNUSED_TAG = 0
-_CLOSING_SECONDS = 60
+_GRACE_SECONDS = 60  # for the GPU to finish transfers that are sound
+_MOST_QUEUED_PASSES = 4096
 
 
 class Channel:
@@ -25,8 +29,8 @@ class Channel:
         self._store, self._rank, self._degree = store, rank, degree
         self.group = dist.ProcessGroup(store, rank, degree)
         self.backends: dict[str, Any] = {}  # by the type of device
-        # 1, or NaN once the channel is aborted. A GPU copies it after its transfers, whenever that is.
-        self.soundness = torch.ones((), device="cpu")
+        self._one_or_nan = torch.ones((), device="cpu")  # NaN once the channel is aborted
+        self._pass_ends: deque[tuple[int, torch.Event]] = deque(maxlen=_MOST_QUEUED_PASSES)
 
     def add_gloo(self, timeout: timedelta) -> None:
         gloo = dist.ProcessGroupGloo(PrefixStore("gloo", self._store), self._rank, self._degree, timeout)
@@ -38,16 +42,29 @@ class Channel:
         options.is_high_priority_stream = True  # so that a transfer starts ahead of the queued thread blocks
         nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", self._store), self._rank, self._degree, options)
         nccl.eager_connect_single_device(device)  # it takes all ranks, and some may have nothing to transfer
-        self._gpu, self.soundness = device, host_buffer((), torch.float32, device).fill_(1)
+        self._gpu, self._one_or_nan = device, _device.host_buffer((), torch.float32, device).fill_(1)
         self._add("cuda", dist.ProcessGroup.BackendType.NCCL, nccl)
 
     def _add(self, device_type: str, kind: Any, backend: Any) -> None:
         self.group._register_backend(torch.device(device_type), kind, backend)
         self.backends[device_type] = backend
 
-    def abort(self) -> None:
-        """Ends all transfers, from any thread. Those over gloo raise. Those over NCCL just stop."""
-        self.soundness.fill_(torch.nan)
+    def end_pass_on_gpu(self, call: int, results: Sequence[Tensor]) -> None:
+        """An aborted NCCL transfer just ends, and leaves garbage. So after its transfers, whenever that is,
+        the GPU copies a number from the host and multiplies every token's first column by it."""
+        device = results[0].device
+        one_or_nan = self._one_or_nan.to(device, non_blocking=True)
+        for x in results:
+            x[:, 0, :, 0].mul_(one_or_nan)
+        if not _device.is_capturing(device):
+            self._pass_ends.append((call, torch.cuda.current_stream(device).record_event()))
+
+    def abort(self, last_sound_call: int) -> None:
+        """Ends all later transfers, from any thread. The GPU may still be at work on the step before, whose
+        update must not be lost."""
+        for event in [event for call, event in list(self._pass_ends) if call <= last_sound_call][-1:]:
+            _wait_a_while(event.query)
+        self._one_or_nan.fill_(torch.nan)
         if nccl := self.backends.pop("cuda", None):
             nccl.abort()
         # gloo's own abort does nothing, but it closes all connections when a receive times out.
@@ -61,7 +78,11 @@ class Channel:
         """NCCL's shutdown would wait for ever for a rank that has failed. So this gives the GPU some time for
         the transfers that are still queued, and then aborts."""
         if nccl := self.backends.pop("cuda", None):
-            deadline = time.monotonic() + _CLOSING_SECONDS
-            while not torch.cuda.current_stream(self._gpu).query() and time.monotonic() < deadline:
-                time.sleep(0.01)
+            _wait_a_while(torch.cuda.current_stream(self._gpu).query)
             nccl.abort()
+
+
+def _wait_a_while(is_done: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while not is_done() and time.monotonic() < deadline:
+        time.sleep(0.01)

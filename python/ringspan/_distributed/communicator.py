@@ -48,7 +48,7 @@ class Communicator:
         they match only transfers with the same one."""
         raise AssertionError("a single rank transfers nothing")
 
-    def spoil_if_aborted(self, results: Sequence[Tensor]) -> None:
+    def put_nan_if_aborted(self, results: Sequence[Tensor]) -> None:
         """Puts NaN into every token of the results, if waiting for their transfers has ended in an abort.
         Each is [batch, heads, tokens, width]."""
 

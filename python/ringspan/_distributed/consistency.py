@@ -31,8 +31,8 @@ def check_consistency(comm: Communicator, items: CheckItems, payload: Sequence[i
 
 
 def check_and_sum(comm: Communicator, items: CheckItems, values: Tensor) -> Tensor:
-    """Collective: a consistency check, and the sums of a few values in float64. On a CPU they are its payload,
-    and are added in rank order. On a GPU they stay there."""
+    """Collective: a consistency check, and the sums of a few values in float64. On a CPU they are its
+    payload, and are added in rank order. On a GPU they stay there."""
     if not _device.may_read(values):
         check_consistency(comm, items)
         return comm.all_reduce(values.clone())
@@ -75,8 +75,8 @@ def _compare(comm: Communicator, call: Call, payload: Sequence[int]) -> list[lis
             texts = _all_gather_text(comm, json.dumps([history, call.report()]))
             histories, reports = zip(*map(json.loads, texts), strict=True)
             if log is not None and len(set(histories)) > 1:
-                log.testify()
-                log.raise_verdict()
+                log.freeze()
+                log.raise_mismatch()
             error = explain(dict(enumerate(reports)), "ranks are in different collective calls")
         if log is not None:
             log.forget()

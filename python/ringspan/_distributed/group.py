@@ -14,12 +14,11 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import dlpack
 
-from ringspan import _device
-from ringspan._distributed.auditor import Auditor
 from ringspan._distributed.call_log import CallLog
 from ringspan._distributed.channel import Channel
 from ringspan._distributed.communicator import Communicator, Transfer, Work
 from ringspan._distributed.messages import StoreGather, start_each, start_together
+from ringspan._distributed.monitor import Monitor
 
 _CHECK_TAG = 0x5253  # keeps our messages apart from the caller's own on the same group
 _FIRST_CALL_TAG = 1 << 30
@@ -28,20 +27,21 @@ _ABORTABLE = {("cpu", "gloo"), ("cuda", "nccl"), ("cuda", "gloo")}  # the last i
 
 
 class _Shared:
-    """What all communicators of one process group share. After a verdict of the auditor, it starts anew."""
+    """What all communicators of one process group share. After a mismatch in a later call, it starts anew."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.log = CallLog()
+        self.groups_store: Store | None = None  # kept until the monitor has ended, as it may be the server
         self.store: Store | None = None
         self.gather: StoreGather | None = None
         self.channel: Channel | None = None
-        self.auditor: Auditor | None = None
+        self.monitor: Monitor | None = None
         # Unlike a handler of atexit, this also runs in a forked child of multiprocessing.
         self.close = multiprocessing.util.Finalize(group, self._close, exitpriority=0)
 
     def _close(self) -> None:
-        if self.auditor is not None:
-            self.auditor.end()
+        if self.monitor is not None:
+            self.monitor.end()
         if self.channel is not None:
             self.channel.close()
 
@@ -88,12 +88,12 @@ class GroupCommunicator(Communicator):
                 channel.add_gloo(self._timeout("cpu"))
             gather, client = state.gather, cast(Any, store).clone()
 
-            def abort() -> None:
-                channel.abort()
+            def abort(last_sound_call: int) -> None:
+                channel.abort(last_sound_call)
                 if gather is not None:
                     gather.interrupt(client)
 
-            state.auditor = Auditor(state.log, client, self.rank, self.degree, abort)
+            state.monitor = Monitor(state.log, client, self.rank, self.degree, abort)
         if device.type == "cuda" and self.on_gpus:
             if "cuda" not in state.channel.backends:
                 state.channel.add_nccl(device, self._timeout("cuda"))
@@ -108,7 +108,8 @@ class GroupCommunicator(Communicator):
                 secrets.randbits(62), device="cpu" if "cpu" in self.backends else self._a_device
             )
             prefix = f"ringspan/{int(self.all_gather(own)[0])}"
-            state.store = PrefixStore(prefix, cast(Any, self.group.get_group_store()).clone())
+            state.groups_store = self.group.get_group_store()
+            state.store = PrefixStore(prefix, cast(Any, state.groups_store).clone())
         return state.store
 
     @property
@@ -133,7 +134,8 @@ class GroupCommunicator(Communicator):
     def lend(self, workspace: Tensor) -> Tensor:
         """NCCL's sends and receives call recordStream on their tensors. PyTorch's allocator would then keep
         each layer's workspace until the GPU has caught up with the host. It skips memory that it does not
-        take for its own, as after DLPack. That is safe because the caller's stream waits for every transfer."""
+        take for its own, as after DLPack. That is safe because the caller's stream waits for every
+        transfer."""
         return workspace if workspace.is_cpu else dlpack.from_dlpack(dlpack.to_dlpack(workspace))  # type: ignore[attr-defined]
 
     def start(self, transfers: Sequence[Transfer], tag: int) -> Sequence[Work]:
@@ -141,11 +143,9 @@ class GroupCommunicator(Communicator):
             transfers, _FIRST_CALL_TAG + tag % _FIRST_CALL_TAG if self._has_channel else _CHECK_TAG
         )
 
-    def spoil_if_aborted(self, results: Sequence[Tensor]) -> None:
-        if not _device.may_read(results[0]) and (channel := self._state.channel) is not None:
-            soundness = channel.soundness.to(results[0].device, non_blocking=True)
-            for x in results:
-                x[:, 0, :, 0].mul_(soundness)
+    def put_nan_if_aborted(self, results: Sequence[Tensor]) -> None:
+        if not results[0].is_cpu and (state := self._state).channel is not None:
+            state.channel.end_pass_on_gpu(state.log.count, results)
 
     def all_gather(self, data: Tensor) -> Tensor:
         everyone = data.new_empty(self.degree, *data.shape)

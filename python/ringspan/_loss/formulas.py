@@ -1,4 +1,5 @@
-"""The objectives' formulas for each term, on the terms' device. They are written once, in src/loss/formulas.h."""
+"""The objectives' formulas for each term, on the terms' device. They are written once, in
+src/loss/formulas.h."""
 
 from typing import NamedTuple
 

@@ -1,8 +1,8 @@
 """The output head in PyTorch's operations, on one tile of rows and vocabulary at a time.
 
 Logits and sums are in fp32 at least. Only what needs a tile's logits is done for each tile, since every
-operation costs the host a launch. Backward's outer loop is over blocks of the vocabulary. So the gradient of a
-16-bit weight is rounded only once, although it never exists whole in fp32.
+operation costs the host a launch. Backward's outer loop is over blocks of the vocabulary. So the gradient of
+a 16-bit weight is rounded only once, although it never exists whole in fp32.
 """
 
 from collections.abc import Sequence

@@ -86,7 +86,8 @@ def policy_loss(
     """The loss is the policy loss + kl_coef * KL - entropy_coef * entropy. Sum its gradients over the ranks.
 
     Collective, also for a rank without terms. It costs one small exchange, and for "gspo" also an all-reduce
-    of one float for each sample. It waits for no GPU until you read one of the result's numbers. Tensors are by term. Only `logprobs` and `entropy` get gradients.
+    of one float for each sample. It waits for no GPU until you read one of the result's numbers. Tensors are
+    by term. Only `logprobs` and `entropy` get gradients.
 
     Args:
         objective: "lm", "grpo" with a ratio for each token, or "gspo" with one for each sample.

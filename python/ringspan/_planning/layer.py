@@ -47,7 +47,8 @@ class LayerPlan(LayerSource):
     # _attention/prepared.py.
     requests: dict[Any, None] = field(default_factory=dict, init=False)
     prepared: dict[Any, Any] = field(default_factory=dict, init=False)
-    # Whether each rank takes its dropout seeds from its own generator. None until the first call with dropout.
+    # Whether each rank takes its dropout seeds from its own generator. None until the first call with
+    # dropout.
     uses_own_seeds: bool | None = field(default=None, init=False)
 
     def layer_for(self, own_tokens: int) -> "LayerPlan":

@@ -71,7 +71,7 @@ class Message(NamedTuple):
     end: int
 
 
-class Segment(NamedTuple):
+class Phase(NamedTuple):
     """Wait for some exchanges, carry out the device's steps among `steps`, and start the next exchange if
     there are messages. Exchanges are numbered as they start."""
 
@@ -107,8 +107,8 @@ class Pass:
         self.pointer = ffi.addressof(plan, "backward" if backward else "forward")
         self.buffer_starts = list(itertools.accumulate(self.pointer.buffer_bytes, initial=0))
         self.workspace_bytes: int = self.buffer_starts[-1]
-        self.segments = self._segments()
-        self.message_types = {message.dtype for segment in self.segments for message in segment.messages}
+        self.phases = self._phases()
+        self.message_types = {message.dtype for phase in self.phases for message in phase.messages}
         self.prepared: dict[object, Any] = {}  # a cache of what backends derive from the steps
 
     @functools.cached_property
@@ -125,10 +125,10 @@ class Pass:
             for number, step in enumerate(made.steps.items[0 : made.steps.count])
         ]
 
-    def _segments(self) -> list[Segment]:
+    def _phases(self) -> list[Phase]:
         """Like NCCL, this takes an exchange as a whole, so only the first wait for any of its transfers
         counts."""
-        segments: list[Segment] = []
+        phases: list[Phase] = []
         exchange_of: list[int] = []  # by transfer
         waits: list[int] = []
         messages: list[Message] = []
@@ -140,17 +140,17 @@ class Pass:
                 messages.append(self._message(step))
                 exchange_of.append(exchanges)
             elif kind == StepKind.LAUNCH:
-                segments.append(Segment(waits, steps, messages))
+                phases.append(Phase(waits, steps, messages))
                 waits, steps, messages, exchanges = [], range(0), [], exchanges + 1
             elif kind != StepKind.WAIT:
                 steps = range(steps.start if steps else number, number + 1)
             elif new := set(exchange_of[step.items.start : step.items.end]) - awaited:
                 if steps:
-                    segments.append(Segment(waits, steps, []))
+                    phases.append(Phase(waits, steps, []))
                     waits, steps = [], range(0)
                 waits += sorted(new)
                 awaited |= new
-        return [*segments, Segment(waits, steps, [])]
+        return [*phases, Phase(waits, steps, [])]
 
     def _message(self, step: CData) -> Message:
         """What is sent has no gaps."""

@@ -67,7 +67,8 @@ def parallelize(
 
 
 class Parallelized:
-    """What `parallelize` gives. Its methods are collective, except `prefetch`, `scale`, `sampler` and `remove`."""
+    """What `parallelize` gives. Its methods are collective, except `prefetch`, `scale`, `sampler` and
+    `remove`."""
 
     def __init__(
         self,

@@ -17,12 +17,12 @@ from typing import TypedDict
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from ringspan._distributed.call_log import FAILED, CallLog, Position, Testimony, Verdict, digest_in
+from ringspan._distributed.call_log import FAILED, CallLog, FrozenLog, Mismatch, Position, digest_in
 from ringspan._distributed.reports import explain
 
 _LEAST_INTERVAL = 0.2  # seconds
 _KEYS_PER_SECOND = 100_000  # that all ranks of the world may ask of the store; a request counts as 100
-_EAGER = 10  # how many times more often a rank looks once it has testified
+_EAGER = 10  # how many times more often a rank looks once its log is frozen
 
 _NOT_KNOWN_TO_ALL = (
     "some ranks use a plan for the first time, while others use an equal one again; "
@@ -32,14 +32,17 @@ _NOT_KNOWN_TO_ALL = (
 
 class _Post(TypedDict):
     position: Position
-    testimony: Testimony | None
+    frozen: FrozenLog | None
     has_left: bool
     may_hold_store: bool
 
 
-class Auditor:
-    def __init__(self, log: CallLog, store: Store, rank: int, degree: int, abort: Callable[[], None]) -> None:
-        """`store` is for this thread alone."""
+class Monitor:
+    def __init__(
+        self, log: CallLog, store: Store, rank: int, degree: int, abort: Callable[[int], None]
+    ) -> None:
+        """`store` is for this thread alone. `abort` takes the number of the last call that may still
+        finish."""
         self._log, self._store, self._abort = log, store, abort
         self._keys = [f"log/{each}" for each in range(degree)]
         self._own_key = self._keys[rank]
@@ -49,8 +52,8 @@ class Auditor:
         self._last_look = 0.0
         self._ending = threading.Event()
         self._post()
-        log.auditing.acquire()
-        self._thread = threading.Thread(target=self._run, name="ringspan-auditor", daemon=True)
+        log.monitoring.acquire()
+        self._thread = threading.Thread(target=self._run, name="ringspan-monitor", daemon=True)
         self._thread.start()
 
     def end(self) -> None:
@@ -58,8 +61,8 @@ class Auditor:
         self._ending.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(10 * self._interval)
-        if not self._thread.is_alive() and self._log.testimony is None and not self._is_settled():
-            self._log.testify()
+        if not self._thread.is_alive() and self._log.frozen is None and not self._is_settled():
+            self._log.freeze()
             with contextlib.suppress(RuntimeError):
                 self._post(has_left=True)
         if self._may_hold_store:  # the others need it for one more look
@@ -71,7 +74,7 @@ class Auditor:
     def _post(self, has_left: bool = False) -> Position:
         post: _Post = {
             "position": self._log.position(),
-            "testimony": self._log.testimony,
+            "frozen": self._log.frozen,
             "has_left": has_left,
             "may_hold_store": self._may_hold_store,
         }
@@ -84,23 +87,23 @@ class Auditor:
         try:
             # It is no fault if the store has ended with a rank that was done.
             with contextlib.suppress(RuntimeError):
-                while not self._ending.wait(self._interval / (_EAGER if log.testimony else 1)):
+                while not self._ending.wait(self._interval / (_EAGER if log.frozen else 1)):
                     if not self._is_settled():
                         self._look()
-            if log.testimony:
-                self._abort()
+            if log.frozen:
+                self._abort(log.mismatch.last_common if log.mismatch else 0)
         finally:
-            log.auditing.release()
+            log.monitoring.release()
 
     def _look(self) -> None:
         log, own = self._log, self._post()
         posts: list[_Post] = [json.loads(text) for text in self._store.multi_get(self._keys)]
-        testimonies = [post["testimony"] for post in posts if post["testimony"]]
-        if len(testimonies) == len(posts):
-            log.verdict = _verdict_of(testimonies)
+        frozen_logs = [post["frozen"] for post in posts if post["frozen"]]
+        if len(frozen_logs) == len(posts):
+            log.mismatch = _mismatch_in(frozen_logs)
             self._ending.set()
-        elif log.testimony or any(map(self._shows_a_fault, posts)):
-            log.testify()
+        elif log.frozen or any(map(self._shows_a_fault, posts)):
+            log.freeze()
         elif any(post["has_left"] and post["may_hold_store"] for post in posts):
             self._ending.set()
         elif not own["is_in_call"] and all(post["position"] == own for post in posts):
@@ -108,19 +111,20 @@ class Auditor:
         log.forget(min(post["position"]["count"] for post in posts))
 
     def _shows_a_fault(self, post: _Post) -> bool:
-        testimony = post["testimony"]
-        if testimony is not None and (not post["has_left"] or self._log.last_call_differs(testimony)):
+        frozen = post["frozen"]
+        if frozen is not None and (not post["has_left"] or self._log.last_call_differs(frozen)):
             return True
         return self._log.contradicts(post["position"])
 
 
-def _verdict_of(testimonies: list[Testimony]) -> Verdict:
+def _mismatch_in(frozen_logs: list[FrozenLog]) -> Mismatch:
     """Finds the first call in which any two ranks differ."""
-    last_failing = max(each["last_failing"] for each in testimonies)
-    for call in range(min(each["first"] for each in testimonies), last_failing + 1):
-        found = {rank: digest_in(each, call) for rank, each in enumerate(testimonies)}
+    last_failing = max(each["last_failing"] for each in frozen_logs)
+    reached = min(each["first"] + len(each["digests"]) - 1 for each in frozen_logs)
+    for call in range(min(each["first"] for each in frozen_logs), last_failing + 1):
+        found = {rank: digest_in(each, call) for rank, each in enumerate(frozen_logs)}
         digests = {rank: digest for rank, digest in found.items() if digest is not None}
         if len(set(digests.values())) > 1 or FAILED in digests.values():
-            reports = {rank: testimonies[rank]["reports"][str(digest)] for rank, digest in digests.items()}
-            return Verdict(explain(reports, _NOT_KNOWN_TO_ALL), call, last_failing)
-    return Verdict(ValueError("ranks have made different calls"), 0, last_failing)
+            reports = {rank: frozen_logs[rank]["reports"][str(digest)] for rank, digest in digests.items()}
+            return Mismatch(explain(reports, _NOT_KNOWN_TO_ALL), call, min(call - 1, reached), last_failing)
+    return Mismatch(ValueError("ranks have made different calls"), 0, 0, last_failing)
