@@ -1,7 +1,7 @@
 """The host's time alone, as rank 0 of 8, with kernels and transfers that do nothing.
 
-`run` starts this file again, on the emulator's library with its kernels switched off. So ringspan does all
-that it does for a GPU, up to the launch. Transfers go to PyTorch's fake process group.
+`run` starts this file again, on the emulator's library with its kernels switched off. So the cuda backend
+runs up to each launch, on CPU tensors. Transfers go to PyTorch's fake process group.
 """
 
 import itertools

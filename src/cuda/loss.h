@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "loss/objective.h"
+#include "loss/term_loss.h"
 
 RSP_BEGIN_DECLARATIONS
 

@@ -7,7 +7,7 @@
 #include <ringspan/objective.h>
 
 #include "base/integer.h"
-#include "loss/objective.h"
+#include "loss/term_loss.h"
 
 /* One part of a term's loss, and its derivative by the log-prob. */
 typedef struct rsp_loss_part {

@@ -12,6 +12,7 @@
 
 #include "attention/call.h"
 #include "loss/objective.h"
+#include "loss/term_loss.h"
 #include "plan/layout.h"
 #include "plan/lower.h"
 
@@ -39,7 +40,7 @@ RSP_API void rsp_py_tiles_free(rsp_tile_list *tiles);
 RSP_API rsp_status rsp_py_grid(const rsp_pass *pass, int64_t step, rsp_grid *grid);
 RSP_API void rsp_py_grid_free(rsp_grid *grid);
 
-/* See loss/objective.h. */
+/* See loss/objective.h and loss/formulas.h. */
 RSP_API rsp_status rsp_py_check_given_inputs(const rsp_objective *objective, const rsp_given_inputs *given);
 RSP_API void rsp_py_losses(const rsp_objective *objective, const rsp_term *terms, int64_t count,
                            rsp_term_loss *losses);

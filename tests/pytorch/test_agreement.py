@@ -193,8 +193,25 @@ def test_ranks_that_need_nothing_of_the_bad_one_raise_at_a_later_call(group, by_
                 attend(plan, cut=1)
         if then != "unshard":
             dist.barrier(group)
-        with pytest.raises(ValueError, match=r"rank 1: q has 5 tokens.*\(in an earlier call\)"):
-            attend(plan) if then == "attend" else plan.unshard(torch.ones(6))
+        # A caller that catches the error has skipped other calls on each rank, so none may be paired any
+        # more.
+        for later in (plan, plan, ring(group)):
+            with pytest.raises(
+                ValueError, match=r"rank 1: q has 5 tokens.*cannot use this process group again"
+            ):
+                attend(later) if then == "attend" else later.unshard(torch.ones(6))
+
+
+@pytest.mark.parametrize("group", [3])
+def test_a_rank_that_comes_late_raises_from_the_same_call(group):
+    with fresh(group):
+        with torch.inference_mode():
+            apart, plan = Plan(Mask([6, 6, 6]), group, layout="contiguous"), ring(group)
+            attend(apart), attend(plan)
+        time.sleep(0.3 * (plan.rank == 2))
+        attend(apart), attend(apart)
+        with pytest.raises(ValueError, match=r"rank 1: q has 5 tokens.*dim\]$"):
+            attend(plan, cut=plan.rank == 1)
         check(Problem.of([40]), group)
 
 
@@ -231,16 +248,25 @@ import sys, torch, torch.distributed as dist, ringspan
 dist.init_process_group("gloo")
 plan = ringspan.Plan(ringspan.Mask([3, 3, 3]), dist.group.WORLD, layout="contiguous")
 x = torch.ones(3, 1, 4)
-for call in range(3):
-    ringspan.attention(x, x, x[: 3 - ({bad} and call == 2 and plan.rank == 1)], plan)
+for v, scale in (x, 1), (x, 2), ({last} if plan.rank == 1 else (x, 1)):
+    ringspan.attention(x, x, v, plan, scale)
 """
 
 
-@pytest.mark.parametrize("bad", [False, True])
-def test_ranks_that_end_first_leave_no_rank_waiting(bad):
-    with started(3, "-c", ENDING.format(bad=bad), forked=not FULL, stderr=subprocess.PIPE) as processes:
+def ends(last):
+    with started(3, "-c", ENDING.format(last=last), forked=not FULL, stderr=subprocess.PIPE) as processes:
         said = [process.communicate(timeout=200)[1] for process in processes]
-    if bad:
-        assert processes[1].returncode == 1 and "v has 2 tokens" in said[1].splitlines()[-1]
-    else:
-        assert [process.returncode for process in processes] == [0] * 3 and said == [""] * 3
+    return [process.returncode for process in processes], said
+
+
+def test_a_job_ends_quietly():
+    assert ends("(x, 1)") == ([0] * 3, [""] * 3)
+
+
+def test_ranks_that_end_first_leave_no_rank_waiting():
+    statuses, said = ends("(x[1:], 1)")
+    assert statuses[1] == 1 and "v has 2 tokens" in said[1]
+
+
+def test_a_difference_in_the_last_call_is_printed():
+    assert "ranks differ in the scale" in "".join(ends("(x, 2)")[1])

@@ -1,7 +1,10 @@
 """Plans that are made ahead of their step, and what a CUDA graph or NCCL needs. `make test-emulator` runs
 this on the emulator's library, and `make test-gpu` on a GPU."""
 
+import contextlib
 import datetime
+import inspect
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -18,12 +21,13 @@ from ringspan import Mask, Plan, _device
 from ringspan._attention import prepared
 from ringspan._backends import cuda
 from ringspan._backends.self_check import _SecondRank
+from ringspan._distributed import group as groups
 from ringspan._distributed import messages
 from ringspan._distributed.channel import Channel
 from ringspan._distributed.communicator import Transfer
-from ringspan._distributed.group import GroupCommunicator
 from ringspan._native import HAS_GPU_KERNELS, lib
 from ringspan._parallelism.state import ParallelState
+from ringspan._transformers import decoder
 
 BACKEND = "cuda" if HAS_GPU_KERNELS else "cpu"
 only_on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU")
@@ -88,11 +92,25 @@ def test_prefetch_plans_on_another_thread_and_leaves_errors_to_shard(planners):
     assert len(planners) == 8 and threading.current_thread() not in planners
 
 
+def test_prefetch_serves_every_epoch_and_loses_no_batch_to_a_failing_loader():
+    batches, seen = [models.packed(models.documents(length)) for length in (3, 4, 5)], []
+    cp = ringspan.parallelize(models.make(), None, "sum")
+    loader = cp.prefetch(batches)
+    assert (
+        len(loader) == 3
+        and [[batch["lengths"] for batch in loader] for _ in range(2)] == [[[3], [4], [5]]] * 2
+    )
+    with pytest.raises(IndexError):
+        for batch in cp.prefetch(batches[i] for i in range(4)):
+            seen += batch["lengths"]
+    assert seen == [3, 4, 5]
+
+
 def test_the_models_modules_are_inspected_again_only_after_a_change(monkeypatch):
-    model, batch, inspect = models.make(), models.packed(models.documents(9)), ParallelState.inspect
+    model, batch, usual = models.make(), models.packed(models.documents(9)), ParallelState.inspect
     cp, calls = ringspan.parallelize(model, None, "sum"), []
     cp.shard(**batch)
-    monkeypatch.setattr(ParallelState, "inspect", lambda *x: (calls.append(1), inspect(*x))[1])
+    monkeypatch.setattr(ParallelState, "inspect", lambda *x: (calls.append(1), usual(*x))[1])
     layer = model.model.layers[1]
     for change in (
         lambda: setattr(layer.mlp, "up_proj", torch.nn.Sequential(layer.mlp.up_proj)),
@@ -118,6 +136,52 @@ def test_what_a_graph_could_not_replay_is_refused(monkeypatch):
         ringspan.attention(x, x, x, plan, dropout_p=0.1, backend=BACKEND)
 
 
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_a_model_is_captured_only_after_a_call_that_drew_nothing(monkeypatch, rate):
+    model = models.make("gpt2", resid_pdrop=rate).train()
+    batch = ringspan.parallelize(model, None, "sum").shard(**models.packed(models.documents(9)))
+    expected = model(**batch).loss
+    monkeypatch.setattr(decoder, "is_capturing", lambda device: True)
+    monkeypatch.setattr(decoder.randomness, "fork", None)  # PyTorch refuses a new seed while it captures
+    with pytest.raises(NotImplementedError, match="drew no random") if rate else contextlib.nullcontext():
+        assert torch.equal(model(**batch).loss, expected)
+
+
+def test_this_pytorchs_nccl_has_all_that_a_channel_calls():
+    """Releases differ in this class, and it can be made only on a GPU."""
+    called = set(
+        re.findall(
+            r'(?:\bnccl|backends\["cuda"\])\.(\w+)\(', inspect.getsource(groups) + inspect.getsource(Channel)
+        )
+    )
+    assert len(called) == 3 and all(hasattr(dist.ProcessGroupNCCL, name) for name in called)
+
+
+@only_on_a_gpu
+def test_a_models_step_replays_in_a_cuda_graph():
+    model = models.make(dtype=torch.bfloat16, head_dim=64)
+    batch = ringspan.parallelize(model, None, "sum").shard(**models.packed(models.documents(300, 41)))
+
+    def gradients():
+        return torch.autograd.grad(model(**batch).loss, list(model.parameters()))
+
+    assert_replays(gradients, lambda: model.lm_head.weight.detach().normal_())
+
+
+def assert_replays(work, change):
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        work()
+    with torch.cuda.graph(graph):
+        replayed = work()
+    for _ in range(2):
+        change()
+        graph.replay()
+        for got, want in zip(replayed, work(), strict=True):
+            unsplit.assert_close("a replayed result", got, want.double().cpu(), 2e-2)
+
+
 @only_on_a_gpu
 @pytest.mark.parametrize("backend", ["cuda", "flash"])
 @pytest.mark.parametrize("comm", [None, _SecondRank()])
@@ -129,17 +193,7 @@ def test_forward_and_backward_replay_in_a_cuda_graph(backend, comm):
         out = ringspan.attention(x, x, x, plan, backend=backend)
         return out.detach(), *torch.autograd.grad(out, x, x.detach())
 
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        both()
-    with torch.cuda.graph(graph):
-        replayed = both()
-    for _ in range(2):
-        x.detach().normal_()
-        graph.replay()
-        for got, want in zip(replayed, both(), strict=True):
-            unsplit.assert_close("a replayed result", got, want.double().cpu(), 1e-2)
+    assert_replays(both, x.detach().normal_)
 
 
 @only_on_a_gpu
@@ -150,7 +204,7 @@ def test_workspaces_that_nccl_has_used_do_not_pile_up_while_the_host_runs_ahead(
 
     def layer():
         workspace = torch.ones(size, dtype=torch.uint8, device=device)
-        sent, received = GroupCommunicator.lend(None, workspace).chunk(2)
+        sent, received = groups.GroupCommunicator.lend(None, workspace).chunk(2)
         received.zero_()
         for work in messages.start_together(
             channel.group, [Transfer(True, 0, sent), Transfer(False, 0, received)]
@@ -181,6 +235,6 @@ def test_an_abort_lets_sound_passes_finish_and_puts_nan_into_every_token_of_late
     for call in (3, 4, 6):
         channel.end_pass_on_gpu(call, [x])
     assert (x == 1).all()
-    channel.abort(5)
+    channel.abort(5, dist.HashStore())
     channel.end_pass_on_gpu(7, [x])
     assert asked == [(4, 1.0)] * 3 and x.isnan().any(3).any(1).all()

@@ -33,7 +33,7 @@ class Settings(NamedTuple):
 
 def _token_major(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     """Allocates [batch, heads, tokens, ...] in the order of [batch, tokens, heads, ...]."""
-    batch, heads, tokens, *width = shape
+    _, heads, tokens, *width = shape
     size = width[0] if width else 1
     return like.new_empty_strided(
         shape, (tokens * heads * size, size, heads * size, 1)[: len(shape)], dtype=dtype

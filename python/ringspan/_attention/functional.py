@@ -73,7 +73,7 @@ def attention(
     Args:
         q, k, v: shards, as [batch, heads, tokens, dim] or [tokens, heads, dim]. k and v may have fewer heads.
         sinks: a logit for each head that joins the softmax's sum. Its gradient is this rank's share.
-        dropout_p: drawn from rank 0's default CPU generator, and the same at every degree.
+        dropout_p: the same pairs are dropped at every degree, as long as the ranks' CPU generators are alike.
         return_lse: also gives the log-sum-exp, which is differentiable and has the shape of `q[..., 0]`.
         exact: a document's results have the same bits however it is split and packed.
         backend: "cpu", "cuda", "cudnn", "flash", "flex", or "auto" to pick by what the call needs.

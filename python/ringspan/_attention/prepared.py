@@ -75,22 +75,24 @@ def prepared_for(layer: LayerPlan, request: Request) -> Prepared:
             layer.requests.clear()
             layer.prepared.clear()
         prepare([(layer, request)])
-        layer.requests[request] = None
+        layer.requests[request] = layer.requests.pop(request, None)  # the latest comes last
     prepared: Prepared = layer.prepared[request]
     if prepared.upload is not None:
         prepared.upload.precede(request.kind.device)
     return prepared
 
 
-def prepare(wanted: Iterable[tuple[LayerPlan, Request]]) -> None:
-    """A backend gets all of its passes at once, so that it can upload their tables together."""
+def prepare(wanted: Iterable[tuple[LayerPlan, Request]], skipped: tuple[type[Exception], ...] = ()) -> None:
+    """A backend gets all of its passes at once, so that it can upload their tables together. A request that
+    fails with one of the `skipped` errors is left out."""
     groups: defaultdict[tuple[Backend, torch.device], list[tuple[LayerPlan, Request, Prepared]]]
     groups = defaultdict(list)
     with torch.inference_mode(False):
         for layer, request in wanted:
             if request not in layer.prepared:
-                made = Prepared(layer, request)
-                groups[made.backend, request.kind.device].append((layer, request, made))
+                with contextlib.suppress(*skipped):
+                    made = Prepared(layer, request)
+                    groups[made.backend, request.kind.device].append((layer, request, made))
         for (backend, device), group in groups.items():
             with made_current(device):
                 backend.prepare([(made.steps, request.kind) for _, request, made in group])
@@ -113,18 +115,17 @@ def plan_ahead(plan: Plan, like: Plan) -> Plan:
 
 
 def prepare_ahead(layers: Mapping[LayerPlan, dict[Request, None]], with_backward: bool = True) -> None:
-    """Prepares each layer for the requests that other plans have had. From here on it adds its own to those.
-    If they do not suit it, the call that really fails will say why."""
+    """Prepares each layer for the requests that other plans have had with their latest batch size. From here
+    on it adds its own to those. If one does not suit it, the call that really fails will say why."""
     switches, wanted = Switches.now(), []
     for layer, requests in layers.items():
-        layer.requests = requests
+        layer.requests, known = requests, list(requests)
         wanted += [
             (layer, request._replace(kind=request.kind._replace(switches=switches)))
-            for request in list(requests)
-            if with_backward or not request.kind.backward
+            for request in known
+            if request.kind.batch == known[-1].kind.batch and (with_backward or not request.kind.backward)
         ]
-    with contextlib.suppress(ValueError, NotImplementedError):
-        prepare(dict.fromkeys(wanted))
+    prepare(dict.fromkeys(wanted), skipped=(ValueError, NotImplementedError))
 
 
 def _check_items(request: Request, backend: Backend, expects_d_lse: bool) -> CheckItems:

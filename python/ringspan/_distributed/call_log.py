@@ -18,6 +18,7 @@ FAILED = 1  # that of a call in which this rank's own work has failed
 
 _MOST_KINDS = 1024
 _SPARE_ENTRIES = 256  # kept of the calls that all ranks have passed, for a rank that has yet to compare them
+_OUT_OF_STEP = " (some ranks have gone past that call, so ringspan cannot use this process group again)"
 
 
 class Call(NamedTuple):
@@ -43,29 +44,30 @@ class Position(TypedDict):
 class FrozenLog(TypedDict):
     """A log as it was when its rank stopped making calls."""
 
-    first: int  # the number of the first call in `digests`; calls count from 1
-    digests: list[int]
+    position: Position
+    entries: list[tuple[int, int]]  # the history and the digest of each of its latest calls
     reports: dict[str, Report]  # by digest
-    last_failing: int  # the first call at which this rank can raise
 
 
-def digest_in(frozen: FrozenLog, call: int) -> int | None:
-    place = call - frozen["first"]
-    return frozen["digests"][place] if 0 <= place < len(frozen["digests"]) else None
+def entry_of(frozen: FrozenLog, call: int) -> tuple[int, int] | None:
+    """Calls count from 1."""
+    back = frozen["position"]["count"] - call
+    return frozen["entries"][-1 - back] if 0 <= back < len(frozen["entries"]) else None
 
 
 class Mismatch(NamedTuple):
     error: Exception
-    call: int  # in which the ranks first differed
     last_common: int  # the last call that all ranks have made alike
-    last_failing: int  # all calls up to this one raise, so that every rank raises and all stay in step
+    # Whether all ranks raise it from the same call. If not, a caller that catches it skips other calls on
+    # each rank, and nothing could tell which of their later calls belong together.
+    is_in_step: bool
 
 
 class CallLog:
     def __init__(self) -> None:
         self._plans: weakref.WeakSet[object] = weakref.WeakSet()
         self._kinds: dict[int, None] = {}  # by digest, the oldest first
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._entries: deque[tuple[int, Call]] = deque()  # each with the history up to it
         self.count = self.history = 0
         self._is_in_call = False
@@ -116,13 +118,12 @@ class CallLog:
         with self.monitoring:
             if self.mismatch is None:
                 raise RuntimeError("a call has failed, and the ranks cannot reach each other to say why")
-        error, call = self.mismatch[:2]
-        raise type(error)(f"{error} (in an earlier call)" if call < self.count else str(error))
+        error = self.mismatch.error
+        raise type(error)(str(error) if self.mismatch.is_in_step else f"{error}{_OUT_OF_STEP}")
 
     @property
-    def has_ended(self) -> bool:
-        """Whether all calls that have to raise have done so."""
-        return self.mismatch is not None and self.count >= self.mismatch.last_failing
+    def may_start_anew(self) -> bool:
+        return self.mismatch is not None and self.mismatch.is_in_step and not self._is_in_call
 
     def forget(self, passed: int | None = None) -> None:
         """Drops the calls that all ranks have passed: those up to this count, or by default all."""
@@ -142,20 +143,17 @@ class CallLog:
             back = self.count - other["count"]
             return 0 <= back < len(self._entries) and self._entries[-1 - back][0] != other["history"]
 
-    def last_call_differs(self, other: FrozenLog) -> bool:
+    def differs_from(self, other: FrozenLog) -> bool:
         with self._lock:
-            return bool(self._entries) and digest_in(other, self.count) not in (
-                None,
-                self._entries[-1][1].digest,
-            )
+            entry = entry_of(other, self.count)
+            return entry is not None and entry[0] != self.history
 
     def freeze(self) -> None:
         """From here on, no call is carried out."""
         with self._lock:
-            calls = [call for _, call in self._entries]
+            distinct = {call.digest: call for _, call in self._entries}
             self.frozen = self.frozen or {
-                "first": self.count - len(calls) + 1,
-                "digests": [call.digest for call in calls],
-                "reports": {str(digest): x.report() for digest, x in {x.digest: x for x in calls}.items()},
-                "last_failing": self.count + (not self._is_in_call),
+                "position": self.position(),
+                "entries": [(history, call.digest) for history, call in self._entries],
+                "reports": {str(digest): call.report() for digest, call in distinct.items()},
             }

@@ -29,7 +29,8 @@ class Channel:
         self._store, self._rank, self._degree = store, rank, degree
         self.group = dist.ProcessGroup(store, rank, degree)
         self.backends: dict[str, Any] = {}  # by the type of device
-        self._one_or_nan = torch.ones((), device="cpu")  # NaN once the channel is aborted
+        self._one_or_nan = _one(torch.device("cpu"))  # NaN once the channel is aborted
+        self._is_in_a_graph = False
         self._pass_ends: deque[tuple[int, torch.Event]] = deque(maxlen=_MOST_QUEUED_PASSES)
 
     def add_gloo(self, timeout: timedelta) -> None:
@@ -42,7 +43,7 @@ class Channel:
         options.is_high_priority_stream = True  # so that a transfer starts ahead of the queued thread blocks
         nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", self._store), self._rank, self._degree, options)
         nccl.eager_connect_single_device(device)  # it takes all ranks, and some may have nothing to transfer
-        self._gpu, self._one_or_nan = device, _device.host_buffer((), torch.float32, device).fill_(1)
+        self._gpu, self._one_or_nan = device, _one(device)
         self._add("cuda", dist.ProcessGroup.BackendType.NCCL, nccl)
 
     def _add(self, device_type: str, kind: Any, backend: Any) -> None:
@@ -56,18 +57,27 @@ class Channel:
         one_or_nan = self._one_or_nan.to(device, non_blocking=True)
         for x in results:
             x[:, 0, :, 0].mul_(one_or_nan)
-        if not _device.is_capturing(device):
+        if _device.is_capturing(device):
+            self._is_in_a_graph = True
+        else:
             self._pass_ends.append((call, torch.cuda.current_stream(device).record_event()))
 
-    def abort(self, last_sound_call: int) -> None:
-        """Ends all later transfers, from any thread. The GPU may still be at work on the step before, whose
-        update must not be lost."""
-        for event in [event for call, event in list(self._pass_ends) if call <= last_sound_call][-1:]:
-            _wait_a_while(event.query)
+    def abort(self, last_sound_call: int, store: Store) -> None:
+        """Ends all later transfers, from another thread and with that thread's client of the store."""
+        self._abort_gloo()
+        with contextlib.suppress(RuntimeError):
+            # The GPU may still be at work on the step before, whose update must not be lost.
+            for event in [event for call, event in list(self._pass_ends) if call <= last_sound_call][-1:]:
+                _wait_a_while(event.query)
         self._one_or_nan.fill_(torch.nan)
         if nccl := self.backends.pop("cuda", None):
+            with contextlib.suppress(RuntimeError):  # one rank's abort can give another garbage
+                store.add("aborting", 1)
+                _wait_a_while(lambda: store.add("aborting", 0) == self._degree)
             nccl.abort()
-        # gloo's own abort does nothing, but it closes all connections when a receive times out.
+
+    def _abort_gloo(self) -> None:
+        """gloo's own abort does nothing, but it closes all connections when a receive times out."""
         for peer in range(self._degree) if "cpu" in self.backends else ():
             with contextlib.suppress(RuntimeError):
                 if peer != self._rank:
@@ -76,10 +86,16 @@ class Channel:
 
     def close(self) -> None:
         """NCCL's shutdown would wait for ever for a rank that has failed. So this gives the GPU some time for
-        the transfers that are still queued, and then aborts."""
-        if nccl := self.backends.pop("cuda", None):
+        the transfers that are still queued, and then aborts. That in turn would wait for every CUDA graph
+        that has used the communicator to be deleted, so such a one is left to PyTorch."""
+        if not self._is_in_a_graph and (nccl := self.backends.pop("cuda", None)):
             _wait_a_while(torch.cuda.current_stream(self._gpu).query)
             nccl.abort()
+
+
+def _one(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # or another thread could not write to it
+        return _device.host_buffer((), torch.float32, device).fill_(1)
 
 
 def _wait_a_while(is_done: Callable[[], bool]) -> None:

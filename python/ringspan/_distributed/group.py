@@ -27,7 +27,7 @@ _ABORTABLE = {("cpu", "gloo"), ("cuda", "nccl"), ("cuda", "gloo")}  # the last i
 
 
 class _Shared:
-    """What all communicators of one process group share. After a mismatch in a later call, it starts anew."""
+    """What all communicators of one process group share. It may start anew after a mismatch."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.log = CallLog()
@@ -69,7 +69,7 @@ class GroupCommunicator(Communicator):
 
     @property
     def log(self) -> CallLog | None:
-        if self._state.log.has_ended:
+        if self._state.log.may_start_anew:
             _shared.pop(self.group).close()
         return self._state.log if self._has_log else None
 
@@ -89,15 +89,15 @@ class GroupCommunicator(Communicator):
             gather, client = state.gather, cast(Any, store).clone()
 
             def abort(last_sound_call: int) -> None:
-                channel.abort(last_sound_call)
                 if gather is not None:
                     gather.interrupt(client)
+                channel.abort(last_sound_call, client)
 
             state.monitor = Monitor(state.log, client, self.rank, self.degree, abort)
         if device.type == "cuda" and self.on_gpus:
             if "cuda" not in state.channel.backends:
                 state.channel.add_nccl(device, self._timeout("cuda"))
-            state.channel.backends["cuda"]._set_default_timeout(self._timeout("cuda"))
+            state.channel.backends["cuda"].set_timeout(self._timeout("cuda"))
 
     def _own_store(self) -> Store:
         """Collective the first time. torchrun's store outlasts a restart, so our keys have a random prefix.

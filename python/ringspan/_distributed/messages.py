@@ -57,9 +57,12 @@ def start_together(group: dist.ProcessGroup, transfers: Sequence[Transfer]) -> S
     queues an event."""
     device = transfers[0].data.device
     group._start_coalescing(device)
-    for sending, peer, data in transfers:
-        (group.send if sending else group.recv)([data], peer, 0)
-    return [group._end_coalescing(device)]
+    try:
+        for sending, peer, data in transfers:
+            (group.send if sending else group.recv)([data], peer, 0)
+    finally:  # a group call that stays open would swallow this thread's calls on other communicators
+        work = group._end_coalescing(device)
+    return [work]
 
 
 class StoreGather:

@@ -9,6 +9,7 @@ them, and abort the transfers, which wakes every rank that waits.
 
 import contextlib
 import json
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,12 +18,13 @@ from typing import TypedDict
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from ringspan._distributed.call_log import FAILED, CallLog, FrozenLog, Mismatch, Position, digest_in
+from ringspan._distributed.call_log import FAILED, CallLog, FrozenLog, Mismatch, Position, entry_of
 from ringspan._distributed.reports import explain
 
 _LEAST_INTERVAL = 0.2  # seconds
 _KEYS_PER_SECOND = 100_000  # that all ranks of the world may ask of the store; a request counts as 100
 _EAGER = 10  # how many times more often a rank looks once its log is frozen
+_PATIENCE = 60  # seconds for which a frozen rank waits for the others to come as far
 
 _NOT_KNOWN_TO_ALL = (
     "some ranks use a plan for the first time, while others use an equal one again; "
@@ -57,7 +59,8 @@ class Monitor:
         self._thread.start()
 
     def end(self) -> None:
-        """Leaves the log behind, so that no rank waits for it."""
+        """Leaves the log behind, so that no rank waits for it, and compares it with those that others have
+        left."""
         self._ending.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(10 * self._interval)
@@ -65,6 +68,8 @@ class Monitor:
             self._log.freeze()
             with contextlib.suppress(RuntimeError):
                 self._post(has_left=True)
+                if mismatch := _mismatch_in(self._read()):
+                    _say(mismatch)
         if self._may_hold_store:  # the others need it for one more look
             time.sleep(max(self._last_look + 1.5 * self._interval - time.monotonic(), 0))
 
@@ -82,27 +87,29 @@ class Monitor:
         self._last_look = time.monotonic()
         return post["position"]
 
+    def _read(self) -> list[_Post]:
+        return [json.loads(text) for text in self._store.multi_get(self._keys)]
+
     def _run(self) -> None:
         log = self._log
         try:
             # It is no fault if the store has ended with a rank that was done.
             with contextlib.suppress(RuntimeError):
-                while not self._ending.wait(self._interval / (_EAGER if log.frozen else 1)):
+                while not log.frozen and not self._ending.wait(self._interval):
                     if not self._is_settled():
                         self._look()
-            if log.frozen:
-                self._abort(log.mismatch.last_common if log.mismatch else 0)
+                if log.frozen:
+                    log.mismatch = self._find_mismatch()
         finally:
             log.monitoring.release()
+        if log.frozen:
+            if log.mismatch and not log.frozen["position"]["is_in_call"]:
+                _say(log.mismatch)  # this rank's next call may never come
+            self._abort(log.mismatch.last_common if log.mismatch else 0)
 
     def _look(self) -> None:
-        log, own = self._log, self._post()
-        posts: list[_Post] = [json.loads(text) for text in self._store.multi_get(self._keys)]
-        frozen_logs = [post["frozen"] for post in posts if post["frozen"]]
-        if len(frozen_logs) == len(posts):
-            log.mismatch = _mismatch_in(frozen_logs)
-            self._ending.set()
-        elif log.frozen or any(map(self._shows_a_fault, posts)):
+        log, own, posts = self._log, self._post(), self._read()
+        if any(map(self._shows_a_fault, posts)):
             log.freeze()
         elif any(post["has_left"] and post["may_hold_store"] for post in posts):
             self._ending.set()
@@ -111,20 +118,42 @@ class Monitor:
         log.forget(min(post["position"]["count"] for post in posts))
 
     def _shows_a_fault(self, post: _Post) -> bool:
-        frozen = post["frozen"]
-        if frozen is not None and (not post["has_left"] or self._log.last_call_differs(frozen)):
-            return True
-        return self._log.contradicts(post["position"])
+        """A rank that lags behind a frozen one first catches up, so that both can raise from the same
+        call."""
+        log, frozen = self._log, post["frozen"]
+        if frozen is None:
+            return log.contradicts(post["position"])
+        is_as_far = not post["has_left"] and log.count >= frozen["position"]["count"]
+        return is_as_far or log.differs_from(frozen) or log.contradicts(frozen["position"])
+
+    def _find_mismatch(self) -> Mismatch:
+        deadline = time.monotonic() + _PATIENCE
+        self._post()
+        while True:
+            posts = self._read()
+            is_whole = all(post["frozen"] for post in posts)
+            if is_whole or time.monotonic() > deadline or self._ending.wait(self._interval / _EAGER):
+                break
+        self._last_look = time.monotonic()
+        return _mismatch_in(posts) or Mismatch(ValueError("ranks have made different calls"), 0, False)
 
 
-def _mismatch_in(frozen_logs: list[FrozenLog]) -> Mismatch:
-    """Finds the first call in which any two ranks differ."""
-    last_failing = max(each["last_failing"] for each in frozen_logs)
-    reached = min(each["first"] + len(each["digests"]) - 1 for each in frozen_logs)
-    for call in range(min(each["first"] for each in frozen_logs), last_failing + 1):
-        found = {rank: digest_in(each, call) for rank, each in enumerate(frozen_logs)}
-        digests = {rank: digest for rank, digest in found.items() if digest is not None}
+def _mismatch_in(posts: list[_Post]) -> Mismatch | None:
+    """Finds the first call in which any two frozen logs differ."""
+    logs = {rank: post["frozen"] for rank, post in enumerate(posts) if post["frozen"]}
+    positions = [(post["frozen"] or post)["position"] for post in posts]
+    first = min(log["position"]["count"] - len(log["entries"]) + 1 for log in logs.values())
+    for call in range(first, max(position["count"] for position in positions) + 1):
+        digests = {rank: entry[1] for rank, log in logs.items() if (entry := entry_of(log, call))}
         if len(set(digests.values())) > 1 or FAILED in digests.values():
-            reports = {rank: frozen_logs[rank]["reports"][str(digest)] for rank, digest in digests.items()}
-            return Mismatch(explain(reports, _NOT_KNOWN_TO_ALL), call, min(call - 1, reached), last_failing)
-    return Mismatch(ValueError("ranks have made different calls"), 0, 0, last_failing)
+            reports = {rank: logs[rank]["reports"][str(digest)] for rank, digest in digests.items()}
+            last_common = min(call - 1, *(position["count"] for position in positions))
+            are_in_it = all(position["count"] == call and position["is_in_call"] for position in positions)
+            return Mismatch(
+                explain(reports, _NOT_KNOWN_TO_ALL), last_common, are_in_it and len(logs) == len(posts)
+            )
+    return None
+
+
+def _say(mismatch: Mismatch) -> None:
+    print(f"ringspan: a call of attention has failed: {mismatch.error}", file=sys.stderr, flush=True)

@@ -76,7 +76,8 @@ def _fork_seed(number: int, rank: int) -> int:
 @torch.library.custom_op("ringspan::group_seed", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
 def group_seed(after: Tensor) -> Tensor:
     """Draws a seed from the CPU's generator. Ranks that were seeded alike get the same one, also inside a
-    fork. `after` only keeps the draw in its place in a compiled graph."""
+    fork. `after` keeps the draw in its place in a compiled graph. It must be on the CPU, since recomputation
+    restores the generator of its device."""
     high, low = divmod(torch.initial_seed(), 1 << _NUMBER_BITS)
     mark, rank = divmod(high, 1 << _RANK_BITS)
     if mark != _MARK:

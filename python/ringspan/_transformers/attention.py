@@ -66,7 +66,8 @@ def _attention(
         return _each_token_alone(query, key, value), None
     if shard.has_padding:
         query, key, value = (x.narrow(2, 0, shard.indices.size(0)) for x in (query, key, value))
-    seed = group_seed(query.detach()) if dropout else None
+    # On a GPU the CPU's generator is not forked, so attention can draw the seed as it always does.
+    seed = group_seed(query.detach()) if dropout and query.is_cpu else None
     out, _ = attend(
         query, key, value, handle, scaling, softcap, None, s_aux, None, dropout, shard.backend, seed=seed
     )

@@ -1,11 +1,9 @@
 """Context parallelism for an unedited transformers model."""
 
 import functools
-import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -30,12 +28,12 @@ from ringspan._planning.mask import Integers
 from ringspan._transformers import families
 from ringspan._transformers.model_check import ModelCheck, Moment
 from ringspan._transformers.model_outline import ModelOutline
+from ringspan._transformers.prefetch import Given, Prefetcher
 from ringspan._transformers.shard import Shard
 from ringspan._transformers.sharder import Batch, Sharder
 
 Group = dist.ProcessGroup | DeviceMesh | None
 Result = TypeVar("Result")
-Given = TypeVar("Given", bound=Mapping[str, Any])
 
 
 def parallelize(
@@ -126,24 +124,9 @@ class Parallelized:
         batch = self._on_all_ranks("shard_rollouts", make, has_targets=True, counts=False)
         return self._for_loss(batch, self._counter.counts_jointly())
 
-    def prefetch(self, batches: Iterable[Given]) -> Iterator[Given]:
-        """Yields the same batches, and meanwhile plans the next one on another thread for `shard`."""
-        with_backward = torch.is_grad_enabled()
-
-        def plan(batch: dict[str, Any]) -> None:
-            self._sharder.plan_ahead(self._read(batch), with_backward)
-
-        def once_planned(batch: Given, planning: Future[None]) -> Given:
-            planning.exception()  # `shard` finds a bad batch again, and raises on all ranks
-            return batch
-
-        with ThreadPoolExecutor(1, "ringspan-planner") as planner:
-            waiting: list[tuple[Given, Future[None]]] = []
-            for batch in batches:
-                waiting.append((batch, planner.submit(plan, dict(batch))))
-                if len(waiting) > 1:
-                    yield once_planned(*waiting.pop(0))
-            yield from itertools.starmap(once_planned, waiting)
+    def prefetch(self, loader: Iterable[Given]) -> Prefetcher[Given]:
+        """Gives the loader's batches, and meanwhile plans the next one on another thread for `shard`."""
+        return Prefetcher(loader, lambda batch, trains: self._sharder.plan_ahead(self._read(batch), trains))
 
     def count_targets(self, batches: Iterable[Mapping[str, Any]]) -> float:
         """Returns `num_items_in_batch` for an optimizer step of these batches and those of the other

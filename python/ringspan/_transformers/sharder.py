@@ -87,7 +87,7 @@ class Sharder:
         plan = Plan([masks[w] for w in windows], self.comm, **self.plan_options)  # type: ignore[arg-type]
         plans = {w: plan[windows.index(w)] if w in windows else plan._with_mask(masks[w]) for w in masks}
         for each in plans.values():
-            each._layer.uses_own_seeds = True  # since `group_seed` draws them
+            each._layer.uses_own_seeds = True  # the ranks draw the same ones; see `group_seed`
         prepare_ahead({each._layer: self._requests[w] for w, each in plans.items()}, with_backward)
         return plans
 
