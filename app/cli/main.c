@@ -55,8 +55,7 @@ static const subcommand SUBCOMMANDS[] = {
         run_plan,
         "Show each rank's tokens, work, traffic and buffers for one layer's attention, without running it.",
         {"--tokens 131072 --cp 8", "--tokens 524288 --cp 64 --sliding-window 4096 --json",
-         "--docs lengths.txt --cp 64 --ranks-per-node 8 --type bf16 --flops 4e14 --bandwidth 5e10 --svg "
-         "plan.svg"},
+         "--docs lengths.txt --cp 64 --machine h100 --svg plan.svg --timeline plan.json"},
     },
     {
         "verify",

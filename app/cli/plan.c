@@ -4,12 +4,10 @@
 #include <ctype.h>
 #include <math.h>
 
-#include "base/clock.h"
 #include "cli/commands.h"
 #include "formats/text.h"
 #include "hub/locate.h"
 #include "os/file.h"
-#include "os/resources.h"
 
 enum { MOST_DOCUMENTS = 1 << 24 };
 
@@ -82,70 +80,36 @@ static rsp_status find_shape(const options *given, rsp_shape *shape) {
     return RSP_OK;
 }
 
-static rsp_status plan_rank(const preview *p, int rank, const rsp_plan_options *how) {
-    rsp_plan *plan;
-    RSP_TRY(rsp_plan_create(p->mask, p->layout, rank, &p->shape, how, &plan));
-    p->ranks[rank] = *rsp_plan_summarize(plan);
-    rsp_plan_destroy(plan);
-    return RSP_OK;
+/* Nodes of eight H100s with a 400 Gb/s link each, at the rates that attention and NCCL reach there. */
+static void describe_h100(options *given) {
+    if (!options_have(given, "--ranks-per-node")) given->plan.ranks_per_node = 8;
+    if (!options_have(given, "--flops")) given->plan.flops = 5e14;
+    if (!options_have(given, "--bandwidth")) given->plan.bandwidth = 45e9;
+    if (!options_have(given, "--node-bandwidth")) given->plan.node_bandwidth = 3e11;
+    if (!options_have(given, "--latency")) given->plan.latency = 1e-5;
+    if (!options_have(given, "--type")) given->shape.type = RSP_BF16;
 }
 
-static rsp_status plan_share(rsp_group *threads, void *context) {
-    const preview *p = context;
-    for (int rank = 1 + rsp_group_rank(threads); rank < p->degree; rank += rsp_group_degree(threads))
-        RSP_TRY(plan_rank(p, rank, &p->chosen));
-    return RSP_OK;
-}
-
-/* A real rank makes one plan. The preview makes every rank's, and each walks the whole mask and layout. */
-static rsp_status check_count(int64_t count, const char *what, int degree) {
-    int64_t most = RSP_MAX_WORK / degree;
-    if (count <= most) return RSP_OK;
-    return RSP_FAIL(RSP_INVALID,
-                    "%" PRId64 " %s are over plan's limit of %" PRId64
-                    " on %d ranks; use fewer documents, larger blocks or fewer ranks",
-                    count, what, most, degree);
-}
-
-static rsp_status check_chunks(const preview *p) {
-    int64_t most = (int64_t)RSP_MAX_DEGREE * RSP_MAX_DEGREE / p->degree / p->degree;
-    int64_t count;
-    RSP_TRY(rsp_count_chunks(p->layout, &p->shape, &p->chosen, &count));
-    if (count <= most) return RSP_OK;
-    return RSP_FAIL(RSP_INVALID,
-                    "%s in %" PRId64 " chunks is over plan's limit of %" PRId64
-                    " on %d ranks; give a larger --key-budget",
-                    STRATEGY_NAMES[p->chosen.strategy], count, most, p->degree);
-}
-
-/* Rank 0 is timed doing all that a real rank does. The other ranks reuse its choice of strategy. */
-static rsp_status make_plans(preview *p, rsp_layout_kind kind) {
-    RSP_TRY(check_count(rsp_mask_slices(p->mask, 0, rsp_mask_tokens(p->mask), NULL, 0), "slices", p->degree));
-    double start = rsp_seconds();
-    RSP_TRY(rsp_layout_create(kind, (const rsp_mask *[]){p->mask}, 1, p->degree, &p->shape, &p->asked,
-                              &p->layout));
-    p->planning_seconds = rsp_seconds() - start;
-    int64_t runs = 0;
-    for (int64_t rank = 0, own; rank < p->degree; rank++, runs += own)
-        rsp_layout_runs(p->layout, (int)rank, &own);
-    RSP_TRY(check_count(runs, "runs", p->degree));
-    p->chosen = p->asked;
-    RSP_TRY(rsp_predict(p->mask, p->layout, &p->shape, &p->chosen, &p->predicted_seconds));
-    RSP_TRY(check_chunks(p));
-    RSP_TRY(RSP_NEW(p->ranks, p->degree));
-    start = rsp_seconds();
-    RSP_TRY(plan_rank(p, 0, &p->asked));
-    p->planning_seconds += rsp_seconds() - start;
-    return rsp_run_threads((int)rsp_min(system_available_cores(), p->degree), plan_share, p);
+static rsp_status simulate(preview *p, const char *path) {
+    if (p->simulator)
+        return path ? preview_write_timeline(p, path) : rsp_simulate(p->simulator, NULL, NULL, &p->simulated);
+    if (!path) return RSP_OK;
+    return RSP_FAIL(RSP_UNSUPPORTED,
+                    "--timeline needs the simulator, whose limit is %d transfers; use fewer ranks or a "
+                    "larger --key-budget",
+                    RSP_MAX_SIMULATED_TRANSFERS);
 }
 
 rsp_status run_plan(options *given) {
+    if (given->machine == MACHINE_H100) describe_h100(given);
     preview p = {.degree = (int)given->cp, .asked = options_splitting(given).plan};
     rsp_status status;
     if (given->svg) RSP_TRY(path_check_unused(given->svg));
+    if (given->timeline) RSP_TRY(path_check_unused(given->timeline));
     RSP_TRY_OR_DONE(make_mask(given, &p));
     RSP_TRY_OR_DONE(find_shape(given, &p.shape));
-    RSP_TRY_OR_DONE(make_plans(&p, given->layout));
+    RSP_TRY_OR_DONE(preview_make_plans(&p, given->layout));
+    RSP_TRY_OR_DONE(simulate(&p, given->timeline));
     if (given->svg) RSP_TRY_OR_DONE(preview_draw(&p, given->svg));
     if (given->as_json)
         preview_print_json(&p);
@@ -153,6 +117,7 @@ rsp_status run_plan(options *given) {
         status = preview_print_tables(&p);
 done:
     free(p.ranks);
+    rsp_simulator_destroy(p.simulator);
     rsp_layout_destroy(p.layout);
     rsp_mask_destroy(p.mask);
     return status;

@@ -28,15 +28,26 @@ void preview_print_json(const preview *p) {
         printf("], \"pairs\": %" PRId64 ", \"keys_received\": %" PRId64 ", \"tokens\": %" PRId64
                ", \"computed_pairs\": %" PRId64 ", \"computed_heads\": %" PRId64,
                s->own_pairs, s->keys_received, s->tokens, s->pairs, s->heads);
-        printf(", \"bytes_sent\": %" PRId64 ", \"bytes_received\": %" PRId64 ", \"buffer_bytes\": %" PRId64
-               "}",
+        printf(", \"bytes_sent\": %" PRId64 ", \"bytes_received\": %" PRId64 ", \"buffer_bytes\": %" PRId64,
                bytes_sent(s), bytes_received(s), buffer_bytes(s));
+        printf(", \"bytes_sent_between_nodes\": %" PRId64 ", \"bytes_received_between_nodes\": %" PRId64 "}",
+               s->bytes_sent_between_nodes, s->bytes_received_between_nodes);
     }
     printf("\n], \"layout\": \"%s\", \"strategy\": \"%s\", \"ulysses_degree\": %d, \"predicted_seconds\": "
-           "%.6g, \"seconds\": %.6f}\n",
+           "%.6g, \"seconds\": %.6f",
            LAYOUT_NAMES[rsp_layout_kind_of(p->layout)], STRATEGY_NAMES[p->chosen.strategy],
            p->chosen.ulysses_degree, p->predicted_seconds, p->planning_seconds);
+    const rsp_simulation *s = &p->simulated;
+    if (p->simulator)
+        printf(", \"simulated_seconds\": %.6g, \"ideal_seconds\": %.6g, \"computing_seconds\": %.6g, "
+               "\"link_seconds\": %.6g, \"node_link_seconds\": %.6g}\n",
+               s->seconds, s->ideal, s->computing, s->link, s->node_link);
+    else
+        puts(", \"simulated_seconds\": null}");
 }
+
+#define SHOW_SECONDS(seconds) \
+    FORMAT(CELL_BYTES / 2, "%.4g %s", (seconds) < 1 ? (seconds)*1e3 : (seconds), (seconds) < 1 ? "ms" : "s")
 
 enum { TOKENS, RUNS, WORK, KEYS, SENT, RECEIVED, BUFFERS, COLUMNS };
 
@@ -94,22 +105,50 @@ static rsp_status print_prediction(const preview *p, rsp_layout_kind kind, rsp_s
 
     char cell[CELL_BYTES] = "over budget", ulysses[CELL_BYTES / 2] = "";
     if (strategy == RSP_STRATEGY_HYBRID) snprintf(ulysses, sizeof ulysses, " (U=%d)", how.ulysses_degree);
-    if (status == RSP_OK)
-        snprintf(cell, sizeof cell, "%.4g %s%s", seconds < 1 ? seconds * 1e3 : seconds,
-                 seconds < 1 ? "ms" : "s", ulysses);
+    if (status == RSP_OK) snprintf(cell, sizeof cell, "%s%s", SHOW_SECONDS(seconds), ulysses);
     printf(" %17s%c", cell, is_own && strategy == p->chosen.strategy ? '*' : ' ');
     return status == RSP_INVALID ? RSP_OK : status;
 }
 
-static rsp_status print_predictions(const preview *p) {
-    enum { MOST_RUN_PAIRS = 1 << 22 }; /* so that zigzag-documents is estimated quickly */
+/* The largest of the losses that add up to the simulated time. */
+static const char *limit_of(const rsp_simulation *s) {
+    double longest = fmax(s->computing, fmax(s->link, s->node_link)), waiting = s->seconds - longest;
+    if (s->seconds * 0.95 <= s->ideal) return "the kernels";
+    if (waiting > longest - s->ideal) return "waiting, for transfers that no kernel hides or for other ranks";
+    if (longest == s->computing) return "uneven work";
+    return longest == s->link ? "the links between nodes" : "the links inside a node";
+}
+
+static void print_simulation(const preview *p) {
     const rsp_plan_options *o = &p->asked;
-    printf("\nPredicted, not measured: one layer's attention, forward plus backward (* is the plan above),\n"
-           "at %.3g flop/s a rank and %.3g B/s inside a node",
-           o->flops, o->node_bandwidth);
+    const rsp_simulation *s = &p->simulated;
+    printf("\nThe machine: %.3g flop/s a rank and %.3g B/s inside a node", o->flops, o->node_bandwidth);
     if (o->ranks_per_node > 0)
         printf(" of %" PRId64 " ranks, %.3g B/s between nodes", o->ranks_per_node, o->bandwidth);
-    printf("\n%-16s", "");
+    int64_t between = 0;
+    for (int rank = 0; rank < p->degree; rank++) between += p->ranks[rank].bytes_sent_between_nodes;
+    printf(".\n%s cross between nodes.\n", SHOW_BYTES(between));
+    if (!p->simulator) {
+        printf("Not simulated: the job is over the limit of %d transfers.\n", RSP_MAX_SIMULATED_TRANSFERS);
+        return;
+    }
+    printf(
+        "Simulated, not measured: %s, which is %.2f of the speed with free transfers and perfect balance.\n",
+        SHOW_SECONDS(s->seconds), s->seconds > 0 ? s->ideal / s->seconds : 1);
+    printf("The busiest rank computes for %s. The busiest link is in use for %s between nodes, and %s inside "
+           "one.\n",
+           SHOW_SECONDS(s->computing), SHOW_SECONDS(s->link), SHOW_SECONDS(s->node_link));
+    printf("The speed is limited by %s.\n", limit_of(s));
+}
+
+static rsp_status print_predictions(const preview *p) {
+    enum { MOST_RUN_PAIRS = 1 << 22 }; /* so that zigzag-documents is estimated quickly */
+    enum { MOST_COMPARED_RANKS = 1024 };
+    if (p->degree > MOST_COMPARED_RANKS) {
+        printf("Predicted, not measured: %s.\n", SHOW_SECONDS(p->predicted_seconds));
+        return RSP_OK;
+    }
+    printf("\nPredicted, not measured, by the cost model (* is the plan above):\n%-16s", "");
     for (int strategy = RSP_STRATEGY_RING; STRATEGY_NAMES[strategy]; strategy++)
         printf(" %17s ", STRATEGY_NAMES[strategy]);
     putchar('\n');
@@ -138,5 +177,6 @@ rsp_status preview_print_tables(const preview *p) {
     printf("; a rank plans in %.1f ms. Bytes are for one layer, forward plus backward.\n\n",
            p->planning_seconds * 1e3);
     print_ranks(p);
+    print_simulation(p);
     return print_predictions(p);
 }

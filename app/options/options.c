@@ -12,7 +12,7 @@
 enum { SPLITS = LAUNCHES | PLAN, READS = TRAIN | SCORE | TOKENIZE };
 
 const char *const LAYOUT_NAMES[] = {"auto", "contiguous", "zigzag", "zigzag-documents", "balanced", NULL};
-const char *const STRATEGY_NAMES[] = {"auto", "ring", "allgather", "alltoall", "hybrid", NULL};
+const char *const STRATEGY_NAMES[] = {"auto", "ring", "allgather", "alltoall", "hybrid", "relay", NULL};
 
 const option OPTIONS[] = {
     {"--model", "MODEL", OPTION_TEXT, FIELD(model), .required_by = LAUNCHES | TOKENIZE, .taken_by = PLAN,
@@ -179,6 +179,11 @@ const option OPTIONS[] = {
      .taken_by = PLAN, .help = "the type of queries, keys and values"},
     {"--json", NULL, OPTION_SWITCH, FIELD(as_json), .taken_by = PLAN,
      .help = "print JSON in place of tables"},
+    {"--machine", NULL, OPTION_CHOICE, FIELD(machine), "cpu", .choices = NAMES("cpu", "h100"),
+     .taken_by = PLAN,
+     .help = "sets --ranks-per-node, --flops, both bandwidths, --latency and --type, unless they are given"},
+    {"--timeline", "FILE", OPTION_TEXT, FIELD(timeline), .taken_by = PLAN,
+     .help = "write the simulated kernels and exchanges to a new file that Perfetto opens"},
     {"--svg", "FILE", OPTION_TEXT, FIELD(svg), .taken_by = PLAN,
      .help = "draw the mask by owner, and each rank's work, in a new file"},
 
@@ -199,14 +204,15 @@ const option OPTIONS[] = {
      .scope = OF_JOB, .help = "which rank holds which tokens"},
     {"--strategy", NULL, OPTION_CHOICE, FIELD(plan.strategy), "auto", .choices = STRATEGY_NAMES,
      .taken_by = SPLITS, .scope = OF_JOB,
-     .help = "ring, all-gather, all-to-all (Ulysses), or Ulysses groups in a ring"},
+     .help = "ring, all-gather, all-to-all (Ulysses), Ulysses groups in a ring, or once to each node"},
     {"--ulysses-degree", "N", OPTION_INTEGER, FIELD(ulysses_degree), NULL, 1, 1 << 20, .taken_by = SPLITS,
      .scope = OF_JOB, .help = "ranks in a Ulysses group of hybrid (default: the cheapest)"},
     {"--key-budget", "BYTES", OPTION_INTEGER, FIELD(plan.key_budget), NULL, 1, INFINITY, .taken_by = SPLITS,
      .scope = OF_JOB,
      .help = "for keys, values and their gradients in transit (default: a ring's; in plan, no limit)"},
     {"--ranks-per-node", "N", OPTION_INTEGER, FIELD(plan.ranks_per_node), NULL, 1, INFINITY,
-     .taken_by = SPLITS, .scope = OF_JOB, .help = "for the cost model (default: as launched; in plan, all)"},
+     .taken_by = SPLITS, .scope = OF_JOB,
+     .help = "consecutive ranks that share a node (default: as launched; in plan, all)"},
     {"--flops", "X", OPTION_REAL, FIELD(plan.flops), "2e11", 1, INFINITY, .taken_by = SPLITS, .scope = OF_JOB,
      .help = "for the cost model: a rank's, in attention"},
     {"--bandwidth", "X", OPTION_REAL, FIELD(plan.bandwidth), "3e9", 1, INFINITY, .taken_by = SPLITS,

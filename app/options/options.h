@@ -52,7 +52,8 @@ typedef struct options {
     int64_t ulysses_degree;
 
     int64_t tokens;
-    const char *docs, *svg;
+    const char *docs, *svg, *timeline;
+    enum { MACHINE_CPU, MACHINE_H100 } machine;
     bool as_json;
     int full_mask;
     int64_t sliding_window, sink_tokens, block;

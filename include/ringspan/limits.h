@@ -13,9 +13,10 @@ enum {
     RSP_MAX_DEGREE = 1 << 14,
     RSP_MAX_SLICES = 1 << 22,
     RSP_MAX_RUNS = 1 << 22,
-    RSP_MAX_MESSAGES = 1 << 19,     /* a rank's peers times the chunks that it fetches from each */
-    RSP_MAX_SLICE_OWNERS = 1 << 28, /* the slices times the shards that each one's keys span */
-    RSP_MAX_MASK_WORDS = 1 << 29,   /* of the tiles that a predicate leaves partial */
+    RSP_MAX_MESSAGES = 1 << 19,            /* a rank's peers times the chunks that it fetches from each */
+    RSP_MAX_SLICE_OWNERS = 1 << 28,        /* the slices times the shards that each one's keys span */
+    RSP_MAX_MASK_WORDS = 1 << 29,          /* of the tiles that a predicate leaves partial */
+    RSP_MAX_SIMULATED_TRANSFERS = 1 << 24, /* the sends and receives of all ranks */
 };
 
 /* A predicate is asked about every pair of its base mask. */

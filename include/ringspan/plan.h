@@ -26,6 +26,7 @@ typedef enum rsp_strategy {
     RSP_STRATEGY_ALLGATHER, /* keys arrive from all owners at once */
     RSP_STRATEGY_ALLTOALL,  /* an all-to-all gives each rank all tokens of some heads (Ulysses) */
     RSP_STRATEGY_HYBRID, /* all-to-all inside Ulysses groups of consecutive ranks, and a ring across them */
+    RSP_STRATEGY_RELAY,  /* a key enters each node once, and its gradient is summed there before it leaves */
 } rsp_strategy;
 
 typedef struct rsp_shape {
@@ -34,25 +35,27 @@ typedef struct rsp_shape {
     rsp_type type;           /* of q, k, v, the output and their gradients */
 } rsp_shape;
 
-/* Start from RSP_PLAN_DEFAULTS. From `ranks_per_node` to `latency`, they describe the machine to the
- * cost model. */
+/* Start from RSP_PLAN_DEFAULTS. From `ranks_per_node` to `latency`, and with `nodes`, they describe the
+ * machine. */
 typedef struct rsp_plan_options {
     size_t size;
     rsp_strategy strategy;
     int ulysses_degree; /* the ranks in a Ulysses group; 0 leaves it to the cost model */
     int64_t
         key_budget; /* the most bytes that a rank holds of travelling keys and gradients; 0 for no limit */
-    int64_t ranks_per_node;           /* 0 if all are on one node */
+    int64_t ranks_per_node;           /* consecutive ones; 0 if all are on one node */
     double flops;                     /* a rank's, in attention */
     double bandwidth, node_bandwidth; /* bytes a second into a rank: from other nodes, and from its own */
     double latency;                   /* seconds a message */
     /* The forward pass gives a document the same bits at every degree, layout, strategy, budget and packing,
      * for one build and instruction set. The mask may have no parents. Backward is not affected. */
     bool exact;
+    /* NULL, or in place of `ranks_per_node` a number for each rank: ranks with the same one share a node. */
+    const int64_t *nodes;
 } rsp_plan_options;
 
 #define RSP_PLAN_DEFAULTS \
-    { sizeof(rsp_plan_options), RSP_STRATEGY_AUTO, 0, 0, 0, 2e11, 3e9, 1e10, 5e-6, false }
+    { sizeof(rsp_plan_options), RSP_STRATEGY_AUTO, 0, 0, 0, 2e11, 3e9, 1e10, 5e-6, false, NULL }
 
 /* Rank `rank` holds tokens [start, end). */
 typedef struct rsp_run {
@@ -101,9 +104,15 @@ typedef struct rsp_plan_summary {
     int64_t pairs, heads;      /* it computes so many pairs for each of so many heads */
     int64_t keys_received;     /* in the forward pass, in tokens */
     rsp_pass_summary forward, backward;
+    int64_t bytes_sent_between_nodes, bytes_received_between_nodes; /* in forward plus backward */
 } rsp_plan_summary;
 
 RSP_API const rsp_plan_summary *rsp_plan_summarize(const rsp_plan *plan);
+
+/* The summary of the plan that rsp_plan_create would make, in a fraction of its time. */
+RSP_API rsp_status rsp_plan_count(const rsp_mask *mask, const rsp_layout *layout, int rank,
+                                  const rsp_shape *shape, const rsp_plan_options *options,
+                                  rsp_plan_summary *summary);
 
 /* The cost model's seconds for forward plus backward. Replaces what `options` leaves open by its choice. */
 RSP_API rsp_status rsp_predict(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,

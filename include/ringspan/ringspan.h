@@ -11,5 +11,6 @@
 #include <ringspan/mask.h>
 #include <ringspan/objective.h>
 #include <ringspan/plan.h>
+#include <ringspan/simulator.h>
 
 #endif

@@ -115,6 +115,7 @@ rsp_status rsp_check_same_call(rsp_group *group, const rsp_call *call, int kerne
         {"the layout", RSP_ITEM_HASH, .hash = plan->layout_hash},
         {"the strategy", RSP_ITEM_HASH, .hash = plan->summary.strategy},
         {"the Ulysses degree", RSP_ITEM_INTEGER, .integer = plan->summary.ulysses_degree},
+        {"the machine, from which relay takes its routes", RSP_ITEM_HASH, .hash = plan->routes_hash},
         {"the scale", RSP_ITEM_REAL, .real = scores->scale},
         {"the soft cap", RSP_ITEM_REAL, .real = scores->softcap},
         {"the ALiBi slopes", RSP_ITEM_HASH, .hash = hash_of_heads(scores->alibi_slopes, plan)},

@@ -4,22 +4,29 @@
 #include <math.h>
 
 #include "plan/cost.h"
+#include "plan/exact_order.h"
 
 /* Without a budget, `auto` cuts an allgather into chunks of at most so many shards of keys. */
 enum { MOST_GATHERED_SHARDS = 16 };
 
+/* To plan a relay, a rank finds the keys of each other rank of its node, so `auto` tries it on nodes up to
+ * this size. */
+enum { MOST_RELAYING_RANKS = 128 };
+
 /* Unless it is given, the Ulysses degree divides the degree and leaves every rank a head. */
-rsp_status rsp_list_candidates(const rsp_plan_options *options, int degree, int64_t heads,
+rsp_status rsp_list_candidates(const rsp_plan_options *options, const rsp_nodes *nodes, int64_t heads,
                                rsp_candidate_list *list) {
     rsp_strategy strategy = options->strategy;
-    int ulysses_degree = options->ulysses_degree;
-    if (strategy == RSP_STRATEGY_RING || strategy == RSP_STRATEGY_ALLGATHER)
+    int degree = (int)nodes->degree, ulysses_degree = options->ulysses_degree;
+    if (strategy == RSP_STRATEGY_RING || strategy == RSP_STRATEGY_ALLGATHER || strategy == RSP_STRATEGY_RELAY)
         return RSP_PUSH(*list, (rsp_candidate){strategy, 1});
     if (strategy == RSP_STRATEGY_ALLTOALL) return RSP_PUSH(*list, (rsp_candidate){strategy, degree});
     if (ulysses_degree > 0) return RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID, ulysses_degree});
     bool is_auto = strategy == RSP_STRATEGY_AUTO;
     if (is_auto) RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_RING, 1}));
     if (is_auto && degree > 2) RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_ALLGATHER, 1}));
+    if (is_auto && degree > 2 && nodes->largest <= MOST_RELAYING_RANKS)
+        RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_RELAY, 1}));
     for (ulysses_degree = 2; ulysses_degree < degree && ulysses_degree <= heads; ulysses_degree++)
         if (degree % ulysses_degree == 0)
             RSP_TRY(RSP_PUSH(*list, (rsp_candidate){RSP_STRATEGY_HYBRID, ulysses_degree}));
@@ -45,8 +52,8 @@ static int64_t most_chunks(const rsp_mask *mask, const rsp_layout *layout) {
 }
 
 static rsp_status choose(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,
-                         const rsp_candidate_list *candidates, double bound, rsp_plan_options *best,
-                         double *seconds) {
+                         const rsp_nodes *nodes, rsp_cost_model *model, const rsp_candidate_list *candidates,
+                         double bound, rsp_plan_options *best, double *seconds) {
     const rsp_plan_options asked = *best;
     int64_t least_budget = INT64_MAX, chunks = most_chunks(mask, layout);
     int64_t fewest_tokens = rsp_max(rsp_divide_up(layout->largest_shard, chunks), 1); /* in a message */
@@ -55,28 +62,25 @@ static rsp_status choose(const rsp_mask *mask, const rsp_layout *layout, const r
         rsp_plan_options trial = asked;
         trial.strategy = candidates->items[i].strategy;
         trial.ulysses_degree = candidates->items[i].ulysses_degree;
-        rsp_ulysses_groups groups = rsp_ulysses_groups_of(layout->degree, &trial);
+        rsp_ulysses_groups groups = rsp_ulysses_groups_of(nodes, &trial);
         int64_t needed = layout->degree > 1 ? rsp_budget_for(&groups, shape, fewest_tokens) : 0;
+        if (asked.exact && groups.relayed) needed = rsp_max(needed, rsp_least_exact_budget(&groups, shape));
         least_budget = rsp_min(least_budget, needed);
         if (asked.key_budget > 0 && asked.key_budget < needed) continue;
         if (!seconds && candidates->count == 1) {
             *best = trial;
             break;
         }
-        /* The ring is estimated just before the all-gather. That estimate counts the keys, and also holds for
-         * an all-gather in one chunk.
-         */
-        bool after_ring = groups.all_at_once && asked.strategy == RSP_STRATEGY_AUTO && asked.key_budget == 0;
-        if (after_ring) trial.key_budget = gathering_budget(&groups, layout, shape, estimate.gathered_keys);
+        /* The ring is estimated just before the all-gather, and that estimate counts the keys. */
+        if (trial.strategy == RSP_STRATEGY_ALLGATHER && asked.strategy == RSP_STRATEGY_AUTO &&
+            asked.key_budget == 0)
+            trial.key_budget = gathering_budget(&groups, layout, shape, estimate.gathered_keys);
         if (trial.key_budget > 0 && trial.key_budget < needed) continue;
-        if (!after_ring || trial.key_budget > 0)
-            RSP_TRY(rsp_estimate_seconds(mask, layout, shape, &trial, bound, &estimate));
-
-        double predicted = groups.all_at_once ? estimate.gather : estimate.ring;
-        if (predicted >= bound) continue;
+        RSP_TRY(rsp_estimate_seconds(model, &trial, bound, &estimate));
+        if (estimate.seconds >= bound) continue;
         *best = trial;
-        bound = predicted * RSP_CLEARLY_LESS;
-        if (seconds) *seconds = predicted;
+        bound = estimate.seconds * RSP_CLEARLY_LESS;
+        if (seconds) *seconds = estimate.seconds;
     }
     if (asked.key_budget == 0 || asked.key_budget >= least_budget) return RSP_OK;
     return RSP_FAIL(
@@ -89,9 +93,17 @@ rsp_status rsp_choose_strategy(const rsp_mask *mask, const rsp_layout *layout, c
                                rsp_plan_options *options, double bound, double *seconds) {
     if (seconds) *seconds = INFINITY;
     rsp_candidate_list candidates = {0};
-    rsp_status status = rsp_list_candidates(options, layout->degree, shape->heads, &candidates);
-    if (status == RSP_OK) status = choose(mask, layout, shape, &candidates, bound, options, seconds);
+    rsp_nodes *nodes;
+    rsp_cost_model *model = NULL;
+    rsp_status status;
+    RSP_TRY_OR_DONE(rsp_nodes_find(options, layout->degree, &nodes));
+    RSP_TRY_OR_DONE(rsp_cost_model_create(mask, layout, shape, nodes, &model));
+    RSP_TRY_OR_DONE(rsp_list_candidates(options, nodes, shape->heads, &candidates));
+    status = choose(mask, layout, shape, nodes, model, &candidates, bound, options, seconds);
+done:
     free(candidates.items);
+    rsp_cost_model_destroy(model);
+    free(nodes);
     return status;
 }
 
@@ -111,7 +123,10 @@ rsp_status rsp_count_chunks(const rsp_layout *layout, const rsp_shape *shape, co
     RSP_TRY(rsp_take_plan_inputs(shape, options, layout->degree, &chosen));
     if (chosen.ulysses_degree == 0)
         return RSP_FAIL(RSP_INVALID, "the options have not been through rsp_predict");
-    rsp_ulysses_groups groups = rsp_ulysses_groups_of(layout->degree, &chosen);
+    rsp_nodes *nodes;
+    RSP_TRY(rsp_nodes_find(&chosen, layout->degree, &nodes));
+    rsp_ulysses_groups groups = rsp_ulysses_groups_of(nodes, &chosen);
     *chunks = rsp_chunks_for(&groups, layout, shape, chosen.key_budget, true);
+    free(nodes);
     return RSP_OK;
 }

@@ -10,7 +10,10 @@ rsp_status rsp_check_shape(const rsp_shape *shape);
 /* A later candidate wins only below this share of the best time so far: the simpler choice takes a tie. */
 #define RSP_CLEARLY_LESS 0.995
 
-/* Checks the shape, and lays `given` over the defaults and checks those. */
+/* Lays `given` over the defaults, and checks the result. */
+rsp_status rsp_take_plan_options(const rsp_plan_options *given, int degree, rsp_plan_options *options);
+
+/* The same, and checks the shape. */
 rsp_status rsp_take_plan_inputs(const rsp_shape *shape, const rsp_plan_options *given, int degree,
                                 rsp_plan_options *options);
 
@@ -25,7 +28,7 @@ typedef struct rsp_candidate {
 typedef RSP_LIST(rsp_candidate) rsp_candidate_list;
 
 /* Appends every strategy and Ulysses degree that the options leave open. */
-rsp_status rsp_list_candidates(const rsp_plan_options *options, int degree, int64_t heads,
+rsp_status rsp_list_candidates(const rsp_plan_options *options, const rsp_nodes *nodes, int64_t heads,
                                rsp_candidate_list *list);
 
 /* Copies settled options back into the caller's, which may be NULL or of an older size. */

@@ -47,19 +47,28 @@ static void merge_documents(const rsp_mask *mask, rsp_exact_order *order, ranked
     rsp_sort_by_start(merged, order->tiles.count, sizeof *merged);
 }
 
-/* A chunk's keys arrive in two buffers and are ordered in a third. An owner's go out through two buffers,
- * once for each other rank. Both sides get a tile, and half of what is left. */
+/* An owner's keys go out once for each other rank, or more often under relay. */
+static int64_t copies_out(const rsp_ulysses_groups *groups) {
+    return groups->relayed ? rsp_most_keys_out(groups) : groups->degree - 1;
+}
+
+/* A chunk's keys arrive in two buffers and are ordered in a third, and go out through two. */
+int64_t rsp_least_exact_budget(const rsp_ulysses_groups *groups, const rsp_shape *shape) {
+    int64_t bytes = rsp_most_key_elements(groups, shape) * rsp_type_bytes(shape->type);
+    return RSP_KEY_TILE * (3 + 2 * copies_out(groups)) * bytes + RSP_ALIGNMENT_SLACK;
+}
+
+/* What comes in and what goes out both get a tile, and half of what is left. */
 static rsp_status find_limits(const rsp_layout *layout, const rsp_ulysses_groups *groups,
                               const rsp_shape *shape, int64_t budget, limits *most) {
     enum { SHARDS_WITHOUT_A_BUDGET = 8 };
-    int64_t readers = groups->degree - 1, fewest = RSP_KEY_TILE * (3 + 2 * readers);
+    int64_t readers = copies_out(groups), least = rsp_least_exact_budget(groups, shape);
     int64_t bytes = rsp_most_key_elements(groups, shape) * rsp_type_bytes(shape->type);
-    int64_t spare = budget > 0 ? (budget - RSP_ALIGNMENT_SLACK) / bytes - fewest
-                               : SHARDS_WITHOUT_A_BUDGET * layout->largest_shard;
-    if (spare < 0 && readers > 0)
+    int64_t spare = budget > 0 ? (budget - least) / bytes : SHARDS_WITHOUT_A_BUDGET * layout->largest_shard;
+    if (budget > 0 && budget < least && readers > 0)
         return RSP_FAIL(RSP_INVALID,
                         "a key budget of %" PRId64 " bytes is too small for exact mode, which needs %" PRId64,
-                        budget, fewest * bytes + RSP_ALIGNMENT_SLACK);
+                        budget, least);
     most->tokens = RSP_KEY_TILE + rsp_max(spare, 0) / 2 / 3;
     most->of_an_owner = readers > 0 ? RSP_KEY_TILE + spare / 2 / (2 * readers) : most->tokens;
     return RSP_OK;

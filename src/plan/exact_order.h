@@ -21,6 +21,8 @@ typedef struct rsp_exact_order {
     int64_t chunks;
 } rsp_exact_order;
 
+int64_t rsp_least_exact_budget(const rsp_ulysses_groups *groups, const rsp_shape *shape);
+
 /* `order` starts zeroed. Free its tiles, also after a failure. */
 rsp_status rsp_exact_order_find(const rsp_mask *mask, const rsp_layout *layout,
                                 const rsp_ulysses_groups *groups, const rsp_shape *shape, int64_t budget,

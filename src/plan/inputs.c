@@ -25,14 +25,12 @@ rsp_status rsp_check_shape(const rsp_shape *shape) {
 
 static bool is_rate(double value) { return value >= 1 && isfinite(value); }
 
-rsp_status rsp_take_plan_inputs(const rsp_shape *shape, const rsp_plan_options *given, int degree,
-                                rsp_plan_options *options) {
-    RSP_TRY(rsp_check_shape(shape));
+rsp_status rsp_take_plan_options(const rsp_plan_options *given, int degree, rsp_plan_options *options) {
     *options = (rsp_plan_options)RSP_PLAN_DEFAULTS;
     RSP_TRY(rsp_take_options(options, given, "RSP_PLAN_DEFAULTS"));
     rsp_strategy strategy = options->strategy;
     int ulysses_degree = options->ulysses_degree, implied = strategy == RSP_STRATEGY_ALLTOALL ? degree : 1;
-    if ((unsigned)strategy > RSP_STRATEGY_HYBRID)
+    if ((unsigned)strategy > RSP_STRATEGY_RELAY)
         return RSP_FAIL(RSP_INVALID, "%d is not a strategy", (int)strategy);
     if (ulysses_degree < 0 || ulysses_degree > degree)
         return RSP_FAIL(RSP_INVALID, "the Ulysses degree is %d, but must be 1 to the degree, %d",
@@ -47,6 +45,12 @@ rsp_status rsp_take_plan_inputs(const rsp_shape *shape, const rsp_plan_options *
         return RSP_FAIL(RSP_INVALID,
                         "flops and bandwidths must be finite and at least 1, and latency 0 to 1e6 seconds");
     return RSP_OK;
+}
+
+rsp_status rsp_take_plan_inputs(const rsp_shape *shape, const rsp_plan_options *given, int degree,
+                                rsp_plan_options *options) {
+    RSP_TRY(rsp_check_shape(shape));
+    return rsp_take_plan_options(given, degree, options);
 }
 
 rsp_status rsp_take_all_inputs(const rsp_mask *mask, const rsp_layout *layout, const rsp_shape *shape,

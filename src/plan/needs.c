@@ -1,19 +1,24 @@
 #include "plan/needs.h"
 
-static rsp_status make_request(const rsp_layout *layout, int64_t owner, const rsp_range_list *seen,
-                               rsp_kv_range_list *ranges, rsp_kv_request *request) {
-    request->ranges.start = ranges->count;
+rsp_status rsp_list_seen(rsp_kv_range held, const rsp_range_list *seen, rsp_kv_range_list *ranges) {
+    for (int64_t i = RSP_FIRST_ABOVE(seen->items, seen->count, end, held.keys.start);
+         i < seen->count && seen->items[i].start < held.keys.end; i++) {
+        rsp_range keys = rsp_intersect(seen->items[i], held.keys);
+        RSP_TRY(RSP_PUSH(*ranges, (rsp_kv_range){keys, held.row + keys.start - held.keys.start}));
+    }
+    return RSP_OK;
+}
+
+rsp_status rsp_make_request(const rsp_layout *layout, int64_t owner, const rsp_range_list *seen,
+                            rsp_kv_range_list *ranges, rsp_kv_request *request) {
+    *request = (rsp_kv_request){{ranges->count, ranges->count}, 0};
     for (int64_t i = layout->first_run[owner], row = 0; i < layout->first_run[owner + 1]; i++) {
         rsp_range run = {layout->by_rank[i].start, layout->by_rank[i].end};
-        for (int64_t j = RSP_FIRST_ABOVE(seen->items, seen->count, end, run.start);
-             j < seen->count && seen->items[j].start < run.end; j++) {
-            rsp_range keys = rsp_intersect(seen->items[j], run);
-            RSP_TRY(RSP_PUSH(*ranges, (rsp_kv_range){keys, row + keys.start - run.start}));
-            request->tokens += rsp_length(keys);
-        }
+        RSP_TRY(rsp_list_seen((rsp_kv_range){run, row}, seen, ranges));
         row += rsp_length(run);
     }
-    request->ranges.end = ranges->count;
+    while (request->ranges.end < ranges->count)
+        request->tokens += rsp_length(ranges->items[request->ranges.end++].keys);
     return RSP_OK;
 }
 
@@ -28,10 +33,11 @@ rsp_status rsp_needs_find(const rsp_mask *mask, const rsp_layout *layout, const 
         int64_t group = (rank / groups->size + i) % groups->count;
         RSP_TRY_OR_DONE(rsp_blocks_of(mask, layout, rsp_members(groups, group), &needs->blocks));
         RSP_TRY_OR_DONE(rsp_keys_seen(&needs->blocks, &seen));
-        RSP_TRY_OR_DONE(make_request(layout, rank, &seen, &needs->ranges, &needs->outgoing[group]));
+        needs->most_seen = rsp_max(needs->most_seen, rsp_count_keys(&seen));
+        RSP_TRY_OR_DONE(rsp_make_request(layout, rank, &seen, &needs->ranges, &needs->outgoing[group]));
     }
     for (int64_t owner = 0; owner < groups->degree; owner++)
-        RSP_TRY_OR_DONE(make_request(layout, owner, &seen, &needs->ranges, &needs->incoming[owner]));
+        RSP_TRY_OR_DONE(rsp_make_request(layout, owner, &seen, &needs->ranges, &needs->incoming[owner]));
 done:
     free(seen.items);
     return status;
@@ -44,9 +50,8 @@ void rsp_needs_free(rsp_needs *needs) {
     free(needs->ranges.items);
 }
 
-rsp_status rsp_request_chunk(const rsp_needs *needs, rsp_kv_request request, int64_t parts, int64_t part,
-                             rsp_kv_range_list *ranges) {
-    rsp_range wanted = {rsp_cut(request.tokens, parts, part), rsp_cut(request.tokens, parts, part + 1)};
+rsp_status rsp_request_tokens(const rsp_needs *needs, rsp_kv_request request, rsp_range wanted,
+                              rsp_kv_range_list *ranges) {
     for (int64_t i = request.ranges.start, passed = 0; i < request.ranges.end && passed < wanted.end; i++) {
         rsp_kv_range range = needs->ranges.items[i];
         int64_t shift = range.keys.start - passed;

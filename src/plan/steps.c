@@ -17,7 +17,7 @@ static bool is_empty(rsp_view view) { return view.tokens == 0 || view.heads == 0
 
 rsp_status rsp_add_step(rsp_pass *pass, rsp_step_kind kind, const rsp_view *views, int64_t view_count,
                         rsp_range items) {
-    if (view_count > 0 && is_empty(views[0])) return RSP_OK;
+    if (pass->is_only_counted || (view_count > 0 && is_empty(views[0]))) return RSP_OK;
     rsp_range taken = {pass->views.count, pass->views.count + view_count};
     for (int64_t i = 0; i < view_count; i++) RSP_TRY(RSP_PUSH(pass->views, views[i]));
     return RSP_PUSH(pass->steps, (rsp_step){.kind = kind, .views = taken, .items = items});
@@ -37,7 +37,8 @@ rsp_status rsp_add_copy(rsp_pass *pass, rsp_view to, rsp_view from) {
 rsp_status rsp_add_transfer(rsp_pass *pass, rsp_step_kind kind, int64_t peer, rsp_view view) {
     if (is_empty(view)) return RSP_OK;
     RSP_TRY(rsp_add_step(pass, kind, &view, 1, (rsp_range){pass->transfers, pass->transfers + 1}));
-    pass->steps.items[pass->steps.count - 1].peer = (int)peer;
+    if (!pass->is_only_counted) pass->steps.items[pass->steps.count - 1].peer = (int)peer;
+    pass->bytes_by_peer[peer][kind == RSP_SEND] += rsp_length(rsp_view_bytes(view));
     pass->transfers++;
     return RSP_OK;
 }

@@ -97,6 +97,10 @@ typedef struct rsp_pass {
     rsp_block_list blocks;
     int64_t transfers;
     int64_t buffer_bytes[RSP_PLACES]; /* multiples of a cache line */
+    /* While it is planned: the bytes received from each peer and sent to it, and whether those and the
+     * buffers' are all that is wanted. It then gets no steps and no blocks. */
+    int64_t (*bytes_by_peer)[2];
+    bool is_only_counted;
 } rsp_pass;
 
 /* The buffers lie in a row, in the order of their places. */
@@ -110,7 +114,7 @@ static inline int64_t rsp_workspace_bytes(const rsp_pass *pass) { return rsp_buf
 
 struct rsp_plan {
     rsp_mask *mask;
-    uint64_t layout_hash;
+    uint64_t layout_hash, routes_hash; /* the second is 0 unless keys are relayed */
     int rank, degree;
     rsp_shape shape;
     int64_t key_budget;

@@ -5,21 +5,31 @@
  * queries see, for its own KV heads, straight from the ranks that own them. It fetches from one group in each
  * ring step, or from all groups at once.
  *
- *   ring: U = 1      hybrid: any U      alltoall: U = degree      allgather: U = 1, all at once */
+ *   ring: U = 1      hybrid: any U      alltoall: U = degree      allgather: U = 1, all at once
+ *
+ * relay has U = 1 too, but its keys take the routes of routes.h. */
 #ifndef RSP_PLAN_ULYSSES_H
 #define RSP_PLAN_ULYSSES_H
 
 #include "plan/layout.h"
+#include "plan/nodes.h"
 
 typedef struct rsp_ulysses_groups {
     int64_t degree, size, count;
-    bool all_at_once;
+    bool all_at_once, relayed;
+    const rsp_nodes *nodes;
 } rsp_ulysses_groups;
 
 /* `chosen` has its strategy and its Ulysses degree. */
-static inline rsp_ulysses_groups rsp_ulysses_groups_of(int degree, const rsp_plan_options *chosen) {
-    return (rsp_ulysses_groups){degree, chosen->ulysses_degree, rsp_divide_up(degree, chosen->ulysses_degree),
-                                chosen->strategy == RSP_STRATEGY_ALLGATHER};
+static inline rsp_ulysses_groups rsp_ulysses_groups_of(const rsp_nodes *nodes,
+                                                       const rsp_plan_options *chosen) {
+    bool is_relay = chosen->strategy == RSP_STRATEGY_RELAY;
+    return (rsp_ulysses_groups){.degree = nodes->degree,
+                                .size = chosen->ulysses_degree,
+                                .count = rsp_divide_up(nodes->degree, chosen->ulysses_degree),
+                                .all_at_once = is_relay || chosen->strategy == RSP_STRATEGY_ALLGATHER,
+                                .relayed = is_relay && nodes->degree > 1,
+                                .nodes = nodes};
 }
 
 static inline rsp_range rsp_members(const rsp_ulysses_groups *groups, int64_t group) {
@@ -49,6 +59,9 @@ static inline int64_t rsp_ring_distance(const rsp_ulysses_groups *groups, int64_
 /* The elements of one key and its value, on the rank with the most KV heads. */
 int64_t rsp_most_key_elements(const rsp_ulysses_groups *groups, const rsp_shape *shape);
 
+/* The most keys that a rank holds for others in one exchange, if each owner has one key in a chunk. */
+int64_t rsp_most_keys_out(const rsp_ulysses_groups *groups);
+
 /* The bytes that a budget loses when its buffers are rounded up to cache lines. */
 enum { RSP_ALIGNMENT_SLACK = 8 * RSP_CACHE_LINE };
 
@@ -64,7 +77,21 @@ int64_t rsp_budget_for(const rsp_ulysses_groups *groups, const rsp_shape *shape,
 rsp_status rsp_blocks_of(const rsp_mask *mask, const rsp_layout *layout, rsp_range ranks,
                          rsp_block_list *blocks);
 
+/* The same for a node's ranks, where query rows start anew with each. */
+rsp_status rsp_blocks_of_node(const rsp_mask *mask, const rsp_layout *layout, const rsp_nodes *nodes,
+                              int64_t node, rsp_block_list *blocks);
+
 /* Replaces `keys` by exactly the keys that some query of the blocks sees, as sorted, disjoint ranges. */
 rsp_status rsp_keys_seen(const rsp_block_list *blocks, rsp_range_list *keys);
+
+static inline int64_t rsp_count_keys(const rsp_range_list *keys) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < keys->count; i++) count += rsp_length(keys->items[i]);
+    return count;
+}
+
+/* Appends keys, which join the last range if they touch it; and makes a list sorted and disjoint. */
+rsp_status rsp_add_keys(rsp_range_list *keys, rsp_range more);
+rsp_status rsp_merge_keys(rsp_range_list *keys);
 
 #endif

@@ -158,8 +158,7 @@ TEST(auto_follows_the_mask_and_the_links) {
     assert_ok(rsp_predict(causal, zigzag, &LLAMA, &slow, &on_four));
     assert_int_equal(fast.strategy, RSP_STRATEGY_RING);
     assert_near(on_one_node, (double)rsp_mask_pairs(causal) * 32 * 14 * 128 / 32 / 4e14, 1e-4);
-    assert_int_equal(slow.strategy, RSP_STRATEGY_HYBRID);
-    assert_int_equal(slow.ulysses_degree, 8);
+    assert_int_equal(slow.strategy, RSP_STRATEGY_RELAY);
     rsp_layout_destroy(zigzag), rsp_layout_destroy(contiguous), rsp_mask_destroy(causal),
         rsp_mask_destroy(window);
 }

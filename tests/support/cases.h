@@ -4,8 +4,9 @@
 
 #include "support/problem.h"
 
-#define EACH_STRATEGY(p) \
-    for ((p).plan.strategy = RSP_STRATEGY_RING; (p).plan.strategy <= RSP_STRATEGY_HYBRID; (p).plan.strategy++)
+#define EACH_STRATEGY(p)                                                     \
+    for ((p).plan.ranks_per_node = 2, (p).plan.strategy = RSP_STRATEGY_RING; \
+         (p).plan.strategy <= RSP_STRATEGY_RELAY; (p).plan.strategy++)
 
 typedef struct case_device {
     rsp_status (*solve)(const problem *p, answer *got);

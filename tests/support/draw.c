@@ -68,6 +68,16 @@ static void draw_scores(problem *p, uint64_t *random) {
     p->has_d_lse = one_in(random, 3);
 }
 
+/* Even, uneven or interleaved, on links that are slow enough for several stages. */
+static void draw_nodes(problem *p, uint64_t *random) {
+    static const int64_t scattered_nodes[] = {7, -2, 7, 7, 40, -2, 7, 3, 40, -2,
+                                              3, 7,  7, 3, -2, 40, 7, 3, 3,  7};
+    if (one_in(random, 2)) p->plan.nodes = scattered_nodes + between(random, 0, 4);
+    p->plan.ranks_per_node = between(random, 1, 4);
+    if (one_in(random, 2)) p->plan.bandwidth = 1e6;
+    p->plan.key_budget *= 6;
+}
+
 problem problem_draw(uint64_t seed) {
     static rsp_predicate *const predicates[] = {scattered, dilated, checkered};
     uint64_t state = seed, *random = &state;
@@ -81,7 +91,7 @@ problem problem_draw(uint64_t seed) {
 
     p.threads = (int)between(random, 1, 3);
     p.layout = (rsp_layout_kind)between(random, RSP_LAYOUT_AUTO, RSP_LAYOUT_CUSTOM);
-    p.plan.strategy = (rsp_strategy)between(random, RSP_STRATEGY_AUTO, RSP_STRATEGY_HYBRID);
+    p.plan.strategy = (rsp_strategy)between(random, RSP_STRATEGY_AUTO, RSP_STRATEGY_RELAY);
     if (p.plan.strategy == RSP_STRATEGY_HYBRID) p.plan.ulysses_degree = (int)between(random, 0, p.degree);
     p.plan.ranks_per_node = between(random, 0, 4);
     p.plan.latency = one_in(random, 2) ? 0 : 1e-6;
@@ -89,5 +99,6 @@ problem problem_draw(uint64_t seed) {
     int64_t per_token = p.shape.kv_heads * (p.shape.dim + p.shape.value_dim) * 8 * 4 * 8;
     if (one_in(random, 3))
         p.plan.key_budget = 512 + per_token * (one_in(random, 2) ? 1 : between(random, 1, 30));
+    if (p.plan.strategy == RSP_STRATEGY_RELAY) draw_nodes(&p, random);
     return p;
 }

@@ -57,14 +57,43 @@ static rsp_status check_counts(const problem *p, const int *owners, int rank,
         return RSP_FAIL(RSP_INVALID,
                         "rank %d has %" PRId64 " pairs and %" PRId64 " keys, not %" PRId64 " and %" PRId64,
                         rank, summary->pairs, summary->keys_received, pairs, keys);
-    if (ulysses_degree == 1 && summary->forward.bytes_received != keys * p->shape.kv_heads *
-                                                                      (p->shape.dim + p->shape.value_dim) *
-                                                                      (p->shape.type == RSP_F32 ? 4 : 2))
+    if (ulysses_degree == 1 && summary->strategy != RSP_STRATEGY_RELAY &&
+        summary->forward.bytes_received != keys * p->shape.kv_heads * (p->shape.dim + p->shape.value_dim) *
+                                               (p->shape.type == RSP_F32 ? 4 : 2))
         return RSP_FAIL(RSP_INVALID, "rank %d receives other bytes than its keys in their own type", rank);
     if (budget > 0 &&
         (summary->forward.key_buffer_bytes > budget || summary->backward.key_buffer_bytes > budget))
         return RSP_FAIL(RSP_INVALID, "rank %d breaks the budget", rank);
     return RSP_OK;
+}
+
+static int64_t node_of(const problem *p, int rank) {
+    return p->plan.nodes ? p->plan.nodes[rank] : p->plan.ranks_per_node ? rank / p->plan.ranks_per_node : 0;
+}
+
+/* A key crosses once in each pass for every other node that sees it, and its gradient once. */
+static rsp_status check_crossings(const problem *p, const int *owners, rsp_plan *const *plans) {
+    int64_t crossings = 0, sent = 0, received = 0;
+    for (int64_t key = 0; key < p->tokens; key++) {
+        bool has_key[MOST_RANKS] = {0}; /* by a node's first rank */
+        for (int64_t query = 0; query < p->tokens; query++) {
+            int first = 0;
+            while (node_of(p, first) != node_of(p, owners[query])) first++;
+            if (has_key[first] || node_of(p, first) == node_of(p, owners[key]) ||
+                !reference_sees(p, query, key))
+                continue;
+            has_key[first] = true, crossings++;
+        }
+    }
+    for (int rank = 0; rank < p->degree; rank++) {
+        sent += rsp_plan_summarize(plans[rank])->bytes_sent_between_nodes;
+        received += rsp_plan_summarize(plans[rank])->bytes_received_between_nodes;
+    }
+    int64_t want = crossings * p->shape.kv_heads * (p->shape.dim + p->shape.value_dim) *
+                   (p->shape.type == RSP_F32 ? 12 : 8);
+    if (sent == want && received == want) return RSP_OK;
+    return RSP_FAIL(RSP_INVALID, "%" PRId64 " bytes leave nodes and %" PRId64 " enter, not %" PRId64, sent,
+                    received, want);
 }
 
 static rsp_status make_plans(const problem *p, rsp_plan **plans, int *owners) {
@@ -92,6 +121,8 @@ rsp_status verify_problem(const problem *p) {
     RSP_TRY_OR_DONE(rsp_plan_verify((const rsp_plan *const *)plans, p->degree));
     for (int rank = 0; rank < p->degree; rank++)
         RSP_TRY_OR_DONE(check_counts(p, owners, rank, rsp_plan_summarize(plans[rank])));
+    if (rsp_plan_summarize(plans[0])->strategy == RSP_STRATEGY_RELAY)
+        status = check_crossings(p, owners, plans);
 done:
     for (int rank = 0; rank < p->degree; rank++) rsp_plan_destroy(plans[rank]);
     free(owners);
