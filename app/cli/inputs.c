@@ -46,7 +46,8 @@ engine_settings inputs_for_engine(const options *given, const inputs *in) {
                                 .rows = {options_splitting(given), .temperature = 1},
                                 .kernels = {sizeof settings.kernels, l->threads, given->isa},
                                 .objective = RSP_OBJECTIVE_DEFAULTS};
-    if (given->plan.ranks_per_node == 0) settings.rows.splitting.plan.ranks_per_node = l->ranks_per_node;
+    if (given->plan.ranks_per_node == 0 && l->nodes) /* those of this rank's replica */
+        settings.rows.splitting.plan.nodes = l->nodes + (int64_t)(rsp_group_rank(l->group) / l->cp) * l->cp;
     /* Policy losses run without dropout, since their ratio and KL compare with log-probs that were taken
      * without it. */
     settings.has_dropout = config_has_dropout(&in->model.config) && !given->no_dropout &&

@@ -34,40 +34,64 @@ static void print_rectangle(FILE *svg, double x, double y, double width, double 
     fprintf(svg, "/>\n");
 }
 
-/* A tight slice is a rectangle less two corners. What is thinner than a pixel is widened to one. */
-static void print_slice(FILE *svg, rsp_slice s, double scale) {
-    double top_end = (double)(s.q0 + s.hi) + 0.5, right_start = (double)(s.k1 - s.hi) - 0.5;
-    double bottom_start = (double)(s.q1 + s.lo) - 0.5, left_end = (double)(s.k0 - s.lo) + 0.5;
-    double k0 = (double)s.k0, k1 = (double)s.k1, q0 = (double)s.q0, q1 = (double)s.q1;
-    const double corners[][2] = {{k0, q0}, {top_end, q0},      {k1, right_start},
-                                 {k1, q1}, {bottom_start, q1}, {k0, left_end}};
-    for (int i = 0; i < RSP_COUNT(corners); i++)
-        fprintf(svg, "%c%.2f %.2f", i ? 'L' : 'M',
-                LEFT + corners[i][0] * scale + (i >= 1 && i <= 3 ? 0.4 : -0.4), TOP + corners[i][1] * scale);
-    fputc('Z', svg);
+/* The mask is drawn in cells of at least a pixel. A cell is filled if it has a pair, or lies between two of a
+ * slice. */
+typedef struct grid {
+    const rsp_mask *mask;
+    int64_t tokens, cells;
+    int owners[SIDE];  /* of each cell's first token */
+    rsp_slice *slices; /* with room for all of the mask's */
+} grid;
+
+static int64_t cell_of(const grid *g, int64_t token) { return token * g->cells / g->tokens; }
+static int64_t first_token_of(const grid *g, int64_t cell) {
+    return rsp_divide_up(cell * g->tokens, g->cells);
 }
 
-/* `buffer` is large enough for all of the mask's slices. */
-static void print_run(FILE *svg, const rsp_mask *mask, rsp_run run, rsp_slice *buffer) {
-    double scale = (double)SIDE / (double)rsp_mask_tokens(mask);
-    double start = (double)run.start * scale, length = (double)(run.end - run.start) * scale;
-    print_rectangle(svg, LEFT - STRIP - 4, TOP + start, STRIP, length, run.rank);
-    print_rectangle(svg, LEFT + start, TOP - STRIP - 4, length, STRIP, run.rank);
-    fprintf(svg, "<path d=\"");
-    int64_t count = rsp_mask_slices(mask, run.start, run.end, buffer, INT64_MAX);
-    for (int64_t i = 0; i < count; i++) print_slice(svg, buffer[i], scale);
+static void find_owners(const preview *p, grid *g) {
+    for (int rank = 0; rank < p->degree; rank++) {
+        int64_t count;
+        const rsp_run *runs = rsp_layout_runs(p->layout, rank, &count);
+        for (int64_t i = 0; i < count; i++)
+            for (int64_t cell = cell_of(g, runs[i].start); first_token_of(g, cell) < runs[i].end; cell++)
+                if (first_token_of(g, cell) >= runs[i].start) g->owners[cell] = rank;
+    }
+}
+
+static void print_row(FILE *svg, const grid *g, int64_t y) {
+    int64_t opened[SIDE + 1] = {0}; /* the slices that start at each cell, less those that have ended */
+    int64_t count =
+        rsp_mask_slices(g->mask, first_token_of(g, y), first_token_of(g, y + 1), g->slices, INT64_MAX);
+    for (int64_t i = 0; i < count; i++)
+        opened[cell_of(g, g->slices[i].k0)]++, opened[cell_of(g, g->slices[i].k1 - 1) + 1]--;
+    for (int64_t cell = 0, open = 0, start = 0; cell <= g->cells; open += opened[cell++]) {
+        if (open == 0) start = cell;
+        if (open > 0 && open + opened[cell] == 0)
+            fprintf(svg, "M%" PRId64 " %" PRId64 "H%" PRId64 "v1H%" PRId64 "z", start, y, cell, start);
+    }
+}
+
+/* The rows from `first` to `end` have one owner. */
+static void print_rows(FILE *svg, const grid *g, int64_t first, int64_t end) {
+    double scale = (double)SIDE / (double)g->cells, start = (double)first * scale,
+           length = (double)(end - first) * scale;
+    print_rectangle(svg, LEFT - STRIP - 4, TOP + start, STRIP, length, g->owners[first]);
+    print_rectangle(svg, LEFT + start, TOP - STRIP - 4, length, STRIP, g->owners[first]);
+    fprintf(svg, "<path transform=\"translate(%d %d) scale(%.6g)\" d=\"", LEFT, TOP, scale);
+    for (int64_t y = first; y < end; y++) print_row(svg, g, y);
     fputc('"', svg);
-    print_colour(svg, run.rank);
+    print_colour(svg, g->owners[first]);
     fprintf(svg, "/>\n");
 }
 
 static void print_mask(FILE *svg, const preview *p, rsp_slice *buffer) {
+    grid g = {p->mask, rsp_mask_tokens(p->mask), rsp_min(rsp_mask_tokens(p->mask), SIDE), .slices = buffer};
+    find_owners(p, &g);
     fprintf(svg, "<rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"%d\" fill=\"#f3f3f3\"/>\n", LEFT, TOP, SIDE,
             SIDE);
-    for (int rank = 0; rank < p->degree; rank++) {
-        int64_t count;
-        const rsp_run *runs = rsp_layout_runs(p->layout, rank, &count);
-        for (int64_t i = 0; i < count; i++) print_run(svg, p->mask, runs[i], buffer);
+    for (int64_t first = 0, end = 0; first < g.cells; first = end) {
+        while (end < g.cells && g.owners[end] == g.owners[first]) end++;
+        print_rows(svg, &g, first, end);
     }
     fprintf(svg, "<text x=\"%d\" y=\"%d\" text-anchor=\"middle\">keys, by owner</text>\n", LEFT + SIDE / 2,
             TOP - STRIP - 12);
@@ -77,15 +101,20 @@ static void print_mask(FILE *svg, const preview *p, rsp_slice *buffer) {
         LEFT - STRIP - 12, TOP + SIDE / 2);
 }
 
+/* Ranks that share a pixel get one bar: that of the busiest. */
 static void print_bars(FILE *svg, const preview *p) {
-    double most = 0, mean = preview_mean_work(p), pitch = (double)SIDE / p->degree,
-           gap = p->degree <= 96 ? pitch * 0.12 : 0;
+    int bars = (int)rsp_min(p->degree, SIDE);
+    double most = 0, mean = preview_mean_work(p), pitch = (double)SIDE / bars,
+           gap = bars <= 96 ? pitch * 0.12 : 0;
     for (int rank = 0; rank < p->degree; rank++) most = fmax(most, preview_work(p, rank));
-    for (int rank = 0; rank < p->degree; rank++) {
-        double y = TOP + rank * pitch, width = BARS_WIDTH * preview_work(p, rank) / most,
+    for (int bar = 0; bar < bars; bar++) {
+        int rank = (int)rsp_cut(p->degree, bars, bar);
+        for (int other = rank; other < rsp_cut(p->degree, bars, bar + 1); other++)
+            if (preview_work(p, other) > preview_work(p, rank)) rank = other;
+        double y = TOP + bar * pitch, width = BARS_WIDTH * preview_work(p, rank) / most,
                middle = y + pitch / 2 + 4;
         print_rectangle(svg, BARS_LEFT, y + gap, width, pitch - 2 * gap, rank);
-        if (rank % rsp_divide_up(p->degree, MOST_LABELS) != 0) continue;
+        if (bar % rsp_divide_up(bars, MOST_LABELS) != 0) continue;
         fprintf(svg, "<text x=\"%d\" y=\"%.1f\" text-anchor=\"end\">rank %d</text>\n", BARS_LEFT - 6, middle,
                 rank);
         fprintf(svg, "<text x=\"%d\" y=\"%.1f\">%.2f</text>\n", BARS_LEFT + BARS_WIDTH + 8, middle,

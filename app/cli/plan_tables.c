@@ -98,7 +98,8 @@ static rsp_status print_prediction(const preview *p, rsp_layout_kind kind, rsp_s
     bool is_own = kind == rsp_layout_kind_of(p->layout);
     rsp_layout *other = NULL;
     if (!is_own)
-        RSP_TRY(rsp_layout_create(kind, (const rsp_mask *[]){p->mask}, 1, p->degree, NULL, NULL, &other));
+        RSP_TRY(
+            rsp_layout_create(kind, (const rsp_mask *[]){p->mask}, 1, p->degree, NULL, &p->asked, &other));
     double seconds;
     rsp_status status = rsp_predict(p->mask, is_own ? p->layout : other, &p->shape, &how, &seconds);
     rsp_layout_destroy(other);
@@ -142,7 +143,7 @@ static void print_simulation(const preview *p) {
 }
 
 static rsp_status print_predictions(const preview *p) {
-    enum { MOST_RUN_PAIRS = 1 << 22 }; /* so that zigzag-documents is estimated quickly */
+    enum { MOST_RUN_PAIRS = 1 << 22 }; /* so that layouts with runs for each document are estimated quickly */
     enum { MOST_COMPARED_RANKS = 1024 };
     if (p->degree > MOST_COMPARED_RANKS) {
         printf("Predicted, not measured: %s.\n", SHOW_SECONDS(p->predicted_seconds));
@@ -153,9 +154,12 @@ static rsp_status print_predictions(const preview *p) {
         printf(" %17s ", STRATEGY_NAMES[strategy]);
     putchar('\n');
     for (rsp_layout_kind kind = RSP_LAYOUT_CONTIGUOUS; LAYOUT_NAMES[kind]; kind++) {
-        bool tells_little = kind == RSP_LAYOUT_ZIGZAG_DOCUMENTS &&
-                            (p->documents == 1 || p->documents * p->degree * p->degree > MOST_RUN_PAIRS ||
-                             p->documents > rsp_max_zigzag_documents(p->degree));
+        bool is_slow =
+            p->documents * p->degree * (kind == RSP_LAYOUT_ZIGZAG_DOCUMENTS ? p->degree : 1) >
+                MOST_RUN_PAIRS ||
+            (kind == RSP_LAYOUT_ZIGZAG_DOCUMENTS && p->documents > rsp_max_zigzag_documents(p->degree));
+        bool tells_little = (kind == RSP_LAYOUT_ZIGZAG_DOCUMENTS || kind == RSP_LAYOUT_WHOLE_DOCUMENTS) &&
+                            (p->documents == 1 || is_slow);
         if (tells_little && kind != rsp_layout_kind_of(p->layout)) continue;
         printf("%-16s", LAYOUT_NAMES[kind]);
         for (rsp_strategy strategy = RSP_STRATEGY_RING; STRATEGY_NAMES[strategy]; strategy++)

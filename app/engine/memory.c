@@ -9,6 +9,7 @@ static runner_settings runner_at(const memory_plan *plan, runner_settings r, int
     rsp_shape shape = config_shape(&plan->engine->source->config);
     int64_t tokens = most_shard_tokens(r.most_row_tokens, (int)cp);
     r.splitting.plan.key_budget = plan->given_budget;
+    if (cp != plan->launched_cp) r.splitting.plan.nodes = NULL;
     /* The run's options may be invalid at a degree that is only being tried, which then counts as not
      * fitting. */
     if (rsp_workspace_bound(&shape, (int)cp, tokens, &r.splitting.plan, &r.attention_bytes) != RSP_OK)
@@ -56,6 +57,7 @@ static void limit_to(memory_plan *plan, int64_t bytes, const char *limit) {
 void memory_plan_make(memory_plan *plan, const launch *l) {
     runner_settings *rows = &plan->engine->rows;
     plan->given_budget = rows->splitting.plan.key_budget;
+    plan->launched_cp = l->cp;
     plan->allowed = INT64_MAX, plan->limit = "nothing";
 
     int64_t ranks_in_process = l->group ? 1 : launch_ranks(l),

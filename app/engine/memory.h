@@ -30,7 +30,7 @@ typedef struct memory_plan {
     /* In bytes, for one rank. */
     int64_t parts[MEMORY_PARTS], total, allowed;
     const char *limit; /* what sets `allowed` */
-    int64_t given_budget;
+    int64_t given_budget, launched_cp;
 } memory_plan;
 
 /* Sets each runner's `attention_bytes` and key budget, and its `keep` unless the engine saves no

@@ -56,7 +56,7 @@ static rsp_status check_degrees(const launch *l, int64_t cp, int ranks) {
 static rsp_status join_launcher(launch *l, const launcher *row, long started, int64_t cp) {
     mpi_ranks joined;
     RSP_TRY(mpi_join(l->timeout, &joined));
-    l->group = joined.group, l->ranks_here = joined.ranks_here, l->ranks_per_node = joined.ranks_per_node;
+    l->group = joined.group, l->ranks_here = joined.ranks_here, l->nodes = joined.nodes;
     int ranks = rsp_group_degree(l->group);
     l->cp = ranks / l->dp;
     return rsp_group_agree(
@@ -79,7 +79,7 @@ rsp_status launch_start(int64_t dp, int64_t cp, int64_t threads, int64_t timeout
         return RSP_FAIL(RSP_INVALID, "--dp times --cp is over %d, the most as threads; use mpirun",
                         RSP_MAX_THREAD_RANKS);
     else
-        l->ranks_here = l->ranks_per_node = launch_ranks(l);
+        l->ranks_here = launch_ranks(l);
 
     /* A launcher's rank may have cores of its own, or share all of the machine's. */
     int64_t cores = system_available_cores(),

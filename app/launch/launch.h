@@ -11,12 +11,12 @@
 #define LAUNCH_USUAL_TIMEOUT 300
 
 typedef struct launch {
-    int dp, cp;         /* replicas, and the ranks of each */
-    int threads;        /* of each rank */
-    int ranks_here;     /* on this machine */
-    int ranks_per_node; /* the most on any machine: the same on all ranks */
-    double timeout;     /* for a rank that gives no sign of life, in seconds; 0 for none */
-    rsp_group *group;   /* of a launcher's processes; else NULL, which rsp_group_agree takes too */
+    int dp, cp;           /* replicas, and the ranks of each */
+    int threads;          /* of each rank */
+    int ranks_here;       /* on this machine */
+    const int64_t *nodes; /* by rank, under a launcher; else NULL */
+    double timeout;       /* for a rank that gives no sign of life, in seconds; 0 for none */
+    rsp_group *group;     /* of a launcher's processes; else NULL, which rsp_group_agree takes too */
 } launch;
 
 static inline int launch_ranks(const launch *l) { return l->dp * l->cp; }

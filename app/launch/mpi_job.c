@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/memory.h"
 #include "launch/watchdog.h"
 #include "os/message.h"
 
@@ -22,6 +23,7 @@ static struct {
     MPI_Comm ring;
     MPI_Request heartbeat;
     int64_t sent, received;
+    int64_t *nodes;
 } job;
 
 static void end_job(int rank, const char *fault) {
@@ -62,12 +64,12 @@ static rsp_status watch(watchdog_check *check, const char *verb, bool can) {
     return watchdog_start(&job.timer, can ? job.timeout : 0, check, (void *)verb);
 }
 
-static void count_ranks_by_machine(mpi_ranks *joined) {
-    MPI_Comm machine;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine);
-    MPI_Comm_size(machine, &joined->ranks_here);
-    MPI_Comm_free(&machine);
-    MPI_Allreduce(&joined->ranks_here, &joined->ranks_per_node, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+static rsp_status find_nodes(int ranks, mpi_ranks *joined) {
+    RSP_TRY(RSP_NEW(job.nodes, ranks));
+    RSP_TRY(rsp_nodes_from_mpi(MPI_COMM_WORLD, job.nodes));
+    joined->nodes = job.nodes, joined->ranks_here = 0;
+    for (int rank = 0; rank < ranks; rank++) joined->ranks_here += job.nodes[rank] == job.nodes[job.rank];
+    return RSP_OK;
 }
 
 rsp_status mpi_join(double timeout, mpi_ranks *joined) {
@@ -79,7 +81,7 @@ rsp_status mpi_join(double timeout, mpi_ranks *joined) {
     MPI_Comm_rank(job.ring, &job.rank);
     MPI_Comm_size(job.ring, &ranks);
     job.previous = (job.rank + ranks - 1) % ranks, job.next = (job.rank + 1) % ranks, job.joined = true;
-    count_ranks_by_machine(joined);
+    RSP_TRY(find_nodes(ranks, joined));
 
     int can = timeout > 0 && provided == MPI_THREAD_MULTIPLE;
     MPI_Allreduce(&can, &all_can, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);

@@ -8,7 +8,8 @@
 
 typedef struct mpi_ranks {
     rsp_group *group;
-    int ranks_here, ranks_per_node; /* on this machine, and the most on any */
+    int ranks_here;       /* on this machine */
+    const int64_t *nodes; /* by rank; they last as long as the process */
 } mpi_ranks;
 
 /* From here on the timeout holds. Leaving does nothing in a process that has not joined. */

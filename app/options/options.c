@@ -11,7 +11,8 @@
 
 enum { SPLITS = LAUNCHES | PLAN, READS = TRAIN | SCORE | TOKENIZE };
 
-const char *const LAYOUT_NAMES[] = {"auto", "contiguous", "zigzag", "zigzag-documents", "balanced", NULL};
+const char *const LAYOUT_NAMES[] = {"auto",     "contiguous",      "zigzag", "zigzag-documents",
+                                    "balanced", "whole-documents", NULL};
 const char *const STRATEGY_NAMES[] = {"auto", "ring", "allgather", "alltoall", "hybrid", "relay", NULL};
 
 const option OPTIONS[] = {

@@ -13,5 +13,9 @@ RSP_BEGIN_DECLARATIONS
  * has no other way to take a message back. Bad input never does. */
 RSP_API rsp_status rsp_group_from_mpi(MPI_Comm communicator, rsp_group **group);
 
+/* Collective. Fills `nodes`, which has an entry for each rank, for the field of that name in
+ * rsp_plan_options. */
+RSP_API rsp_status rsp_nodes_from_mpi(MPI_Comm communicator, int64_t *nodes);
+
 RSP_END_DECLARATIONS
 #endif

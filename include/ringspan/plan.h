@@ -17,6 +17,7 @@ typedef enum rsp_layout_kind {
     RSP_LAYOUT_ZIGZAG,           /* of 2P chunks, rank r has chunks r and 2P - 1 - r */
     RSP_LAYOUT_ZIGZAG_DOCUMENTS, /* the same inside each document */
     RSP_LAYOUT_BALANCED,         /* equal tokens and equal work, cut where few keys cross */
+    RSP_LAYOUT_WHOLE_DOCUMENTS,  /* the same, but a short document lies on one rank */
     RSP_LAYOUT_CUSTOM,           /* made by rsp_layout_from_runs */
 } rsp_layout_kind;
 
@@ -64,8 +65,8 @@ typedef struct rsp_run {
 } rsp_run;
 
 /* One layout for all of a model's layers. `masks` has an entry for each layer, or one for all.
- * Only RSP_LAYOUT_AUTO looks at `shape` and `options`. `options` may be NULL, and `shape` too for other
- * kinds. */
+ * `options` may be NULL. The two balanced kinds look only at its nodes. `shape` is for RSP_LAYOUT_AUTO, and
+ * may be NULL for other kinds. */
 RSP_API rsp_status rsp_layout_create(rsp_layout_kind kind, const rsp_mask *const *masks, int64_t mask_count,
                                      int degree, const rsp_shape *shape, const rsp_plan_options *options,
                                      rsp_layout **layout);

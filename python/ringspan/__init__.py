@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from ringspan._loss.objective import Loss, policy_loss
     from ringspan._loss.rollouts import Rollouts, group_advantages, pack_rollouts
     from ringspan._loss.terms import Response, Terms
+    from ringspan._planning.machine import Machine
     from ringspan._planning.mask import Mask, Slice
-    from ringspan._planning.plan import Machine, Plan
+    from ringspan._planning.plan import Plan
     from ringspan._transformers.parallelize import Parallelized, parallelize
 
 __version__ = "0.1.0"
@@ -55,6 +56,7 @@ _MODULES = (
     "_loss.objective",
     "_loss.rollouts",
     "_loss.terms",
+    "_planning.machine",
     "_planning.mask",
     "_planning.plan",
     "_transformers.parallelize",

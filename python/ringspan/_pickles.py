@@ -9,7 +9,7 @@ import types
 # For each former module, the class that a pickle may ask it for and the module that has that class now.
 _MOVED: dict[str, dict[str, str]] = {
     "mask": {"Slice": "_planning.mask"},
-    "plan": {"Machine": "_planning.plan"},
+    "plan": {"Machine": "_planning.machine"},
     "terms": {"Response": "_loss.terms"},
     "objective": {"Loss": "_loss.objective"},
     "_model": {},

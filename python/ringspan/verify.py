@@ -1,7 +1,8 @@
 """Checks ringspan on your own devices:  torchrun --nproc-per-node N -m ringspan.verify
 
 Every strategy is compared with unsplit attention, forward and backward: on a short sequence under three masks
-with float64, and on the timed causal one with PyTorch's kernel. Exits with 1 if any is wrong.
+with float64, and on the timed causal one with PyTorch's kernel. Exits with 1 if any is wrong. It also
+measures the kernels and the links, and prints the `Machine` that describes them.
 """
 
 import argparse
@@ -23,6 +24,9 @@ from torch.distributed.tensor.experimental import context_parallel
 import ringspan
 from ringspan._backends.reference import plain_attention
 from ringspan._backends.registry import BACKENDS
+from ringspan._distributed import links
+from ringspan._distributed.group import communicator_of
+from ringspan._distributed.nodes import consecutive
 from ringspan._planning.layer import STRATEGIES
 
 # The largest error, as a share of the largest value of each result.
@@ -141,19 +145,47 @@ class Check:
             errors.append(self.error(plan, self.on_shards(plan, inputs)(), expected))
         return max(errors)
 
-    def costs(self, run: Callable[[], object]) -> str:
-        """The slowest rank's median time, all ranks' speed together, and the largest rank's memory."""
+    def seconds(self, run: Callable[[], object], calls: int = 1) -> float:
+        """The slowest rank's median time for a call."""
         seconds = []
         for _ in range(self.options.repeats):
             self.largest(0)
             start = time.perf_counter()
-            run()
+            for _ in range(calls):
+                run()
             self.largest(0)
-            seconds.append(time.perf_counter() - start)
-        median = self.largest(statistics.median(seconds))
-        peak = peak_bytes(run, self.device)
-        work = 14 * self.options.dim * self.options.heads * self.tokens * (self.tokens + 1) / 2
-        return f"{median * 1e3:10.1f} {work / median / 1e9:10.0f} {self.largest(peak) / 2**20:8.0f}"
+            seconds.append((time.perf_counter() - start) / calls)
+        return self.largest(statistics.median(seconds))
+
+    def flops(self, tokens: int) -> float:
+        return float(14 * self.options.dim * self.options.heads * tokens * (tokens + 1) / 2)
+
+    def costs(self, run: Callable[[], object]) -> str:
+        """The time, all ranks' speed together, and the largest rank's memory."""
+        median, peak = self.seconds(run), peak_bytes(run, self.device)
+        return f"{median * 1e3:10.1f} {self.flops(self.tokens) / median / 1e9:10.0f} {self.largest(peak) / 2**20:8.0f}"
+
+    def machine(self) -> str:
+        """As Python. It is measured with all ranks busy at once. A kind of link that the job lacks gets the other
+        kind's speed."""
+        nodes, tokens = communicator_of(dist.group.WORLD).nodes or (0,), self.options.tokens_per_rank
+        alone = self.on_shards(ringspan.Plan(ringspan.Mask(tokens)), self.draw(tokens))
+        alone()
+        figures = {"flops": self.flops(tokens) / self.seconds(alone, calls=3)}
+        size = 1 << (25 if self.device.type == "cuda" else 22)
+        for name, rings in (("node_bandwidth", nodes), ("bandwidth", links.rings_between_nodes(nodes))):
+            large, small = (links.ring_exchange(rings, each, self.device) for each in (size, 1))
+            if large and small:
+                large()
+                figures["latency"] = self.seconds(small, calls=50)
+                figures[name] = size / self.seconds(large, calls=5)
+                figures.setdefault("bandwidth", figures[name])
+                figures.setdefault("node_bandwidth", figures[name])
+        per_node = nodes.count(0) if nodes == consecutive(nodes.count(0), len(nodes)) else None
+        fields = "".join(
+            f", {name}={figures[name]:.2e}" for name in ringspan.Machine._fields if name in figures
+        )
+        return f"ringspan.Machine(ranks_per_node={per_node}{fields})"
 
     def strategy_row(self, strategy: str) -> tuple[str, bool]:
         plan = ringspan.Plan(ringspan.Mask(self.tokens), dist.group.WORLD, strategy)
@@ -212,6 +244,7 @@ def main() -> int:
         say("PyTorch, unsplit", f"{'':17} {check.costs(lambda: differentiate(pytorch_causal, check.inputs))}")
         say("PyTorch's own CP", check.pytorch_row())
         say("\nErrors are shares of the largest value,", f"and may be {TOLERANCES[options.dtype]:g}.")
+        say("\nFor these ranks, give a plan", f"machine={check.machine()}")
         return 0 if all_right else 1
     except (NotImplementedError, ValueError) as error:
         print(f"ringspan.verify: {error}", file=sys.stderr)

@@ -67,6 +67,11 @@ static inline uint64_t rsp_block_query_bits(const rsp_block *block, int64_t key,
 
 int64_t rsp_block_pairs(const rsp_block *block);
 
+/* What it costs a kernel, in pairs. A predicate's partial tiles cost as much as full ones. */
+static inline int64_t rsp_block_work(const rsp_block *block) {
+    return rsp_block_pairs(block->bits ? &(rsp_block){.slice = block->slice} : block);
+}
+
 /* Sorts by query row, then by key row, and sets `rows_end`. */
 void rsp_blocks_sort(rsp_block *blocks, int64_t count);
 

@@ -120,3 +120,19 @@ done:
     free(c);
     return status;
 }
+
+/* A node is named after its lowest rank. */
+rsp_status rsp_nodes_from_mpi(MPI_Comm communicator, int64_t *nodes) {
+    int started = 0, rank = 0;
+    MPI_Initialized(&started);
+    if (!started || communicator == MPI_COMM_NULL || !nodes)
+        return RSP_FAIL(RSP_INVALID, "finding the nodes needs MPI started, a communicator and an array");
+    MPI_Comm node;
+    RSP_TRY(check(MPI_Comm_rank(communicator, &rank)));
+    RSP_TRY(check(MPI_Comm_split_type(communicator, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node)));
+    int64_t lowest = rank;
+    rsp_status status = check(MPI_Bcast(&lowest, 1, MPI_INT64_T, 0, node));
+    MPI_Comm_free(&node);
+    RSP_TRY(status);
+    return check(MPI_Allgather(&lowest, 1, MPI_INT64_T, nodes, 1, MPI_INT64_T, communicator));
+}

@@ -111,7 +111,7 @@ static rsp_status least_seconds(rsp_cost_model *m, double *seconds) {
         rsp_range members = rsp_members(&m->groups, group);
         RSP_TRY(rsp_blocks_of(t->mask, t->layout, members, &t->blocks));
         int64_t pairs = 0;
-        for (int64_t i = 0; i < t->blocks.count; i++) pairs += rsp_block_pairs(&t->blocks.items[i]);
+        for (int64_t i = 0; i < t->blocks.count; i++) pairs += rsp_block_work(&t->blocks.items[i]);
         double computing = (double)pairs * most_heads(m, members) * head_pair_seconds(m->shape, &m->options);
         *seconds = larger(*seconds, all_to_all_seconds(m, members) + computing);
     }

@@ -34,13 +34,4 @@ static inline int64_t rsp_tokens_of(const rsp_layout *layout, rsp_range ranks) {
     return layout->first_token[ranks.end] - layout->first_token[ranks.start];
 }
 
-/* A model's distinct masks, each with the number of layers that use it. */
-typedef struct rsp_weighted_mask {
-    const rsp_mask *mask;
-    int64_t layers;
-} rsp_weighted_mask;
-
-/* Appends the runs of the balanced layout, ascending for each rank. */
-rsp_status rsp_balance(const rsp_weighted_mask *masks, int64_t mask_count, int degree, rsp_run_list *runs);
-
 #endif

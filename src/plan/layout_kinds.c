@@ -1,12 +1,14 @@
 /* The built-in layouts, and the choice among them. */
 #include <math.h>
 
+#include "plan/balance.h"
 #include "plan/choice.h"
 
 typedef struct request {
     RSP_LIST(rsp_weighted_mask) masks;
     const rsp_mask *first;
     int degree;
+    rsp_nodes *nodes;
 } request;
 
 static rsp_status add_contiguous(const request *r, rsp_run_list *runs) {
@@ -48,7 +50,11 @@ static rsp_status add_zigzag_documents(const request *r, rsp_run_list *runs) {
 }
 
 static rsp_status add_balanced(const request *r, rsp_run_list *runs) {
-    return rsp_balance(r->masks.items, r->masks.count, r->degree, runs);
+    return rsp_balance(r->masks.items, r->masks.count, (rsp_pool){0, 0}, r->nodes, runs);
+}
+
+static rsp_status add_whole_documents(const request *r, rsp_run_list *runs) {
+    return rsp_balance_whole_documents(r->masks.items, r->masks.count, r->nodes, runs);
 }
 
 static rsp_status (*const kinds[])(const request *, rsp_run_list *) = {
@@ -56,6 +62,7 @@ static rsp_status (*const kinds[])(const request *, rsp_run_list *) = {
     [RSP_LAYOUT_ZIGZAG] = add_zigzag,
     [RSP_LAYOUT_ZIGZAG_DOCUMENTS] = add_zigzag_documents,
     [RSP_LAYOUT_BALANCED] = add_balanced,
+    [RSP_LAYOUT_WHOLE_DOCUMENTS] = add_whole_documents,
 };
 
 static rsp_status make(const request *r, rsp_layout_kind kind, rsp_layout **layout) {
@@ -86,17 +93,20 @@ static rsp_status layout_seconds(const request *r, const rsp_layout *layout, con
 static bool is_candidate(const request *r, rsp_layout_kind kind) {
     enum { SHORTEST_MEAN_RUN = 256 };
     int64_t documents = r->first->documents.count;
+    if (kind == RSP_LAYOUT_WHOLE_DOCUMENTS)
+        return documents > r->degree && r->first->tokens / documents >= SHORTEST_MEAN_RUN &&
+               documents <= RSP_MAX_WORK / 16 / r->degree;
     return kind != RSP_LAYOUT_ZIGZAG_DOCUMENTS ||
            (documents > 1 && documents <= rsp_max_zigzag_documents(r->degree) &&
             r->first->tokens / documents / 2 / r->degree >= SHORTEST_MEAN_RUN);
 }
 
-static rsp_status choose(const request *r, const rsp_shape *shape, const rsp_plan_options *given,
+static rsp_status choose(const request *r, const rsp_shape *shape, const rsp_plan_options *options,
                          rsp_layout **best) {
-    static const rsp_layout_kind order[] = {RSP_LAYOUT_ZIGZAG, RSP_LAYOUT_CONTIGUOUS, RSP_LAYOUT_BALANCED,
+    static const rsp_layout_kind order[] = {RSP_LAYOUT_ZIGZAG, RSP_LAYOUT_CONTIGUOUS,
+                                            RSP_LAYOUT_WHOLE_DOCUMENTS, RSP_LAYOUT_BALANCED,
                                             RSP_LAYOUT_ZIGZAG_DOCUMENTS};
-    rsp_plan_options options;
-    RSP_TRY(rsp_take_plan_inputs(shape, given, r->degree, &options));
+    RSP_TRY(rsp_check_shape(shape));
     if (r->degree == 1) return make(r, RSP_LAYOUT_CONTIGUOUS, best);
     double bound = INFINITY;
     for (int64_t i = 0; i < RSP_COUNT(order); i++) {
@@ -104,7 +114,7 @@ static rsp_status choose(const request *r, const rsp_shape *shape, const rsp_pla
         rsp_layout *layout = NULL;
         double seconds = INFINITY;
         RSP_TRY(make(r, order[i], &layout));
-        rsp_status status = layout_seconds(r, layout, shape, &options, bound, &seconds);
+        rsp_status status = layout_seconds(r, layout, shape, options, bound, &seconds);
         if (status == RSP_OK && (seconds < bound || !*best)) {
             rsp_layout *beaten = *best;
             *best = layout, layout = beaten, bound = seconds * RSP_CLEARLY_LESS;
@@ -140,13 +150,17 @@ rsp_status rsp_layout_create(rsp_layout_kind kind, const rsp_mask *const *masks,
         return RSP_FAIL(RSP_INVALID, "%d is not a built-in kind of layout", (int)kind);
     RSP_TRY(rsp_check_degree(degree));
     request r = {.degree = degree};
+    rsp_plan_options taken;
+    RSP_TRY(rsp_take_plan_options(options, degree, &taken));
     rsp_status status = gather_masks(&r, masks, mask_count);
+    if (status == RSP_OK) status = rsp_nodes_find(&taken, degree, &r.nodes);
     if (status == RSP_OK)
-        status = kind == RSP_LAYOUT_AUTO ? choose(&r, shape, options, layout) : make(&r, kind, layout);
+        status = kind == RSP_LAYOUT_AUTO ? choose(&r, shape, &taken, layout) : make(&r, kind, layout);
     if (status != RSP_OK) {
         rsp_layout_destroy(*layout);
         *layout = NULL;
     }
     free(r.masks.items);
+    free(r.nodes);
     return status;
 }

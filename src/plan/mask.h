@@ -34,9 +34,11 @@ rsp_status rsp_mask_add(rsp_mask *mask, rsp_slice slice);
 rsp_status rsp_mask_end(rsp_mask **mask, rsp_status status);
 
 /* A predicate in bulk, on queries of one aligned tile of 64. `words` has a word for each of `keys`, with bit
- * q % 64 set if query q sees it. The filter clears the bits of the pairs that go. */
+ * q % 64 set if query q sees it. The filter clears the bits of the pairs that go. The result also gets all of
+ * `beside`, which is NULL, or plain slices that share no pair with `base`. */
 typedef rsp_status rsp_tile_filter(void *context, rsp_range queries, rsp_range keys, uint64_t *words);
-rsp_status rsp_mask_filter_tiles(const rsp_mask *base, rsp_tile_filter *keep, void *context, rsp_mask **mask);
+rsp_status rsp_mask_filter_tiles(const rsp_mask *base, const rsp_mask *beside, rsp_tile_filter *keep,
+                                 void *context, rsp_mask **mask);
 
 rsp_mask *rsp_mask_share(const rsp_mask *mask);
 

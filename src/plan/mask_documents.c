@@ -3,6 +3,13 @@
 #include "core/options.h"
 #include "plan/mask.h"
 
+/* Documents that each continue the one before them form a chain, whose keys a descendant sees as one stretch.
+ */
+typedef struct lineage {
+    int64_t head;   /* the first document of its chain */
+    int64_t chains; /* that hold its ancestors */
+} lineage;
+
 static int64_t position_shift(const rsp_document *document) {
     return document->position - document->tokens.start;
 }
@@ -58,8 +65,8 @@ static rsp_status check_options(rsp_mask_options *options) {
     return RSP_OK;
 }
 
-static rsp_status add_document(rsp_mask *mask, const rsp_mask_options *options, int64_t index,
-                               int64_t length) {
+static rsp_status add_document(rsp_mask *mask, const rsp_mask_options *options, const lineage *lineages,
+                               int64_t index, int64_t length) {
     int64_t prefix = options->prefixes ? options->prefixes[index] : 0,
             parent = options->parents ? options->parents[index] : -1;
     if (length < 0) return RSP_FAIL(RSP_INVALID, "document %" PRId64 " has length %" PRId64, index, length);
@@ -77,31 +84,42 @@ static rsp_status add_document(rsp_mask *mask, const rsp_mask_options *options, 
                         index, parent);
 
     rsp_document document = {{mask->tokens, mask->tokens + length}, 0};
-    for (; parent >= 0; parent = options->parents[parent]) {
+    for (; parent >= 0; parent = options->parents[lineages[parent].head]) {
         const rsp_document *ancestor = &mask->documents.items[parent];
         if (parent == options->parents[index])
             document.position = ancestor->position + rsp_length(ancestor->tokens);
-        RSP_TRY(add_band(mask, options, &document, document.tokens, ancestor, ancestor->tokens, 0));
+        rsp_range keys = {mask->documents.items[lineages[parent].head].tokens.start, ancestor->tokens.end};
+        RSP_TRY(add_band(mask, options, &document, document.tokens, ancestor, keys, 0));
     }
     mask->tokens += length;
     RSP_TRY(RSP_PUSH(mask->documents, document));
     return add_own_keys(mask, options, &document, prefix);
 }
 
-/* Before anything is allocated. Bad lengths and parents are left to add_document. */
-static rsp_status check_size(const int64_t *lengths, int64_t documents, const rsp_mask_options *options) {
+/* Bad parents are left to add_document. */
+static void trace_lineages(const int64_t *parents, int64_t documents, lineage *lineages) {
+    for (int64_t i = 0; i < documents; i++) {
+        int64_t parent = parents[i];
+        lineages[i] = (lineage){i, 0};
+        if (parent >= 0 && parent < i)
+            lineages[i] = (lineage){parent == i - 1 ? lineages[parent].head : i,
+                                    1 + lineages[lineages[parent].head].chains};
+    }
+}
+
+/* Before any slice is allocated. Bad lengths are left to add_document. */
+static rsp_status check_size(const int64_t *lengths, int64_t documents, const rsp_mask_options *options,
+                             const lineage *lineages) {
     int64_t slices = 0;
     for (int64_t i = 0; i < documents && slices <= RSP_MAX_SLICES; i++) {
         bool has_blocks = options->block > 0 && lengths[i] > 0 && lengths[i] <= RSP_MAX_TOKENS;
         slices += has_blocks ? rsp_divide_up(lengths[i], options->block) : 1;
-        for (int64_t at = i; options->parents && options->parents[at] >= 0 && options->parents[at] < at;
-             at = options->parents[at])
-            slices++;
+        if (options->parents) slices += lineages[i].chains;
     }
     if (slices <= RSP_MAX_SLICES) return RSP_OK;
     return RSP_FAIL(RSP_INVALID,
-                    "the mask is over the limit of %d slices, one for each document, block and ancestor of a "
-                    "document; use %s",
+                    "the mask is over the limit of %d slices, one for each document, block and chain of a "
+                    "document's ancestors; use %s",
                     RSP_MAX_SLICES,
                     options->block > 0 ? "larger blocks or a shorter sequence"
                                        : "a sequence of fewer documents");
@@ -114,8 +132,14 @@ static rsp_status add_documents(rsp_mask *mask, const int64_t *lengths, int64_t 
     RSP_TRY(check_options(&options));
     if (documents < 0 || (documents > 0 && !lengths))
         return RSP_FAIL(RSP_INVALID, "the lengths are NULL or their count is negative");
-    RSP_TRY(check_size(lengths, documents, &options));
-    for (int64_t i = 0; i < documents; i++) RSP_TRY(add_document(mask, &options, i, lengths[i]));
+    lineage *lineages;
+    RSP_TRY(RSP_NEW(lineages, options.parents ? documents : 0));
+    if (options.parents) trace_lineages(options.parents, documents, lineages);
+    rsp_status status = check_size(lengths, documents, &options, lineages);
+    for (int64_t i = 0; i < documents && status == RSP_OK; i++)
+        status = add_document(mask, &options, lineages, i, lengths[i]);
+    free(lineages);
+    RSP_TRY(status);
 
     /* Empty documents kept the parents' indices right, and from here on change nothing. */
     int64_t kept = 0;

@@ -85,12 +85,14 @@ static rsp_status add_filtered(filter *f, const rsp_mask *base) {
     return RSP_OK;
 }
 
-rsp_status rsp_mask_filter_tiles(const rsp_mask *base, rsp_tile_filter *keep, void *context,
-                                 rsp_mask **mask) {
+rsp_status rsp_mask_filter_tiles(const rsp_mask *base, const rsp_mask *beside, rsp_tile_filter *keep,
+                                 void *context, rsp_mask **mask) {
     RSP_TRY(rsp_mask_start(mask));
     filter f = {keep, context, *mask, NULL};
     rsp_status status = add_filtered(&f, base);
     free(f.words);
+    for (int64_t i = 0; beside && i < beside->blocks.count && status == RSP_OK; i++)
+        status = RSP_PUSH((*mask)->blocks, beside->blocks.items[i]);
     return rsp_mask_end(mask, status);
 }
 
@@ -111,5 +113,5 @@ static rsp_status ask_each_pair(void *context, rsp_range queries, rsp_range keys
 rsp_status rsp_mask_filter(const rsp_mask *base, rsp_predicate *keep, void *context, rsp_mask **mask) {
     *mask = NULL;
     if (!base || !keep) return RSP_FAIL(RSP_INVALID, "rsp_mask_filter needs a mask and a predicate");
-    return rsp_mask_filter_tiles(base, ask_each_pair, &(predicate){keep, context}, mask);
+    return rsp_mask_filter_tiles(base, NULL, ask_each_pair, &(predicate){keep, context}, mask);
 }

@@ -6,7 +6,7 @@ static double seconds_of(const rsp_plan *plan, bool backward, const rsp_step *st
     const rsp_pass *pass = backward ? &plan->backward : &plan->forward;
     int64_t pairs = 0;
     for (int64_t i = step->items.start; i < step->items.end; i++)
-        pairs += rsp_block_pairs(&pass->blocks.items[i]);
+        pairs += rsp_block_work(&pass->blocks.items[i]);
     double heads = (double)pass->views.items[step->views.start].heads;
     return (double)pairs * heads * rsp_pair_flops(&plan->shape, backward) / flops;
 }

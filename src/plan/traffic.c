@@ -20,7 +20,7 @@ void rsp_traffic_free(rsp_traffic *traffic) {
 static void charge_owners(rsp_traffic *t, rsp_range keys, const rsp_block *block) {
     const rsp_run *runs = t->layout->by_start, *end = runs + t->layout->run_count;
     rsp_range seen_by_all = {0, 0};
-    if (block && !block->bits)
+    if (block)
         seen_by_all =
             (rsp_range){block->slice.q1 - 1 + block->slice.lo, block->slice.q0 + block->slice.hi + 1};
     for (const rsp_run *run = runs + RSP_FIRST_ABOVE(runs, end - runs, end, keys.start);
@@ -36,7 +36,7 @@ static void charge_owners(rsp_traffic *t, rsp_range keys, const rsp_block *block
         } else if (held.start >= seen_by_all.start && held.end <= seen_by_all.end) {
             load->pairs += rsp_length(held) * rsp_length(rsp_query_rows(block));
         } else if (rsp_block_clip(block, RSP_ALL_ROWS, held, &part)) {
-            load->pairs += rsp_block_pairs(&part);
+            load->pairs += rsp_block_work(&part);
         }
     }
 }

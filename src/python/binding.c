@@ -31,8 +31,9 @@ static rsp_status filter_tile(void *context, rsp_range queries, rsp_range keys, 
     return RSP_OK;
 }
 
-rsp_status rsp_py_mask_filter(const rsp_mask *base, rsp_py_tile_predicate *keep, rsp_mask **mask) {
-    return rsp_mask_filter_tiles(base, filter_tile, (void *)&keep, mask);
+rsp_status rsp_py_mask_filter(const rsp_mask *base, const rsp_mask *beside, rsp_py_tile_predicate *keep,
+                              rsp_mask **mask) {
+    return rsp_mask_filter_tiles(base, beside, filter_tile, (void *)&keep, mask);
 }
 
 rsp_status rsp_py_mask_of_batch(const rsp_mask *const *rows, int64_t count, rsp_mask **mask) {

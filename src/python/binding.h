@@ -24,7 +24,8 @@ RSP_API bool rsp_py_mask_is_causal(const rsp_mask *mask);
 
 /* Returns [queries, keys] of bools, which stay valid until its next call, or NULL to stop with an error. */
 typedef const bool *rsp_py_tile_predicate(int64_t q0, int64_t q1, int64_t k0, int64_t k1);
-RSP_API rsp_status rsp_py_mask_filter(const rsp_mask *base, rsp_py_tile_predicate *keep, rsp_mask **mask);
+RSP_API rsp_status rsp_py_mask_filter(const rsp_mask *base, const rsp_mask *beside,
+                                      rsp_py_tile_predicate *keep, rsp_mask **mask);
 
 /* The functions of plan/batch.h. */
 RSP_API rsp_status rsp_py_mask_of_batch(const rsp_mask *const *rows, int64_t count, rsp_mask **mask);

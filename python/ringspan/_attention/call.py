@@ -94,13 +94,17 @@ def run(source: LayerSource, settings: Settings, given: dict[Place, Tensor]) -> 
     source.forward_calls += not backward
     comm, places = layer.comm, (Place.DQ, Place.DK, Place.DV) if backward else (Place.OUT, Place.LSE)
     with _device.made_current(q.device):
-        try:
-            prepared, job, results = _job_for(layer, settings, given, places)
-            started = prepared.backend.start(job)
-        except Exception as error:
-            raise_on_all_ranks(comm, error)
-        call = _call_of(layer, prepared, job)
-        if (seed := _agree(layer, prepared, job, call)) != job.scores.seed:
+        while True:  # twice if the group's first check shows other nodes than were guessed
+            try:
+                prepared, job, results = _job_for(layer, settings, given, places)
+                started = prepared.backend.start(job)
+            except Exception as error:
+                raise_on_all_ranks(comm, error)
+            call = _call_of(layer, prepared, job)
+            seed = _agree(layer, prepared, job, call)
+            if prepared.nodes == layer.nodes:
+                break
+        if seed != job.scores.seed:
             started = prepared.backend.start(job := job._replace(scores=job.scores._replace(seed=seed)))
         if job.kind.batch > 0:
             log = comm.log

@@ -35,6 +35,7 @@ class Prepared:
         layer.comm.check_device(kind.device)
         if request.must_be_causal and not all(row.causal for row in rows):
             raise ValueError("is_causal is True, but the plan's mask lets queries see later keys")
+        self.nodes = layer.nodes
         self.steps = layer.pass_for(kind.batch, kind.shape, kind.backward, "exact mode" in kind.features)
         self.backend = registry.choose(request.backend, kind, rows)
         self_check(self.backend, registry.BACKENDS["cpu"], kind.device, kind.shape)
@@ -68,6 +69,8 @@ class _Upload:
 
 
 def prepared_for(layer: LayerPlan, request: Request) -> Prepared:
+    if request in layer.prepared and layer.prepared[request].nodes != layer.nodes:
+        del layer.prepared[request]
     if request not in layer.prepared:
         if is_capturing(request.kind.device):
             raise RuntimeError("make this call once with the same plan before you capture it in a CUDA graph")

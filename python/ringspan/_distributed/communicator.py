@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ringspan._distributed.call_log import CallLog
+from ringspan._distributed.nodes import Nodes
 
 
 class Transfer(NamedTuple):
@@ -31,6 +32,14 @@ class Communicator:
     def log(self) -> CallLog | None:
         """None if nothing could release the ranks once their calls differ. They then compare every call."""
         return None
+
+    @property
+    def nodes(self) -> Nodes | None:
+        """None until the group's first consistency check has passed."""
+        return None
+
+    def learn_nodes(self, names: Sequence[int]) -> None:
+        """Takes every rank's `node_name`."""
 
     def check_device(self, device: torch.device) -> None:
         """Raises if the group cannot send tensors of this device."""

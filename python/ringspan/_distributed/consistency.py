@@ -1,7 +1,8 @@
 """The consistency check, in which ranks compare their arguments.
 
 The ranks exchange a hash of them. Only if the hashes differ do they exchange enough to say why. So one rank's
-bad input raises the same error on all ranks, nothing hangs, and the group stays usable.
+bad input raises the same error on all ranks, nothing hangs, and the group stays usable. The same
+message names each rank's node, so finding the nodes takes no collective of its own.
 """
 
 import json
@@ -15,6 +16,7 @@ from torch import Tensor
 from ringspan import _device
 from ringspan._distributed.call_log import COMPARING, Call
 from ringspan._distributed.communicator import Communicator
+from ringspan._distributed.nodes import node_name
 from ringspan._distributed.reports import CheckItems, Hashed, explain
 
 _FAILED = 0  # sent in place of the hash by a rank whose input is bad
@@ -69,7 +71,9 @@ def _compare(comm: Communicator, call: Call, payload: Sequence[int]) -> list[lis
     with nullcontext() if log is None else log.recording(call):
         history = log and log.history
         digest = _FAILED if call.error else int(Hashed.of((call.items, history)), 16) | 1
-        messages = comm.all_gather_ints([digest, *payload, *[0] * (_PAYLOAD_LENGTH - len(payload))])
+        messages = comm.all_gather_ints(
+            [digest, node_name(), *payload, *[0] * (_PAYLOAD_LENGTH - len(payload))]
+        )
         error = None
         if call.error or any(message[0] != digest for message in messages):
             texts = _all_gather_text(comm, json.dumps([history, call.report()]))
@@ -82,7 +86,8 @@ def _compare(comm: Communicator, call: Call, payload: Sequence[int]) -> list[lis
             log.forget()
         if error is not None:
             raise error from call.error
-    return [message[1:] for message in messages]
+    comm.learn_nodes([message[1] for message in messages])
+    return [message[2:] for message in messages]
 
 
 def _all_gather_text(comm: Communicator, text: str) -> list[bytes]:

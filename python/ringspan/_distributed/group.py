@@ -19,6 +19,7 @@ from ringspan._distributed.channel import Channel
 from ringspan._distributed.communicator import Communicator, Transfer, Work
 from ringspan._distributed.messages import StoreGather, start_each, start_together
 from ringspan._distributed.monitor import Monitor
+from ringspan._distributed.nodes import Nodes, numbered
 
 _CHECK_TAG = 0x5253  # keeps our messages apart from the caller's own on the same group
 _FIRST_CALL_TAG = 1 << 30
@@ -47,6 +48,7 @@ class _Shared:
 
 
 _shared: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Shared]" = weakref.WeakKeyDictionary()
+_nodes: "weakref.WeakKeyDictionary[dist.ProcessGroup, Nodes]" = weakref.WeakKeyDictionary()
 
 
 class GroupCommunicator(Communicator):
@@ -72,6 +74,14 @@ class GroupCommunicator(Communicator):
         if self._state.log.may_start_anew:
             _shared.pop(self.group).close()
         return self._state.log if self._has_log else None
+
+    @property
+    def nodes(self) -> Nodes | None:
+        return _nodes.get(self.group)
+
+    def learn_nodes(self, names: Sequence[int]) -> None:
+        if self.group not in _nodes:
+            _nodes[self.group] = numbered(names)
 
     def check_device(self, device: torch.device) -> None:
         if not (self.on_gpus if device.type == "cuda" else device.type in self.backends):

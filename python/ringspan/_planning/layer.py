@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ringspan._distributed.communicator import Communicator
 from ringspan._distributed.consistency import raise_on_all_ranks
+from ringspan._distributed.nodes import Nodes
 from ringspan._distributed.reports import CheckItems, Hashed, digest_of
 from ringspan._native import CData, create, enum_choices, ffi, lib
 from ringspan._planning.layout import Layout
@@ -40,9 +41,11 @@ class LayerPlan(LayerSource):
     mask: Mask
     layout: Layout
     comm: Communicator
-    options: CData  # an rsp_plan_options
+    options: CData  # an rsp_plan_options, without its nodes
+    stated_nodes: Nodes  # the caller's, or a guess
+    finds_nodes: bool  # whether the group's own replace those, once they are known
     reserved_sms: int | None = None  # overrides the communicator's
-    passes: dict[tuple[int, Shape, bool], tuple[Pass, Pass]] = field(default_factory=dict, init=False)
+    passes: dict[tuple[int, Shape, bool, Nodes], tuple[Pass, Pass]] = field(default_factory=dict, init=False)
     # The kinds of call that this plan and those before it have had, and what is ready for each of them. See
     # _attention/prepared.py.
     requests: dict[Any, None] = field(default_factory=dict, init=False)
@@ -54,6 +57,10 @@ class LayerPlan(LayerSource):
     def layer_for(self, own_tokens: int) -> "LayerPlan":
         return self
 
+    @property
+    def nodes(self) -> Nodes:
+        return (self.finds_nodes and self.comm.nodes) or self.stated_nodes
+
     def pass_for(self, batch: int, shape: Shape, backward: bool, exact: bool = False) -> Pass:
         """One pass serves all rows of a batch. See src/plan/batch.h."""
         rows, layout = self.mask._rows, self.layout.pointer
@@ -62,15 +69,17 @@ class LayerPlan(LayerSource):
                 f"the batch has {batch} rows, but the mask is made row by row and has {len(rows)}; "
                 "a mask_mod that reads its batch index needs the batch size"
             )
-        if (batch, shape, exact) not in self.passes:
+        key = (batch, shape, exact, self.nodes)
+        if key not in self.passes:
             mask, options = rows[0], ffi.new("rsp_plan_options *", self.options[0])
-            options.exact = exact
+            nodes = ffi.new("int64_t[]", key[-1])
+            options.exact, options.nodes = exact, nodes
             if batch > 1:
                 pointers = [row.pointer for row in rows] * (batch // len(rows))
                 mask = RowMask(lib.rsp_py_mask_of_batch, pointers, batch)
                 layout = create("rsp_layout", lib.rsp_py_layout_of_batch, layout, mask.pointer)
-            self.passes[batch, shape, exact] = plan_passes(mask, layout, self.comm.rank, shape, options)
-        return self.passes[batch, shape, exact][backward]
+            self.passes[key] = plan_passes(mask, layout, self.comm.rank, shape, options)
+        return self.passes[key][backward]
 
     @functools.cached_property
     def digest(self) -> int:
@@ -80,7 +89,8 @@ class LayerPlan(LayerSource):
     def check_items(self) -> CheckItems:
         rows, options = self.mask._rows, self.options
         machine = (
-            options.ranks_per_node,
+            self.stated_nodes,
+            self.finds_nodes,
             options.flops,
             options.bandwidth,
             options.node_bandwidth,

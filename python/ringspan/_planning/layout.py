@@ -38,15 +38,18 @@ class Layout:
         self.tokens = [sum(end - start for start, end in runs) for runs in self.runs]
 
     @staticmethod
-    def of_kind(kind: str, masks: list[CData], degree: int, options: CData) -> "Layout":
-        """`masks` has the rsp_mask of every layer and batch row, and `options` is an rsp_plan_options."""
+    def of_kind(kind: str, masks: list[CData], nodes: Sequence[int], options: CData) -> "Layout":
+        """`masks` has the rsp_mask of every layer and batch row, `nodes` each rank's, and `options` is an rsp_plan_options."""
         if kind not in _KINDS:
             raise ValueError(
                 f"layout is {kind!r}, but must be each rank's runs or one of {', '.join(_KINDS)}"
             )
         options = ffi.new("rsp_plan_options *", options[0])
+        options.nodes = array = ffi.new("int64_t[]", nodes)
         options.key_budget = 0  # the budget is meant for the caller's heads, not for the typical ones
-        return Layout(lib.rsp_layout_create, _KINDS[kind], masks, len(masks), degree, _TYPICAL_SHAPE, options)
+        return Layout(
+            lib.rsp_layout_create, _KINDS[kind], masks, len(masks), len(array), _TYPICAL_SHAPE, options
+        )
 
     @staticmethod
     def of_runs(runs: Runs, tokens: int, degree: int) -> "Layout":

@@ -21,7 +21,8 @@ from ringspan._native import (
     new_options,
     pointer_to,
 )
-from ringspan._planning.flex_mods import Blocks, MaskMod, TilePredicate, reads_row, tile_predicate
+from ringspan._planning.block_masks import Blocks, PartialBlocks
+from ringspan._planning.flex_mods import MaskMod, TilePredicate, reads_row, tile_predicate
 
 Integers = Iterable[int] | Tensor
 _UNCUT = (1 << 63) - 1
@@ -58,8 +59,11 @@ class RowMask:
         lib.rsp_mask_positions(self.pointer, pointer_to(positions))
         return positions
 
-    def filter(self, keep: TilePredicate) -> "RowMask":
-        """An exception cannot pass through C, so one from `keep` is stored and raised again afterwards."""
+    def filter(self, keep: TilePredicate, beside: "RowMask | None" = None) -> "RowMask":
+        """The result also gets the slices of `beside`, which share no pair with this mask.
+
+        An exception cannot pass through C, so one from `keep` is stored and raised again afterwards.
+        """
         kept = torch.empty(0)  # C reads it after the callback has returned
         failures: list[BaseException] = []
 
@@ -74,7 +78,9 @@ class RowMask:
 
         try:
             callback = ffi.callback("rsp_py_tile_predicate *", evaluate)
-            filtered = RowMask(lib.rsp_py_mask_filter, self.pointer, callback)
+            filtered = RowMask(
+                lib.rsp_py_mask_filter, self.pointer, beside.pointer if beside else ffi.NULL, callback
+            )
         except ValueError:
             if failures:
                 raise failures.pop() from None
@@ -202,11 +208,13 @@ class Mask:
         """From a BlockMask of the whole sequence. Its mask_mod is evaluated on partial blocks only."""
         if not isinstance(block_mask, BlockMask):
             raise TypeError(f"block_mask must be a BlockMask, not {type(block_mask).__name__}")
-        blocks = Blocks(block_mask)
-        rows = [
-            Mask.from_slices(blocks.tokens, blocks.rectangles(row))._rows[0].filter(blocks.predicate(row))
-            for row in range(len(blocks.full))
-        ]
+        blocks, rows = Blocks(block_mask), []
+        for row in range(len(blocks.full)):
+            full, partial = (
+                Mask.from_slices(blocks.tokens, blocks.rectangles(listed[row]))._rows[0]
+                for listed in (blocks.full, blocks.partial)
+            )
+            rows.append(partial.filter(PartialBlocks(blocks, row), beside=full))
         return Mask._of(rows, blocks.by_row)
 
     @staticmethod

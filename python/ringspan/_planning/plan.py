@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -17,25 +17,10 @@ from ringspan._distributed.reports import Hashed
 from ringspan._native import choice, integer, new_options
 from ringspan._planning.layer import STRATEGIES, LayerPlan, fail, handle_of, source_of
 from ringspan._planning.layout import Layout, Runs, indices_of
+from ringspan._planning.machine import Machine, stated_nodes, usual_machine
 from ringspan._planning.mask import Mask
 
 NOT_FOR_PYTORCH = "PyTorch's flex_attention cannot take a Plan; call ringspan.flex_attention"
-
-
-class Machine(NamedTuple):
-    """The hardware that the cost model assumes for "auto". The defaults describe CPUs. An NCCL group gets
-    `Machine.gpus()` unless it is given another."""
-
-    ranks_per_node: int = 0  # 0 if all are on one node
-    flops: float = 2e11  # what one rank achieves in attention
-    bandwidth: float = 3e9  # bytes a second into a rank, from other nodes
-    node_bandwidth: float = 1e10  # the same from ranks on its own node
-    latency: float = 5e-6  # seconds for each message
-
-    @staticmethod
-    def gpus() -> "Machine":
-        """Round figures for nodes of eight H100s."""
-        return Machine(8, 4e14, 4e10, 3e11, 1e-5)
 
 
 class Plan:
@@ -44,11 +29,13 @@ class Plan:
     Args:
         mask: one for all layers, or a list with each layer's. `plan[i]` is then layer i's plan.
         group: a process group or a 1-D mesh. None is one process.
-        strategy: "ring", "allgather", "alltoall", "hybrid", or "auto" for the cheapest.
-        layout: "contiguous", "zigzag", "zigzag-documents", "balanced", "auto" for the cheapest, or for each
+        strategy: "ring", "allgather", "alltoall", "hybrid", "relay", or "auto" for the cheapest.
+        layout: "contiguous", "zigzag", "zigzag-documents", "balanced", "whole-documents", "auto" for the cheapest, or for each
             rank a list of (start, end).
         ulysses_degree: the ranks in each Ulysses group of "hybrid".
         key_budget: the most bytes that a rank holds of keys, values and their gradients in transit.
+        machine: the speeds of devices and links, and which ranks share a node. By default the group's first call
+            finds the nodes.
         reserved_sms: the multiprocessors that our Hopper kernels leave free beside transfers; 8 under NCCL.
     """
 
@@ -78,17 +65,24 @@ class Plan:
         if reserved_sms is not None and integer("reserved_sms", reserved_sms, bits=32) < 0:
             raise ValueError(f"reserved_sms is {reserved_sms}, but must not be negative")
         self._comm = comm = communicator_of(group)
-        machine = machine or (Machine.gpus() if comm.on_gpus else Machine())
+        machine = Machine(*machine or usual_machine(comm))
+        nodes, finds_nodes = (
+            stated_nodes(machine, comm),
+            machine.nodes is None and machine.ranks_per_node is None,
+        )
         options = new_options(
             "rsp_plan_options",
             strategy=strategy_number,
             ulysses_degree=integer("ulysses_degree", ulysses_degree or 0, bits=32),
             key_budget=integer("key_budget", key_budget or 0),
-            **Machine(*machine)._asdict(),
+            flops=machine.flops,
+            bandwidth=machine.bandwidth,
+            node_bandwidth=machine.node_bandwidth,
+            latency=machine.latency,
         )
         if isinstance(layout, str):
             rows = [row.pointer for each in masks for row in each._rows]
-            made = Layout.of_kind(layout, rows, comm.degree, options)
+            made = Layout.of_kind(layout, rows, nodes, options)
         else:
             made = Layout.of_runs(layout, masks[0].tokens, comm.degree)
         with torch.inference_mode(False):
@@ -96,7 +90,7 @@ class Plan:
             # It holds nothing, but torch.compile can vary its length.
             self._all_tokens = mark_dynamic(torch.empty(masks[0].tokens, 0, device="cpu"), 0)
             self._layers: list[Plan] = []
-            self._set_layer(LayerPlan(masks[0], made, comm, options, reserved_sms))
+            self._set_layer(LayerPlan(masks[0], made, comm, options, nodes, finds_nodes, reserved_sms))
             if isinstance(mask, Sequence):
                 plans = {each: self._with_mask(each) for each in dict.fromkeys(masks)}
                 self._layers, self._is_one_layer = [plans[each] for each in masks], len(plans) == 1

@@ -20,6 +20,7 @@ from ringspan._distributed.group import communicator_of
 from ringspan._distributed.reports import CheckItems
 from ringspan._fields import Fields
 from ringspan._loss.terms import ByResponse
+from ringspan._parallelism.batch_sampler import BalancedBatchSampler, document_work
 from ringspan._parallelism.counts import MeanCount, TargetCounter
 from ringspan._parallelism.replicas import NAME_REPLICAS, GroupSampler, Replicas
 from ringspan._parallelism.state import ParallelState, Placement
@@ -65,7 +66,7 @@ def parallelize(
 
 
 class Parallelized:
-    """What `parallelize` gives. Its methods are collective, except `prefetch`, `scale`, `sampler` and
+    """What `parallelize` gives. Its methods are collective, except `prefetch`, `scale`, the samplers and
     `remove`."""
 
     def __init__(
@@ -168,6 +169,32 @@ class Parallelized:
             return GroupSampler(dataset, self._replicas_for_sampler, **options)
         replicas = self._state.replicas
         return DistributedSampler(dataset, replicas.degree, replicas.index, **options)
+
+    def batch_sampler(
+        self,
+        lengths: Sequence[int],
+        batch_size: int,
+        accumulation_steps: int = 1,
+        *,
+        max_tokens: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+    ) -> BalancedBatchSampler:
+        """A DataLoader's `batch_sampler`. A step has the documents that `sampler` would give it, dealt out so that
+        all replicas' micro-batches have about equal work.
+
+        Args:
+            lengths: the tokens of each of the dataset's rows.
+            batch_size: the mean number of rows in a micro-batch.
+            accumulation_steps: a replica's micro-batches in an optimizer step.
+            max_tokens: the most tokens in a micro-batch.
+        """
+        config, state = self._model.config, self._state
+        work = functools.partial(document_work, config.hidden_size, families.layer_windows(config))
+        find = self._replicas_for_sampler if state.dp_comm is None else lambda: state.replicas
+        return BalancedBatchSampler(
+            lengths, work, find, batch_size, accumulation_steps, max_tokens, shuffle, seed
+        )
 
     def remove(self) -> None:
         """Gives the model its own forward and attention back."""
