@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
+import cluster
 import gemm
 import host
 import memory
@@ -34,6 +35,7 @@ PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "memory": memory.run,
     "transformers": model_memory.run,
     "planning": planning.run,
+    "cluster": cluster.run,
     "reading": reading.run,
 }
 

@@ -111,13 +111,12 @@ static rsp_status print_prediction(const preview *p, rsp_layout_kind kind, rsp_s
     return status == RSP_INVALID ? RSP_OK : status;
 }
 
-/* The largest of the losses that add up to the simulated time. */
 static const char *limit_of(const rsp_simulation *s) {
-    double longest = fmax(s->computing, fmax(s->link, s->node_link)), waiting = s->seconds - longest;
     if (s->seconds * 0.95 <= s->ideal) return "the kernels";
-    if (waiting > longest - s->ideal) return "waiting, for transfers that no kernel hides or for other ranks";
-    if (longest == s->computing) return "uneven work";
-    return longest == s->link ? "the links between nodes" : "the links inside a node";
+    if (fmax(s->link, s->node_link) > s->computing)
+        return s->link > s->node_link ? "the links between nodes" : "the links inside a node";
+    if (s->computing - s->ideal >= s->seconds - s->computing) return "uneven work";
+    return "waiting, for transfers that no kernel hides or for other ranks";
 }
 
 static void print_simulation(const preview *p) {

@@ -221,7 +221,7 @@ const option OPTIONS[] = {
     {"--node-bandwidth", "X", OPTION_REAL, FIELD(plan.node_bandwidth), NULL, 1, INFINITY, .taken_by = SPLITS,
      .scope = OF_JOB, .help = "the same from its own node (default: 3.3 times --bandwidth)"},
     {"--latency", "X", OPTION_REAL, FIELD(plan.latency), "5e-6", 0, INFINITY, .taken_by = SPLITS,
-     .scope = OF_JOB, .help = "for the cost model: seconds a message"},
+     .scope = OF_JOB, .help = "for the cost model: seconds until an exchange's first bytes arrive"},
     {0},
 };
 

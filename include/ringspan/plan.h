@@ -47,7 +47,7 @@ typedef struct rsp_plan_options {
     int64_t ranks_per_node;           /* consecutive ones; 0 if all are on one node */
     double flops;                     /* a rank's, in attention */
     double bandwidth, node_bandwidth; /* bytes a second into a rank: from other nodes, and from its own */
-    double latency;                   /* seconds a message */
+    double latency;                   /* seconds until an exchange's first bytes arrive */
     /* The forward pass gives a document the same bits at every degree, layout, strategy, budget and packing,
      * for one build and instruction set. The mask may have no parents. Backward is not affected. */
     bool exact;

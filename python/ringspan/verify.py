@@ -166,8 +166,8 @@ class Check:
         return f"{median * 1e3:10.1f} {self.flops(self.tokens) / median / 1e9:10.0f} {self.largest(peak) / 2**20:8.0f}"
 
     def machine(self) -> str:
-        """As Python. It is measured with all ranks busy at once. A kind of link that the job lacks gets the other
-        kind's speed."""
+        """As Python. It is measured with all ranks busy at once. A kind of link that the job lacks gets the
+        other kind's speed."""
         nodes, tokens = communicator_of(dist.group.WORLD).nodes or (0,), self.options.tokens_per_rank
         alone = self.on_shards(ringspan.Plan(ringspan.Mask(tokens)), self.draw(tokens))
         alone()

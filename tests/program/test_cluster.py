@@ -1,121 +1,104 @@
-"""The host-file example on two hosts, which are network namespaces joined by a virtual cable."""
+"""ringspan plan for clusters: the simulator's figures, its timeline, and what `auto` makes of them."""
 
+import collections
+import itertools
 import json
-import os
-import subprocess
-import time
+import re
+import sys
 
-import oracle
 import pytest
-from conftest import Training
-from program import PROGRAM, REPOSITORY, as_words, only_in_full
+from program import FULL, REPOSITORY, assert_fails, run
+from test_plan import plan
 
-ADDRESSES = ["192.0.2.1", "192.0.2.2"]
-NAMESPACES = [f"ringspan-{os.getpid()}-{address}" for address in ADDRESSES]
+sys.path.append(str(REPOSITORY / "bench"))
+from planning import long_tailed
 
-# In place of ssh. With a name of its own, a host is another machine to MPI.
-AGENT = f"""#!/bin/sh
-host=$1
-shift
-exec ip netns exec ringspan-{os.getpid()}-$host unshare --uts sh -c "hostname other; $*"
-"""
-
-
-def ip(*words):
-    return subprocess.run(["ip", *words], capture_output=True, text=True, check=True).stdout
+H100 = ("--machine", "h100")
 
 
 @pytest.fixture
-def hosts(tmp_path):
-    try:
-        ip("netns", "add", NAMESPACES[0])
-    except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"network namespaces cannot be made here: {error}")
-    try:
-        ip("netns", "add", NAMESPACES[1])
-        ip(
-            "-n",
-            NAMESPACES[0],
-            "link",
-            "add",
-            "cable",
-            "type",
-            "veth",
-            "peer",
-            "cable",
-            "netns",
-            NAMESPACES[1],
+def plan_of(tmp_path):
+    def planned(lengths, degree, *flags):
+        (tmp_path / "lengths.txt").write_text("\n".join(map(str, lengths)))
+        return plan("--docs", tmp_path / "lengths.txt", "--cp", degree, *H100, *flags)
+
+    return planned
+
+
+def ideal_seconds(lengths, degree):
+    return sum(n * (n + 1) // 2 for n in lengths) * 32 * 14 * 128 / degree / 5e14
+
+
+def test_eight_nodes_hide_their_transfers(plan_of):
+    rows = [long_tailed(1 << 19, seed) for seed in range(12)]
+    plans, ideal = [plan_of(row, 64) for row in rows], sum(ideal_seconds(row, 64) for row in rows)
+    assert 0.85 < ideal / sum(each["simulated_seconds"] for each in plans) < 1
+    ways = ("bytes_sent_between_nodes", "bytes_received_between_nodes")
+    busiest = sum(max(rank[way] for rank in each["ranks"] for way in ways) for each in plans) / 45e9
+    assert (
+        busiest == pytest.approx(sum(each["link_seconds"] for each in plans), rel=1e-3)
+        and busiest < ideal / 2
+    )
+    assert 0.95 < ideal_seconds([1 << 19], 64) / plan_of([1 << 19], 64)["simulated_seconds"] < 1
+
+
+@pytest.mark.parametrize("degree", [8, 32, 64] if FULL else [16])
+@pytest.mark.parametrize("machine", [(), ("--bandwidth", 12e9)], ids=["h100", "slow links"])
+def test_auto_is_near_the_simulators_best(plan_of, degree, machine):
+    tokens = degree * 4096
+    strategies = [("ring",), ("allgather",), ("alltoall",), ("relay",), ("hybrid", "--ulysses-degree", 8)]
+    for lengths, *mask in (
+        ([tokens],),
+        ([tokens], "--sliding-window", 4096),
+        ([tokens // 2, tokens // 3, tokens // 6],),
+        (long_tailed(tokens, 1),),
+    ):
+        best = min(
+            plan_of(lengths, degree, *machine, *mask, "--layout", layout, "--strategy", *strategy)[
+                "simulated_seconds"
+            ]
+            for layout in ("contiguous", "zigzag", "balanced")
+            for strategy in strategies
         )
-        for namespace, address in zip(NAMESPACES, ADDRESSES, strict=True):
-            ip("-n", namespace, "address", "add", f"{address}/24", "dev", "cable")
-            for link in ("lo", "cable"):
-                ip("-n", namespace, "link", "set", link, "up")
-        text = (REPOSITORY / "examples/cluster/hosts").read_text()
-        (tmp_path / "hosts").write_text(text.replace("node1", ADDRESSES[0]).replace("node2", ADDRESSES[1]))
-        (tmp_path / "agent").write_text(AGENT)
-        (tmp_path / "agent").chmod(0o755)
-        yield tmp_path / "hosts"
-    finally:
-        for namespace in NAMESPACES:
-            subprocess.run(["ip", "netns", "delete", namespace], check=False)
+        assert plan_of(lengths, degree, *machine, *mask)["simulated_seconds"] <= 1.1 * best, (lengths, mask)
 
 
-def start_job(hosts, flags):
-    settings = {"plm_rsh_agent": hosts.with_name("agent"), "pml": "ob1", "btl": "self,tcp"}
-    env = os.environ | {f"OMPI_MCA_{name}": str(value) for name, value in settings.items()}
-    env |= {"RINGSPAN": str(PROGRAM), "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    script = REPOSITORY / "examples/cluster/mpirun.sh"
-    command = ["ip", "netns", "exec", NAMESPACES[0], script, hosts, *as_words(flags)]
-    return subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True)
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [
+        ((), "the kernels"),
+        (("--layout", "contiguous", "--strategy", "ring"), "uneven work"),
+        (("--strategy", "ring", "--bandwidth", 1e9), "the links between nodes"),
+        (("--strategy", "ring", "--node-bandwidth", 1e9), "the links inside a node"),
+        (("--strategy", "alltoall", "--bandwidth", 3e10), "waiting"),
+    ],
+)
+def test_the_table_says_what_limits_the_speed(flags, limit):
+    text = run("plan", "--tokens", 1 << 17, "--cp", 16, *H100, *flags).stdout
+    assert "Simulated, not measured" in text and f"The speed is limited by {limit}" in text
+    assert re.search(r"\n[\d.]+ GiB cross between nodes", text)
 
 
-def test_two_hosts_over_tcp_stop_on_sigterm_and_resume_to_the_bits_of_threads(train, tiny, hosts, tmp_path):
-    data = oracle.write_records(tmp_path / "data.jsonl", oracle.random_records(90, 7, 33, 1, 64, 51))
-    flags = {"seq_len": 100, "global_batch_size": 3, "lr": 1e-2}
-    paths = {"model": tiny, "data": data, "out": tmp_path / "run"}
-    job = start_job(hosts, paths | flags | {"steps": 10**6})
-    while (line := job.stderr.readline()) and "tokens/s" not in line:
-        pass
-    job.terminate()
-    assert "go on with --resume" in job.communicate(timeout=60)[1] and job.returncode == 1
-
-    flags["steps"] = len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) + 2
-    job = start_job(hosts, paths | flags)
-    said = job.communicate(timeout=60)[1]
-    assert "2 replicas of 2 ranks" in said, said
-    far = Training(subprocess.CompletedProcess(job.args, job.returncode, "", said), tmp_path / "run")
-    near = train(tiny, data, dp=2, cp=2, **flags)
-    assert (far.untimed, far.weights) == (near.untimed, near.weights)
-    (cable,) = json.loads(ip("-n", NAMESPACES[1], "-json", "-statistics", "link", "show", "cable"))
-    assert cable["stats64"]["tx"]["bytes"] > 4 * len(near.weights)
+@pytest.mark.sanitized
+def test_the_timeline_has_every_ranks_kernels_and_exchanges(plan_of, tmp_path):
+    path, lengths = tmp_path / "timeline.json", [30001, 17, 9000]
+    result = plan_of(lengths, 5, "--ranks-per-node", 3, "--strategy", "relay", "--timeline", path)
+    tracks = collections.defaultdict(list)
+    for event in json.loads(path.read_text())["traceEvents"]:
+        if event["ph"] == "X":
+            tracks[event["pid"], event["name"].split()[1]].append((event["ts"], event["ts"] + event["dur"]))
+    assert set(tracks) == {(rank, name) for rank in range(5) for name in ("attention", "exchange")}
+    assert all(a[1] <= b[0] + 1e-6 for spans in tracks.values() for a, b in itertools.pairwise(spans))
+    assert max(spans[-1][1] for spans in tracks.values()) == pytest.approx(
+        result["simulated_seconds"] * 1e6, rel=1e-4
+    )
+    computing = sum(end - start for rank in range(5) for start, end in tracks[rank, "attention"])
+    assert computing == pytest.approx(ideal_seconds(lengths, 1) * 1e6, rel=1e-4)
+    assert_fails(run("plan", "--tokens", 9, "--cp", 2, "--timeline", path), "timeline.json")
 
 
-def processes_on_hosts():
-    return [process for namespace in NAMESPACES for process in ip("netns", "pids", namespace).split()]
-
-
-def ranks_left():
-    listing = subprocess.run(["ps", "-o", "comm=", *processes_on_hosts()], capture_output=True, text=True)
-    return listing.stdout.split().count("ringspan")
-
-
-@only_in_full
-def test_a_cut_cable_ends_the_ranks_on_both_sides(tiny, hosts, tmp_path):
-    """mpirun itself waits for the other host until TCP gives up."""
-    data = oracle.write_records(tmp_path / "data.jsonl", oracle.random_records(90, 7))
-    flags = {"model": tiny, "data": data, "out": tmp_path / "run", "seq_len": 100, "steps": 10**6}
-    job = start_job(hosts, flags | {"timeout": 5})
-    while (line := job.stderr.readline()) and "tokens/s" not in line:
-        pass
-    try:
-        assert ranks_left() == 4
-        ip("-n", NAMESPACES[1], "link", "set", "cable", "down")
-        while (line := job.stderr.readline()) and "no sign of life" not in line:
-            pass
-        assert "rank 3 has given no sign of life" in line
-        deadline = time.monotonic() + 60
-        while ranks_left():
-            assert time.monotonic() < deadline
-            time.sleep(0.2)
-    finally:
-        subprocess.run(["kill", "-KILL", *processes_on_hosts()], check=False)
+def test_a_job_past_the_simulators_limit_is_still_planned(tmp_path):
+    flags = "--tokens", 1 << 22, "--cp", 128, "--strategy", "ring", "--key-budget", 1 << 22
+    result = plan(*flags)
+    assert result["simulated_seconds"] is None and all(r["bytes_sent"] > 0 for r in result["ranks"])
+    assert_fails(run("plan", *flags, "--timeline", tmp_path / "timeline.json"), "--timeline", "limit")

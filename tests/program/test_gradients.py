@@ -13,8 +13,8 @@ RECORDS = oracle.random_records(37, 1, 1, 90, 2, 1, 15)
 RECORDS[3]["labels"] = [-100] * 80 + RECORDS[3]["input_ids"][80:]
 RECORDS[6]["labels"] = RECORDS[6]["input_ids"][::-1]
 
-LAYOUTS = ["contiguous", "zigzag", "zigzag-documents", "balanced", "auto"]
-STRATEGIES = ["ring", "allgather", "alltoall", "hybrid", "auto"]
+LAYOUTS = ["contiguous", "zigzag", "zigzag-documents", "balanced", "whole-documents", "auto"]
+STRATEGIES = ["ring", "allgather", "alltoall", "hybrid", "relay", "auto"]
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,8 @@ def test_every_layout_under_every_strategy(train, tiny, expected, layout, strate
         {"recompute": "on"},
         {"key_budget": 6000},
         {"strategy": "hybrid", "ulysses_degree": 2, "mpi": 3},
+        {"strategy": "relay", "mpi": 3},
+        {"strategy": "relay", "ranks_per_node": 2, "layout": "whole-documents", "bandwidth": 1e5},
         {"seq_len": 91, "global_batch_size": 9},
     ],
     ids=str,

@@ -104,6 +104,17 @@ def test_the_picture_has_a_colour_for_each_rank_and_replaces_nothing(docs, tmp_p
     assert_fails(run("plan", "--tokens", 9, "--cp", 2, "--svg", path), "plan.svg")
 
 
+def test_the_picture_draws_no_more_than_its_pixels_show(tmp_path):
+    (tmp_path / "many.txt").write_text("7\n30\n" * 100_000)
+    plan("--docs", tmp_path / "many.txt", "--cp", 8, "--svg", tmp_path / "many.svg")
+    assert (tmp_path / "many.svg").stat().st_size < 100_000
+    plan("--tokens", 5, "--cp", 1, "--sliding-window", 2, "--svg", tmp_path / "few.svg")
+    (shape,) = ElementTree.parse(tmp_path / "few.svg").getroot().findall("{*}path[@fill]")
+    assert re.findall(r"M(\d) (\d)H(\d)", shape.get("d")) == [
+        (str(max(q - 1, 0)), str(q), str(q + 1)) for q in range(5)
+    ]
+
+
 @pytest.mark.sanitized
 def test_lengths_as_people_save_them(docs):
     want = plan("--docs", docs, "--cp", 3)["ranks"]

@@ -162,6 +162,18 @@ def around_a_loader(group):
     return {"model": model, "cp": ringspan.parallelize(model, group, "sum"), "loader": loader}
 
 
+def around_documents(group):
+    model, lengths = models.make(), [9, 20, 3, 41, 7]
+    cp = ringspan.parallelize(model, group, "sum")
+    return {
+        "model": model,
+        "cp": cp,
+        "lengths": lengths,
+        "dataset": models.documents(*lengths),
+        "collate": models.packed,
+    }
+
+
 def around_a_pipeline(group):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "cp"))
     batches = [models.packed(models.documents(9, 20, seed=seed)) for seed in range(4)]
@@ -180,6 +192,7 @@ CONTEXTS = {
     "README-1": under_fsdp,
     "README-2": around_whole_tensors,
     "backends-1": around_shards,
+    "clusters-1": around_documents,
     "masks-1": lambda group: {},
     "objectives-1": around_rollouts,
     "other-systems-1": around_whole_tensors,

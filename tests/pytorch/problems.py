@@ -10,8 +10,8 @@ import unsplit
 
 import ringspan
 
-STRATEGIES = ["ring", "allgather", "alltoall", "hybrid", "auto"]
-LAYOUTS = ["contiguous", "zigzag", "zigzag-documents", "balanced", "auto", "own"]
+STRATEGIES = ["ring", "allgather", "alltoall", "hybrid", "relay", "auto"]
+LAYOUTS = ["contiguous", "zigzag", "zigzag-documents", "balanced", "whole-documents", "auto", "own"]
 PLAIN_MASKS = ["causal", "full", "prefix", "block", "prompt"]
 WINDOW_MASKS = ["window", "band", "sinks", "slices"]
 MASKS = [*PLAIN_MASKS, *WINDOW_MASKS, "predicate"]
@@ -89,7 +89,10 @@ def draw_problem(seed, degree, masks=MASKS, scores=SCORES, dtypes=(torch.float32
         "sinks": torch.randn(heads, generator=generator),
     }
     p.scores = {name: values[name] for name in scores if draw.random() < 0.35}
-    p.plan = {"strategy": STRATEGIES[(seed + seed // len(masks)) % 5], "layout": draw.choice(LAYOUTS)}
+    p.plan = {
+        "strategy": STRATEGIES[(seed + seed // len(masks)) % len(STRATEGIES)],
+        "layout": draw.choice(LAYOUTS),
+    }
     if p.plan["layout"] == "own":
         runs = list(itertools.pairwise(sorted([0, tokens, *(draw.randint(0, tokens) for _ in range(5))])))
         draw.shuffle(runs)
@@ -99,6 +102,8 @@ def draw_problem(seed, degree, masks=MASKS, scores=SCORES, dtypes=(torch.float32
         ]
     if draw.random() < 0.25:
         p.plan["key_budget"] = 40 * degree * 6 * 4 * p.heads[1] * sum(p.dims)
+    if p.plan["strategy"] == "relay":
+        p.plan["machine"] = ringspan.Machine(bandwidth=1e6, nodes=[draw.randrange(3) for _ in range(degree)])
     return p
 
 

@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block
 
 import ringspan
 from ringspan import Mask, Plan
+from ringspan._planning import block_masks
 
 INDEX = torch.arange(301)
 Q, K = INDEX[:, None], INDEX[None, :]
@@ -109,6 +110,16 @@ def test_a_mask_mod_and_its_block_mask(mask_mod):
         mask = Mask.from_block_mask(create_block_mask(mask_mod, None, None, 301, 301, "cpu", size))
         assert torch.equal(visible(mask, 2)[1], expected)
         assert mask.pairs == expected.sum()
+
+
+@pytest.mark.parametrize("at_once", [1, 3, 7])
+def test_partial_blocks_are_evaluated_in_batches_of_any_size(monkeypatch, at_once):
+    def sparse(b, h, q, k):
+        return (k <= q) & (((q - k) % 7 != 3) | (q - k > 40))
+
+    monkeypatch.setattr(block_masks, "_MOST_PAIRS_AT_ONCE", at_once * 48 * 100)
+    mask = Mask.from_block_mask(create_block_mask(sparse, None, None, 301, 301, "cpu", (48, 100)))
+    assert torch.equal(visible(mask)[0], sparse(0, 0, Q, K))
 
 
 def test_a_mask_mod_that_reads_its_row_is_made_row_by_row():

@@ -113,8 +113,20 @@ SMALL = ["--tokens-per-rank", "101", "--heads", "3", "--kv-heads", "1", "--dim",
 def test_verify_passes_every_strategy(site):
     statuses, printed = launch(site, 2, "-m", "ringspan.verify", *SMALL)
     assert statuses == [0] * 2
-    assert re.findall(r"^(\w+) .* ok$", printed, re.M) == ["auto", "ring", "allgather", "alltoall", "hybrid"]
+    assert re.findall(r"^(\w+) .* ok$", printed, re.M) == [
+        "auto",
+        "ring",
+        "allgather",
+        "alltoall",
+        "hybrid",
+        "relay",
+    ]
     assert "PyTorch's own CP" in printed
+    rates = re.search(
+        r"machine=ringspan.Machine\(ranks_per_node=2, flops=(.*), bandwidth=(.*), node_bandwidth=(.*), latency=(.*)\)",
+        printed,
+    )
+    assert all(float(rate) > 0 for rate in rates.groups())
 
 
 def test_verify_fails_if_one_ranks_keys_arrive_wrong(site):

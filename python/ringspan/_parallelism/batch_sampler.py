@@ -22,8 +22,8 @@ def document_work(hidden: int, windows: Sequence[int | None], length: int) -> in
 
 
 class BalancedBatchSampler(Sampler[list[int]]):
-    """See `Parallelized.batch_sampler`. It looks for the replicas only when it is first used, since DDP or FSDP
-    may wrap the model after it is made."""
+    """See `Parallelized.batch_sampler`. It looks for the replicas only when it is first used, since DDP or
+    FSDP may wrap the model after it is made."""
 
     def __init__(
         self,
@@ -77,7 +77,8 @@ class BalancedBatchSampler(Sampler[list[int]]):
         return range(0, len(self.lengths) - rows + 1, rows * self.batch_size)
 
     def _deal(self, documents: list[int], count: int) -> list[list[int]]:
-        """From the longest down, each to the row with the least work that has room. The heaviest row comes first."""
+        """From the longest down, each to the row with the least work that has room. The heaviest row comes
+        first."""
         rows: list[list[int]] = [[] for _ in range(count)]
         loads = [(0, 0, 0, row) for row in range(count)]  # a heap of work, documents, tokens and row
         for document in sorted(documents, key=lambda index: -self.lengths[index]):

@@ -21,7 +21,8 @@ def index_tensor(indices: range, device: torch.device | str) -> Tensor:
 
 
 def visible_pairs(mask_mod: MaskMod, row: int, queries: Tensor, keys: Tensor) -> Tensor:
-    """Takes the indices of several tiles, as [tiles, queries] and [tiles, keys]. Returns [tiles, queries, keys]."""
+    """Takes the indices of several tiles, as [tiles, queries] and [tiles, keys]. Returns [tiles, queries,
+    keys]."""
     over_pairs = torch.vmap(torch.vmap(mask_mod, (None, None, None, 0)), (None, None, 0, None))
     batch, head = torch.tensor([row, 0], device=queries.device)
     with TransformGetItemToIndex():

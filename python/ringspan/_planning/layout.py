@@ -39,7 +39,8 @@ class Layout:
 
     @staticmethod
     def of_kind(kind: str, masks: list[CData], nodes: Sequence[int], options: CData) -> "Layout":
-        """`masks` has the rsp_mask of every layer and batch row, `nodes` each rank's, and `options` is an rsp_plan_options."""
+        """`masks` has the rsp_mask of every layer and batch row, `nodes` each rank's, and `options` is an
+        rsp_plan_options."""
         if kind not in _KINDS:
             raise ValueError(
                 f"layout is {kind!r}, but must be each rank's runs or one of {', '.join(_KINDS)}"

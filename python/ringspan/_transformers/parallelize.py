@@ -180,8 +180,8 @@ class Parallelized:
         shuffle: bool = True,
         seed: int = 0,
     ) -> BalancedBatchSampler:
-        """A DataLoader's `batch_sampler`. A step has the documents that `sampler` would give it, dealt out so that
-        all replicas' micro-batches have about equal work.
+        """A DataLoader's `batch_sampler`. A step has the documents that `sampler` would give it, dealt out so
+        that all replicas' micro-batches have about equal work.
 
         Args:
             lengths: the tokens of each of the dataset's rows.
