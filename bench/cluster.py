@@ -96,16 +96,16 @@ def slowed_runs(rounds: int) -> Iterator[Row]:
         flags = itertools.chain(*zip(("--flops", "--bandwidth", "--node-bandwidth"), machine, strict=True))
         common = ("--layout", "balanced", "--ranks-per-node", per_node, *shape, *flags)
         for name, number in {"ring": 1, "alltoall": 3, "relay": 5}.items():
-            simulated = plan(lengths, degree, *common, "--strategy", name)
+            planned = plan(lengths, degree, *common, "--strategy", name)
             seconds = statistics.median(
                 measured(number, degree, machine, slowdown, lengths) for _ in range(rounds)
             )
             yield Row(
                 f"{kind} over slowed links, {name}",
                 f"measured: {seconds:.2f} s",
-                f"simulated: {simulated['simulated_seconds']:.2f} s, ideal: {simulated['ideal_seconds']:.2f} s",
+                f"simulated: {planned['simulated_seconds']:.2f} s, ideal: {planned['ideal_seconds']:.2f} s",
                 "of the simulated time",
-                seconds / simulated["simulated_seconds"],
+                seconds / planned["simulated_seconds"],
             )
 
 

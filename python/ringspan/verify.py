@@ -163,7 +163,8 @@ class Check:
     def costs(self, run: Callable[[], object]) -> str:
         """The time, all ranks' speed together, and the largest rank's memory."""
         median, peak = self.seconds(run), peak_bytes(run, self.device)
-        return f"{median * 1e3:10.1f} {self.flops(self.tokens) / median / 1e9:10.0f} {self.largest(peak) / 2**20:8.0f}"
+        speed = self.flops(self.tokens) / median
+        return f"{median * 1e3:10.1f} {speed / 1e9:10.0f} {self.largest(peak) / 2**20:8.0f}"
 
     def machine(self) -> str:
         """As Python. It is measured with all ranks busy at once. A kind of link that the job lacks gets the

@@ -162,19 +162,21 @@ static rsp_status survey_groups(rsp_cost_model *m) {
     return RSP_OK;
 }
 
-/* Each ring step's keys arrive during the ring step before, and those of a rank's own group while it attends
- * to its own keys. */
+/* A ring step's keys arrive during the step before. Their gradients are about half of the bytes, and return
+ * during the step after. A rank's own keys come first, but for about a third of their time, which comes last.
+ */
 static double ring_seconds(const rsp_cost_model *m, double chunks) {
-    double seconds = 0, own = m->by_distance[0].computing / (double)m->groups.size, hiding = own;
+    double own = m->by_distance[0].computing / (double)m->groups.size, hiding = own * 2 / 3;
+    double seconds = 0, last = 0, returning = 0;
     for (int64_t group = 0; group < m->groups.count; group++)
         seconds = larger(seconds, all_to_all_seconds(m, rsp_members(&m->groups, group)));
     for (int64_t step = m->groups.size == 1; step < m->groups.count; step++) {
         step_time time = m->by_distance[rsp_ring_distance(&m->groups, step)];
-        seconds +=
-            larger(hiding, time.fetching + (time.fetching > 0 ? TRIPS * chunks * m->options.latency : 0));
-        hiding = time.computing - (step == 0 ? own : 0);
+        double half = time.fetching > 0 ? (time.fetching + TRIPS * chunks * m->options.latency) / 2 : 0;
+        seconds += larger(hiding, half + returning);
+        hiding = time.computing - (step == 0 ? own : 0), returning = last, last = half;
     }
-    return seconds + hiding;
+    return seconds + larger(hiding, returning + last - last / chunks) + larger(own / 3, last / chunks);
 }
 
 /* Every rank that fetches has to wait for the busiest link. */
@@ -242,8 +244,11 @@ static void relay_links(const rsp_cost_model *m, double *far, double *near) {
     }
 }
 
+/* Stages differ, so two things that take about as long do not hide each other wholly. */
+static double overlapped(double a, double b) { return sqrt(sqrt(a * a * a * a + b * b * b * b)); }
+
 /* A pipeline: its slowest part for all stages, and the others for one. Own keys need not wait for it, and
- * hide about three quarters of that one stage. */
+ * hide most of that one stage. */
 static rsp_status relay_seconds(rsp_cost_model *m, int64_t fewest_chunks, double *seconds) {
     rsp_crossing crossing = {0};
     double computing = 0, remote = 0, far, near;
@@ -259,8 +264,9 @@ static rsp_status relay_seconds(rsp_cost_model *m, int64_t fewest_chunks, double
     relay_links(m, &far, &near);
     double links = larger(far, near) / stages + waits, work = remote / stages;
     double filling = far > 0 ? far / stages + 2 * waits : 0;
-    *seconds = larger(computing + (links + filling) / 4,
-                      stages * larger(links, work) + (links < work ? links : work) + filling);
+    double after_own_keys = overlapped(computing, stages * links + filling) + (links + filling) / 8;
+    *seconds =
+        larger(after_own_keys, stages * overlapped(links, work) + (links < work ? links : work) + filling);
     return RSP_OK;
 }
 

@@ -76,7 +76,7 @@ resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 assert Mask(2**31).pairs == 2**30 * (2**31 + 1)
 for make, phrase in [
     (lambda: Mask(2**31, block=2), "limit of 4194304 slices"),
-    (lambda: Mask([1] * 3000, parents=range(-1, 2999)), "limit of 4194304 slices"),
+    (lambda: Mask([1] * 5000, parents=[-1, *range(-1, 4998)]), "limit of 4194304 slices"),
     (lambda: Mask.from_slices(70000, [(0, 9, k, k + 1) for k in range(70000)]), "share a query, over"),
     (lambda: Mask.from_mask_mod(lambda b, h, q, k: k <= q, 2**31), "limit of 4398046511104"),
     (lambda: Mask.from_mask_mod(lambda b, h, q, k: k <= q + b, 9, batch=10**9), "limit of 65536"),

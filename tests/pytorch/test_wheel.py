@@ -123,7 +123,8 @@ def test_verify_passes_every_strategy(site):
     ]
     assert "PyTorch's own CP" in printed
     rates = re.search(
-        r"machine=ringspan.Machine\(ranks_per_node=2, flops=(.*), bandwidth=(.*), node_bandwidth=(.*), latency=(.*)\)",
+        r"machine=ringspan.Machine\(ranks_per_node=2, flops=(.*), "
+        r"bandwidth=(.*), node_bandwidth=(.*), latency=(.*)\)",
         printed,
     )
     assert all(float(rate) > 0 for rate in rates.groups())

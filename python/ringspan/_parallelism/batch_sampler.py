@@ -86,8 +86,9 @@ class BalancedBatchSampler(Sampler[list[int]]):
             while loads and self.max_tokens is not None and loads[0][2] + length > self.max_tokens:
                 full.append(heapq.heappop(loads))
             if not loads:
+                total = sum(self.lengths[index] for index in documents)
                 raise ValueError(
-                    f"a step's {sum(self.lengths[index] for index in documents)} tokens do not fit into {count} "
+                    f"a step's {total} tokens do not fit into {count} "
                     f"micro-batches of {self.max_tokens}; use more accumulation_steps of a lower batch_size"
                 )
             work, held, tokens, row = loads[0]
