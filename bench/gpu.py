@@ -22,6 +22,7 @@ CASES = [
     ("cudnn", "allgather", True),
     ("cudnn", "alltoall", True),
     ("cudnn", "hybrid", True),
+    ("cudnn", "relay", True),
     ("flash", "ring", True),
     ("flex", "ring", True),
 ]

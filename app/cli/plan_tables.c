@@ -111,8 +111,9 @@ static rsp_status print_prediction(const preview *p, rsp_layout_kind kind, rsp_s
     return status == RSP_INVALID ? RSP_OK : status;
 }
 
-static const char *limit_of(const rsp_simulation *s) {
+static const char *limit_of(const rsp_simulation *s, double latency) {
     if (s->seconds * 0.95 <= s->ideal) return "the kernels";
+    if (latency > fmax(s->computing, fmax(s->link, s->node_link))) return "latency";
     if (fmax(s->link, s->node_link) > s->computing)
         return s->link > s->node_link ? "the links between nodes" : "the links inside a node";
     if (s->computing - s->ideal >= s->seconds - s->computing) return "uneven work";
@@ -138,7 +139,7 @@ static void print_simulation(const preview *p) {
     printf("The busiest rank computes for %s. The busiest link is in use for %s between nodes, and %s inside "
            "one.\n",
            SHOW_SECONDS(s->computing), SHOW_SECONDS(s->link), SHOW_SECONDS(s->node_link));
-    printf("The speed is limited by %s.\n", limit_of(s));
+    printf("The speed is limited by %s.\n", limit_of(s, o->latency));
 }
 
 static rsp_status print_predictions(const preview *p) {

@@ -4,12 +4,12 @@
 #include "cli/plan.h"
 #include "os/atomic.h"
 
-static void print_span(void *stream, const rsp_span *span) {
+static void print_activity(void *stream, const rsp_activity *activity) {
     fprintf(stream,
             ",\n{\"ph\": \"X\", \"name\": \"%s %s\", \"pid\": %d, \"tid\": %d, \"ts\": %.3f, \"dur\": %.3f}",
-            span->is_backward ? "backward" : "forward", span->is_exchange ? "exchange" : "attention",
-            span->rank, 1 + span->is_exchange, round(span->start * 1e9) / 1e3,
-            (round(span->end * 1e9) - round(span->start * 1e9)) / 1e3);
+            activity->is_backward ? "backward" : "forward", activity->is_exchange ? "exchange" : "attention",
+            activity->rank, 1 + activity->is_exchange, round(activity->start * 1e9) / 1e3,
+            (round(activity->end * 1e9) - round(activity->start * 1e9)) / 1e3);
 }
 
 static void print_name(FILE *stream, const char *of, int rank, int track, const char *name) {
@@ -28,7 +28,7 @@ rsp_status preview_write_timeline(preview *p, const char *path) {
         print_name(file.stream, "thread", rank, 1, "kernels");
         print_name(file.stream, "thread", rank, 2, "exchanges");
     }
-    rsp_status status = rsp_simulate(p->simulator, print_span, file.stream, &p->simulated);
+    rsp_status status = rsp_simulate(p->simulator, print_activity, file.stream, &p->simulated);
     fputs("\n]}\n", file.stream);
     return atomic_file_close(&file, status);
 }

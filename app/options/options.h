@@ -48,12 +48,12 @@ typedef struct options {
     int64_t dp, cp, threads, timeout;
     const char *isa;
     rsp_layout_kind layout;
+    enum { MACHINE_CPU, MACHINE_H100 } machine;
     rsp_plan_options plan;
     int64_t ulysses_degree;
 
     int64_t tokens;
     const char *docs, *svg, *timeline;
-    enum { MACHINE_CPU, MACHINE_H100 } machine;
     bool as_json;
     int full_mask;
     int64_t sliding_window, sink_tokens, block;

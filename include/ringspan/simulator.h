@@ -22,12 +22,12 @@ typedef struct rsp_simulation {
 } rsp_simulation;
 
 /* A kernel or an exchange. Backward starts when the last rank has ended forward. */
-typedef struct rsp_span {
+typedef struct rsp_activity {
     int rank;
     bool is_backward, is_exchange;
     double start, end;
-} rsp_span;
-typedef void rsp_span_callback(void *context, const rsp_span *span);
+} rsp_activity;
+typedef void rsp_activity_callback(void *context, const rsp_activity *activity);
 
 /* `options` describes the machine, and may be NULL. */
 RSP_API rsp_status rsp_simulator_create(int degree, const rsp_plan_options *options,
@@ -38,8 +38,8 @@ RSP_API void rsp_simulator_destroy(rsp_simulator *simulator);
  * the plan has more than its share of RSP_MAX_SIMULATED_TRANSFERS. */
 RSP_API rsp_status rsp_simulator_add(rsp_simulator *simulator, const rsp_plan *plan);
 
-/* Needs every rank's plan. `on_span` may be NULL. */
-RSP_API rsp_status rsp_simulate(rsp_simulator *simulator, rsp_span_callback *on_span, void *context,
+/* Needs every rank's plan. `on_activity` may be NULL. */
+RSP_API rsp_status rsp_simulate(rsp_simulator *simulator, rsp_activity_callback *on_activity, void *context,
                                 rsp_simulation *result);
 
 RSP_END_DECLARATIONS

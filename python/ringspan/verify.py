@@ -26,7 +26,6 @@ from ringspan._backends.reference import plain_attention
 from ringspan._backends.registry import BACKENDS
 from ringspan._distributed import links
 from ringspan._distributed.group import communicator_of
-from ringspan._distributed.nodes import consecutive
 from ringspan._planning.layer import STRATEGIES
 
 # The largest error, as a share of the largest value of each result.
@@ -182,11 +181,10 @@ class Check:
                 figures[name] = size / self.seconds(large, calls=5)
                 figures.setdefault("bandwidth", figures[name])
                 figures.setdefault("node_bandwidth", figures[name])
-        per_node = nodes.count(0) if nodes == consecutive(nodes.count(0), len(nodes)) else None
         fields = "".join(
             f", {name}={figures[name]:.2e}" for name in ringspan.Machine._fields if name in figures
         )
-        return f"ringspan.Machine(ranks_per_node={per_node}{fields})"
+        return f"ringspan.Machine(ranks_per_node=None{fields})"
 
     def strategy_row(self, strategy: str) -> tuple[str, bool]:
         plan = ringspan.Plan(ringspan.Mask(self.tokens), dist.group.WORLD, strategy)
@@ -245,7 +243,7 @@ def main() -> int:
         say("PyTorch, unsplit", f"{'':17} {check.costs(lambda: differentiate(pytorch_causal, check.inputs))}")
         say("PyTorch's own CP", check.pytorch_row())
         say("\nErrors are shares of the largest value,", f"and may be {TOLERANCES[options.dtype]:g}.")
-        say("\nFor these ranks, give a plan", f"machine={check.machine()}")
+        say("\nOn this hardware, give a plan", f"machine={check.machine()}")
         return 0 if all_right else 1
     except (NotImplementedError, ValueError) as error:
         print(f"ringspan.verify: {error}", file=sys.stderr)

@@ -21,13 +21,9 @@ typedef struct rsp_pool {
 rsp_status rsp_balance(const rsp_weighted_mask *masks, int64_t mask_count, rsp_pool pool,
                        const rsp_nodes *nodes, rsp_run_list *runs);
 
-/* A document is short if several fit into a shard. */
-static inline int64_t rsp_longest_short_document(int64_t tokens, int64_t degree) {
-    return tokens / degree / 2;
-}
-
-/* The same, with the first mask's short documents left whole. */
+/* The same, with the first mask's short documents left whole where that gives a rank at most `extra_tokens`
+ * more. */
 rsp_status rsp_balance_whole_documents(const rsp_weighted_mask *masks, int64_t mask_count,
-                                       const rsp_nodes *nodes, rsp_run_list *runs);
+                                       const rsp_nodes *nodes, int64_t extra_tokens, rsp_run_list *runs);
 
 #endif

@@ -9,6 +9,7 @@ typedef struct request {
     const rsp_mask *first;
     int degree;
     rsp_nodes *nodes;
+    bool is_auto;
 } request;
 
 static rsp_status add_contiguous(const request *r, rsp_run_list *runs) {
@@ -53,8 +54,11 @@ static rsp_status add_balanced(const request *r, rsp_run_list *runs) {
     return rsp_balance(r->masks.items, r->masks.count, (rsp_pool){0, 0}, r->nodes, runs);
 }
 
+/* `auto` keeps the shards as equal as every other layout does. */
 static rsp_status add_whole_documents(const request *r, rsp_run_list *runs) {
-    return rsp_balance_whole_documents(r->masks.items, r->masks.count, r->nodes, runs);
+    enum { MOST_EXTRA_TOKENS = 48 };
+    int64_t extra = r->is_auto ? 0 : rsp_min(MOST_EXTRA_TOKENS, r->first->tokens / r->degree / 64);
+    return rsp_balance_whole_documents(r->masks.items, r->masks.count, r->nodes, extra, runs);
 }
 
 static rsp_status (*const kinds[])(const request *, rsp_run_list *) = {
@@ -149,7 +153,7 @@ rsp_status rsp_layout_create(rsp_layout_kind kind, const rsp_mask *const *masks,
     if ((uint64_t)kind >= (uint64_t)RSP_COUNT(kinds))
         return RSP_FAIL(RSP_INVALID, "%d is not a built-in kind of layout", (int)kind);
     RSP_TRY(rsp_check_degree(degree));
-    request r = {.degree = degree};
+    request r = {.degree = degree, .is_auto = kind == RSP_LAYOUT_AUTO};
     rsp_plan_options taken;
     RSP_TRY(rsp_take_plan_options(options, degree, &taken));
     rsp_status status = gather_masks(&r, masks, mask_count);

@@ -34,7 +34,7 @@ typedef struct delayed {
 
 typedef struct world {
     const rsp_simulator *simulator;
-    rsp_span_callback *on_span;
+    rsp_activity_callback *on_activity;
     void *context;
     rank_state *ranks;
     rsp_timers timers; /* the ranks', and last that of `delays` */
@@ -49,7 +49,8 @@ static rsp_script *script_of(const world *w, int64_t rank) {
 }
 
 static void report(const world *w, int64_t rank, bool is_exchange, double start, double end) {
-    if (w->on_span) w->on_span(w->context, &(rsp_span){(int)rank, w->backward, is_exchange, start, end});
+    if (w->on_activity)
+        w->on_activity(w->context, &(rsp_activity){(int)rank, w->backward, is_exchange, start, end});
 }
 
 static void set_delay_timer(world *w) {
@@ -167,13 +168,13 @@ static rsp_status play(world *w, int degree, rsp_simulation *result) {
     return RSP_OK;
 }
 
-rsp_status rsp_simulate(rsp_simulator *simulator, rsp_span_callback *on_span, void *context,
+rsp_status rsp_simulate(rsp_simulator *simulator, rsp_activity_callback *on_activity, void *context,
                         rsp_simulation *result) {
     int degree = (int)simulator->nodes->degree;
     for (int rank = 0; rank < degree; rank++)
         if (!simulator->scripts[true][rank].by_peer)
             return RSP_FAIL(RSP_INVALID, "the simulator has no plan for rank %d", rank);
-    world w = {simulator, on_span, .context = context};
+    world w = {simulator, on_activity, .context = context};
     rsp_status status = play(&w, degree, result);
     for (int64_t i = 0; w.ranks && i < (int64_t)degree * LINKS; i++)
         free(w.ranks[i / LINKS].links[i % LINKS].flows.items);

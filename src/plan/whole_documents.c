@@ -3,10 +3,6 @@
  * short ones are then dealt into the room that each rank's share of the pool leaves. */
 #include "plan/balance.h"
 
-/* The tokens that a rank may get above its share, so that a document stays whole: so many, or a 64th of it.
- */
-enum { MOST_EXTRA_TOKENS = 48 };
-
 typedef struct long_document {
     rsp_range packed; /* among the long documents' tokens */
     int64_t shift;    /* from there to its own */
@@ -23,7 +19,7 @@ typedef struct room {
 
 typedef struct dealer {
     const rsp_mask *first;
-    int64_t degree, long_tokens;
+    int64_t degree, extra_tokens, long_tokens;
     RSP_LIST(long_document) long_documents;
     RSP_LIST(short_document) short_documents;
     rsp_mask *long_masks; /* each mask's blocks on the long documents */
@@ -33,11 +29,24 @@ typedef struct dealer {
     room *rooms; /* by rank at first, and then a heap with the largest on top */
 } dealer;
 
+static int64_t work_of(const rsp_mask *mask, rsp_range queries) {
+    rsp_range near = rsp_blocks_near(mask->blocks.items, mask->blocks.count, queries);
+    int64_t work = 0;
+    rsp_block part;
+    for (int64_t i = near.start; i < near.end; i++)
+        if (rsp_block_clip(&mask->blocks.items[i], queries, RSP_ALL_ROWS, &part))
+            work += rsp_block_work(&part);
+    return work;
+}
+
+/* A document is short if it has at most half of a rank's tokens, and half of its work. */
 static rsp_status sort_out_documents(dealer *d) {
+    int64_t most_tokens = d->first->tokens / d->degree / 2,
+            most_work = work_of(d->first, RSP_ALL_ROWS) / d->degree / 2;
     for (int64_t i = 0; i < d->first->documents.count; i++) {
         rsp_range tokens = d->first->documents.items[i].tokens;
         int64_t length = rsp_length(tokens);
-        if (length <= rsp_longest_short_document(d->first->tokens, d->degree)) {
+        if (length <= most_tokens && work_of(d->first, tokens) <= most_work) {
             RSP_TRY(RSP_PUSH(d->short_documents, (short_document){-length, tokens.start}));
             d->pool.tokens += length;
             continue;
@@ -52,9 +61,9 @@ static rsp_status sort_out_documents(dealer *d) {
 /* Moves a mask's blocks to the long documents' packed places. What is left of its work is the pool's. */
 static rsp_status pack_blocks(dealer *d, rsp_weighted_mask given, rsp_mask *packed) {
     const rsp_block_list *blocks = &given.mask->blocks;
-    int64_t work = 0;
+    int64_t work = work_of(given.mask, RSP_ALL_ROWS);
     packed->tokens = d->long_tokens;
-    for (int64_t i = 0; i < blocks->count; i++) work += rsp_block_work(&blocks->items[i]);
+
     for (int64_t i = 0; i < d->long_documents.count; i++) {
         long_document document = d->long_documents.items[i];
         rsp_range tokens = {document.packed.start + document.shift, document.packed.end + document.shift};
@@ -107,7 +116,7 @@ static int compare_documents(const void *left, const void *right) {
 
 /* From the longest down, each into the largest room. One that does not fit there is cut. */
 static rsp_status deal_short_documents(dealer *d, rsp_run_list *runs) {
-    int64_t extra = rsp_min(MOST_EXTRA_TOKENS, d->first->tokens / d->degree / 64);
+
     for (int rank = 0; rank < d->degree; rank++) d->rooms[rank].rank = rank;
     for (int64_t at = d->degree / 2; at >= 0; at--) sift_down(d->rooms, d->degree, at);
     if (d->short_documents.count > 1)
@@ -116,7 +125,8 @@ static rsp_status deal_short_documents(dealer *d, rsp_run_list *runs) {
     for (int64_t i = 0; i < d->short_documents.count; i++) {
         short_document document = d->short_documents.items[i];
         for (int64_t start = document.start, end = start - document.minus_length; start < end;) {
-            int64_t tokens = end - start <= d->rooms->tokens + extra ? end - start : d->rooms->tokens;
+            int64_t tokens =
+                end - start <= d->rooms->tokens + d->extra_tokens ? end - start : d->rooms->tokens;
             RSP_TRY(RSP_PUSH(*runs, (rsp_run){start, start + tokens, d->rooms->rank}));
             start += tokens, d->rooms->tokens -= tokens;
             sift_down(d->rooms, d->degree, 0);
@@ -156,8 +166,8 @@ static rsp_status deal(dealer *d, const rsp_weighted_mask *masks, int64_t mask_c
 }
 
 rsp_status rsp_balance_whole_documents(const rsp_weighted_mask *masks, int64_t mask_count,
-                                       const rsp_nodes *nodes, rsp_run_list *runs) {
-    dealer d = {.first = masks[0].mask, .degree = nodes->degree};
+                                       const rsp_nodes *nodes, int64_t extra_tokens, rsp_run_list *runs) {
+    dealer d = {.first = masks[0].mask, .degree = nodes->degree, .extra_tokens = extra_tokens};
     rsp_status status = deal(&d, masks, mask_count, nodes, runs);
     for (int64_t i = 0; d.long_masks && i < mask_count; i++) free(d.long_masks[i].blocks.items);
     free(d.long_masks);

@@ -70,6 +70,7 @@ def test_auto_is_near_the_simulators_best(plan_of, degree, machine):
         (("--layout", "contiguous", "--strategy", "ring"), "uneven work"),
         (("--strategy", "ring", "--bandwidth", 1e9), "the links between nodes"),
         (("--strategy", "ring", "--node-bandwidth", 1e9), "the links inside a node"),
+        (("--latency", 1), "latency"),
         (("--strategy", "alltoall", "--bandwidth", 3e10), "waiting"),
     ],
 )
@@ -102,3 +103,14 @@ def test_a_job_past_the_simulators_limit_is_still_planned(tmp_path):
     result = plan(*flags)
     assert result["simulated_seconds"] is None and all(r["bytes_sent"] > 0 for r in result["ranks"])
     assert_fails(run("plan", *flags, "--timeline", tmp_path / "timeline.json"), "--timeline", "limit")
+
+
+def test_auto_gives_equal_shards_when_it_keeps_documents_whole(plan_of):
+    plans = [plan_of(long_tailed(1 << 16, seed), 8) for seed in range(12)]
+    assert any(each["layout"] == "whole-documents" for each in plans)
+    assert {rank["tokens"] for each in plans for rank in each["ranks"]} == {8192}
+
+
+def test_a_document_with_more_than_a_ranks_work_is_not_short(plan_of):
+    pairs = [r["pairs"] for r in plan_of([4096] * 3 + [64] * 832, 8, "--layout", "whole-documents")["ranks"]]
+    assert max(pairs) < 1.05 * sum(pairs) / 8

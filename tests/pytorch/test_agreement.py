@@ -114,7 +114,7 @@ def test_a_batch_sends_as_many_messages_as_one_row(group):
 
 
 @pytest.mark.parametrize("group", [4])
-@pytest.mark.parametrize("strategy", ["ring", "allgather", "alltoall", "hybrid"])
+@pytest.mark.parametrize("strategy", ["ring", "allgather", "alltoall", "hybrid", "relay"])
 def test_one_call_into_c_carries_out_everything_between_two_exchanges(group, strategy):
     plan, events = Plan(Mask(40), group, strategy, "zigzag"), []
     x, start, compute = torch.ones(3, 4, 10, 8, requires_grad=True), plan._comm.start, lib.rsp_py_compute

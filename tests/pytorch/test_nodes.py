@@ -114,13 +114,14 @@ def test_micro_batches_have_equal_work_within_their_tokens():
         <= most
     )
     for arguments, options, message in (
-        ((lengths, 32, 8), {"max_tokens": 4000}, "do not fit into 8 micro-batches of 4000"),
+        ((lengths, 32, 8), {"max_tokens": 4000}, "cannot be dealt evenly into 8 micro-batches of 4000"),
+        (([5] * 9, 2, 2), {"max_tokens": 10}, "a step's 25 tokens"),
         (([5, 99], 1), {"max_tokens": 9}, "document 1 has 99 tokens"),
         (([5, 9], 1, 3), {}, "2 documents are too few"),
         (([5], 0), {}, "batch_size is 0"),
     ):
         with pytest.raises(ValueError, match=message):
-            list(cp.batch_sampler(*arguments, **options))
+            iter(cp.batch_sampler(*arguments, **options))
 
 
 def test_a_documents_work_counts_the_pairs_of_its_masks():

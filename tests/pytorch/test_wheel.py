@@ -123,7 +123,7 @@ def test_verify_passes_every_strategy(site):
     ]
     assert "PyTorch's own CP" in printed
     rates = re.search(
-        r"machine=ringspan.Machine\(ranks_per_node=2, flops=(.*), "
+        r"machine=ringspan.Machine\(ranks_per_node=None, flops=(.*), "
         r"bandwidth=(.*), node_bandwidth=(.*), latency=(.*)\)",
         printed,
     )

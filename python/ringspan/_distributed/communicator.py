@@ -35,7 +35,7 @@ class Communicator:
 
     @property
     def nodes(self) -> Nodes | None:
-        """None until the group's first consistency check has passed."""
+        """None until the group's first consistency check."""
         return None
 
     def learn_nodes(self, names: Sequence[int]) -> None:

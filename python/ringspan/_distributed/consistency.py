@@ -74,6 +74,7 @@ def _compare(comm: Communicator, call: Call, payload: Sequence[int]) -> list[lis
         messages = comm.all_gather_ints(
             [digest, node_name(), *payload, *[0] * (_PAYLOAD_LENGTH - len(payload))]
         )
+        comm.learn_nodes([message[1] for message in messages])
         error = None
         if call.error or any(message[0] != digest for message in messages):
             texts = _all_gather_text(comm, json.dumps([history, call.report()]))
@@ -86,7 +87,6 @@ def _compare(comm: Communicator, call: Call, payload: Sequence[int]) -> list[lis
             log.forget()
         if error is not None:
             raise error from call.error
-    comm.learn_nodes([message[1] for message in messages])
     return [message[2:] for message in messages]
 
 

@@ -64,10 +64,15 @@ class BalancedBatchSampler(Sampler[list[int]]):
         if self.shuffle:
             generator = torch.Generator().manual_seed(self.seed + self.epoch)
             order = torch.randperm(len(order), generator=generator, device="cpu").tolist()
-        for start, end in zip(starts, [*starts[1:], len(order)], strict=True):
-            rows = self._deal(order[start:end], replicas.degree * self.accumulation_steps)
-            # Replicas wait for each other in every micro-batch, so rows of like work run together.
-            yield from rows[replicas.index :: replicas.degree]
+        # Replicas wait for each other in every micro-batch, so rows of like work run together.
+        rows = (
+            row
+            for start, end in zip(starts, [*starts[1:], len(order)], strict=True)
+            for row in self._deal(order[start:end], replicas.degree * self.accumulation_steps)[
+                replicas.index :: replicas.degree
+            ]
+        )
+        return rows if self.max_tokens is None else iter(list(rows))  # a step that does not fit fails now
 
     def _step_starts(self) -> range:
         """Documents at the end that are too few to give every micro-batch one join the step before."""
@@ -88,7 +93,7 @@ class BalancedBatchSampler(Sampler[list[int]]):
             if not loads:
                 total = sum(self.lengths[index] for index in documents)
                 raise ValueError(
-                    f"a step's {total} tokens do not fit into {count} "
+                    f"a step's {total} tokens cannot be dealt evenly into {count} "
                     f"micro-batches of {self.max_tokens}; use more accumulation_steps of a lower batch_size"
                 )
             work, held, tokens, row = loads[0]

@@ -31,11 +31,12 @@ class Plan:
         group: a process group or a 1-D mesh. None is one process.
         strategy: "ring", "allgather", "alltoall", "hybrid", "relay", or "auto" for the cheapest.
         layout: "contiguous", "zigzag", "zigzag-documents", "balanced", "whole-documents", "auto" for the
-        cheapest, or for each rank a list of (start, end). ulysses_degree: the ranks in each Ulysses group of
-        "hybrid". key_budget: the most bytes that a rank holds of keys, values and their gradients in transit.
+            cheapest, or for each rank a list of (start, end).
+        ulysses_degree: the ranks in each Ulysses group of "hybrid".
+        key_budget: the most bytes that a rank holds of keys, values and their gradients in transit.
         machine: the speeds of devices and links, and which ranks share a node. By default the group's first
-        call finds the nodes. reserved_sms: the multiprocessors that our Hopper kernels leave free beside
-        transfers; 8 under NCCL.
+            call finds the nodes.
+        reserved_sms: the multiprocessors that our Hopper kernels leave free beside transfers; 8 under NCCL.
     """
 
     indices: Tensor
