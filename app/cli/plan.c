@@ -90,26 +90,21 @@ static void describe_h100(options *given) {
     if (!options_have(given, "--type")) given->shape.type = RSP_BF16;
 }
 
-static rsp_status simulate(preview *p, const char *path) {
-    if (p->simulator)
-        return path ? preview_write_timeline(p, path) : rsp_simulate(p->simulator, NULL, NULL, &p->simulated);
-    if (!path) return RSP_OK;
-    return RSP_FAIL(RSP_UNSUPPORTED,
-                    "--timeline needs the simulator, whose limit is %d transfers; use fewer ranks or a "
-                    "larger --key-budget",
-                    RSP_MAX_SIMULATED_TRANSFERS);
-}
-
 rsp_status run_plan(options *given) {
     if (given->machine == MACHINE_H100) describe_h100(given);
-    preview p = {.degree = (int)given->cp, .asked = options_splitting(given).plan};
+    preview p = {.degree = (int)given->cp,
+                 .has_timeline = given->timeline != NULL,
+                 .asked = options_splitting(given).plan};
     rsp_status status;
     if (given->svg) RSP_TRY(path_check_unused(given->svg));
     if (given->timeline) RSP_TRY(path_check_unused(given->timeline));
     RSP_TRY_OR_DONE(make_mask(given, &p));
     RSP_TRY_OR_DONE(find_shape(given, &p.shape));
     RSP_TRY_OR_DONE(preview_make_plans(&p, given->layout));
-    RSP_TRY_OR_DONE(simulate(&p, given->timeline));
+    if (given->timeline)
+        RSP_TRY_OR_DONE(preview_write_timeline(&p, given->timeline));
+    else if (p.simulator)
+        RSP_TRY_OR_DONE(rsp_simulate(p.simulator, NULL, NULL, &p.simulated));
     if (given->svg) RSP_TRY_OR_DONE(preview_draw(&p, given->svg));
     if (given->as_json)
         preview_print_json(&p);

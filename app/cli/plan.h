@@ -8,6 +8,7 @@
 
 typedef struct preview {
     int degree;
+    bool has_timeline;
     int64_t documents;
     rsp_shape shape;
     rsp_mask *mask;

@@ -18,7 +18,8 @@ static rsp_status keep_plan(planning *all, int rank, rsp_plan *plan) {
     rsp_plan_destroy(plan);
     if (status != RSP_UNSUPPORTED) return status;
     all->is_simulated = false;
-    return RSP_OK;
+    if (!all->preview->has_timeline) return RSP_OK;
+    return RSP_FAIL(status, "--timeline: %s; use fewer ranks or a larger --key-budget", rsp_last_error());
 }
 
 /* Only the simulator needs the steps. */

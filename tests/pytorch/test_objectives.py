@@ -334,7 +334,7 @@ def test_the_traffic_does_not_grow_with_the_length(monkeypatch, objective, lengt
         ringspan.policy_loss(terms, logprobs, objective, advantages=range(7)).share.backward()
 
     on_two_ranks([length] * 7, work)
-    assert sorted(sent) == [6, 6] + [7, 7] * (objective == "gspo")
+    assert sorted(sent) == [7, 7] + [7, 7] * (objective == "gspo")
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ static void split_otherwise(problem *p, uint64_t seed) {
     p->plan = other.plan, p->plan.exact = true;
     int64_t key =
         p->shape.kv_heads * (p->shape.dim + p->shape.value_dim) * (p->shape.type == RSP_F32 ? 4 : 2);
-    int64_t copies = p->plan.strategy == RSP_STRATEGY_RELAY ? 8 * p->degree : p->degree;
+    int64_t copies = p->plan.strategy == RSP_STRATEGY_RELAY ? 8 * (int64_t)p->degree : p->degree;
     p->plan.key_budget = seed % 3 ? 512 + key * (96 * (2 * copies + 1) + (seed % 3 == 2) * 700) : 0;
 }
 
