@@ -24,7 +24,7 @@ static void split_otherwise(problem *p, uint64_t seed) {
     int64_t key =
         p->shape.kv_heads * (p->shape.dim + p->shape.value_dim) * (p->shape.type == RSP_F32 ? 4 : 2);
     int64_t copies = p->plan.strategy == RSP_STRATEGY_RELAY ? 8 * (int64_t)p->degree : p->degree;
-    p->plan.key_budget = seed % 3 ? 512 + key * (96 * (2 * copies + 1) + (seed % 3 == 2) * 700) : 0;
+    p->plan.key_budget = seed % 3 ? 512 + key * (96 * (2 * copies + 1) + (seed % 3 == 2 ? 700 : 0)) : 0;
 }
 
 bool same_bits(const problem *p, const answer *a, int64_t first, const answer *b, int64_t tokens) {
