@@ -31,10 +31,16 @@ typedef struct rsp_mask_options {
     /* Shared prompts: for each document, the earlier one that it continues, or -1. It sees that one and its
      * ancestors, and its positions go on from there. May be NULL. */
     const int64_t *parents;
+    /* Chunked attention: a query sees no key outside its own chunk of so many positions. 0 for none. */
+    int64_t chunk;
+    /* Ranges of the sequence whose tokens all see each other, such as images: a start and an end for each.
+     * They ascend, and each lies in one document. */
+    const int64_t *spans;
+    int64_t span_count;
 } rsp_mask_options;
 
 #define RSP_MASK_DEFAULTS \
-    { sizeof(rsp_mask_options), true, -1, -1, 0, 0, NULL, NULL }
+    { sizeof(rsp_mask_options), true, -1, -1, 0, 0, NULL, NULL, 0, NULL, 0 }
 
 /* Packed documents that do not see each other. A length may be 0, and `options` may be NULL. */
 RSP_API rsp_status rsp_mask_from_documents(const int64_t *lengths, int64_t documents,

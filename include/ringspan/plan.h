@@ -53,10 +53,13 @@ typedef struct rsp_plan_options {
     bool exact;
     /* NULL, or in place of `ranks_per_node` a number for each rank: ranks with the same one share a node. */
     const int64_t *nodes;
+    /* For RSP_LAYOUT_AUTO: the model's recurrent layers, beside those of its masks. Each pays for every cut
+     * in a document. */
+    int64_t recurrent_layers;
 } rsp_plan_options;
 
 #define RSP_PLAN_DEFAULTS \
-    { sizeof(rsp_plan_options), RSP_STRATEGY_AUTO, 0, 0, 0, 2e11, 3e9, 1e10, 5e-6, false, NULL }
+    { sizeof(rsp_plan_options), RSP_STRATEGY_AUTO, 0, 0, 0, 2e11, 3e9, 1e10, 5e-6, false, NULL, 0 }
 
 /* Rank `rank` holds tokens [start, end). */
 typedef struct rsp_run {

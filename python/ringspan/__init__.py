@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ringspan._planning.machine import Machine
     from ringspan._planning.mask import Mask, Slice
     from ringspan._planning.plan import Plan
+    from ringspan._recurrent.functional import causal_conv1d, gated_delta_rule, mamba2_scan
     from ringspan._transformers.parallelize import Parallelized, parallelize
 
 __version__ = "0.1.0"
@@ -34,10 +35,13 @@ __all__ = [
     "Slice",
     "Terms",
     "attention",
+    "causal_conv1d",
     "flex_attention",
+    "gated_delta_rule",
     "group_advantages",
     "logprobs",
     "logprobs_from_logits",
+    "mamba2_scan",
     "pack_rollouts",
     "parallelize",
     "plan_ahead",
@@ -59,6 +63,7 @@ _MODULES = (
     "_planning.machine",
     "_planning.mask",
     "_planning.plan",
+    "_recurrent.functional",
     "_transformers.parallelize",
 )
 

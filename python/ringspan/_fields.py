@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import Any
@@ -26,10 +26,12 @@ def _usual_meaning(name: str) -> str:
 
 
 class Fields:
-    """`renamings` maps names, which may contain *, to the name of a known field or to "ignore"."""
+    """`renamings` maps names, which may contain *, to the name of a known field or to "ignore".
+    `media` names the fields that a vision-language model reads, which have no meaning here."""
 
-    def __init__(self, renamings: Mapping[str, str] | None = None) -> None:
+    def __init__(self, renamings: Mapping[str, str] | None = None, media: Collection[str] = ()) -> None:
         self._renamings = dict(renamings or {})
+        self._media = [name for name in media if self.renamed(name) is None]
         for name, known in self._renamings.items():
             if known not in _MEANING_NAMED:
                 raise ValueError(
@@ -42,8 +44,11 @@ class Fields:
         return next(fitting, None)
 
     def meaning(self, name: str) -> str:
-        known = self.renamed(name)
+        known = IGNORE if name in self._media else self.renamed(name)
         return _usual_meaning(name) if known is None else _MEANING_NAMED[known]
+
+    def media_of(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: record[name] for name in self._media if record.get(name) is not None}
 
     def by_meaning(self, record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """Groups a record's fields by their meanings, without those that are None or ignored."""

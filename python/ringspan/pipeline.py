@@ -122,18 +122,24 @@ class _Stage(nn.Module):
         super().__init__()
         self.model, self.is_last = _shell(whole), count - 1 in numbers
         setattr(self.model, whole.base_model_prefix, _shell(whole.base_model))
-        self.model.forward = ModelForward(self.model, forward.usual_attention, forward.state)
+        self.model.forward = ModelForward(
+            self.model, forward.usual_attention, forward.state, forward.findings
+        )
         _prune(self.model, numbers, count)
-        self.model.forward.decoder.refresh()
+        self.model.forward.decoder.refresh(forward.findings)
 
     def forward(self, incoming: Tensor | None = None, *, number: Tensor, shards: _Microbatches) -> Any:
         batch = shards.batches[int(number)]
         arguments = self.model.forward.checked(batch)
+        if arguments.get("output_router_logits"):
+            raise NotImplementedError(
+                "a balance loss needs all layers' routers; switch output_router_logits off"
+            )
         if incoming is not None:  # a model may scale its embeddings, so the states join behind that
             arguments |= {"input_ids": None, "inputs_embeds": incoming.detach(), STAGE_INPUT: incoming}
         decoded = self.model.forward.decoder(self.model.base_model, arguments, "last_hidden_state")
         return (
-            self.model.forward.score(decoded, batch.shard).loss[None]
+            self.model.forward.score(decoded.last_hidden_state, batch.shard)["loss"][None]
             if self.is_last
             else decoded.last_hidden_state
         )

@@ -17,9 +17,10 @@ static rsp_status add_row(rsp_mask *mask, const rsp_mask *row, int64_t shift) {
         block.slice.k0 += shift, block.slice.k1 += shift, block.k_row += shift;
         RSP_TRY(RSP_PUSH(mask->blocks, block));
     }
-    for (int64_t i = 0; i < row->documents.count; i++) {
+    for (int64_t i = 0, first = mask->documents.count; i < row->documents.count; i++) {
         rsp_document document = row->documents.items[i];
         document.tokens.start += shift, document.tokens.end += shift;
+        if (document.parent >= 0) document.parent += first;
         RSP_TRY(RSP_PUSH(mask->documents, document));
     }
     return RSP_OK;

@@ -40,6 +40,7 @@ rsp_status rsp_take_plan_options(const rsp_plan_options *given, int degree, rsp_
         return RSP_FAIL(RSP_INVALID, "a Ulysses degree of %d needs the hybrid strategy", ulysses_degree);
     if (options->key_budget < 0 || options->ranks_per_node < 0)
         return RSP_FAIL(RSP_INVALID, "the key budget and the ranks per node cannot be negative");
+    if (options->recurrent_layers < 0) return RSP_FAIL(RSP_INVALID, "recurrent_layers cannot be negative");
     if (!is_rate(options->flops) || !is_rate(options->bandwidth) || !is_rate(options->node_bandwidth) ||
         !(options->latency >= 0 && options->latency <= 1e6))
         return RSP_FAIL(RSP_INVALID,

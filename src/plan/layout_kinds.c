@@ -3,6 +3,7 @@
 
 #include "plan/balance.h"
 #include "plan/choice.h"
+#include "plan/segments.h"
 
 typedef struct request {
     RSP_LIST(rsp_weighted_mask) masks;
@@ -83,6 +84,9 @@ static rsp_status make(const request *r, rsp_layout_kind kind, rsp_layout **layo
 static rsp_status layout_seconds(const request *r, const rsp_layout *layout, const rsp_shape *shape,
                                  const rsp_plan_options *options, double bound, double *total) {
     *total = 0;
+    if (options->recurrent_layers > 0)
+        RSP_TRY(rsp_recurrent_seconds(r->first, layout, shape, options, r->nodes, total));
+    *total *= (double)options->recurrent_layers;
     for (int64_t i = 0; i < r->masks.count && *total < bound; i++) {
         rsp_plan_options choice = *options;
         double layers = (double)r->masks.items[i].layers, seconds;

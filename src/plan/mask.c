@@ -102,7 +102,7 @@ static rsp_status add_slices(rsp_mask *mask, int64_t tokens, const rsp_slice *sl
         return RSP_FAIL(RSP_INVALID, "%" PRId64 " slices are over the limit of %d; join neighbouring ones",
                         count, RSP_MAX_SLICES);
     mask->tokens = tokens;
-    if (tokens > 0) RSP_TRY(RSP_PUSH(mask->documents, (rsp_document){{0, tokens}, 0}));
+    if (tokens > 0) RSP_TRY(RSP_PUSH(mask->documents, (rsp_document){{0, tokens}, 0, -1}));
     for (int64_t i = 0; i < count; i++) {
         rsp_slice s = slices[i];
         if (s.q0 < 0 || s.q0 > s.q1 || s.q1 > tokens || s.k0 < 0 || s.k0 > s.k1 || s.k1 > tokens)

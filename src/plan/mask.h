@@ -13,6 +13,7 @@ typedef RSP_LIST(rsp_range) rsp_range_list;
 typedef struct rsp_document {
     rsp_range tokens;
     int64_t position; /* of its first token */
+    int64_t parent;   /* the document that it continues, or -1 */
 } rsp_document;
 
 struct rsp_mask {

@@ -44,6 +44,13 @@ rsp_status rsp_py_layout_of_batch(const rsp_layout *row, const rsp_mask *batch, 
     return rsp_layout_of_batch(row, batch, layout);
 }
 
+rsp_status rsp_py_recurrence_create(const rsp_mask *mask, const rsp_layout *layout, int rank, int64_t history,
+                                    int64_t heads, rsp_recurrence **recurrence) {
+    return rsp_recurrence_create(mask, layout, rank, history, heads, recurrence);
+}
+
+void rsp_py_recurrence_destroy(rsp_recurrence *recurrence) { rsp_recurrence_destroy(recurrence); }
+
 void rsp_py_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t start, int64_t end) {
     rsp_executor executor = {.device = &rsp_cpu_device, .context = cpu, .workspace = workspace};
     rsp_compute(&executor, call, (rsp_range){start, end});

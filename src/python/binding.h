@@ -15,6 +15,7 @@
 #include "loss/term_loss.h"
 #include "plan/layout.h"
 #include "plan/lower.h"
+#include "plan/recurrence.h"
 
 /* The embedded text. */
 RSP_API const char *rsp_py_declarations(void);
@@ -30,6 +31,11 @@ RSP_API rsp_status rsp_py_mask_filter(const rsp_mask *base, const rsp_mask *besi
 /* The functions of plan/batch.h. */
 RSP_API rsp_status rsp_py_mask_of_batch(const rsp_mask *const *rows, int64_t count, rsp_mask **mask);
 RSP_API rsp_status rsp_py_layout_of_batch(const rsp_layout *row, const rsp_mask *batch, rsp_layout **layout);
+
+/* Those of plan/recurrence.h. */
+RSP_API rsp_status rsp_py_recurrence_create(const rsp_mask *mask, const rsp_layout *layout, int rank,
+                                            int64_t history, int64_t heads, rsp_recurrence **recurrence);
+RSP_API void rsp_py_recurrence_destroy(rsp_recurrence *recurrence);
 
 /* Carries out the steps [start, end) of the call's pass on the CPU, and skips the transfers among them. */
 RSP_API void rsp_py_compute(rsp_cpu *cpu, const rsp_call *call, char *workspace, int64_t start, int64_t end);

@@ -62,12 +62,16 @@ def make(family="llama", dtype=torch.float32, device=DEVICE, **settings):
     """Weights large enough that attention is sharp. PyTorch's eager attention is the one with a soft cap."""
     config = AutoConfig.for_model(family, **TINY | SETTINGS.get(family, {}) | settings)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return with_random_weights(model).to(device, dtype)
+
+
+def with_random_weights(model):
+    """A recurrent layer's state decays so slowly that a lost one shows."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        parameter.data = torch.randn(parameter.shape, generator=generator) / 5 + (
-            "norm" in name and "gemma" not in family
-        )
-    return model.to(device, dtype)
+        is_a_factor = "norm" in name and "gemma" not in model.config.model_type
+        parameter.data = torch.randn(parameter.shape, generator=generator) / 5 + is_a_factor - 5 * ("A_log" in name)
+    return model
 
 
 def exact(family="llama", **settings):
@@ -106,6 +110,13 @@ def gradients_of(*models):
     }
 
 
+def sum_of_gradients(copies):
+    """Of ranks that are threads. It is None where no rank has one."""
+    shares = [gradients_of(model) for model in copies]
+    present = {name: [each[name] for each in shares if each[name] is not None] for name in shares[0]}
+    return {name: sum(each) if each else None for name, each in present.items()}
+
+
 def summed(gradients, group):
     for gradient in gradients.values():
         dist.all_reduce(gradient, group=group)
@@ -115,6 +126,10 @@ def summed(gradients, group):
 def assert_gradients(gradients, reference, tolerance=5e-5, all_of_them=True):
     wants = gradients_of(reference)
     assert gradients and (gradients.keys() == wants.keys() or not all_of_them)
-    floor = 1e-2 * max(float(want.abs().max()) for want in wants.values())  # a key's bias has none at all
-    for name, got in gradients.items():
-        unsplit.assert_close(name, got, wants[name], tolerance, max(float(wants[name].abs().max()), floor))
+    unused = {name for name, want in wants.items() if want is None}
+    assert not any(gradients[name].any() for name in unused if gradients.get(name) is not None)
+    # A key's bias has no gradient at all.
+    floor = 1e-2 * max(float(want.abs().max()) for want in wants.values() if want is not None)
+    for name in gradients.keys() - unused:
+        unit = max(float(wants[name].abs().max()), floor)
+        unsplit.assert_close(name, gradients[name], wants[name], tolerance, unit)

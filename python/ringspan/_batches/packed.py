@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ class PackedBatch:
     targets: Tensor | None = None
     loss_mask: ByResponse | None = None
     parents: list[int] | None = None  # where documents share a prompt
+    axes: Tensor | None = None  # [3, tokens], if the batch has positions in time, height and width
+    media: dict[str, Any] = field(default_factory=dict)  # the fields that are the model's own to read
 
     @property
     def target_count(self) -> int:
@@ -111,7 +113,7 @@ def read_batch(given: Mapping[str, Any], fields: Fields) -> PackedBatch:
     mask = _field(*only(batch, "attention_mask"), shape)
     real = _RealTokens(mask, shape)
     check_usable(batch, fields, shape[1], real.counts)
-    positions = _field(*only(batch, "position_ids"), shape, shared=True)
+    positions, axes = _positions(*only(batch, "position_ids"), shape)
     starts = _starts(batch, mask, real, positions)
     firsts = starts.nonzero().flatten()
     lengths = firsts.diff(append=firsts.new_tensor([len(starts)]))
@@ -128,8 +130,28 @@ def read_batch(given: Mapping[str, Any], fields: Fields) -> PackedBatch:
     else:
         own_positions, last_position = real.of(positions), int(positions.max())
     packed = PackedBatch(real.of(tokens), shape, real.places, lengths.tolist(), own_positions, last_position)
+    packed.axes = None if axes is None else real.of(axes.movedim(0, 2)).T
+    packed.media = fields.media_of(given)
     _add_targets(packed, batch, real, starts)
     return packed
+
+
+def per_token(packed: PackedBatch, name: str, given: Any) -> Tensor:
+    """Packs another field of the batch's shape."""
+    values = _field(name, given, packed.shape)
+    assert values is not None
+    return values.flatten()[packed.places]
+
+
+def _positions(name: str, given: Any, shape: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
+    """Qwen's vision-language models take three axes, or the text's positions and then those."""
+    if given is None or (values := torch.as_tensor(given, device="cpu")).dim() != 3:
+        return _field(name, given, shape, shared=True), None
+    if len(values) not in (3, 4) or values.shape[1:] != shape:
+        raise ValueError(
+            f"{name} is {tuple(values.shape)}, but the batch is {shape}, with 3 or 4 axes at most"
+        )
+    return values[0].long() if len(values) == 4 else None, values[-3:].long()
 
 
 def _field(name: str, given: Any, shape: tuple[int, ...], shared: bool = False) -> Tensor | None:

@@ -13,7 +13,7 @@ _READ = {
 _FOR_A_POLICY_LOSS = "is for policy_loss, and the model's own loss would not use it"
 _UNUSABLE = {
     "token_type_ids": "cannot be split",
-    "media": "cannot be split, since only text is",
+    "media": "cannot be split for this model, which trains on text alone",
     "model_argument": "is no part of a batch; pass it to the model, if it works on a shard",
     "recipe": "is another trainer's way to say what to train; give a mask",
     "preference": "is a part of a preference pair; see shard_rollouts",

@@ -14,8 +14,9 @@ from ringspan._attention.captures import Captures, of_mask_mod
 from ringspan._distributed.communicator import Communicator
 from ringspan._distributed.consistency import check_consistency, raise_on_all_ranks
 from ringspan._distributed.reports import CheckItems
+from ringspan._handles import handle_of
 from ringspan._planning.block_masks import Blocks
-from ringspan._planning.layer import LayerPlan, LayerSource, fail, handle_of
+from ringspan._planning.layer import LayerPlan, LayerSource, fail
 from ringspan._planning.mask import Mask
 from ringspan._planning.plan import NOT_FOR_PYTORCH, Plan, handle_for
 

@@ -63,6 +63,10 @@ class ParallelState:
         return self.cp_comm.degree if self.knows_replicas == "from wrapper" else self.replicas.ranks
 
     @property
+    def has_fsdp(self) -> bool:
+        return bool(self._units)
+
+    @property
     def salt(self) -> int:
         """Seeds this rank's own random draws. It differs between ranks with different tokens or layers, but
         not across tensor parallelism. Its lowest bits are the rank in the group."""

@@ -1,11 +1,9 @@
-"""What an attention call needs to know of a plan, and the handle by which that passes through an operator."""
+"""What an operator needs to know of a plan. It gets that through a handle."""
 
 import functools
-import itertools
-import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from ringspan._distributed.communicator import Communicator
 from ringspan._distributed.consistency import raise_on_all_ranks
 from ringspan._distributed.nodes import Nodes
 from ringspan._distributed.reports import CheckItems, Hashed, digest_of
+from ringspan._handles import held_by
 from ringspan._native import CData, create, enum_choices, ffi, lib
 from ringspan._planning.layout import Layout
 from ringspan._planning.mask import Mask, RowMask
@@ -50,6 +49,7 @@ class LayerPlan(LayerSource):
     # _attention/prepared.py.
     requests: dict[Any, None] = field(default_factory=dict, init=False)
     prepared: dict[Any, Any] = field(default_factory=dict, init=False)
+    recurrences: dict[Any, Any] = field(default_factory=dict, init=False)  # see _recurrent/steps.py
     # Whether each rank takes its dropout seeds from its own generator. None until the first call with
     # dropout.
     uses_own_seeds: bool | None = field(default=None, init=False)
@@ -61,24 +61,26 @@ class LayerPlan(LayerSource):
     def nodes(self) -> Nodes:
         return (self.finds_nodes and self.comm.nodes) or self.stated_nodes
 
-    def pass_for(self, batch: int, shape: Shape, backward: bool, exact: bool = False) -> Pass:
-        """One pass serves all rows of a batch. See src/plan/batch.h."""
+    def for_batch(self, batch: int) -> tuple[RowMask, CData]:
+        """The mask and the rsp_layout of so many rows as one sequence. See src/plan/batch.h."""
         rows, layout = self.mask._rows, self.layout.pointer
         if self.mask._by_row and batch != len(rows):
             raise ValueError(
                 f"the batch has {batch} rows, but the mask is made row by row and has {len(rows)}; "
                 "a mask_mod that reads its batch index needs the batch size"
             )
+        if batch <= 1:
+            return rows[0], layout
+        mask = RowMask(lib.rsp_py_mask_of_batch, [row.pointer for row in rows] * (batch // len(rows)), batch)
+        return mask, create("rsp_layout", lib.rsp_py_layout_of_batch, layout, mask.pointer)
+
+    def pass_for(self, batch: int, shape: Shape, backward: bool, exact: bool = False) -> Pass:
+        """One pass serves all rows of a batch."""
         key = (batch, shape, exact, self.nodes)
         if key not in self.passes:
-            mask, options = rows[0], ffi.new("rsp_plan_options *", self.options[0])
-            nodes = ffi.new("int64_t[]", key[-1])
+            options, nodes = ffi.new("rsp_plan_options *", self.options[0]), ffi.new("int64_t[]", key[-1])
             options.exact, options.nodes = exact, nodes
-            if batch > 1:
-                pointers = [row.pointer for row in rows] * (batch // len(rows))
-                mask = RowMask(lib.rsp_py_mask_of_batch, pointers, batch)
-                layout = create("rsp_layout", lib.rsp_py_layout_of_batch, layout, mask.pointer)
-            self.passes[key] = plan_passes(mask, layout, self.comm.rank, shape, options)
+            self.passes[key] = plan_passes(*self.for_batch(batch), self.comm.rank, shape, options)
         return self.passes[key][backward]
 
     @functools.cached_property
@@ -110,29 +112,8 @@ class LayerPlan(LayerSource):
         }
 
 
-# Operators take only tensors and numbers, and torch.compile does not look inside a tensor. So a source is
-# passed as a handle: a tensor that holds its number in this table. The table does not keep a source alive.
-# The handle's storage does, and an autograd graph keeps that.
-_sources: "weakref.WeakValueDictionary[int, LayerSource]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-
-
-def handle_of(source: LayerSource) -> Tensor:
-    number = next(_numbers)
-    _sources[number] = source
-    with torch.inference_mode(False):
-        handle = torch.tensor([number], device="cpu")
-    handle.untyped_storage().__dict__["source"] = source
-    return handle
-
-
 def source_of(handle: Tensor) -> LayerSource:
-    source = _sources.get(int(handle))
-    if source is None:
-        raise RuntimeError(
-            "this call's plan is gone; under hooks that copy saved tensors, keep it until backward"
-        )
-    return source
+    return cast(LayerSource, held_by(handle))
 
 
 def fail(handle: Tensor, kind: type[Exception], message: str) -> NoReturn:

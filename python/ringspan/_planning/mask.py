@@ -120,6 +120,8 @@ class Mask:
         block: a query also sees the later tokens of its own block of this size.
         prefixes: for each document, how many leading tokens all see each other.
         parents: for each document, the earlier one that it continues (a shared prompt), or -1.
+        chunk: a query sees no key outside its own chunk of this size, as in Llama 4.
+        spans: (start, end) in the whole sequence of tokens that all see each other, such as an image's.
     """
 
     _rows: tuple[RowMask, ...]
@@ -137,11 +139,16 @@ class Mask:
         block: int = 0,
         prefixes: Integers | None = None,
         parents: Integers | None = None,
+        chunk: int = 0,
+        spans: Iterable[Integers] = (),
     ) -> None:
         documents = integers("lengths", [lengths] if isinstance(lengths, int) else lengths)
+        bounds = [integers(f"spans[{i}]", span) for i, span in enumerate(spans)]
+        if any(len(span) != 2 for span in bounds):
+            raise ValueError("each of spans is (start, end)")
         if causal is None:
             causal, (_, ahead) = True, _window(True, sliding_window, window_size)
-            if ahead > 0 and not block and prefixes is None:
+            if ahead > 0 and not block and prefixes is None and not bounds:
                 raise ValueError(
                     f"window_size sees {ahead} keys ahead, but a mask is causal by default; "
                     "pass causal=False to see them, or causal=True not to"
@@ -156,6 +163,9 @@ class Mask:
             window_right=right,
             sink_tokens=integer("sink_tokens", sink_tokens),
             block=integer("block", block),
+            chunk=integer("chunk", chunk),
+            spans=(flat_bounds := ffi.new("int64_t[]", [*itertools.chain(*bounds)])),
+            span_count=len(flat_bounds) // 2,
         )
         arrays = _per_document("prefixes", prefixes, documents), _per_document("parents", parents, documents)
         options.prefixes, options.parents = arrays

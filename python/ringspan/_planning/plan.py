@@ -14,8 +14,9 @@ from ringspan._device import to_device
 from ringspan._distributed.consistency import check_consistency, raise_on_all_ranks
 from ringspan._distributed.group import communicator_of
 from ringspan._distributed.reports import Hashed
+from ringspan._handles import handle_of
 from ringspan._native import choice, integer, new_options
-from ringspan._planning.layer import STRATEGIES, LayerPlan, fail, handle_of, source_of
+from ringspan._planning.layer import STRATEGIES, LayerPlan, fail, source_of
 from ringspan._planning.layout import Layout, Runs, indices_of
 from ringspan._planning.machine import Machine, stated_nodes, usual_machine
 from ringspan._planning.mask import Mask
@@ -37,6 +38,8 @@ class Plan:
         machine: the speeds of devices and links, and which ranks share a node. By default the group's first
             call finds the nodes.
         reserved_sms: the multiprocessors that our Hopper kernels leave free beside transfers; 8 under NCCL.
+        recurrent_layers: how many the model has beside the layers of `mask`. "auto" counts what they pay for
+            each cut in a document.
     """
 
     indices: Tensor
@@ -55,6 +58,7 @@ class Plan:
         key_budget: int | None = None,
         machine: Machine | None = None,
         reserved_sms: int | None = None,
+        recurrent_layers: int = 0,
     ) -> None:
         masks = list(mask) if isinstance(mask, Sequence) else [mask]
         if not masks or not all(isinstance(each, Mask) for each in masks):
@@ -79,6 +83,7 @@ class Plan:
             bandwidth=machine.bandwidth,
             node_bandwidth=machine.node_bandwidth,
             latency=machine.latency,
+            recurrent_layers=integer("recurrent_layers", recurrent_layers),
         )
         if isinstance(layout, str):
             rows = [row.pointer for each in masks for row in each._rows]

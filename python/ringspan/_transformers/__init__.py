@@ -1,4 +1,4 @@
 """`ringspan.parallelize`, which splits an unedited transformers model.
 
-Only `hooks` and `attention` import transformers, and `parallelize` imports them when it is first called.
+`parallelize` imports the modules that need transformers when it is first called.
 """

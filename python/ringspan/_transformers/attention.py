@@ -2,37 +2,30 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from ringspan._attention.operators import attend, check_tensors
 from ringspan._parallelism.randomness import group_seed
-from ringspan._transformers.shard import KEYWORD, STAGE_INPUT, LayerMask, Shard
+from ringspan._transformers.shard import KEYWORD, LayerMask, Shard, refuse_arguments
 
 NAME = "ringspan"
 UNSHARDED = "this model is split over ranks; call it as model(**cp.shard(...))"
 
-# Keyword arguments that reach the attention function, but have no effect on attention.
-_HARMLESS = {
-    "position_ids",
-    "cache_position",
-    "use_cache",
-    "output_hidden_states",
-    "return_dict",
-    STAGE_INPUT,
-}
-
 
 def _mask(
-    mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **others: Any
+    mask_function: Any, config: Any, local_size: int | None = None, use_vmap: bool = False, **others: Any
 ) -> LayerMask:
+    """transformers gives the size of a window and that of a chunk under one name. The trial shows whether
+    this takes a model's masks for what they are."""
     if others.get("attention_mask") is None:
         raise RuntimeError(UNSHARDED)
     if use_vmap or (local_size is None and mask_function is not causal_mask_function):
-        raise NotImplementedError("this model's mask is neither causal nor a sliding window")
-    return LayerMask(local_size)
+        raise NotImplementedError("this model's mask is neither causal, a sliding window nor chunks")
+    if local_size and local_size == getattr(config, "attention_chunk_size", None):
+        return LayerMask((None, local_size))
+    return LayerMask((local_size or None, 0))
 
 
 def _attention(
@@ -52,27 +45,25 @@ def _attention(
     shard: Shard | None = others.pop(KEYWORD, None)
     if shard is None:
         raise RuntimeError(UNSHARDED)
-    for name, given in others.items():
-        if name not in _HARMLESS and given is not None and given is not False:
-            raise NotImplementedError(f"attention on shards would ignore its argument {name}")
+    refuse_arguments("attention", others)
     if not isinstance(attention_mask, LayerMask) or is_causal is False:
         raise NotImplementedError(f"{type(module).__name__} has a mask of its own, which cannot be split")
-    window = attention_mask.window or None
-    if window not in shard.handles or (sliding_window or window) != window:
+    reach = attention_mask.reach
+    if reach not in shard.handles or (sliding_window or reach[0]) != reach[0]:
         raise NotImplementedError(f"{type(module).__name__}'s window is not the one in the model's config")
-    handle, length = shard.handles[window], query.size(2)
+    handle, length = shard.handles[reach], query.size(2)
     check_tensors(handle, query, key, value, packed=False)
     if shard.is_probe:
         return _each_token_alone(query, key, value), None
-    if shard.has_padding:
-        query, key, value = (x.narrow(2, 0, shard.indices.size(0)) for x in (query, key, value))
+    if shard.mend_queries is not None and shard.positions is not None:
+        query = shard.mend_queries(module, query, shard.positions)
+    query, key, value = (shard.without_padding(x, 2) for x in (query, key, value))
     # On a GPU the CPU's generator is not forked, so attention can draw the seed as it always does.
     seed = group_seed(query.detach()) if dropout and query.is_cpu else None
     out, _ = attend(
         query, key, value, handle, scaling, softcap, None, s_aux, None, dropout, shard.backend, seed=seed
     )
-    out = out.transpose(1, 2)
-    return F.pad(out, (0, 0, 0, 0, 0, length - out.size(1))) if shard.has_padding else out, None
+    return shard.with_padding(out.transpose(1, 2), length), None
 
 
 def _each_token_alone(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

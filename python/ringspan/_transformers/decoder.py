@@ -12,6 +12,8 @@ from ringspan._device import is_capturing
 from ringspan._parallelism import randomness
 from ringspan._parallelism.state import ParallelState
 from ringspan._planning.layer import source_of
+from ringspan._transformers.anatomy import decoder_of, stack_of, text_config
+from ringspan._transformers.findings import Findings, mixers_in
 from ringspan._transformers.probe import Probe, attach_probe, refuse_own_attention, remove_probe
 from ringspan._transformers.shard import KEYWORD, LayerMask, Shard
 
@@ -19,26 +21,34 @@ from ringspan._transformers.shard import KEYWORD, LayerMask, Shard
 class Decoder:
     def __init__(self, model: Any, state: ParallelState) -> None:
         self.model, self.state = model, state
-        self.probes: list[Probe | None] = []  # by layer
+        self.layers: list[tuple[Probe | None, int]] = []  # each with the calls of our operators that it makes
         self.has_custom_layers = False
         self.may_draw = True  # random numbers, as far as its last call has shown
 
     @property
-    def attending_layers(self) -> int:
-        """A layer that has not been probed must show by a call that it attends through the interface."""
-        return len([probe for probe in self.probes if probe is None or not probe.has_run])
+    def expected_calls(self) -> int:
+        """A layer that has not been probed must show by its calls that it still goes through us."""
+        return sum(
+            calls if probe is None else max(calls, 1) * (not probe.has_run) for probe, calls in self.layers
+        )
 
-    def refresh(self) -> None:
+    def refresh(self, findings: Findings) -> None:
         """Looks at the layers again, since they may be replaced at any time.
 
         A layer with a forward of the user's may decide at random whether to run, and all ranks must decide
         alike. So in a model with such a layer, only the modules inside the layers draw from a forked
         generator.
         """
-        base = self.model.base_model
-        stack = base.layers if hasattr(base, "layers") else base.h
-        layers = [_unwrapped(x) for x in stack[: self.model.config.num_hidden_layers] if list(x.parameters())]
-        self.probes, self.has_custom_layers = list(map(attach_probe, layers)), any(map(_is_custom, layers))
+        base, stack = decoder_of(self.model), stack_of(self.model)
+        if others := mixers_in(base, findings.mixers):
+            names = ", ".join(sorted(set(others.values())))
+            raise NotImplementedError(
+                f"{type(self.model).__name__} has layers that are wrong on a shard: {names}"
+            )
+        used = stack[: getattr(text_config(self.model), "num_hidden_layers", None)]
+        layers = [_unwrapped(x) for x in used if list(x.parameters())]
+        self.layers = [(attach_probe(layer), findings.calls_of(layer)) for layer in layers]
+        self.has_custom_layers = any(map(_is_custom, layers))
         if self.has_custom_layers:
             for part in (x for module in (base, *layers) for x in _parts(module, stack)):
                 vars(part)["_call_impl"] = _ForkedCall(part, self.state)
@@ -57,7 +67,7 @@ class Decoder:
         if alpha is None:
             return self._run(forward, arguments, result)
         # NEFTune's hook divides alpha by the root of the length that it sees, which should be the batch's.
-        embedding.neftune_noise_alpha = alpha * (arguments["position_ids"].size(1) / shard.columns) ** 0.5
+        embedding.neftune_noise_alpha = alpha * (arguments["position_ids"].size(-1) / shard.columns) ** 0.5
         try:
             return self._run(forward, arguments, result)
         finally:
@@ -84,7 +94,7 @@ class Decoder:
             finally:
                 if salt is not None:
                     self.may_draw = randomness.join(device, salt, shared)
-            _check_calls(handles, self.attending_layers)
+            _check_calls(handles, self.expected_calls)
             return output
         # Under torch.compile, two operators do the same. Each returns a 0 that is added to a tensor, which
         # keeps the operator in its place in the graph.
@@ -92,7 +102,7 @@ class Decoder:
         zero, shared = _before_operator(handles, arguments["position_ids"], salt)
         output = forward(**arguments | {name: arguments[name] + zero}, return_dict=True)
         last = output[result].to_local() if isinstance(output[result], DTensor) else output[result]
-        zero = _after_operator(handles, last.detach(), salt, shared, self.attending_layers)
+        zero = _after_operator(handles, last.detach(), salt, shared, self.expected_calls)
         setattr(output, result, output[result] + zero)
         return output
 
@@ -105,11 +115,11 @@ def _before(handles: list[Tensor], device: torch.device, salt: int | None) -> Te
     return randomness.fork(device, salt)
 
 
-def _check_calls(handles: list[Tensor], layers: int) -> None:
+def _check_calls(handles: list[Tensor], expected: int) -> None:
     calls = sum(source_of(handle).forward_calls for handle in handles)
-    if calls < layers:
+    if calls < expected:
         note = "; if a layer has no attention, call the model once before compiling it"
-        refuse_own_attention(handles[0], f"only {calls} of the model's {layers} layers attended", note)
+        refuse_own_attention(handles[0], f"only {calls} of the model's {expected} layers attended", note)
 
 
 @torch.library.custom_op("ringspan::before_decoder", mutates_args=())
@@ -125,11 +135,11 @@ def _(handles: list[Tensor], positions: Tensor, salt: int | None) -> tuple[Tenso
 
 @torch.library.custom_op("ringspan::after_decoder", mutates_args=())
 def _after_operator(
-    handles: list[Tensor], last: Tensor, salt: int | None, shared: Tensor, layers: int
+    handles: list[Tensor], last: Tensor, salt: int | None, shared: Tensor, expected: int
 ) -> Tensor:
     if salt is not None:
         randomness.join(last.device, salt, shared)
-    _check_calls(handles, layers)
+    _check_calls(handles, expected)
     return last.new_zeros(())
 
 

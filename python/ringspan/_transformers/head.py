@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ringspan._loss.logprobs import predict
 from ringspan._loss.predictions import NO_TARGET
 from ringspan._parallelism.randomness import forked
-from ringspan._transformers.families import Logits
+from ringspan._transformers.findings import Logits
 
 _CHUNK_LOGITS = 1 << 24
 

@@ -1,8 +1,9 @@
 """The changes that `parallelize` makes to a model, and their removal. It sets the config's attention
-implementation, and replaces the forward of the model and of its head."""
+implementation, intercepts the recurrent functions, and replaces the forward of the model and of its head."""
 
 import copy
 import inspect
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,16 +16,27 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from ringspan._parallelism.state import ParallelState
-from ringspan._transformers import attention, families
+from ringspan._transformers import attention, recurrent, router
+from ringspan._transformers.anatomy import body_of, decoder_of, text_config
 from ringspan._transformers.decoder import Decoder
+from ringspan._transformers.findings import Findings
 from ringspan._transformers.head import HeadForward, Request
 from ringspan._transformers.shard import KEYWORD, Shard
 
-_ARGUMENTS = {"input_ids", "inputs_embeds", "position_ids", "attention_mask", "output_hidden_states", KEYWORD}
+_ARGUMENTS = {
+    *(
+        "input_ids",
+        "inputs_embeds",
+        "position_ids",
+        "attention_mask",
+        "output_hidden_states",
+        "output_router_logits",
+    ),
+    KEYWORD,
+}
 _REASONS = {
     "labels": "pass labels to cp.shard, which shifts them before they are split",
     "num_items_in_batch": "pass num_items_in_batch to cp.shard",
-    "output_router_logits": families.ROUTER_LOSS,
 }
 
 
@@ -37,6 +49,8 @@ class ShardOutput(ModelOutput):  # type: ignore[misc]
     logprobs: Tensor | None = None
     entropy: Tensor | None = None
     hidden_states: tuple[Tensor, ...] | None = None
+    aux_loss: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
 
 
 def find_model(wrapped: nn.Module) -> Any:
@@ -48,28 +62,32 @@ def find_model(wrapped: nn.Module) -> Any:
     return model
 
 
-def install(model: Any, state: ParallelState) -> "ModelForward":
-    """Makes the changes. Those of an earlier `parallelize` are removed first."""
+def uninstall(model: Any) -> None:
+    """Removes the changes of an earlier `parallelize`, if there are any."""
     if isinstance(vars(model).get("forward"), ModelForward):
         remove(model, model.forward)
-    families.check_model(model)
+
+
+def install(model: Any, state: ParallelState, findings: Findings) -> "ModelForward":
     copies: dict[int, Any] = {}  # since another model may have been made from the same config
-    for module in _configured(model):
+    for module in _configured(model.modules()):
         module.config = copy.deepcopy(module.config, copies)
-    model.forward = forward = ModelForward(model, model.config._attn_implementation, state)
-    _set_attention(model, attention.NAME)
+    forward = ModelForward(model, text_config(model)._attn_implementation, state, findings)
     forward.refresh()
+    model.forward = forward
+    set_attention(model, attention.NAME)
     return forward
 
 
-def _configured(model: Any) -> list[Any]:
-    """Returns the modules that have a config. Each reads its attention implementation from there, and a
-    copied layer has a copy of the config."""
-    return [x for x in model.modules() if isinstance(vars(x).get("config"), PreTrainedConfig)]
+def _configured(modules: Iterable[nn.Module]) -> list[Any]:
+    return [x for x in modules if isinstance(vars(x).get("config"), PreTrainedConfig)]
 
 
-def _set_attention(model: Any, name: str) -> None:
-    for config in {id(module.config): module.config for module in _configured(model)}.values():
+def set_attention(model: Any, name: str) -> None:
+    """Each module reads it from its own config, and a copied layer has a copy. A vision encoder keeps its
+    attention."""
+    configs = map(text_config, _configured([model, body_of(model), *decoder_of(model).modules()]))
+    for config in {id(config): config for config in configs}.values():
         config._attn_implementation = name
 
 
@@ -88,8 +106,8 @@ def hook_head(model: Any) -> Any:
 
 
 def remove(model: Any, forward: "ModelForward") -> None:
-    if model.config._attn_implementation == attention.NAME:
-        _set_attention(model, forward.usual_attention)
+    if text_config(model)._attn_implementation == attention.NAME:
+        set_attention(model, forward.usual_attention)
     forward.decoder.remove()
     vars(model).pop("forward", None)
     forward.is_installed = False
@@ -102,16 +120,16 @@ class ModelForward:
     """Replaces the model's forward. A hook would not do, since PEFT calls `forward` directly. A deep copy of
     the model is split like the original."""
 
-    def __init__(self, model: Any, usual_attention: str, state: ParallelState) -> None:
-        self.model, self.usual_attention, self.state = model, usual_attention, state
+    def __init__(self, model: Any, usual_attention: str, state: ParallelState, findings: Findings) -> None:
+        self.model, self.usual_attention, self.state, self.findings = model, usual_attention, state, findings
         self.__name__, self.is_installed, self.is_whole = "forward", True, True
         self.decoder = Decoder(model, state)
 
     def refresh(self) -> None:
         """Takes account of the modules that have changed since the last batch."""
-        families.check_layers(self.model)
+        self.decoder.refresh(self.findings)
+        recurrent.intercept(self.model)
         hook_head(self.model)
-        self.decoder.refresh()
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -130,44 +148,78 @@ class ModelForward:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling() and shard.before_training:
             shard.before_training()
         if shard.targets is None:
-            output = self.decoder(partial(type(model).forward, model), arguments, "logits")
+            output = self.decode(partial(type(model).forward, model), arguments, "logits")
             logits = output.logits.full_tensor() if isinstance(output.logits, DTensor) else output.logits
-            result = ShardOutput(
-                logits=logits[:, : shard.indices.size(0)], hidden_states=output.hidden_states
-            )
+            fields = {"logits": logits[:, : shard.indices.size(0)]}
         else:
-            result = self.score(self.decoder(model.base_model, arguments, "last_hidden_state"), shard)
+            output = self.decode(body_of(model), arguments, "last_hidden_state")
+            fields = self.score(output.last_hidden_state, shard)
+        if arguments.get("output_router_logits"):
+            self._add_balance_loss(fields, output.router_logits, shard)
+        result = ShardOutput(**fields, hidden_states=output.hidden_states)
         return result.to_tuple() if as_tuple else result
 
     def checked(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        if self.model.config._attn_implementation != attention.NAME:
+        if text_config(self.model)._attn_implementation != attention.NAME:
             raise RuntimeError("the model's attention implementation was changed after parallelize")
         for name, value in kwargs.items():
             if name not in _ARGUMENTS and not (value is None or (isinstance(value, int) and value == 0)):
                 raise NotImplementedError(_REASONS.get(name, f"{name} cannot be honoured on a shard"))
         tokens = kwargs["input_ids"] if kwargs.get("input_ids") is not None else kwargs["inputs_embeds"]
-        if kwargs.get("position_ids") is None or tokens.shape[:2] != kwargs["position_ids"].shape:
+        if kwargs.get("position_ids") is None or tokens.shape[:2] != kwargs["position_ids"].shape[-2:]:
             raise NotImplementedError(
                 "the tokens are not those of cp.shard; a learned prompt cannot be split"
             )
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self.state.check_ddp(DistributedDataParallel._get_active_ddp_module())  # type: ignore[no-untyped-call]
-        return {name: value for name, value in kwargs.items() if name in _ARGUMENTS} | {"use_cache": False}
+        arguments = {name: x for name, x in kwargs.items() if name in _ARGUMENTS and x is not None}
+        if arguments.get(
+            "output_router_logits", getattr(text_config(self.model), "output_router_logits", False)
+        ):
+            if self.findings.router_refusal is not None:
+                raise NotImplementedError(self.findings.router_refusal)
+            arguments["output_router_logits"] = True
+        return arguments | {"use_cache": False}
 
-    def score(self, decoded: Any, shard: Shard) -> ShardOutput:
-        config = self.model.config
+    def decode(self, forward: Callable[..., Any], arguments: dict[str, Any], result: str) -> Any:
+        images = arguments[KEYWORD].images
+
+        def with_images(
+            input_ids: Tensor | None = None, inputs_embeds: Tensor | None = None, **others: Any
+        ) -> Any:
+            text = self.model.get_input_embeddings()(input_ids) if inputs_embeds is None else inputs_embeds
+            return forward(inputs_embeds=images.merged(body_of(self.model), text), **others)
+
+        return self.decoder(forward if images is None else with_images, arguments, result)
+
+    def score(self, hidden: Tensor, shard: Shard) -> dict[str, Any]:
         assert shard.rows is not None and shard.targets is not None
-        logits = families.FAMILIES[config.model_type](config)
-        request = Request(
-            shard.rows, shard.targets, shard.temperature, logits, config.vocab_size, self.state.salt
+        logits, vocabulary = self.findings.logits, text_config(self.model).vocab_size
+        request = Request(shard.rows, shard.targets, shard.temperature, logits, vocabulary, self.state.salt)
+        scores = hook_head(self.model)(
+            hidden if logits.before == 1 else hidden * logits.before, ringspan_request=request
         )
-        scores = hook_head(self.model)(decoded.last_hidden_state, ringspan_request=request)
         scores = scores.full_tensor() if isinstance(scores, DTensor) else scores
         logprobs, entropy = (scores[i, :, 0].clone() for i in range(2))  # FSDP warns of views
         if shard.refusal is not None and logprobs.requires_grad:
             raise ValueError(shard.refusal)
         loss = None if shard.weight is None else -logprobs.sum() * shard.weight
-        return ShardOutput(loss=loss, logprobs=logprobs, entropy=entropy, hidden_states=decoded.hidden_states)
+        return {"loss": loss, "logprobs": logprobs, "entropy": entropy}
+
+    def _add_balance_loss(
+        self, fields: dict[str, Any], by_layer: Sequence[Tensor] | None, shard: Shard
+    ) -> None:
+        assert shard.positions is not None and shard.routed_with is not None
+        logits = tuple(x.reshape(-1, x.size(-1)) for x in by_layer or ())
+        if any(x.size(0) != shard.positions.size(1) for x in logits):
+            raise NotImplementedError("the balance loss needs routers that see all of a rank's tokens")
+        fields["router_logits"] = logits = tuple(shard.without_padding(x, 0) for x in logits)
+        if logits and self.findings.has_balance_loss:
+            top_k = router.setting(self.model, "num_experts_per_tok")
+            share, fields["aux_loss"] = router.balance_loss(logits, top_k, shard.routed_with)
+            if fields.get("loss") is not None:
+                weight = router.setting(self.model, "router_aux_loss_coef") * shard.balance_weight
+                fields["loss"] = fields["loss"] + weight * share
 
     def _unsplit(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the original model, for generation. With gradients, the caller has probably forgotten
@@ -175,9 +227,9 @@ class ModelForward:
         model = self.model
         if torch.is_grad_enabled():
             raise RuntimeError(f"{attention.UNSHARDED}, or under torch.no_grad() for a run that is not split")
-        split = model.config._attn_implementation
-        _set_attention(model, self.usual_attention)
+        split = text_config(model)._attn_implementation
+        set_attention(model, self.usual_attention)
         try:
             return type(model).forward(model, *args, **kwargs)
         finally:
-            _set_attention(model, split)
+            set_attention(model, split)

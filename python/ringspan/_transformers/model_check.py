@@ -11,7 +11,8 @@ from ringspan._distributed.consistency import check_across_mesh
 from ringspan._distributed.reports import CheckItems, Hashed
 from ringspan._distributed.weights import SAME_MODEL, compare_weights
 from ringspan._parallelism.state import ParallelState
-from ringspan._transformers import families
+from ringspan._transformers.anatomy import text_config
+from ringspan._transformers.families import rope_reads_the_length
 
 # Loading and saving write these, maybe on one rank alone, and they affect no result.
 _NOT_COMPARED = {"architectures", "dtype", "transformers_version", "use_cache", "inference_mode"}
@@ -70,17 +71,22 @@ class ModelCheck:
 
 def _tensors_of(model: Any) -> dict[str, Tensor]:
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    if families.rope_reads_the_length(model.config):  # its frequencies follow each call's length
+    if rope_reads_the_length(text_config(model)):  # its frequencies follow each call's length
         return {name: x for name, x in tensors.items() if "inv_freq" not in name or "original" in name}
     return tensors
 
 
-def _settings_of(model: Any) -> dict[str, object]:
-    settings = {
-        f"the config's {name}": value
-        for name, value in model.config.to_dict().items()
-        if name not in _NOT_COMPARED and not name.startswith("_")
+def _compared(config: dict[Any, Any]) -> dict[Any, Any]:
+    """A vision-language model's config holds others."""
+    return {
+        name: _compared(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name not in _NOT_COMPARED and not str(name).startswith("_")
     }
+
+
+def _settings_of(model: Any) -> dict[str, object]:
+    settings = {f"the config's {name}": value for name, value in _compared(model.config.to_dict()).items()}
     for adapter, config in getattr(model, "peft_config", {}).items():
         for name, value in vars(config).items():
             if isinstance(value, (int, float)) and name not in _NOT_COMPARED:

@@ -1,12 +1,15 @@
-"""Tells quickly whether a model's modules are still the same, so that `parallelize` need not look at each of
+"""Tells quickly whether a model's modules and settings are still the same, so that `parallelize` need not look at each of
 them for every batch. Wrappers, adapters and new layers may come at any time."""
 
 from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 from torch import nn
+
+from ringspan._transformers.anatomy import text_config
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -33,7 +36,11 @@ class ModelOutline:
         kinds = [type(module) for module in self._modules]
         return (
             [*roots, *chain.from_iterable(state["_modules"].values() for state in states)],
-            self._model.config.num_hidden_layers,
+            [
+                x
+                for x in vars(text_config(self._model)).values()
+                if isinstance(x, (int, float, str, NoneType))
+            ],
             kinds,
             [kind.forward for kind in dict.fromkeys(kinds)],
             [

@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from ringspan._distributed.consistency import check_across_mesh
 from ringspan._distributed.group import communicator_of
 from ringspan._distributed.reports import CheckItems
 from ringspan._fields import Fields
+from ringspan._handles import handle_of
 from ringspan._loss.terms import ByResponse
 from ringspan._parallelism.batch_sampler import BalancedBatchSampler, document_work
 from ringspan._parallelism.counts import MeanCount, TargetCounter
@@ -26,12 +27,15 @@ from ringspan._parallelism.replicas import NAME_REPLICAS, GroupSampler, Replicas
 from ringspan._parallelism.state import ParallelState, Placement
 from ringspan._planning.layer import source_of
 from ringspan._planning.mask import Integers
-from ringspan._transformers import families
+from ringspan._transformers import refusals
+from ringspan._transformers.anatomy import text_config
+from ringspan._transformers.families import family_of, layers_of
+from ringspan._transformers.findings import Findings, mixers_in
 from ringspan._transformers.model_check import ModelCheck, Moment
 from ringspan._transformers.model_outline import ModelOutline
 from ringspan._transformers.prefetch import Given, Prefetcher
 from ringspan._transformers.shard import Shard
-from ringspan._transformers.sharder import Batch, Sharder
+from ringspan._transformers.sharder import Batch, Documents, Sharder
 
 Group = dist.ProcessGroup | DeviceMesh | None
 Result = TypeVar("Result")
@@ -62,7 +66,7 @@ def parallelize(
     if data_parallel is not None:
         dp_comm = Communicator() if data_parallel is False else communicator_of(data_parallel)
     state = ParallelState(communicator_of(group), dp_comm, grad_reduce)
-    return Parallelized(model, state, backend, plan_options, Fields(fields))
+    return Parallelized(model, state, backend, plan_options, fields)
 
 
 class Parallelized:
@@ -75,22 +79,39 @@ class Parallelized:
         state: ParallelState,
         backend: str,
         plan_options: dict[str, Any],
-        fields: Fields,
+        fields: Mapping[str, str] | None,
     ) -> None:
-        from ringspan._transformers import hooks  # the rest of the package needs no transformers
+        from ringspan._transformers import hooks, trial  # the rest of the package needs no transformers
 
-        self._hooks, self._state, self._model = hooks, state, hooks.find_model(model)
-        self._fields = fields
+        self._hooks, self._trial, self._state, self._model = hooks, trial, state, hooks.find_model(model)
+        vision = family_of(self._model.config).vision
+        self._fields = Fields(fields, vision.FIELDS if vision else ())
         self._roots = [model]  # or a pipeline's stages
         self._model_check = ModelCheck(self._model, state)
         self._counter, self._outline = TargetCounter(state), ModelOutline(self._model)
+        self._sharder = Sharder(self._model, state.cp_comm, backend, plan_options)
         # An empty plan raises for bad options now, before the model is changed.
-        Sharder(self._model.config, state.cp_comm, backend, plan_options).plans(
-            [0], None, with_backward=False
-        )
+        self._sharder.plans(Documents(layers_of(text_config(self._model))), with_backward=False)
+        hooks.uninstall(self._model)
+        refusals.check_model(self._model)
         state.inspect(self._roots, self._model)
-        self._forward: Any = hooks.install(self._model, state)
-        self._sharder = Sharder(self._model.config, state.cp_comm, backend, plan_options)
+        self._is_tried = False
+        self._forward: Any = hooks.install(self._model, state, self._findings(is_last_chance=False))
+
+    def _findings(self, is_last_chance: bool) -> Findings:
+        """The trial runs on the CPU. A model whose code needs a GPU, as Liger's does, is tried on the one that
+        it has at the first batch. A config that has been edited since may make no model at all."""
+        for device in dict.fromkeys([torch.device("cpu"), self._state.device][: 1 + is_last_chance]):
+            try:
+                findings, self._is_tried = self._trial.findings_for(self._model, device), True
+                return findings
+            except self._trial.CannotTry as error:
+                failure = error
+        if self._is_tried:
+            return cast(Findings, self._forward.findings)
+        if is_last_chance or not torch.cuda.is_available():
+            raise failure
+        return Findings(mixers=frozenset(mixers_in(self._model)))
 
     def shard(
         self, *, num_items_in_batch: float | Tensor | None = None, temperature: float = 1.0, **batch: Any
@@ -100,7 +121,8 @@ class Parallelized:
         Args:
             batch: `input_ids` or `inputs_embeds`; `labels` or `shift_labels`; padding by `attention_mask`;
                 packed documents by `lengths`, `position_ids`, `cu_seq_lens_q` or `seq_idx`; and masks such
-                as `completion_mask`. Metadata is passed over, and any other field is an error.
+                as `completion_mask`. A vision-language model also takes its processor's images and
+                videos. Metadata is passed over, and any other field is an error.
             num_items_in_batch: the targets of the whole optimizer step, as `count_targets` gives them. By
                 default, what it would give for this batch.
         """
@@ -189,8 +211,10 @@ class Parallelized:
             accumulation_steps: a replica's micro-batches in an optimizer step.
             max_tokens: the most tokens in a micro-batch.
         """
-        config, state = self._model.config, self._state
-        work = functools.partial(document_work, config.hidden_size, families.layer_windows(config))
+        config, state = text_config(self._model), self._state
+        attention, recurrent = layers_of(config)
+        windows = [window or chunk // 2 or None for window, chunk in attention] + [1] * recurrent
+        work = functools.partial(document_work, config.hidden_size, windows)
         find = self._replicas_for_sampler if state.dp_comm is None else lambda: state.replicas
         return BalancedBatchSampler(
             lengths, work, find, batch_size, accumulation_steps, max_tokens, shuffle, seed
@@ -232,11 +256,19 @@ class Parallelized:
             if count == 0:
                 warnings.warn("this step has no target, so its loss and gradients are 0", stacklevel=3)
             made.shard.weight = torch.full((), self._state.scale / (count or 1), device=self._state.device)
-        return self._for_loss(made, is_joint)
+        return self._for_loss(made, is_joint, made.terms is not None and is_joint and given is None)
 
-    def _for_loss(self, batch: Batch, is_joint: bool) -> Batch:
-        shard, terms = batch.shard, batch.terms
+    def _for_loss(self, batch: Batch, is_joint: bool, is_one_batch: bool = False) -> Batch:
+        """`is_one_batch` says that the replicas' batches count as one, and not as parts of a larger step."""
+        shard, terms, state = batch.shard, batch.terms, self._state
         self._note_agreement(shard)
+        if hasattr(text_config(self._model), "output_router_logits"):
+            shard.routed_with = handle_of(state.replicas if is_one_batch else state.cp_comm)
+            replicas = state.replicas.degree if is_one_batch and self._counter.counts_are_means else 1
+            shard.balance_weight = torch.full((), float(state.scale * replicas), device=state.device)
+        # FSDP gathers the vision encoder's weights on all replicas, or on none.
+        if shard.blank_images and state.has_fsdp and state.replicas.total(shard.images is not None):
+            shard.images = shard.images or shard.blank_images()
         if self._lacks_wrapper():
             shard.refusal = f"grad_reduce is 'mean', but at cp.shard {self._state.why_unknown()}"
         if self._counter.counts_are_means and self._state.grad_reduce == "sum":
@@ -294,8 +326,9 @@ class Parallelized:
         self._model_check.at_batch(placement.tp_comm, with_replicas, has_changed)
         outcome: CheckItems | Exception
         try:
-            families.check_settings(self._model)
+            refusals.check_settings(self._model)
             if has_changed:
+                self._forward.findings = self._findings(is_last_chance=True)
                 self._forward.refresh()
                 self._outline.take(self._roots)
             result, check_items = make(placement)

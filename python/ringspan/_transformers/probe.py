@@ -1,6 +1,6 @@
 """Finds out whether a layer with code of the user's mixes tokens outside transformers' attention interface.
 
-Before its first call, the layer runs twice with an attention that treats each token alone, the second time
+Before its first call, the layer runs twice with our operators treating each token alone, the second time
 with half of the tokens changed. If the other half's outputs change too, it would be wrong on a shard.
 """
 
@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ringspan._distributed.consistency import raise_on_all_ranks
 from ringspan._planning.layer import source_of
+from ringspan._transformers.families import FULL
 from ringspan._transformers.shard import KEYWORD
 
 _LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.")
@@ -37,7 +38,7 @@ class Probe:
         shard.is_probe = True
         mixes = _mixes_tokens(layer, args, kwargs | {KEYWORD: shard})
         if mixes:
-            refuse_own_attention(shard.handles[None], f"a {type(layer).__name__} mixes tokens, but not")
+            refuse_own_attention(shard.handles[FULL], f"a {type(layer).__name__} mixes tokens, but not")
         if mixes is not None:
             self.passed.add(layer.training)
 

@@ -1,0 +1,1 @@
+"""Convolutions and recurrences on shards. docs/recurrent.md has the method."""

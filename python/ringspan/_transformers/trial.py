@@ -1,0 +1,231 @@
+"""Finds out whether a model's class and config are right on shards, by trying a miniature of them.
+
+The miniature runs on one document as transformers would run it. Then it runs under our hooks, behind a second
+document, on a shard whose tokens lie in a random order. Whatever mixes tokens without going through us, or
+reads a token's place, then gives other outputs. The innermost module that gets the right input and gives a
+wrong output is named. The trial is local, and touches nothing of the caller's model.
+"""
+
+import random
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ringspan._batches.packed import read_batch
+from ringspan._distributed.communicator import Communicator
+from ringspan._fields import Fields
+from ringspan._handles import handle_of
+from ringspan._parallelism.state import ParallelState, Placement
+from ringspan._transformers import hooks, recurrent, router
+from ringspan._transformers.anatomy import decoder_of, text_config
+from ringspan._transformers.families import family_of
+from ringspan._transformers.findings import Findings, Logits, mixers_in
+from ringspan._transformers.miniature import class_of, draw_weights, miniatures
+from ringspan._transformers.sharder import Sharder
+from ringspan._transformers.witness import Witness, differ
+
+_TOKENS, _TOKENS_BEFORE = 23, 14
+
+
+class CannotTry(NotImplementedError):
+    """The miniature does not run even when it is not split, at least on this device."""
+
+
+_lock = threading.RLock()
+_known: dict[object, Findings] = {}
+
+
+def findings_for(model: Any, device: torch.device) -> Findings:
+    """Raises NotImplementedError, with the cause, if the model would be wrong on shards."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    code = frozenset(vars(kind).get("forward") for kind in kinds)
+    key = class_of(model), code, repr(model.config.to_dict())
+    with _lock:
+        if key not in _known:
+            with _isolated(device):
+                _known[key] = _try_miniatures(model, device)
+        return _known[key]
+
+
+@contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()
+        stack.callback(random.setstate, random.getstate())
+        for context in (
+            *(
+                _disable_current_modes(),
+                torch.inference_mode(False),
+                torch.no_grad(),
+                recurrent.plain_forms(),
+            ),
+            *(torch.autocast(device.type, enabled=False), torch.device("cpu")),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ):
+            stack.enter_context(context)
+        yield
+
+
+def _try_miniatures(model: Any, device: torch.device) -> Findings:
+    name, failure = class_of(model).__name__, None
+    try:
+        for miniature in miniatures(model, device):
+            try:
+                trial = _Trial(miniature, device)
+            except Exception as error:
+                failure = error
+                continue
+            return trial.findings()
+    except _Refusal as refusal:
+        raise NotImplementedError(f"{name} cannot be split: {refusal}") from refusal.__cause__
+    except Exception as error:
+        failure = error
+    raise CannotTry(
+        f"{name} cannot be split, since a copy of it with random weights does not run: {failure!r}"
+    ) from failure
+
+
+class _Refusal(Exception):
+    pass
+
+
+class _Trial:
+    def __init__(self, model: Any, device: torch.device) -> None:
+        """Raises if the model does not run as it is."""
+        self.model, self.device = model.eval(), device
+        self.tolerance = 2e-4 if device.type == "cpu" else 1e-2  # a GPU may multiply in TF32
+        generator, vocabulary = torch.Generator().manual_seed(0), text_config(model).vocab_size
+        self.ids = torch.randint(min(vocabulary, 1000), (1, _TOKENS_BEFORE + _TOKENS), generator=generator)
+        self.order = torch.randperm(self.ids.size(1), generator=generator)
+        recurrent.intercept(model)
+        self.logits = self._fit_logits()
+
+    def _unsplit(self, **options: Any) -> Any:
+        ids = self.ids[:, _TOKENS_BEFORE:].to(self.device)
+        return self.model(input_ids=ids, labels=ids, use_cache=False, return_dict=True, **options)
+
+    def _logprobs(self, logits: Tensor) -> Tensor:
+        targets = self.ids[0, _TOKENS_BEFORE + 1 :].to(self.device)
+        return -F.cross_entropy(logits[0, :-1].float(), targets, reduction="none")
+
+    def _fit_logits(self) -> Logits:
+        """Has the head give a small number and a huge one, and sees what the model makes of them."""
+        small, huge, seen = 2.0**-20, 2.0**60, dict[str, Tensor]()
+
+        def replace(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            seen["given"], made = inputs[0], torch.full_like(output, small)
+            made[:, 0] = huge
+            return made
+
+        with (
+            self.model.get_output_embeddings().register_forward_hook(replace),
+            decoder_of(self.model).register_forward_hook(lambda *x: seen.update(hidden=x[2][0])),
+        ):
+            top, scale = self._unsplit().logits[0, :2].amax(-1).tolist()
+        scale, hidden, given = scale / small, seen.get("hidden"), seen.get("given")
+        before = 1.0
+        if (
+            hidden is not None
+            and given is not None
+            and hidden.shape == given.shape
+            and not torch.equal(hidden, given)
+        ):
+            before = float(given.double().norm() / hidden.double().norm())
+        is_capped = top < scale * huge / 2
+        return Logits(1.0 if abs(scale - 1) < 1e-6 else scale, top if is_capped else None, before)
+
+    def findings(self) -> Findings:
+        calls: Counter[type] = Counter()
+        for is_training in (False, True):
+            self.model.train(is_training)
+            try:
+                calls = self._compare() or calls
+            except _Refusal:  # rounding may have sent a token to another expert
+                draw_weights(self.model, self.device, 1)
+                calls = self._compare() or calls
+        mixers = frozenset(mixers_in(decoder_of(self.model)))
+        return Findings(self.logits, calls, mixers, *self._try_router())
+
+    def _compare(self) -> Counter[type] | None:
+        """Returns the calls of our operators, or None if training draws noise that cannot be switched off."""
+        model, state = self.model, torch.get_rng_state()
+        witness = Witness(
+            model, self.tolerance, reads_places=family_of(text_config(model)).mend_queries is not None
+        )
+        with witness.recording():
+            unsplit = self._unsplit()
+        if unsplit.logits is None:
+            raise _Refusal("its forward is not that of transformers, and gives no logits")
+        if not torch.equal(state, torch.get_rng_state()) and not torch.equal(
+            unsplit.logits, self._unsplit().logits
+        ):
+            return None
+        want = self._logprobs(unsplit.logits)
+        try:
+            got = self._split(witness)
+        except Exception as error:
+            raise _Refusal(witness.finding or f"{witness.running()} fails on a shard: {error}") from error
+        if witness.finding:
+            raise _Refusal(witness.finding)
+        if differ(got, want, self.tolerance):
+            raise _Refusal(
+                "its forward does more to the decoder's output than to apply the head, scale and cap"
+            )
+        if unsplit.loss is None or differ(unsplit.loss, -want.mean(), 1e-5):
+            raise _Refusal("its loss is not the cross-entropy of the next token")
+        return witness.calls
+
+    def _split(self, witness: Witness) -> Tensor:
+        """Returns the second document's log-probs."""
+        model, alone = self.model, Communicator()
+        state, mixers = ParallelState(alone, alone, "sum"), frozenset(mixers_in(decoder_of(model)))
+        state.device = self.device
+        forward = hooks.install(model, state, Findings(self.logits, mixers=mixers))
+        try:
+            forward.decoder.remove()  # the trial finds all that a probe would
+            forward.decoder.layers = []
+            layout = [[(token, token + 1) for token in self.order.tolist()]]
+            given = {"input_ids": self.ids, "labels": self.ids, "lengths": [_TOKENS_BEFORE, _TOKENS]}
+            sharder = Sharder(model, alone, "auto", {"layout": layout})
+            batch, _ = sharder.shard(read_batch(given, Fields()), Placement(self.device, alone), 1.0, 0)
+            rows = self.order.argsort()[_TOKENS_BEFORE:].to(self.device)
+            with witness.comparing(rows, batch.shard):
+                logprobs = model(**batch).logprobs
+            assert batch.shard.rows is not None
+            by_row = logprobs.new_zeros(len(self.order)).index_copy(0, batch.shard.rows, logprobs)
+            picked: Tensor = by_row[rows[:-1]]
+            return picked
+        finally:
+            hooks.remove(model, forward)
+
+    def _try_router(self) -> tuple[bool, str | None]:
+        """Whether `output_router_logits` adds the usual balance loss, and else why it is refused, if it is."""
+        refusal = f"{type(self.model).__name__}'s balance loss is not the usual one; switch output_router_logits off"
+        if not hasattr(text_config(self.model), "output_router_logits"):
+            return False, f"{type(self.model).__name__} has no output_router_logits"
+        try:
+            output = self._unsplit(output_router_logits=True)
+            added, tolerance = (
+                output.loss + self._logprobs(output.logits).mean(),
+                1e-5 * abs(float(output.loss)),
+            )
+            if not torch.is_tensor(output.get("aux_loss")):
+                return False, None if abs(added) < tolerance else refusal
+            logits, alone = (
+                [x.reshape(-1, x.size(-1)) for x in output.router_logits],
+                handle_of(Communicator()),
+            )
+            ours = router.balance_loss(logits, router.setting(self.model, "num_experts_per_tok"), alone).whole
+            is_added = abs(added - router.setting(self.model, "router_aux_loss_coef") * ours) < tolerance
+            return True, None if is_added and not differ(ours, output.aux_loss, 1e-5) else refusal
+        except Exception as error:
+            return False, f"{refusal} ({error})"
