@@ -84,6 +84,10 @@ class Pipeline:
     def _run(self, method: str, batches: Sequence[Mapping[str, Any]]) -> Tensor:
         if len(batches) != self._microbatches:
             raise ValueError(f"the pipeline takes {self._microbatches} micro-batches, not {len(batches)}")
+        if getattr(self._cp._model.config, "output_router_logits", False):
+            raise NotImplementedError(
+                "a balance loss needs all layers' routers; switch output_router_logits off"
+            )
         count = self._cp.count_targets(batches)
         shards = _Microbatches([self._cp._shard(dict(batch), count, 1.0, self._length) for batch in batches])
         device, numbers = shards.batches[0]["position_ids"].device, torch.arange(len(batches), device="cpu")
@@ -131,10 +135,6 @@ class _Stage(nn.Module):
     def forward(self, incoming: Tensor | None = None, *, number: Tensor, shards: _Microbatches) -> Any:
         batch = shards.batches[int(number)]
         arguments = self.model.forward.checked(batch)
-        if arguments.get("output_router_logits"):
-            raise NotImplementedError(
-                "a balance loss needs all layers' routers; switch output_router_logits off"
-            )
         if incoming is not None:  # a model may scale its embeddings, so the states join behind that
             arguments |= {"input_ids": None, "inputs_embeds": incoming.detach(), STAGE_INPUT: incoming}
         decoded = self.model.forward.decoder(self.model.base_model, arguments, "last_hidden_state")

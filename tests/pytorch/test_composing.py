@@ -156,6 +156,7 @@ def test_tensor_and_sequence_parallelism_also_with_fsdp(group, head, fsdp):
         ("ScheduleGPipe", 1, "granite", True),
         ("ScheduleInterleaved1F1B", 2, "gpt_neox", False),
         ("Schedule1F1B", 1, "qwen2", False),
+        ("Schedule1F1B", 1, "olmo_hybrid", False),
     ][: None if FULL else 2],
 )
 def test_a_pipeline_of_micro_batches_with_different_plans(group, schedule, each, family, fsdp):
@@ -189,10 +190,15 @@ def test_a_pipeline_of_micro_batches_with_different_plans(group, schedule, each,
 
 @pytest.mark.parametrize("group", [3])
 @pytest.mark.parametrize(
-    "kind", sweep(["reentrant", "non-reentrant", "selective"], sample=["reentrant", "selective"])
+    ("kind", "family"),
+    sweep(
+        ["reentrant", "non-reentrant", "selective"],
+        ["gemma2", "qwen3_next", "nemotron_h", "lfm2"],
+        sample=[("reentrant", "gemma2"), ("selective", "gemma2"), ("non-reentrant", "qwen3_next")],
+    ),
 )
-def test_checkpointing_finds_each_batchs_own_plan(group, kind):
-    model = models.make("gemma2")
+def test_checkpointing_finds_each_batchs_own_plan(group, kind, family):
+    model = models.make(family).train()
     cp = ringspan.parallelize(model, group, "sum")
     if kind == "selective":
         keep = functools.partial(create_selective_checkpoint_contexts, [torch.ops.ringspan.attention.default])
@@ -204,13 +210,20 @@ def test_checkpointing_finds_each_batchs_own_plan(group, kind):
     count = cp.count_targets(batches)
     loss = sum(model(**cp.shard(**batch, num_items_in_batch=count)).loss for batch in batches)
     loss.backward()
-    check(cp.reduce(loss).item(), summed(gradients_of(model), group), models.exact("gemma2"))
+    check(cp.reduce(loss).item(), summed(gradients_of(model), group), models.exact(family))
 
 
 @pytest.mark.parametrize("group", [4])
-@pytest.mark.parametrize("kind", ["autocast", "fsdp"])
-def test_mixed_precision(group, kind):
-    model = models.make()
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    sweep(
+        ["autocast", "fsdp"],
+        ["llama", "qwen3_5_text", "nemotron_h"],
+        sample=[("autocast", "llama"), ("fsdp", "llama"), ("autocast", "qwen3_5_text")],
+    ),
+)
+def test_mixed_precision(group, kind, family):
+    model = models.make(family)
     cp = ringspan.parallelize(model, group, "mean")
     if kind == "fsdp":
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -219,9 +232,11 @@ def test_mixed_precision(group, kind):
     with torch.autocast("cpu", enabled=kind == "autocast"):
         loss = wrapped(**cp.shard(**packed(ALL))).loss
     loss.backward()
-    check(cp.reduce(loss).item(), gradients_of(model), tolerance=6e-2)
+    check(
+        cp.reduce(loss).item(), gradients_of(model), models.exact(family), 6e-2 if family == "llama" else 0.2
+    )
     with pytest.raises(AssertionError, match="is off by"):
-        check(cp.reduce(loss).item(), gradients_of(model), tolerance=2e-3)
+        check(cp.reduce(loss).item(), gradients_of(model), models.exact(family), 2e-3)
 
 
 def with_lora(model, **options):
@@ -257,12 +272,35 @@ def test_lora(group, place, split_first):
     assert loss.item() == pytest.approx(models.solve(models.exact(), ALL), rel=1e-5)
 
 
+@pytest.mark.parametrize("group", [4])
+@pytest.mark.parametrize("family", sweep(["qwen3_5_text", "olmo_hybrid", "lfm2"], sample=["qwen3_5_text"]))
+def test_a_hybrid_under_lora_fsdp_and_checkpointing(group, family):
+    mesh, model, options = mesh_of("dp", "cp"), models.make(family).train(), LORAS["all layers"]
+    model.gradient_checkpointing_enable()
+    adapted = with_lora(model, **options)
+    for module in (*model.model.layers, adapted):
+        fully_shard(module, mesh=mesh._flatten())
+    cp, own = ringspan.parallelize(adapted, mesh["cp"], "mean"), STEP[dist.get_rank() // 2]
+    check(
+        learn(adapted, cp, own[0] + own[1]), gradients_of(adapted), with_lora(models.exact(family), **options)
+    )
+
+
 @pytest.mark.parametrize("group", [3 if FULL else 1])
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"] if FULL else ["aot_eager"])
-def test_compiling_once_for_training_and_once_for_evaluation(group, backend):
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    sweep(
+        ["aot_eager", "inductor"],
+        ["qwen3", "qwen3_5_text", "falcon_h1"],
+        sample=[("aot_eager", "qwen3"), ("aot_eager", "qwen3_5_text")],
+    ),
+)
+def test_compiling_once_for_training_and_once_for_evaluation(group, backend, family):
     torch._dynamo.reset()
-    settings = {} if FULL else {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
-    model, counter = models.make("qwen3", **settings), CompileCounterWithBackend(backend)
+    settings = (
+        {} if FULL or family != "qwen3" else {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+    )
+    model, counter = models.make(family, **settings), CompileCounterWithBackend(backend)
     cp = ringspan.parallelize(model, group, "sum")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
     for docs, others in [
@@ -275,9 +313,9 @@ def test_compiling_once_for_training_and_once_for_evaluation(group, backend):
         with torch.no_grad():
             evaluated = cp.reduce(compiled(**cp.shard(**packed(others))).loss)
         assert evaluated.item() == pytest.approx(
-            models.solve(models.exact("qwen3", **settings), others), rel=1e-5
+            models.solve(models.exact(family, **settings), others), rel=1e-5
         )
-    check(loss, summed(gradients_of(model), group), models.exact("qwen3", **settings))
+    check(loss, summed(gradients_of(model), group), models.exact(family, **settings))
     assert counter.frame_count == 2
 
 

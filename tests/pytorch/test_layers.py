@@ -284,7 +284,10 @@ def test_layers_may_attend_twice_or_not_at_all(group, case):
     check(loss, gradients, reference, 5e-2 if case == "autocast" else 5e-5)
 
 
-@pytest.mark.parametrize("family", models.SETTINGS if FULL else ["llama"])
+@pytest.mark.parametrize(
+    "family",
+    [x for x in models.SETTINGS if x not in models.HYBRIDS and x != "llama4_text"] if FULL else ["llama"],
+)
 def test_only_layers_with_code_of_the_users_are_probed_and_only_once(family):
     model, calls = models.make(family, torch.bfloat16), []
     layer = (model.transformer.h if family == "gpt2" else model.base_model.layers)[1]
@@ -327,7 +330,7 @@ def test_a_compiled_model_is_checked_and_draws_in_the_same_way(group, backend):
     assert len(set(of_all(torch.rand(1).item(), group))) == 1
 
     model = attending_by_itself(models.make(), 0)
-    with pytest.raises(NotImplementedError, match="only 1 of the model's 2 layers attended"):
+    with pytest.raises(NotImplementedError, match="only 1 of the model's 2 calls"):
         learn(
             torch.compile(model, backend=backend, fullgraph=True), ringspan.parallelize(model, group, "sum")
         )

@@ -10,12 +10,11 @@ import transformers
 import unsplit
 from models import DEVICE, documents, packed
 from program import FULL
-from sweeps import WHOLE
+from sweeps import WHOLE, sweep
 from thread_ranks import on_threads
 
 import ringspan
 from ringspan._transformers import head
-from ringspan._transformers.families import FAMILIES
 
 DOCUMENTS = documents(41, 1, 2, 23)
 
@@ -27,8 +26,7 @@ def on_ranks(degree, work, family="llama", options=None, **settings):
     def run(group):
         return work(made[group.rank], ringspan.parallelize(made[group.rank], group, "sum", **options or {}))
 
-    results, shares = on_threads(degree, run), [models.gradients_of(model) for model in made]
-    return results, {name: sum(each[name] for each in shares if each[name] is not None) for name in shares[0]}
+    return on_threads(degree, run), models.sum_of_gradients(made)
 
 
 def learn(batch):
@@ -48,7 +46,7 @@ def check(batch, docs=DOCUMENTS, degree=3, family="llama", options=None, **setti
     models.assert_gradients(gradients, reference)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", models.SETTINGS)
 def test_every_family_has_the_unsplit_loss_and_gradients(family):
     check(packed(DOCUMENTS), degree=3 if WHOLE else 2, family=family)
 
@@ -62,9 +60,28 @@ def test_windows_and_caps_under_each_strategy(strategy, layout, degree):
     check(packed(DOCUMENTS), degree=degree, family="gemma2", options={"strategy": strategy, "layout": layout})
 
 
-def test_ranks_without_a_token_or_a_target():
+LAYOUTS = ["contiguous", "zigzag", "zigzag-documents", "balanced", "whole-documents"]
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    sweep(
+        [*models.HYBRIDS, "llama4_text"],
+        LAYOUTS,
+        sample=[("qwen3_next", "zigzag-documents"), ("falcon_h1", "balanced")],
+    ),
+)
+def test_hybrids_and_chunks_on_every_layout(family, layout):
+    docs = documents(141, 1, 2, 23)
+    check(packed(docs), docs, 5, family, {"layout": layout})
+
+
+@pytest.mark.parametrize(
+    "family", sweep(["llama", *models.HYBRIDS], sample=["llama", "qwen3_5_text", "nemotron_h"])
+)
+def test_ranks_without_a_token_or_a_target(family):
     docs = [(torch.tensor([3, 4, 6]), torch.tensor([-100, -100, 6]))]
-    check(packed(docs), docs, degree=5, options={"layout": "contiguous"})
+    check(packed(docs), docs, 5, family, options={"layout": "contiguous"})
     with pytest.warns(UserWarning, match="has no target"):
         losses, gradients = on_ranks(2, learn({"input_ids": [[1, 2]], "labels": [[1, -100]]}))
     assert losses == [0, 0] and not any(x.any() for x in gradients.values())
@@ -168,14 +185,17 @@ def test_accumulation_weighs_every_target_alike():
     models.assert_gradients(gradients, reference)
 
 
-def test_a_policy_and_its_reference_take_a_grpo_step_on_shared_prompts():
+@pytest.mark.parametrize(
+    "family", sweep(["gemma2", "llama4_text", "qwen3_next", "falcon_h1"], sample=["gemma2", "qwen3_next"])
+)
+def test_a_policy_and_its_reference_take_a_grpo_step_on_shared_prompts(family):
     ids = [each for each, _ in documents(30, 3, 9, 1, 14, 5)]
     prompts, responses, advantages = [ids[0], ids[1], ids[0], ids[0]], ids[2:], [1.0, -1.0, 0.5, -2.0]
     settings = {"objective": "grpo", "kl_coef": 0.5, "entropy_coef": 0.1}
 
     def frozen(model):
         other = copy.deepcopy(model).requires_grad_(False)
-        other.model.norm.weight.mul_(0.5)
+        other.lm_head.weight.mul_(0.5)
         return other
 
     def work(model, cp):
@@ -190,7 +210,7 @@ def test_a_policy_and_its_reference_take_a_grpo_step_on_shared_prompts():
         logits = model(torch.cat([prompt, response])[None]).logits[0, len(prompt) - 1 : -1]
         return formulas.logprobs_and_entropy(logits, response, 0.7)
 
-    (totals, gradients), reference, samples = on_ranks(3, work, "gemma2"), models.exact("gemma2"), []
+    (totals, gradients), reference, samples = on_ranks(3, work, family), models.exact(family), []
     for *pair, advantage in zip(prompts, responses, advantages, strict=True):
         (logprobs, entropy), (ref, _) = scores(reference, *pair), scores(frozen(reference), *pair)
         samples.append(
@@ -214,8 +234,9 @@ def test_no_tensor_holds_a_ranks_logits(family, monkeypatch):
     assert 20000 * 32 <= max(torch.Size(shape).numel() for shape in shapes) < 20000 * 200 or DEVICE != "cpu"
 
 
-def test_a_split_model_generates_and_remove_undoes_all():
-    model, ids = models.make(), DOCUMENTS[0][0][None].to(DEVICE)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_split_model_generates_and_remove_undoes_all(family):
+    model, ids = models.make(family), DOCUMENTS[0][0][None].to(DEVICE)
     twin = type(model)(model.config).to(DEVICE)
     usual, greedy = model(ids, labels=ids).loss, model.generate(ids, max_new_tokens=3)
     cp = ringspan.parallelize(model, None, "mean")
@@ -274,10 +295,9 @@ def test_a_bad_or_different_batch_is_an_error_on_every_rank(on_rank_1, phrase):
 @pytest.mark.parametrize(
     ("family", "settings", "phrase"),
     [
-        ("mamba", {}, "wrong on a shard.*Conv1d"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "wrong on a shard: conv"),
-        ("bloom", {}, "'bloom', which is not known to be right"),
-        ("mixtral", {"output_router_logits": True}, "balance loss"),
+        ("mamba", {}, r"backbone.layers.0.mixer \(MambaMixer\) gives other outputs on a shard"),
+        ("bloom", {}, r"\(BloomAttention\) fails on a shard.*computes attention itself"),
+        ("opt", {"layerdrop": 0.1}, "layerdrop=0.1"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
     ],
 )

@@ -62,6 +62,17 @@ def unsplit_run(tmp_path_factory):
     return logs, {name: x.tolist() for name, x in model.state_dict().items()}
 
 
+HYBRID = {"family": "qwen3_next", "output_router_logits": True, "router_aux_loss_coef": 0.5}
+
+
+@pytest.fixture(scope="module")
+def hybrids_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return logs_of(
+        trainer_of(transformers.Trainer, models.exact(**HYBRID), folder, 2, {"num_train_epochs": 1})
+    )
+
+
 @pytest.mark.parametrize("group", [4])
 @pytest.mark.parametrize("degree", sweep([2, 4], sample=[2]))
 def test_it_logs_and_learns_what_an_unsplit_run_does(group, degree, unsplit_run, tmp_path):
@@ -78,6 +89,15 @@ def test_it_logs_and_learns_what_an_unsplit_run_does(group, degree, unsplit_run,
         assert got == pytest.approx(want, rel=1e-4)
     for name, got in model.state_dict().items():
         torch.testing.assert_close(got, torch.tensor(unsplit_run[1][name]), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("group", [4])
+def test_so_it_does_with_a_hybrid_and_a_balance_loss(group, tmp_path, hybrids_run):
+    with mock.patch.dict(os.environ, gloo_ranks.torchrun_variables()):
+        logs = logs_of(
+            trainer_of(Trainer, models.make(**HYBRID), tmp_path, 2, {"num_train_epochs": 1}, cp_degree=4)
+        )
+    assert logs == [pytest.approx(line, rel=1e-4) for line in hybrids_run]
 
 
 def test_a_datasets_packed_documents_are_not_dropped_as_unused(tmp_path):

@@ -1,6 +1,7 @@
 """Tiny transformers models, and their loss and gradients in float64, one whole document at a time."""
 
 import os
+import re
 
 import torch
 import torch.distributed as dist
@@ -55,7 +56,65 @@ SETTINGS = {
     "deepseek_v3": {"num_key_value_heads": 4, **LATENT, **ROUTED, **EXPERTS},
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.3},
     "cohere": {"logit_scale": 0.4},
+    "cohere2": {"logit_scale": 0.4, "head_dim": 8, **WINDOWS},
+    "apertus": {},
+    "exaone4": WINDOWS,
+    "glm4_moe": {"head_dim": 8, **ROUTED, **EXPERTS},
+    "llama4_text": {
+        **{"head_dim": 8, "intermediate_size_mlp": 24, "num_local_experts": 4, "no_rope_layers": [1, 0]},
+        **{"attention_chunk_size": 9, "floor_scale": 6, "attn_scale": 0.5},
+    },
 }
+
+RECURRENT = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+}
+SHARED_EXPERT = {"num_experts": 4, "shared_expert_intermediate_size": 8, **EXPERTS}
+MAMBA = {
+    "mamba_n_heads": 8,
+    "mamba_d_head": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 6,
+    "mamba_chunk_size": 16,
+}
+THREE_AXES = {
+    "rope_type": "default",
+    "rope_theta": 100.0,
+    "partial_rotary_factor": 1.0,
+    "mrope_section": [2, 1, 1],
+}
+HYBRIDS = {
+    "qwen3_next": {"head_dim": 8, **RECURRENT, **DELTA, **SHARED_EXPERT},
+    "qwen3_5_text": {"head_dim": 8, "rope_parameters": THREE_AXES, **RECURRENT, **DELTA},
+    "qwen3_5_moe_text": {"head_dim": 8, "rope_parameters": THREE_AXES, **RECURRENT, **DELTA, **SHARED_EXPERT},
+    "olmo_hybrid": RECURRENT | DELTA,
+    "kimi_linear": {
+        **{"num_key_value_heads": 4, "linear_num_heads": 3, "linear_head_dim": 6, "num_local_experts": 4},
+        **RECURRENT | LATENT | EXPERTS,
+    },
+    "granitemoehybrid": {
+        "num_local_experts": 4,
+        "shared_intermediate_size": 8,
+        **RECURRENT,
+        **MAMBA,
+        **EXPERTS,
+    },
+    "nemotron_h": {
+        **{
+            "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+            "num_hidden_layers": 3,
+            "head_dim": 8,
+        },
+        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 6, "chunk_size": 16},
+    },
+    "falcon_h1": {"mamba_d_ssm": 64, "head_dim": 8, "lm_head_multiplier": 0.5, **MAMBA},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+SETTINGS |= HYBRIDS
 
 
 def make(family="llama", dtype=torch.float32, device=DEVICE, **settings):
@@ -69,8 +128,10 @@ def with_random_weights(model):
     """A recurrent layer's state decays so slowly that a lost one shows."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_a_factor = "norm" in name and "gemma" not in model.config.model_type
-        parameter.data = torch.randn(parameter.shape, generator=generator) / 5 + is_a_factor - 5 * ("A_log" in name)
+        is_a_factor = "norm" in name and not re.match("gemma|qwen3_(next|5)", model.config.model_type)
+        parameter.data = (
+            torch.randn(parameter.shape, generator=generator) / 5 + is_a_factor - 5 * ("A_log" in name)
+        )
     return model
 
 

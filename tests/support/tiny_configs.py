@@ -9,7 +9,7 @@ LAYERS = 4
 SIZES = {
     r"(.*_)?vocab_size(_per_layer_input)?": 97,
     r"hidden_size|d_model|n_embd|emb_dim|word_embed_proj_dim|(input_|output_)?embedding_size|embedding_dim": 32,
-    r"attention_hidden_size|lru_width|out_hidden_size": 32,
+    r"lru_width|out_hidden_size": 32,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|n_inner|d_inner|dff|d_ff|hidden_size_per_layer_input": 24,
     r"num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers": LAYERS,
     r"(swa_)?num_attention_heads|n_heads?|num_heads|.*coder_attention_heads|linear_num_(value_)?heads": 4,
@@ -26,6 +26,7 @@ SIZES = {
     r"(attention_|mamba_)?chunk_size|floor_scale": 16,
     r"index_topk": 30,
 }
+DERIVED = {"qk_head_dim", "attention_hidden_size", "attention_head_dim", "mamba_headdim", "per_layer_config"}
 
 
 def _spread(values):
@@ -39,7 +40,9 @@ def _cut_down(config):
     for name, value in config.to_dict().items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None)
         if isinstance(inner := vars(config).get(name), PreTrainedConfig):
-            settings[name] = _cut_down(inner) | {"model_type": inner.model_type}
+            settings[name] = _cut_down(inner) | ({"model_type": inner.model_type} if inner.model_type else {})
+        elif name in DERIVED:
+            continue
         elif size and type(value) is int and value > 0:
             settings[name] = min(value, size)
         elif isinstance(value, list) and len(value) == layers:
@@ -57,7 +60,7 @@ def _cut_down(config):
 
 def tiny_config(family, **given):
     settings = {}
-    with contextlib.suppress(ValueError):  # some have no default
+    with contextlib.suppress(Exception):  # some have no default
         settings = _cut_down(AutoConfig.for_model(family))
     for name, value in given.items():
         settings[name] = settings.get(name, {}) | value if name.endswith("_config") else value

@@ -7,7 +7,10 @@ from torch import nn
 
 def body_of(model: Any) -> Any:
     """All but the head. In a vision-language model, it holds the vision encoder and the decoder."""
-    return model.get_decoder() if model.base_model is model else model.base_model
+    if model.base_model is not model:
+        return model.base_model
+    inner = [x for x in model.children() if hasattr(x, "base_model")]  # Llama 4 names its own wrongly
+    return inner[0] if len(inner) == 1 else model
 
 
 def decoder_of(model: Any) -> Any:

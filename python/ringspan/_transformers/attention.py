@@ -8,7 +8,8 @@ from transformers.masking_utils import causal_mask_function
 
 from ringspan._attention.operators import attend, check_tensors
 from ringspan._parallelism.randomness import group_seed
-from ringspan._transformers.shard import KEYWORD, LayerMask, Shard, refuse_arguments
+from ringspan._transformers.carrier import shard_in
+from ringspan._transformers.shard import LayerMask, refuse_arguments
 
 NAME = "ringspan"
 UNSHARDED = "this model is split over ranks; call it as model(**cp.shard(...))"
@@ -42,7 +43,7 @@ def _attention(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    shard: Shard | None = others.pop(KEYWORD, None)
+    shard = shard_in(others)
     if shard is None:
         raise RuntimeError(UNSHARDED)
     refuse_arguments("attention", others)

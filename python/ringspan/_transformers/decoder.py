@@ -13,6 +13,7 @@ from ringspan._parallelism import randomness
 from ringspan._parallelism.state import ParallelState
 from ringspan._planning.layer import source_of
 from ringspan._transformers.anatomy import decoder_of, stack_of, text_config
+from ringspan._transformers.carrier import attach_carrier, remove_carrier
 from ringspan._transformers.findings import Findings, mixers_in
 from ringspan._transformers.probe import Probe, attach_probe, refuse_own_attention, remove_probe
 from ringspan._transformers.shard import KEYWORD, LayerMask, Shard
@@ -48,16 +49,24 @@ class Decoder:
         used = stack[: getattr(text_config(self.model), "num_hidden_layers", None)]
         layers = [_unwrapped(x) for x in used if list(x.parameters())]
         self.layers = [(attach_probe(layer), findings.calls_of(layer)) for layer in layers]
+        for layer in layers if findings.drops_keywords else ():
+            attach_carrier(layer)
         self.has_custom_layers = any(map(_is_custom, layers))
         if self.has_custom_layers:
             for part in (x for module in (base, *layers) for x in _parts(module, stack)):
                 vars(part)["_call_impl"] = _ForkedCall(part, self.state)
+
+    def without_probes(self) -> None:
+        for layer in self.model.modules():
+            remove_probe(layer)
+        self.layers = []
 
     def remove(self) -> None:
         for module in self.model.modules():
             if isinstance(vars(module).get("_call_impl"), _ForkedCall):
                 del module._call_impl
             remove_probe(module)
+            remove_carrier(module)
 
     def __call__(self, forward: Callable[..., Any], arguments: dict[str, Any], result: str) -> Any:
         """`forward` is the decoder's or the whole model's, and `result` names its last tensor."""
@@ -119,7 +128,9 @@ def _check_calls(handles: list[Tensor], expected: int) -> None:
     calls = sum(source_of(handle).forward_calls for handle in handles)
     if calls < expected:
         note = "; if a layer has no attention, call the model once before compiling it"
-        refuse_own_attention(handles[0], f"only {calls} of the model's {expected} layers attended", note)
+        refuse_own_attention(
+            handles[0], f"only {calls} of the model's {expected} calls that mix tokens went", note
+        )
 
 
 @torch.library.custom_op("ringspan::before_decoder", mutates_args=())

@@ -20,6 +20,7 @@ class Findings(NamedTuple):
     logits: Logits = Logits()
     calls: Mapping[type, int] = {}  # of our operators, that a module of each class makes itself
     mixers: frozenset[tuple[type, str]] = frozenset()  # the modules that `mixers_in` may find
+    drops_keywords: bool = False  # see carrier.py
     has_balance_loss: bool = False  # under `output_router_logits`
     router_refusal: str | None = None
 

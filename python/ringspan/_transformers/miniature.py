@@ -74,12 +74,9 @@ def _kinds_of_layers(model: Any) -> list[object]:
 
 
 def _is_a_switch(name: str, value: object) -> bool:
-    is_a_number = re.search(r"idx$|index$|_id$|layer_number", name)
-    return (
-        value is None
-        or isinstance(value, (bool, str))
-        or (value in (0, 1) and not is_a_number if isinstance(value, int) else False)
-    )
+    if type(value) is int:
+        return value in (0, 1) and not re.search(r"idx$|index$|_id$|layer_number", name)
+    return value is None or isinstance(value, (bool, str))
 
 
 def _cut_down(config: Any, layers: int, all_layers: int) -> Any:

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ringspan._distributed.consistency import raise_on_all_ranks
 from ringspan._planning.layer import source_of
+from ringspan._transformers.carrier import carrying
 from ringspan._transformers.families import FULL
 from ringspan._transformers.shard import KEYWORD
 
@@ -36,7 +37,8 @@ class Probe:
             return
         self.has_run, shard = True, copy.copy(kwargs[KEYWORD])
         shard.is_probe = True
-        mixes = _mixes_tokens(layer, args, kwargs | {KEYWORD: shard})
+        with carrying(shard):
+            mixes = _mixes_tokens(layer, args, kwargs | {KEYWORD: shard})
         if mixes:
             refuse_own_attention(shard.handles[FULL], f"a {type(layer).__name__} mixes tokens, but not")
         if mixes is not None:

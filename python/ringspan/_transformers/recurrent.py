@@ -20,8 +20,9 @@ from torch import Tensor, nn
 from ringspan._recurrent.kernel_calls import Kernel
 from ringspan._recurrent.operators import apply
 from ringspan._transformers.attention import NAME
+from ringspan._transformers.carrier import shard_in
 from ringspan._transformers.families import FULL
-from ringspan._transformers.shard import KEYWORD, Shard, refuse_arguments
+from ringspan._transformers.shard import Shard, refuse_arguments
 
 
 def _apply(
@@ -117,7 +118,8 @@ _thread = threading.local()
 
 @contextmanager
 def plain_forms() -> Iterator[None]:
-    """On this thread, the functions are transformers' PyTorch forms, and use no package's kernels."""
+    """On this thread, the functions are transformers' PyTorch forms for short inputs, and use no package's
+    kernels."""
     _thread.is_plain = True
     try:
         yield
@@ -127,10 +129,12 @@ def plain_forms() -> Iterator[None]:
 
 def _intercepted(usual: Kernel, on_shards: Callable[..., Any]) -> Kernel:
     plain = inspect.unwrap(usual)
+    if on_shards is _delta_rule:  # it would pad each short segment to 64 tokens
+        plain = functools.partial(plain, chunk_size=8)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         is_plain = not torch.compiler.is_compiling() and getattr(_thread, "is_plain", False)
-        kernel, shard = plain if is_plain else usual, kwargs.pop(KEYWORD, None)
+        kernel, shard = plain if is_plain else usual, shard_in(kwargs)
         return kernel(*args, **kwargs) if shard is None else on_shards(kernel, shard, *args, **kwargs)
 
     return function

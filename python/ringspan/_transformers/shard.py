@@ -22,6 +22,7 @@ STAGE_INPUT = "ringspan_stage_input"
 _HARMLESS = {
     *(
         "position_ids",
+        "position_embeddings",
         "cache_position",
         "use_cache",
         "output_hidden_states",

@@ -1,16 +1,15 @@
 """Finds out whether a model's class and config are right on shards, by trying a miniature of them.
 
 The miniature runs on one document as transformers would run it. Then it runs under our hooks, behind a second
-document, on a shard whose tokens lie in a random order. Whatever mixes tokens without going through us, or
+document, on a shard whose runs lie out of order. Whatever mixes tokens without going through us, or
 reads a token's place, then gives other outputs. The innermost module that gets the right input and gives a
 wrong output is named. The trial is local, and touches nothing of the caller's model.
 """
 
 import random
 import threading
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from ringspan._handles import handle_of
 from ringspan._parallelism.state import ParallelState, Placement
 from ringspan._transformers import hooks, recurrent, router
 from ringspan._transformers.anatomy import decoder_of, text_config
+from ringspan._transformers.attention import UNSHARDED
 from ringspan._transformers.families import family_of
 from ringspan._transformers.findings import Findings, Logits, mixers_in
 from ringspan._transformers.miniature import class_of, draw_weights, miniatures
@@ -33,6 +33,7 @@ from ringspan._transformers.sharder import Sharder
 from ringspan._transformers.witness import Witness, differ
 
 _TOKENS, _TOKENS_BEFORE = 23, 14
+_RUNS = [(29, 37), (16, 17), (0, 6), (24, 29), (17, 19), (6, 16), (19, 24)]
 
 
 class CannotTry(NotImplementedError):
@@ -105,7 +106,6 @@ class _Trial:
         self.tolerance = 2e-4 if device.type == "cpu" else 1e-2  # a GPU may multiply in TF32
         generator, vocabulary = torch.Generator().manual_seed(0), text_config(model).vocab_size
         self.ids = torch.randint(min(vocabulary, 1000), (1, _TOKENS_BEFORE + _TOKENS), generator=generator)
-        self.order = torch.randperm(self.ids.size(1), generator=generator)
         recurrent.intercept(model)
         self.logits = self._fit_logits()
 
@@ -144,19 +144,29 @@ class _Trial:
         return Logits(1.0 if abs(scale - 1) < 1e-6 else scale, top if is_capped else None, before)
 
     def findings(self) -> Findings:
-        calls: Counter[type] = Counter()
-        for is_training in (False, True):
-            self.model.train(is_training)
-            try:
-                calls = self._compare() or calls
-            except _Refusal:  # rounding may have sent a token to another expert
-                draw_weights(self.model, self.device, 1)
-                calls = self._compare() or calls
-        mixers = frozenset(mixers_in(decoder_of(self.model)))
-        return Findings(self.logits, calls, mixers, *self._try_router())
+        self.found = Findings(self.logits, mixers=frozenset(mixers_in(decoder_of(self.model))))
+        self._compare_until_right(self._draw_again, self._carry_the_shard)
+        self.model.train()
+        self._compare_until_right(self._draw_again)
+        has_balance_loss, router_refusal = self._try_router()
+        return self.found._replace(has_balance_loss=has_balance_loss, router_refusal=router_refusal)
 
-    def _compare(self) -> Counter[type] | None:
-        """Returns the calls of our operators, or None if training draws noise that cannot be switched off."""
+    def _compare_until_right(self, *remedies: Callable[[], None]) -> None:
+        for remedy in remedies:
+            with suppress(_Refusal):
+                return self._compare()
+            remedy()
+        return self._compare()
+
+    def _carry_the_shard(self) -> None:
+        self.found = self.found._replace(drops_keywords=True)
+
+    def _draw_again(self) -> None:
+        """Rounding may have sent a token to another expert."""
+        draw_weights(self.model, self.device, 1 + self.model.training)
+
+    def _compare(self) -> None:
+        """It shows nothing if training draws noise that the config does not switch off."""
         model, state = self.model, torch.get_rng_state()
         witness = Witness(
             model, self.tolerance, reads_places=family_of(text_config(model)).mend_queries is not None
@@ -168,12 +178,13 @@ class _Trial:
         if not torch.equal(state, torch.get_rng_state()) and not torch.equal(
             unsplit.logits, self._unsplit().logits
         ):
-            return None
+            return
         want = self._logprobs(unsplit.logits)
         try:
             got = self._split(witness)
         except Exception as error:
-            raise _Refusal(witness.finding or f"{witness.running()} fails on a shard: {error}") from error
+            cause = "it does not get the model's arguments" if str(error) == UNSHARDED else error
+            raise _Refusal(witness.finding or f"{witness.running()} fails on a shard: {cause}") from error
         if witness.finding:
             raise _Refusal(witness.finding)
         if differ(got, want, self.tolerance):
@@ -182,26 +193,24 @@ class _Trial:
             )
         if unsplit.loss is None or differ(unsplit.loss, -want.mean(), 1e-5):
             raise _Refusal("its loss is not the cross-entropy of the next token")
-        return witness.calls
+        self.found = self.found._replace(calls=self.found.calls or witness.calls)
 
     def _split(self, witness: Witness) -> Tensor:
         """Returns the second document's log-probs."""
         model, alone = self.model, Communicator()
-        state, mixers = ParallelState(alone, alone, "sum"), frozenset(mixers_in(decoder_of(model)))
+        state = ParallelState(alone, alone, "sum")
         state.device = self.device
-        forward = hooks.install(model, state, Findings(self.logits, mixers=mixers))
+        forward = hooks.install(model, state, self.found)
         try:
-            forward.decoder.remove()  # the trial finds all that a probe would
-            forward.decoder.layers = []
-            layout = [[(token, token + 1) for token in self.order.tolist()]]
+            forward.decoder.without_probes()  # the trial finds all that they would
             given = {"input_ids": self.ids, "labels": self.ids, "lengths": [_TOKENS_BEFORE, _TOKENS]}
-            sharder = Sharder(model, alone, "auto", {"layout": layout})
+            sharder = Sharder(model, alone, "auto", {"layout": [_RUNS]})
             batch, _ = sharder.shard(read_batch(given, Fields()), Placement(self.device, alone), 1.0, 0)
-            rows = self.order.argsort()[_TOKENS_BEFORE:].to(self.device)
+            rows = batch.plan.indices.argsort()[_TOKENS_BEFORE:].to(self.device)
             with witness.comparing(rows, batch.shard):
                 logprobs = model(**batch).logprobs
             assert batch.shard.rows is not None
-            by_row = logprobs.new_zeros(len(self.order)).index_copy(0, batch.shard.rows, logprobs)
+            by_row = logprobs.new_zeros(self.ids.size(1)).index_copy(0, batch.shard.rows, logprobs)
             picked: Tensor = by_row[rows[:-1]]
             return picked
         finally:

@@ -123,7 +123,7 @@ class Witness:
             )
 
     def _name(self, module: nn.Module) -> str:
-        return f"{self._names[module]}, a {type(module).__name__},"
+        return f"{self._names[module]} ({type(module).__name__})"
 
     @contextmanager
     def _watching(self, before: Callable[[], None], after: Callable[..., None]) -> Iterator[None]:
