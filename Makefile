@@ -109,7 +109,7 @@ test-pytorch:
 # The oldest transformers and Accelerate that pyproject.toml allows, in a folder ahead of the environment's own.
 # The newer packages behind them announce pytest plugins that the older ones lack.
 OLDEST ?= $(CACHE)/oldest
-ON_TRANSFORMERS = $(addprefix tests/pytorch/test_,models.py layers.py replicas.py composing.py trainer.py prepare.py)
+ON_TRANSFORMERS = $(addprefix tests/pytorch/test_,models.py new_families.py router.py vision.py layers.py replicas.py composing.py trainer.py prepare.py)
 
 test-oldest:
 	@scripts/install-python $(VENV) $(OLDEST)
@@ -213,7 +213,7 @@ test-gpu-speed: $(call unless_built,gpu-build)
 	$(call with_package,build/gpu) timeout 200 $(PYTHON) bench/gpu_kernels.py
 
 test-gpu-package: $(call unless_built,gpu-build)
-	$(call on_gpu,80) -s $(addprefix tests/pytorch/test_,fine_tuning.py head.py objectives.py)
+	$(call on_gpu,80) -s $(addprefix tests/pytorch/test_,fine_tuning.py head.py objectives.py recurrent.py)
 
 test-gpu-queueing: $(call unless_built,gpu-build)
 	$(call on_gpu,45) tests/pytorch/test_no_reads.py tests/pytorch/test_ahead.py

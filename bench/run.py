@@ -16,6 +16,7 @@ import objectives
 import package
 import planning
 import reading
+import recurrent
 import scaling
 import torch
 import training
@@ -34,6 +35,7 @@ PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "objectives": objectives.run,
     "memory": memory.run,
     "transformers": model_memory.run,
+    "recurrent": recurrent.run,
     "planning": planning.run,
     "cluster": cluster.run,
     "reading": reading.run,

@@ -8,7 +8,7 @@ add_library(ringspan_objects OBJECT
   plan/balance.c plan/batch.c plan/choice.c plan/cost.c plan/inputs.c plan/layout.c plan/layout_kinds.c plan/mask.c
   plan/lower_grid.c plan/lower_tiles.c plan/mask_documents.c plan/mask_filter.c plan/needs.c plan/exact_order.c
   plan/key_steps.c plan/nodes.c plan/pacing.c plan/relay.c plan/routes.c plan/simulator.c plan/links.c plan/scripts.c plan/traffic.c plan/whole_documents.c
-  plan/recurrence.c plan/segments.c
+  plan/recurrence.c plan/sections.c
   plan/plan.c plan/stages.c plan/steps.c plan/ulysses.c plan/all_to_all.c plan/work_list.c plan/work_strips.c plan/workspace_bound.c
   kernel/cpu.c kernel/pool.c
   comm/collectives.c comm/consistency.c comm/group.c comm/threads.c

@@ -3,7 +3,7 @@
 
 #include "plan/balance.h"
 #include "plan/choice.h"
-#include "plan/segments.h"
+#include "plan/sections.h"
 
 typedef struct request {
     RSP_LIST(rsp_weighted_mask) masks;

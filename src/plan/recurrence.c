@@ -1,15 +1,15 @@
-/* Every rank goes through all segments in the same order, and keeps the moves in which it has a part. */
+/* Every rank goes through all sections in the same order, and keeps the moves in which it has a part. */
 #include "plan/recurrence.h"
 
-/* A segment's number in its rank's tables. */
+/* A section's number in its rank's tables. */
 typedef struct numbers {
     int64_t resuming, continued;
 } numbers;
 
-/* A segment in its tree: a document with all that continue it. */
+/* A section in its tree: a document with all that continue it. */
 typedef struct member {
     numbers number;
-    int64_t next, last; /* the tree's next segment, or 0; in its first segment, its last so far */
+    int64_t next, last; /* the tree's next section, or 0; in its first section, its last so far */
     int64_t root;
     int64_t scan_row; /* of its end, in the part that is being planned */
 } member;
@@ -21,8 +21,8 @@ typedef struct place {
 
 typedef struct planner {
     int64_t rank;
-    rsp_segment_list segments;
-    member *members; /* by segment */
+    rsp_section_list sections;
+    member *members; /* by section */
     struct {
         numbers counts;
         int64_t scan_rows;
@@ -37,25 +37,25 @@ static rsp_status add_move(const planner *p, rsp_row_route *route, place from, p
     return to.rank == p->rank ? RSP_PUSH(route->receives, (rsp_move){from.rank, to.row, rows}) : RSP_OK;
 }
 
-static rsp_status number_segments(planner *p) {
-    for (int64_t i = 0; i < p->segments.count; i++) {
-        const rsp_segment *segment = &p->segments.items[i];
-        numbers *counts = &p->ranks[segment->rank].counts;
-        bool resumes = segment->previous >= 0;
-        int64_t root = resumes ? p->members[segment->previous].root : i;
+static rsp_status number_sections(planner *p) {
+    for (int64_t i = 0; i < p->sections.count; i++) {
+        const rsp_section *section = &p->sections.items[i];
+        numbers *counts = &p->ranks[section->rank].counts;
+        bool resumes = section->previous >= 0;
+        int64_t root = resumes ? p->members[section->previous].root : i;
         p->members[i] = (member){*counts, .last = i, .root = root};
         if (resumes) p->members[p->members[root].last].next = i, p->members[root].last = i;
-        counts->resuming += resumes, counts->continued += segment->is_continued;
+        counts->resuming += resumes, counts->continued += section->is_continued;
         p->made->has_cuts |= resumes;
-        if (segment->rank == p->rank) RSP_TRY(RSP_PUSH(p->made->segments, *segment));
+        if (section->rank == p->rank) RSP_TRY(RSP_PUSH(p->made->sections, *section));
     }
     return RSP_OK;
 }
 
-/* Short segments leave the inputs before a segment with several owners. */
+/* Short sections leave the inputs before a section with several owners. */
 static rsp_status add_halos(const planner *p, int64_t history) {
-    const rsp_segment *all = p->segments.items;
-    for (int64_t i = 0; i < p->segments.count; i++) {
+    const rsp_section *all = p->sections.items;
+    for (int64_t i = 0; i < p->sections.count; i++) {
         for (int64_t j = all[i].previous, missing = history; j >= 0 && missing > 0; j = all[j].previous) {
             int64_t rows = rsp_min(missing, all[j].tokens);
             missing -= rows;
@@ -72,16 +72,16 @@ static rsp_status add_part(planner *p, int64_t root, int64_t scanner, rsp_range 
     rsp_recurrence *made = p->made;
     int64_t i = root, rows = rsp_length(part);
     do {
-        const rsp_segment *segment = &p->segments.items[i];
+        const rsp_section *section = &p->sections.items[i];
         member *m = &p->members[i];
-        bool resumes = segment->previous >= 0;
-        place before = {scanner, resumes ? p->members[segment->previous].scan_row : 0};
+        bool resumes = section->previous >= 0;
+        place before = {scanner, resumes ? p->members[section->previous].scan_row : 0};
         if (resumes)
             RSP_TRY(add_move(p, &made->starts, before,
-                             (place){segment->rank, m->number.resuming * heads + part.start}, rows));
-        if (!segment->is_continued) continue;
+                             (place){section->rank, m->number.resuming * heads + part.start}, rows));
+        if (!section->is_continued) continue;
         m->scan_row = p->ranks[scanner].scan_rows, p->ranks[scanner].scan_rows += rows;
-        place held = {segment->rank, m->number.continued * heads + part.start}, end = {scanner, m->scan_row};
+        place held = {section->rank, m->number.continued * heads + part.start}, end = {scanner, m->scan_row};
         RSP_TRY(add_move(p, &made->ends, held, end, rows));
         if (resumes) RSP_TRY(add_move(p, &made->transitions, held, end, rows));
         if (resumes && scanner == p->rank)
@@ -94,7 +94,7 @@ static rsp_status add_tree(planner *p, int64_t root, int64_t heads) {
     int64_t i = root;
     p->holders.count = 0;
     do {
-        int64_t rank = p->segments.items[i].rank;
+        int64_t rank = p->sections.items[i].rank;
         if (p->ranks[rank].last_root != root + 1) RSP_TRY(RSP_PUSH(p->holders, rank));
         p->ranks[rank].last_root = root + 1;
     } while ((i = p->members[i].next) != 0);
@@ -108,13 +108,13 @@ static rsp_status add_tree(planner *p, int64_t root, int64_t heads) {
 
 static rsp_status plan(planner *p, const rsp_mask *mask, const rsp_layout *layout, int64_t history,
                        int64_t heads) {
-    RSP_TRY(rsp_find_segments(mask, layout, &p->segments));
-    RSP_TRY(RSP_NEW(p->members, p->segments.count));
+    RSP_TRY(rsp_find_sections(mask, layout, &p->sections));
+    RSP_TRY(RSP_NEW(p->members, p->sections.count));
     RSP_TRY(RSP_NEW(p->ranks, layout->degree));
-    RSP_TRY(number_segments(p));
+    RSP_TRY(number_sections(p));
     RSP_TRY(add_halos(p, history));
-    for (int64_t i = 0; i < p->segments.count && heads > 0; i++)
-        if (p->members[i].root == i && p->segments.items[i].is_continued) RSP_TRY(add_tree(p, i, heads));
+    for (int64_t i = 0; i < p->sections.count && heads > 0; i++)
+        if (p->members[i].root == i && p->sections.items[i].is_continued) RSP_TRY(add_tree(p, i, heads));
     p->made->ends.rows = p->made->transitions.rows = p->ranks[p->rank].scan_rows;
     p->made->starts.rows = p->ranks[p->rank].counts.resuming * heads;
     return RSP_OK;
@@ -125,7 +125,7 @@ rsp_status rsp_recurrence_create(const rsp_mask *mask, const rsp_layout *layout,
     RSP_TRY(RSP_NEW(*recurrence, 1));
     planner p = {rank, .made = *recurrence};
     rsp_status status = plan(&p, mask, layout, history, heads);
-    free(p.segments.items);
+    free(p.sections.items);
     free(p.members);
     free(p.ranks);
     free(p.holders.items);
@@ -137,7 +137,7 @@ static void free_route(const rsp_row_route *route) { free(route->sends.items), f
 
 void rsp_recurrence_destroy(rsp_recurrence *recurrence) {
     if (!recurrence) return;
-    free(recurrence->segments.items);
+    free(recurrence->sections.items);
     free(recurrence->scan.items);
     free_route(&recurrence->halo);
     free_route(&recurrence->ends);

@@ -3,7 +3,7 @@
 #ifndef RSP_PLAN_RECURRENCE_H
 #define RSP_PLAN_RECURRENCE_H
 
-#include "plan/segments.h"
+#include "plan/sections.h"
 
 /* So many rows of a table, from `row` on, go to a peer or come from it. The peer may be the rank itself. */
 typedef struct rsp_move {
@@ -21,22 +21,22 @@ typedef struct rsp_scan_step {
     int64_t to, from, rows;
 } rsp_scan_step;
 
-/* A segment *resumes* if it has a `previous`. A rank's tables list its segments in the order of `segments`.
+/* A section *resumes* if it has a `previous`. A rank's tables list its sections in the order of `sections`.
  */
 typedef struct rsp_recurrence {
-    rsp_segment_list segments; /* the rank's own, in the sequence's order */
-    bool has_cuts;             /* whether any segment of any rank resumes */
+    rsp_section_list sections; /* the rank's own, in the sequence's order */
+    bool has_cuts;             /* whether any section of any rank resumes */
 
-    /* A convolution. From the rank's tokens to the halo: for each segment that resumes, the inputs before it.
+    /* A convolution. From the rank's tokens to the halo: for each section that resumes, the inputs before it.
      */
     rsp_row_route halo;
 
-    /* A recurrence. A segment maps the state that it starts from to `transition x state + end`. A document's
-     * heads are shared out among the ranks that hold it, and each scans over all of its segments for those.
-     * Tables have a row for each segment and head. */
-    rsp_row_route ends, transitions; /* from the segments that are continued, to the scan's table */
+    /* A recurrence. A section maps the state that it starts from to `transition x state + end`. A document's
+     * heads are shared out among the ranks that hold it, and each scans over all of its sections for those.
+     * Tables have a row for each section and head. */
+    rsp_row_route ends, transitions; /* from the sections that are continued, to the scan's table */
     RSP_LIST(rsp_scan_step) scan;
-    rsp_row_route starts; /* from there to the segments that resume */
+    rsp_row_route starts; /* from there to the sections that resume */
 } rsp_recurrence;
 
 /* A convolution has a `history` of its width less one, and 0 `heads`. A recurrence has no history. */

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <pthread.h>
 
+#include "plan/recurrence.h"
 #include "support/solve.h"
 #include "support/unit.h"
 
@@ -93,6 +94,29 @@ TEST(in_starting_ranks_and_in_the_verifier) {
     problem_free(&p);
 }
 
+static rsp_status plan_a_recurrence(rsp_group *group, const problem *p) {
+    const rsp_mask_options shared = {sizeof shared, true, -1, -1, .parents = (int64_t[]){-1, 0, 0},
+                                     .chunk = 7};
+    rsp_plan_options options = RSP_PLAN_DEFAULTS;
+    options.recurrent_layers = 3;
+    rsp_mask *mask;
+    rsp_layout *layout = NULL;
+    rsp_recurrence *steps = NULL;
+    rsp_status status;
+    RSP_TRY(rsp_mask_from_documents(p->lengths, p->documents, &shared, &mask));
+    RSP_TRY_OR_DONE(rsp_layout_create(RSP_LAYOUT_AUTO, (const rsp_mask *[]){mask}, 1, p->degree, &p->shape,
+                                      &options, &layout));
+    status = rsp_recurrence_create(mask, layout, rsp_group_rank(group), 3, 4, &steps);
+done:
+    rsp_recurrence_destroy(steps), rsp_layout_destroy(layout), rsp_mask_destroy(mask);
+    return status;
+}
+
+TEST(in_the_steps_of_recurrent_layers) {
+    problem p = PROBLEM(3, 40, 7, 19);
+    fail_each_in_turn((trial){plan_a_recurrence, &p, false});
+}
+
 static rsp_status predict(const rsp_terms *terms, float *logprobs) {
     static const float states[TOKENS * HIDDEN], weight[VOCABULARY * HIDDEN];
     static const int64_t targets[TOKENS];
@@ -145,6 +169,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(in_masks_layouts_plans_and_attention),
         cmocka_unit_test(in_starting_ranks_and_in_the_verifier),
+        cmocka_unit_test(in_the_steps_of_recurrent_layers),
         cmocka_unit_test(in_logprobs_and_losses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

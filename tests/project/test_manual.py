@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+import vision_models
 from accelerate.state import AcceleratorState
 from launcher import PACKAGE, started
 from program import BUILD, FULL, REPOSITORY, mpirun
@@ -136,6 +137,21 @@ def around_shards(group):
     return dict(zip("qkv", torch.randn(3, len(plan.indices), 2, 4), strict=True), plan=plan)
 
 
+def around_a_recurrence(group):
+    tensors = dict(zip("qkv", torch.randn(3, 1, 11, 2, 4), strict=True), x=torch.randn(1, 11, 5))
+    return tensors | {
+        "g": -torch.rand(1, 11, 2),
+        "beta": torch.rand(1, 11, 2),
+        "weight": torch.randn(5, 4),
+        "lengths": [4, 7],
+    }
+
+
+def around_images(group):
+    model = fully_shard(vision_models.make("qwen3_5"), mesh=init_device_mesh("cpu", (4,)))
+    return {"model": model, "batch": vision_models.documents("qwen3_5")[0]}
+
+
 def around_a_module(group):
     attention = torch.nn.ModuleDict({"inner_attention": torch.nn.Identity()})
     layers = torch.nn.ModuleList([torch.nn.ModuleDict({"attention": attention})])
@@ -198,6 +214,8 @@ CONTEXTS = {
     "other-systems-1": around_whole_tensors,
     "pytorch-2": around_shards,
     "pytorch-3": around_a_module,
+    "recurrent-1": around_a_recurrence,
+    "vision-1": around_images,
     "queueing-1": around_a_loader,
     "queueing-2": lambda group: around_shards(group) | {"lengths": [4, 7]},
     "transformers-1": under_fsdp,

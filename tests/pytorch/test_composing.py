@@ -223,7 +223,7 @@ def test_checkpointing_finds_each_batchs_own_plan(group, kind, family):
     ),
 )
 def test_mixed_precision(group, kind, family):
-    model = models.make(family)
+    model, reference = models.make(family), models.exact(family)
     cp = ringspan.parallelize(model, group, "mean")
     if kind == "fsdp":
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -232,11 +232,9 @@ def test_mixed_precision(group, kind, family):
     with torch.autocast("cpu", enabled=kind == "autocast"):
         loss = wrapped(**cp.shard(**packed(ALL))).loss
     loss.backward()
-    check(
-        cp.reduce(loss).item(), gradients_of(model), models.exact(family), 6e-2 if family == "llama" else 0.2
-    )
+    check(cp.reduce(loss).item(), gradients_of(model), reference, 6e-2 if family == "llama" else 0.2)
     with pytest.raises(AssertionError, match="is off by"):
-        check(cp.reduce(loss).item(), gradients_of(model), models.exact(family), 2e-3)
+        assert_gradients(gradients_of(model), reference, 2e-3)
 
 
 def with_lora(model, **options):

@@ -1,6 +1,8 @@
 """Every way to make a mask, read back through attention itself."""
 
+import itertools
 import pickle
+import random
 
 import gloo_ranks
 import pytest
@@ -63,6 +65,44 @@ def test_documents_in_every_spelling(make):
 def test_a_sliding_window_makes_no_mask_causal(settings, sees):
     tokens = torch.arange(10)
     assert torch.equal(visible(Mask(10, sliding_window=3, **settings))[0], sees(tokens[:, None], tokens))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_chunks_and_spans_combine_with_all_other_settings(seed):
+    draw = random.Random(seed)
+    lengths = [draw.choice([0, 1, 9, 30]) for _ in range(4)] + [20]
+    bounds = [0, *itertools.accumulate(lengths)]
+    cuts = [sorted(draw.choices(range(start, end + 1), k=3)) for start, end in itertools.pairwise(bounds)]
+    choices = {
+        "chunk": draw.randint(1, 13),
+        "spans": [span for each in cuts for span in itertools.pairwise(each) if span[0] < span[1]],
+        "window_size": (draw.randint(0, 9), draw.choice([-1, 2])),
+        "sink_tokens": 2,
+        "block": draw.randint(2, 7),
+        "prefixes": [draw.randint(0, length) for length in lengths],
+        "parents": [draw.randrange(-1, i) for i in range(5)],
+    }
+    settings = {name: value for name, value in choices.items() if draw.random() < 0.5} | {"causal": True}
+    if seed % 8 == 0:
+        settings = {"causal": False, "chunk": choices["chunk"]}
+    want = unsplit.dense(lengths, **settings)[0]
+    assert torch.equal(visible(Mask(lengths, **settings))[0], want)
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"spans": [(3, 6)]}, "span 0 goes past its document's end at 5"),
+        ({"spans": [(0, 3), (2, 4)]}, r"span 1 is \[2, 4\), but spans must"),
+        ({"spans": [(9, 12)]}, "goes past the mask's 9 tokens"),
+        ({"spans": [(1, 2, 3)]}, r"each of spans is \(start, end\)"),
+        ({"spans": [(1, 2)], "causal": False}, "widen a causal mask"),
+        ({"chunk": -1}, "cannot be negative"),
+    ],
+)
+def test_bad_chunks_and_spans_are_named(settings, phrase):
+    with pytest.raises(ValueError, match=phrase):
+        Mask([5, 4], **settings)
 
 
 PAST_LIMITS = """

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import pytest
 import recurrences
 import torch
+import torch._dynamo
 import torch.distributed as dist
 import unsplit
 from models import DEVICE
 from no_reads import mark, marks_count, no_reads
 from sweeps import WHOLE, sweep
 from thread_ranks import ThreadCommunicator, on_threads
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ringspan
@@ -299,15 +299,14 @@ def test_checkpointing_on_gloo_ranks(group, name):
 @pytest.mark.parametrize(
     ("name", "backend"), sweep(CASES, ["aot_eager", "inductor"], sample=[("mamba-2", "aot_eager")])
 )
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_compiled_graph_serves_every_batch(group, name, backend):
     torch._dynamo.reset()
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(make(name, 1).split, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(make(name, 1).split, backend=backend, fullgraph=True, dynamic=True)
     for rows in (PACKED, SHARED):
         case = make(name, sum(rows[0][0]))
         want = expected(case, rows)
         assert_shares(case, all_of(run(case, plan_for(group, rows, "balanced"), want, compiled), group), want)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("name", CASES)

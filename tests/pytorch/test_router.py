@@ -42,14 +42,15 @@ def padded(*lengths, seed=0):
 @pytest.mark.parametrize("family", sweep(FAMILIES, sample=["mixtral", "qwen3_next"]))
 @pytest.mark.parametrize("lengths", [(41, 2, 23), (3,)])
 def test_the_loss_with_padding_and_empty_shards(family, lengths):
-    batch, reference = padded(*lengths), models.exact(family, **ON)
+    settings = ON | ({"sliding_window": None} if family == "olmoe" else {})
+    batch, reference = padded(*lengths), models.exact(family, **settings)
 
     def work(model, cp):
         output = model(**cp.shard(**batch))
         output.loss.backward()
         return cp.reduce(output.loss).item(), output.aux_loss.item()
 
-    (results, gradients), want = on_ranks(4, work, family, **ON), reference(**batch)
+    (results, gradients), want = on_ranks(4, work, family, **settings), reference(**batch)
     want.loss.backward()
     assert results == [pytest.approx((want.loss.item(), want.aux_loss.item()), rel=1e-5)] * 4
     assert_gradients(gradients, reference)
@@ -101,6 +102,8 @@ def test_micro_batches_each_add_their_own_as_in_transformers(group, kind):
     cp = ringspan.parallelize(model, group, "sum")
     if kind == "checkpointing":
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.no_grad():  # transformers hooks its routers at the first call, which it cannot do compiled
+        model(**cp.shard(**batches[0]))
     called = torch.compile(model, backend="aot_eager", fullgraph=True) if kind == "compiled" else model
     count = cp.count_targets(batches)
     for batch in batches:

@@ -5,7 +5,17 @@ import torch
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
 
 
-def dense(lengths, causal=True, window_size=(-1, -1), sink_tokens=0, block=0, prefixes=None, parents=None):
+def dense(
+    lengths,
+    causal=True,
+    window_size=(-1, -1),
+    sink_tokens=0,
+    block=0,
+    prefixes=None,
+    parents=None,
+    chunk=0,
+    spans=(),
+):
     """Which pairs are visible, and each token's position."""
     tokens = []
     ancestors, ends = [], []
@@ -22,8 +32,13 @@ def dense(lengths, causal=True, window_size=(-1, -1), sink_tokens=0, block=0, pr
     if block:
         allowed |= k // block == q // block
     if prefixes:
-        prefix = torch.tensor(prefixes)[document][:, None]
-        allowed |= (q < prefix) & (k < prefix)
+        prefix = torch.tensor(prefixes)[document]
+        is_in = position - (torch.tensor(ends) - torch.tensor(lengths))[document] < prefix
+        allowed |= is_in[:, None] & is_in
+    for start, end in spans:
+        allowed[start:end, start:end] = True
+    if chunk:
+        allowed &= k // chunk == q // chunk
     left, right = window_size
     if left >= 0:
         allowed &= (q - k <= left) | (k < sink_tokens)

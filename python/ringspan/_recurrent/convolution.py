@@ -1,6 +1,6 @@
 """A causal convolution on a shard.
 
-The kernel runs over the rank's rows as they lie, which is right for all but the first few of each segment.
+The kernel runs over the rank's rows as they lie, which is right for all but the first few of each section.
 Those are computed again in a second, small call, each behind the inputs that really come before it.
 """
 
@@ -15,7 +15,7 @@ from ringspan._recurrent.steps import Steps
 
 
 class _Edges(NamedTuple):
-    """Each segment has a window: the inputs before it, and as many of its own."""
+    """Each section has a window: the inputs before it, and as many of its own."""
 
     taken: Tensor  # the rows that are sent, and then those that are wrong
     halo: Route  # from the former
@@ -26,7 +26,7 @@ class _Edges(NamedTuple):
 def _edges(steps: Steps) -> _Edges:
     history, halo = steps.history, steps.halo
     rows, tokens, starts = torch.tensor(
-        [(x.row, x.tokens, -1 if x.start is None else x.start) for x in steps.segments], device="cpu"
+        [(x.row, x.tokens, -1 if x.start is None else x.start) for x in steps.sections], device="cpu"
     ).T[..., None]
     offsets = torch.arange(history, device="cpu")
     is_own = offsets < tokens
@@ -57,7 +57,7 @@ def convolve(
         out: Tensor = kernel(rows.T[None], weight, bias, **options)
         return out.squeeze(0).T
 
-    if steps.history == 0 or (len(steps.segments) == 1 and not steps.has_cuts):
+    if steps.history == 0 or (len(steps.sections) == 1 and not steps.has_cuts):
         return run(x)
     edges = steps.derived(_edges)
     sizes = [edges.halo.source_rows, len(edges.results)]

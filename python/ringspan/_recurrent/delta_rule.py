@@ -1,8 +1,8 @@
 """The gated delta rule on a shard.
 
-The layer is linear in its values and its starting state together. A segment that resumes does not know that
+The layer is linear in its values and its starting state together. A section that resumes does not know that
 state yet. So it gets more columns of values, all zero, and starts from [0, I]. In those columns the kernel
-then returns how each output reads the starting state, and the segment's transition.
+then returns how each output reads the starting state, and the section's transition.
 """
 
 from typing import Any
@@ -37,16 +37,16 @@ def delta_rule(
         state, packing = None, {"cu_seqlens": call.cu_seqlens, "cu_seqlens_cpu": call.cu_seqlens_cpu}
         if call.is_real is not None:  # padding leaves the state as it is
             g, beta = (x.where(call.is_real.view(*x.shape[:2], *[1] * (x.dim() - 2)), 0) for x in (g, beta))
-        if call.segments[0].start is not None:
+        if call.sections[0].start is not None:
             identity = torch.eye(key_dim, dtype=torch.promote_types(v.dtype, torch.float32), device=v.device)
             v = F.pad(v, (0, key_dim))
-            state = F.pad(identity, (value_dim, 0)).expand(len(call.segments), heads, -1, -1)
+            state = F.pad(identity, (value_dim, 0)).expand(len(call.sections), heads, -1, -1)
         return kernel(
             *(q, k, v),
             g=g,
             beta=beta,
             initial_state=state,
-            output_final_state=any(segment.end is not None for segment in call.segments),
+            output_final_state=any(section.end is not None for section in call.sections),
             **options,
             **({} if call.cu_seqlens is None else packing),
         )
@@ -64,11 +64,11 @@ def delta_rule(
             if out.size(3) > value_dim
             else [out.flatten(0, 1)]
         )
-        continued = [(i, x) for i, x in enumerate(call.segments) if x.end is not None]
-        for (_, segment), final in zip(continued, _picked(finals, [i for i, _ in continued]), strict=True):
-            assert segment.end is not None
-            maps[segment.end] = (
-                (final, None) if segment.start is None else (final[..., :value_dim], final[..., value_dim:])
+        continued = [(i, x) for i, x in enumerate(call.sections) if x.end is not None]
+        for (_, section), final in zip(continued, _picked(finals, [i for i, _ in continued]), strict=True):
+            assert section.end is not None
+            maps[section.end] = (
+                (final, None) if section.start is None else (final[..., :value_dim], final[..., value_dim:])
             )
     if not steps.has_cuts:
         return calls.output([out for (out,) in outputs])
@@ -81,10 +81,10 @@ def delta_rule(
             parts.append(out)
             continue
         pieces = (x.transpose(0, 1).split_with_sizes(call.spaces, 1) for x in (out, *reading))
-        for segment, own, reads in zip(call.segments, *pieces, strict=True):
-            assert segment.start is not None
+        for section, own, reads in zip(call.sections, *pieces, strict=True):
+            assert section.start is not None
             parts.append(
-                own.baddbmm(reads, states[segment.start].to(own.dtype)).to(own.dtype).transpose(0, 1)
+                own.baddbmm(reads, states[section.start].to(own.dtype)).to(own.dtype).transpose(0, 1)
             )
     return calls.output(parts)
 

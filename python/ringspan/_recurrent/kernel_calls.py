@@ -1,7 +1,7 @@
-"""Arranges a rank's segments for a kernel that starts each from a state of its own.
+"""Arranges a rank's sections for a kernel that starts each from a state of its own.
 
-The kernels of flash-linear-attention and mamba-ssm take segments packed in one row. Any other kernel gets
-batches of segments of about equal length, padded at their ends.
+The kernels of flash-linear-attention and mamba-ssm take sections packed in one row. Any other kernel gets
+batches of sections of about equal length, padded at their ends.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ringspan._device import to_device
 from ringspan._planning.layout import indices_of
-from ringspan._recurrent.steps import Segment, Steps, once
+from ringspan._recurrent.steps import Section, Steps, once
 
 Kernel = Callable[..., Any]
 
@@ -21,7 +21,7 @@ _takes_packed: dict[tuple[Kernel, str], bool] = {}
 
 
 def takes_packed(kernel: Kernel, like: Tensor, run: Callable[[Tensor, "KernelCall"], Tensor]) -> bool:
-    """Whether the kernel keeps packed segments apart. A signature does not tell, since transformers' functions
+    """Whether the kernel keeps packed sections apart. A signature does not tell, since transformers' functions
     take any argument, and pass it on, drop it or refuse it.
 
     `run` calls it on values that are like `like`, with a state that lasts. The trial has the real size,
@@ -34,7 +34,7 @@ def takes_packed(kernel: Kernel, like: Tensor, run: Callable[[Tensor, "KernelCal
             values = like.new_ones(1, 2 * half, *like.shape[1:])
             values[:, half:] = 0
             try:
-                out = run(values, _packed([Segment(0, half, None, None)] * 2, like.device))
+                out = run(values, _packed([Section(0, half, None, None)] * 2, like.device))
                 _takes_packed[key] = not out[:, half:].any()
             except (TypeError, ValueError):
                 _takes_packed[key] = False
@@ -42,52 +42,52 @@ def takes_packed(kernel: Kernel, like: Tensor, run: Callable[[Tensor, "KernelCal
 
 
 class KernelCall(NamedTuple):
-    segments: list[Segment]
+    sections: list[Section]
     spaces: list[int]  # the rows that each takes, with its padding
-    # If they are packed: their bounds, on the host and on the device, and each token's segment.
+    # If they are packed: their bounds, on the host and on the device, and each token's section.
     cu_seqlens_cpu: Tensor | None = None
     cu_seqlens: Tensor | None = None
     seq_idx: Tensor | None = None
-    is_real: Tensor | None = None  # [segments, tokens], if there is padding
+    is_real: Tensor | None = None  # [sections, tokens], if there is padding
 
     @property
     def batch(self) -> int:
-        return len(self.segments) if self.cu_seqlens is None else 1
+        return len(self.sections) if self.cu_seqlens is None else 1
 
 
-def _packed(segments: list[Segment], device: torch.device) -> KernelCall:
-    lengths = [segment.tokens for segment in segments]
+def _packed(sections: list[Section], device: torch.device) -> KernelCall:
+    lengths = [section.tokens for section in sections]
     if len(lengths) == 1:
-        return KernelCall(segments, lengths)
+        return KernelCall(sections, lengths)
     bounds = torch.tensor([0, *itertools.accumulate(lengths)], device="cpu")
     numbers = torch.repeat_interleave(bounds.diff()).int()[None]
-    return KernelCall(segments, lengths, bounds, to_device(bounds, device), to_device(numbers, device))
+    return KernelCall(sections, lengths, bounds, to_device(bounds, device), to_device(numbers, device))
 
 
-def _padded(segments: list[Segment], device: torch.device) -> KernelCall:
-    lengths = [segment.tokens for segment in segments]
+def _padded(sections: list[Section], device: torch.device) -> KernelCall:
+    lengths = [section.tokens for section in sections]
     is_real = torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
     has_padding = min(lengths) < max(lengths)
     return KernelCall(
-        segments, [max(lengths)] * len(lengths), is_real=to_device(is_real, device) if has_padding else None
+        sections, [max(lengths)] * len(lengths), is_real=to_device(is_real, device) if has_padding else None
     )
 
 
 class KernelCalls:
     def __init__(self, steps: Steps, is_packed: bool, chunk: int, resuming_apart: bool) -> None:
-        """A kernel pads each segment to whole chunks anyway, so a padded call has those with equally many."""
-        groups: dict[tuple[bool, int], list[Segment]] = {}
-        for segment in steps.segments:
+        """A kernel pads each section to whole chunks anyway, so a padded call has those with equally many."""
+        groups: dict[tuple[bool, int], list[Section]] = {}
+        for section in steps.sections:
             key = (
-                resuming_apart and segment.start is not None,
-                0 if is_packed else -(-segment.tokens // chunk),
+                resuming_apart and section.start is not None,
+                0 if is_packed else -(-section.tokens // chunk),
             )
-            groups.setdefault(key, []).append(segment)
+            groups.setdefault(key, []).append(section)
         self.calls = [(_packed if is_packed else _padded)(each, steps.device) for each in groups.values()]
         self._sizes = [sum(call.spaces) for call in self.calls]
-        placed = [each for call in self.calls for each in zip(call.segments, call.spaces, strict=True)]
+        placed = [each for call in self.calls for each in zip(call.sections, call.spaces, strict=True)]
         self._rows = self._places = None
-        if placed != [(segment, segment.tokens) for segment in steps.segments]:
+        if placed != [(section, section.tokens) for section in steps.sections]:
             firsts = itertools.accumulate((space for _, space in placed), initial=0)
             by_row = sorted(
                 (x.row, first, first + x.tokens) for (x, _), first in zip(placed, firsts, strict=False)

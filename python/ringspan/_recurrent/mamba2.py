@@ -1,7 +1,7 @@
 """Mamba-2's scan on a shard.
 
-The kernel starts every segment from zero. A state only decays, by one factor for each head and token, so a
-segment's final state and its outputs' share of the starting state are one GEMM each.
+The kernel starts every section from zero. A state only decays, by one factor for each head and token, so a
+section's final state and its outputs' share of the starting state are one GEMM each.
 """
 
 import itertools
@@ -14,15 +14,15 @@ from torch import Tensor
 from ringspan._recurrent.kernel_calls import Kernel, KernelCall, KernelCalls, takes_packed
 from ringspan._recurrent.routes import Collective
 from ringspan._recurrent.scan import starting_states
-from ringspan._recurrent.steps import Segment, Steps
+from ringspan._recurrent.steps import Section, Steps
 
 
-def _stretches(steps: Steps) -> list[Segment]:
-    """The segments, with neighbours that are whole documents joined."""
+def _stretches(steps: Steps) -> list[Section]:
+    """The sections, with neighbours that are whole documents joined."""
     joined = []
-    for is_whole, group in itertools.groupby(steps.segments, lambda x: x.start is None and x.end is None):
-        segments = list(group)
-        joined += [segments[0]._replace(tokens=sum(x.tokens for x in segments))] if is_whole else segments
+    for is_whole, group in itertools.groupby(steps.sections, lambda x: x.start is None and x.end is None):
+        sections = list(group)
+        joined += [sections[0]._replace(tokens=sum(x.tokens for x in sections))] if is_whole else sections
     return joined
 
 
@@ -58,23 +58,23 @@ def mamba2(
     if not steps.has_cuts:
         return out
 
-    segments, maps = steps.derived(_stretches), dict[int, tuple[Tensor, Tensor | None]]()
-    lengths = [segment.tokens for segment in segments]
+    sections, maps = steps.derived(_stretches), dict[int, tuple[Tensor, Tensor | None]]()
+    lengths = [section.tokens for section in sections]
     log_decays, parts = (dt * A).split_with_sizes(lengths), list(out.split_with_sizes(lengths))
-    for segment, log_decay, step, value, key in zip(
-        segments, log_decays, *(y.split_with_sizes(lengths) for y in (dt, x, B)), strict=True
+    for section, log_decay, step, value, key in zip(
+        sections, log_decays, *(y.split_with_sizes(lengths) for y in (dt, x, B)), strict=True
     ):
-        if segment.end is not None:
+        if section.end is not None:
             # Summed from the end, so that the tokens that still count there lose no precision.
             from_here = log_decay.flip(0).cumsum(0).flip(0)
             weights = step * F.pad(from_here[1:], (0, 0, 0, 1)).exp()
             weighted = (value * weights[..., None]).to(out.dtype).reshape(len(key), groups, -1)
             end = torch.einsum("tgv,tgn->gvn", weighted, key.to(out.dtype)).reshape(heads, dim, width)
-            maps[segment.end] = end, None if segment.start is None else from_here[0].exp().view(heads, 1, 1)
+            maps[section.end] = end, None if section.start is None else from_here[0].exp().view(heads, 1, 1)
     states, tie = starting_states(collective, steps, maps, ((dim, width), (1, 1)), out)
-    for i, (segment, query) in enumerate(zip(segments, C.split_with_sizes(lengths), strict=True)):
-        if segment.start is not None:
-            state = states[segment.start].to(out.dtype).view(groups, -1, width)
+    for i, (section, query) in enumerate(zip(sections, C.split_with_sizes(lengths), strict=True)):
+        if section.start is not None:
+            state = states[section.start].to(out.dtype).view(groups, -1, width)
             read = torch.einsum("tgn,gvn->tgv", query.to(out.dtype), state).reshape(-1, heads, dim)
             parts[i] = parts[i].addcmul(read, log_decays[i].cumsum(0).exp()[..., None]).to(out.dtype)
     return torch.cat([*parts, tie])

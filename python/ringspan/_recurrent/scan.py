@@ -1,6 +1,6 @@
-"""Finds the state that each segment starts from.
+"""Finds the state that each section starts from.
 
-A segment maps that state to `transition @ state + end`. So all ranks compute their ends and transitions at
+A section maps that state to `transition @ state + end`. So all ranks compute their ends and transitions at
 the same time, and only these and the states travel. Backward is the same scan in reverse.
 """
 
@@ -27,10 +27,10 @@ def starting_states(
     shapes: tuple[tuple[int, int], tuple[int, int]],
     after: Tensor,
 ) -> tuple[Sequence[Tensor], Tensor]:
-    """Collective and differentiable. Returns the states by `Segment.start`, in fp32 or wider.
+    """Collective and differentiable. Returns the states by `Section.start`, in fp32 or wider.
 
     Args:
-        maps: by `Segment.end`, its end and, if it resumes, its transition. Both have the heads first.
+        maps: by `Section.end`, its end and, if it resumes, its transition. Both have the heads first.
         shapes: those of one head's end and transition. A transition of (1, 1) is a factor.
         after: the output of a kernel. If it needs a gradient, backward runs on this rank too.
 
@@ -79,7 +79,7 @@ def _scan_backward(
         _add_product(d_states[before : before + rows], scanned[to : to + rows].mT, d_states[to : to + rows])
     (d_ends,) = scan.collective.exchange(-1, (steps.ends.reversed(), d_states))
     d_transitions = d_ends.new_zeros(len(d_ends), *scanned.shape[1:])
-    for _, _, start, end in steps.segments:
+    for _, _, start, end in steps.sections:
         if start is not None and end is not None:
             state, d_end, d_transition = (
                 x.narrow(0, i * steps.heads, steps.heads)

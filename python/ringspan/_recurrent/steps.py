@@ -17,12 +17,12 @@ from ringspan._recurrent.routes import Route, Side
 Derived = TypeVar("Derived")
 
 
-class Segment(NamedTuple):
+class Section(NamedTuple):
     """What one of this rank's runs holds of one document."""
 
     row: int
     tokens: int
-    start: int | None  # if it resumes from another segment: its place in the table of starting states
+    start: int | None  # if it resumes from another section: its place in the table of starting states
     end: int | None  # if another continues it: its place in the table of final states
 
 
@@ -45,16 +45,16 @@ class Steps:
         )
         self.device, self.history, self.heads, self.has_cuts = device, history, heads, bool(made.has_cuts)
         starts, ends = itertools.count(), itertools.count()
-        segments = [
-            Segment(
+        sections = [
+            Section(
                 x.row,
                 x.tokens,
                 next(starts) if x.previous >= 0 else None,
                 next(ends) if x.is_continued else None,
             )
-            for x in _items(made.segments)
+            for x in _items(made.sections)
         ]
-        self.segments = sorted(segments) or [Segment(0, 1, None, None)]
+        self.sections = sorted(sections) or [Section(0, 1, None, None)]
         """By row. A shard without tokens is given one, so that its parameters get gradients like any."""
         self.resuming, self.continued = next(starts), next(ends)
         self.halo = self._route(made.halo, batch * layer.layout.tokens[layer.comm.rank])

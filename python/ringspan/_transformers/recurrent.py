@@ -129,7 +129,7 @@ def plain_forms() -> Iterator[None]:
 
 def _intercepted(usual: Kernel, on_shards: Callable[..., Any]) -> Kernel:
     plain = inspect.unwrap(usual)
-    if on_shards is _delta_rule:  # it would pad each short segment to 64 tokens
+    if on_shards is _delta_rule:  # it would pad each short section to 64 tokens
         plain = functools.partial(plain, chunk_size=8)
 
     def function(*args: Any, **kwargs: Any) -> Any:
