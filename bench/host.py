@@ -26,6 +26,7 @@ import ringspan
 from ringspan._attention import prepared
 from ringspan._backends.interface import Kind, Scores
 from ringspan._planning.steps import Shape
+from ringspan._transformers.families import FULL
 
 TOKENS, RANKS, LAYERS, ROWS = 1 << 16, 8, 32, 8
 SHAPE = Shape(32, 8, 128, 128, torch.bfloat16)
@@ -105,7 +106,7 @@ def new_batch() -> Work:
     cp = ringspan.parallelize(model, dist.group.WORLD, "sum", backend="cuda", machine=ringspan.Machine.gpus())
     for backward in (False, True):
         kind = Kind.of(backward, 1, SHAPE, torch.device("cpu"), Scores(SHAPE.dim**-0.5))
-        cp._sharder._requests[None][prepared.Request(kind, "cuda")] = None
+        cp._sharder._requests[FULL][prepared.Request(kind, "cuda")] = None
     ids = torch.randint(256, (1, TOKENS))
     assert len(cp.shard(input_ids=ids, labels=ids).plan._layer.prepared) == 2
     return in_turn([partial(cp.shard, input_ids=ids, labels=ids, lengths=each) for each in DOCUMENTS])

@@ -182,8 +182,8 @@ def short_documents(tokens: int) -> list[int]:
     return [int(x) for x in np.diff([0, *cuts[cuts < tokens], tokens])]
 
 
-def plain_kernel(*tensors: Tensor, cu_seqlens: None = None, **options: Any) -> Any:
-    return kernels.delta_rule(*tensors, **options)
+def plain_kernel(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: None = None, **options: Any) -> Any:
+    return kernels.delta_rule(q, k, v, **options)
 
 
 def run(rounds: int) -> Iterator[Row]:

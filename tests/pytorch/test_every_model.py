@@ -12,6 +12,7 @@ from sweeps import sweep
 from thread_ranks import on_threads
 from tiny_configs import tiny_config
 from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ringspan
 
@@ -57,7 +58,11 @@ SETTINGS = {
     "lfm2": CONVOLUTIONS,
     "lfm2_moe": CONVOLUTIONS,
     "mamba2": {"num_heads": 8},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 2},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "minimax_m3_sparse"] * 2,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+    },
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp": {"text_config": INDEXER},

@@ -8,12 +8,15 @@ from transformers import AutoConfig, PreTrainedConfig
 LAYERS = 4
 SIZES = {
     r"(.*_)?vocab_size(_per_layer_input)?": 97,
-    r"hidden_size|d_model|n_embd|emb_dim|word_embed_proj_dim|(input_|output_)?embedding_size|embedding_dim": 32,
+    r"hidden_size|d_model|n_embd|emb_dim|word_embed_proj_dim": 32,
+    r"(input_|output_)?embedding_size|embedding_dim": 32,
     r"lru_width|out_hidden_size": 32,
-    r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|n_inner|d_inner|dff|d_ff|hidden_size_per_layer_input": 24,
+    r".*(intermediate_size|ffn_dim|ffn_hidden_size).*": 24,
+    r"n_inner|d_inner|dff|d_ff|hidden_size_per_layer_input": 24,
     r"num_hidden_layers|n_layers?|num_layers|(de|en)coder_layers": LAYERS,
     r"(swa_)?num_attention_heads|n_heads?|num_heads|.*coder_attention_heads|linear_num_(value_)?heads": 4,
-    r"(swa_)?num_(global_)?key_value_heads|kv_n_heads|num_kv_heads|linear_num_key_heads": 2,
+    r"(swa_)?num_(global_)?key_value_heads|kv_n_heads|num_kv_heads": 2,
+    r"linear_num_key_heads|index_n(um)?_heads": 2,
     r"(.*_)?head_dim|kv_channels|d_kv|.*_lora_rank|rotary_dim|.*state_size|mamba_d_state|laurel_rank": 8,
     r"mamba_(n|num)_heads": 8,
     r"mamba_d_head": 8,

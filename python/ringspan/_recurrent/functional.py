@@ -61,7 +61,7 @@ def gated_delta_rule(
     Args:
         q, k: shards, as [batch, tokens, key heads, key dim]. The key heads divide the heads.
         v: [batch, tokens, heads, value dim], like the result.
-        g: the log of the decay, as [batch, tokens, heads], or with a last dimension for each channel of a key.
+        g: the log of the decay, as [batch, tokens, heads], or with the key dim as well.
         beta: [batch, tokens, heads].
         scale: by default 1 / sqrt(key dim).
         use_qk_l2norm_in_kernel: first scales q and k to length 1.

@@ -21,8 +21,8 @@ _takes_packed: dict[tuple[Kernel, str], bool] = {}
 
 
 def takes_packed(kernel: Kernel, like: Tensor, run: Callable[[Tensor, "KernelCall"], Tensor]) -> bool:
-    """Whether the kernel keeps packed sections apart. A signature does not tell, since transformers' functions
-    take any argument, and pass it on, drop it or refuse it.
+    """Whether the kernel keeps packed sections apart. A signature does not tell, since transformers'
+    functions take any argument, and pass it on, drop it or refuse it.
 
     `run` calls it on values that are like `like`, with a state that lasts. The trial has the real size,
     because kernels are tuned on their first call.

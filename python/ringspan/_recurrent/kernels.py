@@ -48,7 +48,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str 
 def _in_chunks(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     """From [batch, tokens, heads, width] to [chunks, batch, heads, size, width], padded with zeros."""
     padded = F.pad(x.to(dtype), (0, 0, 0, 0, 0, -x.size(1) % size))
-    return padded.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4).contiguous()
+    return torch.unflatten(padded, 1, (-1, size)).permute(1, 0, 3, 2, 4).contiguous()
 
 
 def _from_chunks(chunks: list[Tensor], like: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ section's final state and its outputs' share of the starting state are one GEMM 
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,16 +46,17 @@ def mamba2(
     dt = (F.softplus(dt) if options["dt_softplus"] else dt).clamp(*options["dt_limit"])
     chunk, (heads, dim), (groups, width) = options["chunk_size"], x.shape[1:], B.shape[1:]
 
-    def run(call: KernelCall, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, A: Tensor = A) -> Tensor:
+    def run(call: KernelCall, inputs: Sequence[Tensor], A: Tensor = A) -> Tensor:
+        x, dt, B, C = inputs
         packing = {} if call.seq_idx is None else {"seq_idx": call.seq_idx}
         out: Tensor = kernel(x, dt, A, B, C, chunk_size=chunk, D=D, dt_limit=options["dt_limit"], **packing)
         return out
 
     def trial(values: Tensor, call: KernelCall) -> Tensor:
-        return run(call, values, *(y.new_ones(*values.shape[:2], *y.shape[1:]) for y in (dt, B, C)), 0 * A)
+        return run(call, [values, *(y.new_ones(*values.shape[:2], *y.shape[1:]) for y in (dt, B, C))], 0 * A)
 
     calls = steps.derived(KernelCalls, takes_packed(kernel, x, trial), chunk, False)
-    out = calls.output([run(call, *inputs).flatten(0, 1) for call, inputs in calls.inputs(x, dt, B, C)])
+    out = calls.output([run(call, inputs).flatten(0, 1) for call, inputs in calls.inputs(x, dt, B, C)])
     if not steps.has_cuts:
         return out
 

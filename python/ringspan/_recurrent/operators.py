@@ -164,7 +164,7 @@ def _run(job: _Job, handle: Tensor, given: Sequence[Tensor]) -> Tensor:
             rows = x.flatten(0, 1)
             tensors[key] = F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, 1)) if is_empty else rows
     out = operator.on_shard(collective, steps, kernel, dict(job.options), **tensors)
-    return (out[:0] if is_empty else out).unflatten(0, first.shape[:2])
+    return torch.unflatten(out[:0] if is_empty else out, 0, first.shape[:2])
 
 
 _jobs: list[_Job] = []

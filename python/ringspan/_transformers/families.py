@@ -23,7 +23,7 @@ def _llama4_queries(attention: Any, query: Tensor, positions: Tensor) -> Tensor:
         ((x.float() + 1) / attention.floor_scale).floor().log1p() * attention.attn_scale + 1
         for x in (positions, places)
     )
-    return (query * (wanted / given)[..., None]).to(query.dtype)
+    return torch.mul(query, (wanted / given)[..., None]).to(query.dtype)
 
 
 class Family(NamedTuple):

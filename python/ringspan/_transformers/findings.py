@@ -36,7 +36,7 @@ def mixers_in(
 ) -> dict[tuple[type, str], str]:
     """PyTorch's own modules that mix tokens: their classes' names, by their parent's class and their name
     there. It passes over those that are known, and what wraps them."""
-    found = {}
+    found: dict[tuple[type, str], str] = {}
     for name, child in module.named_children():
         if not any((kind, name) in known for kind in type(module).__mro__):
             found |= (

@@ -150,7 +150,7 @@ class ModelForward:
         if shard.targets is None:
             output = self.decode(partial(type(model).forward, model), arguments, "logits")
             logits = output.logits.full_tensor() if isinstance(output.logits, DTensor) else output.logits
-            fields = {"logits": logits[:, : shard.indices.size(0)]}
+            fields: dict[str, Any] = {"logits": logits[:, : shard.indices.size(0)]}
         else:
             output = self.decode(body_of(model), arguments, "last_hidden_state")
             fields = self.score(output.last_hidden_state, shard)

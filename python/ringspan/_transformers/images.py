@@ -24,7 +24,7 @@ def _encoders(images: Sequence[Image], degree: int) -> list[int]:
 
 def _side(rows: Tensor, peers: Tensor, device: torch.device) -> Side:
     ordered, order = peers.sort(stable=True)
-    ranks, counts = ordered.unique_consecutive(return_counts=True)
+    ranks, counts = torch.unique_consecutive(ordered, return_counts=True)
     return Side(to_device(rows[order], device), dict(zip(ranks.tolist(), counts.tolist(), strict=True)))
 
 

@@ -1,8 +1,8 @@
 """A small copy of a model to try out: its class and config, with random weights in fp32.
 
 It keeps the model's widths, heads and vocabulary, since a family's code depends on those in ways that cannot
-be guessed. It is small all the same: it has only as many layers as it takes to have each kind, and all weights
-are views of a few arrays.
+be guessed. It is small all the same: it has only as many layers as it takes to have each kind, and all
+weights are views of a few arrays.
 """
 
 import copy

@@ -1,5 +1,5 @@
-"""Tells quickly whether a model's modules and settings are still the same, so that `parallelize` need not look at each of
-them for every batch. Wrappers, adapters and new layers may come at any time."""
+"""Tells quickly whether a model's modules and settings are still the same, so that `parallelize` need not
+look at each of them for every batch. Wrappers, adapters and new layers may come at any time."""
 
 from collections.abc import Sequence
 from itertools import chain

@@ -99,8 +99,8 @@ class Parallelized:
         self._forward: Any = hooks.install(self._model, state, self._findings(is_last_chance=False))
 
     def _findings(self, is_last_chance: bool) -> Findings:
-        """The trial runs on the CPU. A model whose code needs a GPU, as Liger's does, is tried on the one that
-        it has at the first batch. A config that has been edited since may make no model at all."""
+        """The trial runs on the CPU. A model whose code needs a GPU, as Liger's does, is tried on the one
+        that it has at the first batch. A config that has been edited since may make no model at all."""
         for device in dict.fromkeys([torch.device("cpu"), self._state.device][: 1 + is_last_chance]):
             try:
                 findings, self._is_tried = self._trial.findings_for(self._model, device), True

@@ -26,7 +26,7 @@ def setting(model: Any, name: str) -> Any:
 
 
 def balance_loss(logits: Sequence[Tensor], top_k: int, ranks: Tensor) -> BalanceLoss:
-    """Collective. Each layer's `logits` are [tokens, experts]. `ranks` is the handle of what sums over them."""
+    """Collective. Each layer's `logits` are [tokens, experts]. `ranks` is a handle of those that sum."""
     experts = logits[0].size(1)
     choices, probabilities = (logits[0].new_zeros(experts, dtype=torch.float64) for _ in range(2))
     for layer in logits:

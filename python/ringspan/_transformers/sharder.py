@@ -121,7 +121,7 @@ class Sharder:
 
     def vision_of(self, packed: PackedBatch) -> Vision | None:
         kind = family_of(self.model.config).vision
-        return kind and kind(self.model.config, packed, packed.media)
+        return None if kind is None else kind(self.model.config, packed, packed.media)
 
     def _documents_of(self, packed: PackedBatch) -> Documents:
         vision, parents = self.vision_of(packed), None if packed.parents is None else tuple(packed.parents)

@@ -217,10 +217,11 @@ class _Trial:
             hooks.remove(model, forward)
 
     def _try_router(self) -> tuple[bool, str | None]:
-        """Whether `output_router_logits` adds the usual balance loss, and else why it is refused, if it is."""
-        refusal = f"{type(self.model).__name__}'s balance loss is not the usual one; switch output_router_logits off"
+        """Returns whether `output_router_logits` adds a balance loss, and why it is refused, if it is."""
+        name = type(self.model).__name__
+        refusal = f"{name}'s balance loss is not the usual one; switch output_router_logits off"
         if not hasattr(text_config(self.model), "output_router_logits"):
-            return False, f"{type(self.model).__name__} has no output_router_logits"
+            return False, f"{name} has no output_router_logits"
         try:
             output = self._unsplit(output_router_logits=True)
             added, tolerance = (

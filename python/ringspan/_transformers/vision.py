@@ -125,7 +125,7 @@ class QwenVision(Vision):
             follows_another = first > bounds[document] and bool(types[first - 1])
             if last - first >= len(image.places) or last >= bounds[document + 1] or follows_another:
                 raise ValueError(
-                    "an image's or frame's tokens must follow each other in one document, with text between two"
+                    "an image's tokens must follow each other in one document, with text before the next"
                 )
             types[first : last + 1] = 1
             grids.setdefault(document, []).append(image.grid)
