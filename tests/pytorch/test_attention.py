@@ -16,9 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import ringspan
-from ringspan import Mask, Plan
+from ringspan import Mask, Plan, _handles
 from ringspan._native import ffi, lib
-from ringspan._planning import layer as layers
 from ringspan._planning.steps import StepKind
 
 
@@ -152,14 +151,14 @@ def test_recomputation_finds_its_own_plan(group, reentrant):
 def test_a_graph_keeps_its_plan_and_nothing_else_does():
     x = torch.randn(9, 1, 4, requires_grad=True)
     gc.collect()
-    before = len(layers._sources)
+    before = len(_handles._objects)
     with torch.autograd.graph.save_on_cpu():
         out = ringspan.attention(x, x, x, Plan(Mask(9)))
     gc.collect()
     out.sum().backward()
     assert x.grad.abs().sum() > 0
     del out
-    assert len(layers._sources) == before
+    assert len(_handles._objects) == before
 
 
 @pytest.mark.parametrize("group", sweep([2, 3, 4], sample=[3]))

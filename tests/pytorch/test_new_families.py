@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from test_models import DOCUMENTS, learn
 from thread_ranks import on_threads
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, LlamaModel
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 import ringspan
@@ -24,6 +24,7 @@ class Extra(nn.Module):
         super().__init__()
         self.mlp, self.change = mlp, change
         self.gate = nn.Parameter(torch.zeros(()))
+        self.dropout, self.experts = nn.Dropout(0.1), nn.Parameter(torch.zeros(2, 32, 32))
 
     def forward(self, x):
         return self.mlp(x) + self.change(self, x)
@@ -73,6 +74,50 @@ def test_a_sound_one_is_split_with_its_scale_and_cap():
     check(new_family(lambda extra, x: extra.gate * x.flip(-1), capped, multiplier=0.7))
 
 
+def test_a_scale_that_was_set_on_the_model_counts():
+    model, reference, batch = models.make("cohere"), models.exact("cohere"), models.packed(DOCUMENTS)
+    cp = ringspan.parallelize(model, None, "sum")
+    for model.logit_scale in 0.5, 2:
+        reference.logit_scale = model.logit_scale
+        assert learn(batch)(model, cp) == pytest.approx(models.solve(reference, DOCUMENTS), rel=1e-5)
+
+
+def test_a_subclass_may_take_more_arguments_and_the_positions_may_be_few():
+    class Named(GPT2LMHeadModel):
+        def __init__(self, config, name):
+            super().__init__(config)
+
+    config = GPT2Config(vocab_size=50, n_embd=16, n_head=2, n_layer=1, n_positions=12)
+    model, ids = Named(config, "a name").eval(), torch.arange(11)[None]
+    want = model(ids, labels=ids).loss
+    cp = ringspan.parallelize(model, None, "sum")
+    torch.testing.assert_close(model(**cp.shard(input_ids=ids, labels=ids)).loss, want)
+
+
+def test_a_forward_that_overrides_a_known_familys_is_refused():
+    class WithPenalty(LlamaForCausalLM):
+        def forward(self, *args, penalty=0.0, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.loss = output.loss + penalty
+            return output
+
+    with pytest.raises(NotImplementedError, match="not that of transformers' LlamaForCausalLM"):
+        ringspan.parallelize(WithPenalty(LlamaConfig(**models.TINY)), None, "sum")
+
+
+def test_a_body_that_was_swapped_in_is_tried():
+    class Summing(LlamaModel):
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.last_hidden_state = output.last_hidden_state.cumsum(1)
+            return output
+
+    model = models.make()
+    model.model = Summing(model.config)
+    with pytest.raises(NotImplementedError, match=r"model \(Summing\) gives other outputs"):
+        ringspan.parallelize(model, None, "sum")
+
+
 def test_a_changed_config_is_tried_again():
     model, batch = new_family(after=capped, multiplier=0.7), models.packed(DOCUMENTS)
     cp = ringspan.parallelize(model, None, "sum")
@@ -88,6 +133,8 @@ MIXING = {
     "a mean": lambda extra, x: x.mean(1, keepdim=True),
     "a gate that starts at 0": lambda extra, x: extra.gate * x.cumsum(1),
     "only in training": lambda extra, x: x.cumsum(1) * extra.training,
+    "behind dropout": lambda extra, x: extra.dropout(x).cumsum(1) * extra.training,
+    "a router": lambda extra, x: torch.where(x.roll(1, 1)[..., :1] > 0, *(x @ w for w in extra.experts)),
     "the length": lambda extra, x: x / x.size(1),
 }
 
@@ -104,6 +151,19 @@ def test_a_module_that_mixes_tokens_is_named_and_the_model_is_left_alone(kind):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_so_is_one_that_differs_from_the_others_only_by_its_number():
+    class Numbered(LlamaForCausalLM):
+        config_class = NewConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            for i, layer in enumerate(self.model.layers):
+                layer.mlp = Extra(layer.mlp, lambda extra, x, i=i: x.cumsum(1) * (i == 7))
+
+    with pytest.raises(NotImplementedError, match=r"model.layers.7.mlp \(Extra\)"):
+        ringspan.parallelize(Numbered(NewConfig(**models.TINY | {"num_hidden_layers": 9})), None, "sum")
+
+
 def test_so_is_one_that_reads_places_even_if_only_long_rows_would_show_it():
     model = new_family(lambda extra, x: x * (torch.arange(x.size(1)) / 8192).floor()[:, None])
     with pytest.raises(
@@ -116,9 +176,14 @@ def suppressed(output, config):
     output.logits = output.logits.index_fill(-1, torch.arange(50, 97), -30)
 
 
+def clamped(output, config):
+    output.logits = output.logits.clamp(-500, 500)
+
+
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [
+        ({"after": clamped}, "does more to the decoder's output"),
         ({"after": suppressed}, "does more to the decoder's output"),
         ({"smoothing": 0.1}, "not the cross-entropy"),
     ],

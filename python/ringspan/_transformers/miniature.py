@@ -1,33 +1,32 @@
 """A small copy of a model to try out: its class and config, with random weights in fp32.
 
 It keeps the model's widths, heads and vocabulary, since a family's code depends on those in ways that cannot
-be guessed. It is small all the same: it has only as many layers as it takes to have each kind, and all
+be guessed. It is small all the same: it has few layers, but one of each kind, and all
 weights are views of a few arrays.
 """
 
 import copy
+import inspect
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
-from ringspan._transformers.anatomy import stack_of, text_config
+from ringspan._transformers.anatomy import body_of, class_of, decoder_of, numbers_of, stack_of, text_config
 from ringspan._transformers.hooks import set_attention
 
 # Lengths at which a layer starts to act differently. They are cut down so that a short input reaches them.
 _LENGTHS, _SHORT = re.compile(r"window(_size)?$|chunk_size$|top_?k$"), 8
 _WIDTHS, _NARROW = re.compile(r"^(moe_|shared_(expert_)?|dense_)?intermediate_size(_mlp)?$"), 64
 _RANDOMNESS = re.compile(r"dropout|pdrop|jitter")
-_HEAD_ROWS, _OFFSETS = 127, 1021
-
-
-def class_of(model: Any) -> type:
-    return next(kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule))
+_POSITIONS, _LEAST_POSITIONS = re.compile(r"(max_position_embeddings|n_positions)$"), 64
+_HEAD_ROWS, _OFFSETS, _EXPERT_STRIDE, _LEAST_LAYERS = 127, 1021, 16, 4
 
 
 def miniatures(model: Any, device: torch.device) -> Iterator[Any]:
@@ -36,13 +35,16 @@ def miniatures(model: Any, device: torch.device) -> Iterator[Any]:
     for name, value in vars(text := config.get_text_config(decoder=True)).items():
         if _RANDOMNESS.search(name) and isinstance(value, float):
             vars(text)[name] = 0.0
+        elif _POSITIONS.match(name) and type(value) is int and value > 0:
+            vars(text)[name] = max(value, _LEAST_POSITIONS)
     if hasattr(text, "output_router_logits"):
         text.output_router_logits = False
-    whole = _empty(class_of(model), config)
+    whole = _empty(model, config)
     kinds = _kinds_of_layers(whole)
-    for layers in dict.fromkeys([max(map(kinds.index, kinds), default=0) + 1, len(kinds)]):
+    least = len(kinds) if _has_foreign_code(whole) else min(_LEAST_LAYERS, len(kinds))
+    for layers in dict.fromkeys([max(max(map(kinds.index, kinds), default=0) + 1, least), len(kinds)]):
         try:
-            small = _empty(class_of(model), _cut_down(config, layers, len(kinds)))
+            small = _empty(model, _cut_down(config, layers, len(kinds)))
         except Exception:
             continue
         if len(set(_kinds_of_layers(small))) >= len(set(kinds)):
@@ -50,12 +52,34 @@ def miniatures(model: Any, device: torch.device) -> Iterator[Any]:
     yield _filled(whole, device)
 
 
-def _empty(kind: Any, config: Any) -> Any:
+def _empty(model: Any, config: Any) -> Any:
+    """It takes over what may have been changed around the layers since the model was built."""
     config._attn_implementation = config._experts_implementation = "eager"
     with torch.device("meta"):
-        model = kind(config)
-    set_attention(model, "eager")
-    return model
+        made = _constructor(class_of(model))(config)
+    vars(made).update({name: x for name, x in numbers_of(model).items() if not _RANDOMNESS.search(name)})
+    for part_of in body_of, decoder_of:
+        if isinstance(part_of(model), PreTrainedModel):
+            part_of(made).__class__ = class_of(part_of(model))
+    for module in made.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+    set_attention(made, "eager")
+    return made
+
+
+def _constructor(kind: Any) -> Any:
+    """A subclass that needs more than a config is built as its nearest base with the same forward."""
+    for base in (x for x in kind.__mro__ if getattr(x, "forward", None) is kind.forward):
+        with suppress(TypeError):
+            inspect.signature(base).bind(None)
+            return base
+    return kind
+
+
+def _has_foreign_code(model: Any) -> bool:
+    """Any layer of such a model might act on its own number."""
+    return not all(type(x).__module__.startswith(("transformers.", "torch.")) for x in model.modules())
 
 
 def _kinds_of_layers(model: Any) -> list[object]:
@@ -82,13 +106,15 @@ def _is_a_switch(name: str, value: object) -> bool:
 def _cut_down(config: Any, layers: int, all_layers: int) -> Any:
     config = copy.deepcopy(config)
     text = config.get_text_config(decoder=True)
+    lengths = {name: x for name, x in vars(text).items() if type(x) is int and _LENGTHS.search(name)}
+    long = sorted({x for x in lengths.values() if x >= _SHORT})  # those that differ must still do so
     for name, value in vars(text).items():
         if isinstance(value, (list, tuple)) and len(value) == all_layers and "layer" in name:
             vars(text)[name] = value[:layers]
-        elif type(value) is int and (
-            most := _SHORT if _LENGTHS.search(name) else _NARROW * bool(_WIDTHS.match(name))
-        ):
-            vars(text)[name] = min(value, most)
+        elif name in lengths and value in long:
+            vars(text)[name] = _SHORT + long.index(value)
+        elif type(value) is int and _WIDTHS.match(name):
+            vars(text)[name] = min(value, _NARROW)
     if getattr(text, "num_hidden_layers", None) == all_layers:
         text.num_hidden_layers = layers
     return config
@@ -118,7 +144,7 @@ def _filled(model: Any, device: torch.device) -> Any:
 
 
 def draw_weights(model: Any, device: torch.device, seed: int) -> None:
-    """A matrix is a view of one array for all of its width, and a mixture's experts all have the same."""
+    """A matrix is a view of one array for all of its width, and a mixture's experts overlap."""
     generator, arrays = torch.Generator().manual_seed(seed), dict[int, Tensor]()
     weights = [
         (module, name, x) for module in model.modules() for name, x in module.named_parameters(recurse=False)
@@ -131,11 +157,12 @@ def draw_weights(model: Any, device: torch.device, seed: int) -> None:
         else:
             width, is_table = x.size(-1), isinstance(module, nn.Embedding)
             size = _OFFSETS + (len(x) + width if is_table else math.prod(x.shape[-2:]))
+            size += _EXPERT_STRIDE * sum(x.shape[:-2])
             if len(arrays.get(width, ())) < size:
                 period = torch.randn(
                     min(size, 1_000_003), generator=generator, dtype=torch.float32, device="cpu"
                 )
                 arrays[width] = (period / math.sqrt(max(width, 1))).to(device).repeat(-(-size // len(period)))
-            strides = [0] * (x.dim() - 2) + [1 if is_table else width, 1]
+            strides = [_EXPERT_STRIDE] * (x.dim() - 2) + [1 if is_table else width, 1]
             made = arrays[width].as_strided(x.shape, strides, 16 * number % _OFFSETS)
         module._parameters[name] = nn.Parameter(made, requires_grad=False)

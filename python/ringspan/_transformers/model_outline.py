@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ringspan._transformers.anatomy import text_config
+from ringspan._transformers.anatomy import numbers_of, text_config
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -41,6 +41,7 @@ class ModelOutline:
                 for x in vars(text_config(self._model)).values()
                 if isinstance(x, (int, float, str, NoneType))
             ],
+            numbers_of(self._model),
             kinds,
             [kind.forward for kind in dict.fromkeys(kinds)],
             [

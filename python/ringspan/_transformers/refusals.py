@@ -19,7 +19,23 @@ def check_model(model: Any) -> None:
             f"this {name}'s forward is not that of transformers, and would be left out; "
             "call parallelize before anything wraps it, such as Accelerate's prepare"
         )
+    if base := _overridden_family(model):
+        raise NotImplementedError(
+            f"{name}'s forward is not that of transformers' {base.__name__}, and would be left out; "
+            "compute a loss of your own from the output's logprobs or hidden_states"
+        )
     check_settings(model)
+
+
+def _overridden_family(model: Any) -> type | None:
+    """A subclass's forward exists to do more than its base's, maybe on inputs that no trial has. A new family
+    has a config of its own."""
+    definers = [kind for kind in type(model).__mro__ if "forward" in vars(kind)]
+    for base in definers[1:] if not definers[0].__module__.startswith("transformers.") else ():
+        family = getattr(getattr(base, "config_class", None), "model_type", None)
+        if base.__module__.startswith("transformers.") and family == model.config.model_type:
+            return base
+    return None
 
 
 def check_settings(model: Any) -> None:

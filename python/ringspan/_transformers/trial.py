@@ -6,6 +6,7 @@ reads a token's place, then gives other outputs. The innermost module that gets 
 wrong output is named. The trial is local, and touches nothing of the caller's model.
 """
 
+import math
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -24,16 +25,17 @@ from ringspan._fields import Fields
 from ringspan._handles import handle_of
 from ringspan._parallelism.state import ParallelState, Placement
 from ringspan._transformers import hooks, recurrent, router
-from ringspan._transformers.anatomy import decoder_of, text_config
+from ringspan._transformers.anatomy import class_of, decoder_of, numbers_of, text_config
 from ringspan._transformers.attention import UNSHARDED
 from ringspan._transformers.families import family_of
 from ringspan._transformers.findings import Findings, Logits, mixers_in
-from ringspan._transformers.miniature import class_of, draw_weights, miniatures
+from ringspan._transformers.miniature import draw_weights, miniatures
 from ringspan._transformers.sharder import Sharder
 from ringspan._transformers.witness import Witness, differ
 
 _TOKENS, _TOKENS_BEFORE = 23, 14
 _RUNS = [(29, 37), (16, 17), (0, 6), (24, 29), (17, 19), (6, 16), (19, 24)]
+_OTHER_LOGITS = "its forward does more to the decoder's output than to apply the head, scale and cap"
 
 
 class CannotTry(NotImplementedError):
@@ -48,7 +50,7 @@ def findings_for(model: Any, device: torch.device) -> Findings:
     """Raises NotImplementedError, with the cause, if the model would be wrong on shards."""
     kinds = {kind for module in model.modules() for kind in type(module).__mro__}
     code = frozenset(vars(kind).get("forward") for kind in kinds)
-    key = class_of(model), code, repr(model.config.to_dict())
+    key = class_of(model), code, repr((model.config.to_dict(), numbers_of(model)))
     with _lock:
         if key not in _known:
             with _isolated(device):
@@ -91,12 +93,18 @@ def _try_miniatures(model: Any, device: torch.device) -> Findings:
     except Exception as error:
         failure = error
     raise CannotTry(
-        f"{name} cannot be split, since a copy of it with random weights does not run: {failure!r}"
+        f"{name} cannot be split, since a copy of it with random weights does not run: {failure!r}. "
+        "It must be possible to build the class from its config alone, and to call it with input_ids and labels"
     ) from failure
 
 
 class _Refusal(Exception):
     pass
+
+
+def _check_loss(loss: Tensor | None, logprobs: Tensor) -> None:
+    if loss is None or differ(loss, -logprobs.mean(), 1e-5):
+        raise _Refusal("its loss is not the cross-entropy of the next token")
 
 
 class _Trial:
@@ -106,6 +114,11 @@ class _Trial:
         self.tolerance = 2e-4 if device.type == "cpu" else 1e-2  # a GPU may multiply in TF32
         generator, vocabulary = torch.Generator().manual_seed(0), text_config(model).vocab_size
         self.ids = torch.randint(min(vocabulary, 1000), (1, _TOKENS_BEFORE + _TOKENS), generator=generator)
+        for place, name in zip((-19, -12, -6), ("bos", "eos", "pad"), strict=True):
+            special = getattr(text_config(model), f"{name}_token_id", None)
+            special = special[0] if isinstance(special, list) and special else special
+            if isinstance(special, int) and 0 <= special < vocabulary:
+                self.ids[0, place] = special
         recurrent.intercept(model)
         self.logits = self._fit_logits()
 
@@ -117,20 +130,28 @@ class _Trial:
         targets = self.ids[0, _TOKENS_BEFORE + 1 :].to(self.device)
         return -F.cross_entropy(logits[0, :-1].float(), targets, reduction="none")
 
-    def _fit_logits(self) -> Logits:
-        """Has the head give a small number and a huge one, and sees what the model makes of them."""
-        small, huge, seen = 2.0**-20, 2.0**60, dict[str, Tensor]()
+    def _logits_of(self, first: float, others: float) -> list[float]:
+        """Has the head give these numbers for the first token and the others. Returns what the model makes of
+        them."""
 
-        def replace(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            seen["given"], made = inputs[0], torch.full_like(output, small)
-            made[:, 0] = huge
+        def replace(module: Any, inputs: Any, output: Tensor) -> Tensor:
+            made = torch.full_like(output, others)
+            made[:, 0] = first
             return made
 
+        with self.model.get_output_embeddings().register_forward_hook(replace):
+            logits: list[float] = self._unsplit().logits[0, :2].amax(-1).tolist()
+        return logits
+
+    def _fit_logits(self) -> Logits:
+        small, huge, seen = 2.0**-20, 2.0**60, dict[str, Tensor]()
         with (
-            self.model.get_output_embeddings().register_forward_hook(replace),
+            self.model.get_output_embeddings().register_forward_pre_hook(
+                lambda *x: seen.update(given=x[1][0])
+            ),
             decoder_of(self.model).register_forward_hook(lambda *x: seen.update(hidden=x[2][0])),
         ):
-            top, scale = self._unsplit().logits[0, :2].amax(-1).tolist()
+            top, scale = self._logits_of(huge, small)
         scale, hidden, given = scale / small, seen.get("hidden"), seen.get("given")
         before = 1.0
         if (
@@ -144,6 +165,10 @@ class _Trial:
         return Logits(1.0 if abs(scale - 1) < 1e-6 else scale, top if is_capped else None, before)
 
     def findings(self) -> Findings:
+        if (cap := self.logits.softcap) is not None:
+            at_cap = self._logits_of(cap / self.logits.scale, 0)[0]
+            if not math.isclose(at_cap, cap * math.tanh(1), rel_tol=1e-4):
+                raise _Refusal(_OTHER_LOGITS)
         self.found = Findings(self.logits, mixers=frozenset(mixers_in(decoder_of(self.model))))
         self._compare_until_right(self._draw_again, self._carry_the_shard)
         self.model.train()
@@ -166,7 +191,7 @@ class _Trial:
         draw_weights(self.model, self.device, 1 + self.model.training)
 
     def _compare(self) -> None:
-        """It shows nothing if training draws noise that the config does not switch off."""
+        """Only the loss is checked if training draws noise that cannot be switched off."""
         model, state = self.model, torch.get_rng_state()
         witness = Witness(
             model, self.tolerance, reads_places=family_of(text_config(model)).mend_queries is not None
@@ -175,11 +200,11 @@ class _Trial:
             unsplit = self._unsplit()
         if unsplit.logits is None:
             raise _Refusal("its forward is not that of transformers, and gives no logits")
+        want = self._logprobs(unsplit.logits)
         if not torch.equal(state, torch.get_rng_state()) and not torch.equal(
             unsplit.logits, self._unsplit().logits
         ):
-            return
-        want = self._logprobs(unsplit.logits)
+            return _check_loss(unsplit.loss, want)
         try:
             got = self._split(witness)
         except Exception as error:
@@ -188,11 +213,8 @@ class _Trial:
         if witness.finding:
             raise _Refusal(witness.finding)
         if differ(got, want, self.tolerance):
-            raise _Refusal(
-                "its forward does more to the decoder's output than to apply the head, scale and cap"
-            )
-        if unsplit.loss is None or differ(unsplit.loss, -want.mean(), 1e-5):
-            raise _Refusal("its loss is not the cross-entropy of the next token")
+            raise _Refusal(_OTHER_LOGITS)
+        _check_loss(unsplit.loss, want)
         self.found = self.found._replace(calls=self.found.calls or witness.calls)
 
     def _split(self, witness: Witness) -> Tensor:
