@@ -5,6 +5,7 @@ import itertools
 import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,12 @@ class Row:
 
 def mpirun(ranks: int, *flags: str) -> list[str]:
     return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", *flags, "-n", str(ranks)]
+
+
+def torchrun(ranks: int) -> list[str]:
+    """Each has one thread, and they meet on the loopback interface."""
+    launcher = [sys.executable, str(REPOSITORY / "tests/support/launcher.py"), "--nproc-per-node", str(ranks)]
+    return ["env", "GLOO_SOCKET_IFNAME=lo", f"LOCAL_WORLD_SIZE={ranks}", *launcher]
 
 
 def _finished(command: Sequence[object]) -> subprocess.CompletedProcess[str]:

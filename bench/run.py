@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import cluster
+import dry_run
 import gemm
 import host
 import memory
@@ -20,6 +21,7 @@ import recurrent
 import scaling
 import torch
 import training
+import trl_trainers
 from measure import CORES, REPOSITORY, Row, alternate, instruction_set, peak
 
 import attention
@@ -35,6 +37,8 @@ PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
     "objectives": objectives.run,
     "memory": memory.run,
     "transformers": model_memory.run,
+    "dry-run": dry_run.run,
+    "trl": trl_trainers.run,
     "recurrent": recurrent.run,
     "planning": planning.run,
     "cluster": cluster.run,

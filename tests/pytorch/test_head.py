@@ -9,6 +9,7 @@ import unsplit
 
 import ringspan
 from ringspan._loss import head_tiled
+from ringspan._loss.logprobs import predict
 from ringspan.verify import peak_bytes
 
 DEVICE = os.environ.get("RINGSPAN_TEST_DEVICE", "cpu")
@@ -153,3 +154,27 @@ def test_bad_input_is_named(changes, kind, phrase):
     hidden, weight, targets, _ = draw()
     with pytest.raises(kind, match=phrase):
         ringspan.logprobs(**{"hidden": hidden, "weight": weight, "targets": targets} | changes)
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_the_details_that_trainers_ask_for(softcap):
+    hidden, weight, targets, upstream = draw()
+    targets[5::6] = (hidden @ weight.T).argmax(1)[5::6]
+    exact, kept = [x.double().requires_grad_() for x in (hidden, weight)], targets != -100
+    logits = exact[0][kept] @ exact[1].T
+    logits = (softcap * (logits / softcap).tanh() if softcap else logits) / 0.7
+    all_logprobs = logits.log_softmax(1)
+    wants = (
+        *(all_logprobs.mean(1), logits.mean(1), (logits.argmax(1) == targets[kept]).double()),
+        (2 * all_logprobs).logsumexp(1),
+    )
+    torch.autograd.backward(
+        [all_logprobs.gather(1, targets[kept, None])[:, 0], wants[0]], list(upstream[:, kept].double())
+    )
+    leaves = [x.to(DEVICE).requires_grad_() for x in (hidden, weight)]
+    values, _, *details = predict(*leaves, targets.to(DEVICE), None, 0.7, softcap, with_details=True)
+    torch.autograd.backward([values, details[0]], list(upstream.to(DEVICE)))
+    for got, want in zip(details, wants, strict=True):
+        unsplit.assert_close("a detail", got[kept], want, 4e-6)
+    for leaf, want in zip(leaves, exact, strict=True):
+        unsplit.assert_close("a gradient", leaf.grad, want.grad, 2e-5, float(want.grad.abs().max()))

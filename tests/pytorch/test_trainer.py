@@ -112,8 +112,6 @@ def test_a_datasets_packed_documents_are_not_dropped_as_unused(tmp_path):
     ("options", "phrase"),
     [
         ({"cp_degree": 2}, "must divide the 1 processes"),
-        ({"compute_metrics": dict}, "compute_metrics"),
-        ({"arguments": {"label_smoothing_factor": 0.1}}, "label_smoothing_factor"),
         ({"arguments": {"use_liger_kernel": True}}, "use_liger_kernel"),
         ({"arguments": {"debug": "underflow_overflow"}}, "underflow_overflow"),
     ],

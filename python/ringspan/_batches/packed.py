@@ -41,6 +41,15 @@ class PackedBatch:
     def target_count(self) -> int:
         return 0 if self.targets is None else int((self.targets != NO_TARGET).sum())
 
+    @property
+    def repeats(self) -> Tensor | None:
+        """For each token, how many responses share it. None if the batch has no shared prompts."""
+        if self.parents is None:
+            return None
+        parents, lengths = (torch.tensor(x, device="cpu") for x in (self.parents, self.lengths))
+        children = torch.bincount(parents[parents >= 0], minlength=len(parents))
+        return children.clamp(min=1).repeat_interleave(lengths)
+
 
 def digest(*tensors: Tensor | None) -> str:
     """A checksum for each, since a cryptographic hash would take longer than planning does."""

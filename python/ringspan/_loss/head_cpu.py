@@ -46,9 +46,9 @@ def forward(p: Predictions) -> Sequence[Tensor]:
 def backward(
     p: Predictions,
     saved: Sequence[Tensor],
-    upstream: tuple[Tensor, Tensor | None],
+    upstream: Sequence[Tensor | None],
     d_inputs: Tensor | None,
     d_weight: Tensor | None,
 ) -> None:
     gradients = ffi.new("rsp_head_gradients *", _sources(p, d_inputs, d_weight))
-    _run(lib.rsp_logprobs_backward, p, *map(pointer_to, upstream), gradients)
+    _run(lib.rsp_logprobs_backward, p, *map(pointer_to, upstream[:2]), gradients)

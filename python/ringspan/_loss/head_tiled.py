@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ringspan._loss.predictions import Predictions
+from ringspan._loss.predictions import Details, Predictions
 
 # The most rows of a tile, and the most elements of a tile together with its block of the weight. Backward
 # holds three times as many.
@@ -64,20 +64,22 @@ def _within(columns: Tensor, tile: Tensor, width: int) -> Tensor:
     return columns if tile.size(1) == width else columns.clamp(max=tile.size(1) - 1)
 
 
-def forward(p: Predictions) -> Sequence[Tensor]:
+def forward(p: Predictions, with_details: bool = False) -> Sequence[Tensor]:
     """With x = exp((logit - largest logit) / temperature), the statistics are the largest logit and the sum
     of x. Each tile gives those, and the sum of -x log x, for its own largest logit. They are joined at the
-    end."""
-    results = p.inputs.new_empty(4, len(p.rows), dtype=_accumulator_type(p))
+    end. The `Details` follow the statistics."""
+    results = p.inputs.new_empty(8 if with_details else 4, len(p.rows), dtype=_accumulator_type(p))
     row_slices, id_slices, width = _tiling(p)
     for rows in row_slices:
         states, targets = None if p.weight is None else _gathered(p, p.inputs, rows), p.targets[rows, None]
-        columns, by_tile = targets % width, []
+        columns, by_tile, sums, norms = targets % width, [], [], []
         for ids in id_slices:
             tile = _logits(p, states, rows, ids)
             chosen = tile.gather(1, _within(columns, tile, width))
             top = tile.amax(1, keepdim=True).clamp_(min=torch.finfo(tile.dtype).min)
+            sums += [tile.sum(1, keepdim=True)] if with_details else []
             total = _exponents(p, tile, top).exp_().sum(1, keepdim=True)
+            norms += [torch.linalg.vector_norm(tile, dim=1, keepdim=True)] if with_details else []
             by_tile.append((chosen, top, total, torch.special.entr(tile, out=tile).sum(1, keepdim=True)))
             del tile
         candidates, tops, totals, entropy_sums = (torch.cat(each, 1) for each in zip(*by_tile, strict=True))
@@ -85,29 +87,42 @@ def forward(p: Predictions) -> Sequence[Tensor]:
         rescale = _exponents(p, tops, top).exp_()
         total = (totals * rescale).sum(1, keepdim=True)
         entropy_sum = (entropy_sums * rescale + totals * torch.special.entr(rescale)).sum(1, keepdim=True)
-        values = _exponents(p, candidates.gather(1, targets // width), top) - total.log()
-        results[:, rows] = torch.cat([values, total.log() + entropy_sum / total, top, total], 1).T
+        exponent = _exponents(p, candidates.gather(1, targets // width), top)
+        found = [exponent - total.log(), total.log() + entropy_sum / total, top, total]
+        if with_details:
+            mean = torch.cat(sums, 1).sum(1, keepdim=True) / p.vocabulary
+            norm = torch.linalg.vector_norm(torch.cat(norms, 1) * rescale, dim=1, keepdim=True)
+            found += Details(
+                (mean - top) / p.temperature - total.log(),
+                mean / p.temperature,
+                (exponent == 0).to(total.dtype),
+                2 * (norm / total).log(),
+            )
+        results[:, rows] = torch.cat(found, 1).T
     return results.unbind()
 
 
 def backward(
     p: Predictions,
     saved: Sequence[Tensor],
-    upstream: tuple[Tensor, Tensor | None],
+    upstream: Sequence[Tensor | None],
     d_inputs: Tensor | None,
     d_weight: Tensor | None,
 ) -> None:
-    """With q = x / total:  T d_logit = d_logprob (onehot - q) - d_entropy q (entropy + log q)."""
+    """With q = x / total:
+
+    T d_logit = d_logprob (onehot - q) - d_entropy q (entropy + log q) + d_mean_logprob (1 / vocabulary - q)
+    """
     entropy, top, total = (x[:, None] for x in saved)
     total = total.clamp(min=1)  # as it is, except in a row that is skipped
-    d_logprobs = upstream[0][:, None] / p.temperature
-    d_entropy = torch.zeros_like(d_logprobs) if upstream[1] is None else upstream[1][:, None] / p.temperature
+    given = torch.stack([torch.zeros_like(saved[0]) if x is None else x for x in upstream])[..., None]
     # A mean's gradients would vanish in fp16, so each row is scaled up for its GEMMs, by a power of two.
-    row_scale = (d_logprobs.abs() + d_entropy.abs()).clamp(min=1e-30).log2().ceil().exp2()
+    row_scale = (given.abs().sum(0) / p.temperature).clamp(min=1e-30).log2().ceil().exp2()
     largest = torch.cat([row_scale, row_scale.new_zeros(1, 1)]).max()
-    d_logprobs, d_entropy = d_logprobs / row_scale, d_entropy / row_scale
-    # d_logit = x (constant + slope log x), and d_logprob more at the target
-    constant, slope = -(d_logprobs + d_entropy * (entropy - total.log())) / total, -d_entropy / total
+    d_logprobs, d_entropy, d_mean = given / p.temperature / row_scale
+    # d_logit = floor + x (constant + slope log x), and d_logprob more at the target
+    constant = -(d_logprobs + d_mean + d_entropy * (entropy - total.log())) / total
+    floor, slope = d_mean / p.vocabulary, -d_entropy / total
     row_slices, id_slices, width = _tiling(p)
     blocks, columns = p.targets[:, None] // width, p.targets[:, None] % width
     states = None if p.weight is None else _gathered(p, p.inputs, slice(None))
@@ -119,12 +134,13 @@ def backward(
             tile = _logits(p, None if states is None else states[rows], rows, ids)
             cap_slopes = tile.square().div_(-(p.softcap**2)).add_(1) if p.softcap else None
             _exponents(p, tile, top[rows])
-            if upstream[1] is None:
-                tile.exp_().mul_(constant[rows])
-            else:
+            factors = constant[rows]
+            if upstream[1] is not None:
                 if p.weight is None or p.temperature != 1:  # then it may have -inf
                     tile.clamp_(min=-1e4)
-                tile = torch.addcmul(constant[rows], tile, slope[rows]).mul_(tile.exp_())
+                factors = torch.addcmul(factors, tile, slope[rows])
+            torch.addcmul(floor[rows], factors, tile.exp_(), out=tile)
+            del factors
             tile.scatter_add_(1, _within(columns[rows], tile, width), d_targets[rows])
             tile = tile if cap_slopes is None else tile.mul_(cap_slopes)
             if p.weight is None and d_inputs is not None:
@@ -142,3 +158,10 @@ def backward(
     del states, scaled
     if d_rows is not None and d_inputs is not None:
         d_inputs.copy_(d_rows.new_zeros(d_inputs.shape).index_add_(0, p.rows, d_rows.mul_(row_scale)))
+
+
+def backward_bytes(states: Tensor, vocabulary: int, on_gpu: bool) -> int:
+    """About what `backward` holds beside its results, if all of these states have a target."""
+    (tokens, hidden), elements = states.shape, (GPU_TILE if on_gpu else CPU_TILE)[1]
+    with_tiles = 2 * states.nbytes + 3 * 4 * min(elements, (tokens + hidden) * vocabulary)
+    return 4 * states.numel() + max(with_tiles, 4 * states.numel())

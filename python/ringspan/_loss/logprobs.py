@@ -4,9 +4,10 @@ Two modules compute them: `head_cpu` for fp32 on a CPU without a soft cap, and `
 have
 
     forward(predictions) -> log-probs, entropy, and any statistics that backward needs
-    backward(predictions, [entropy, statistics], [d_logprobs, d_entropy], d_inputs, d_weight)
+    backward(predictions, [entropy, statistics], [d_logprobs, d_entropy, d_mean_logprob], d_inputs, d_weight)
 
-where the gradients start as zeros, or are None if they are not needed. d_entropy may be None too.
+where the gradients start as zeros, or are None if they are not needed. Of those that are given, all but the
+first may be None too. Only `head_tiled` knows of `Details`.
 """
 
 from numbers import Real
@@ -18,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from ringspan import _device
 from ringspan._loss import head_cpu, head_tiled
-from ringspan._loss.predictions import NO_TARGET, Predictions, check_targets
+from ringspan._loss.predictions import NO_TARGET, Details, Predictions, check_targets
 from ringspan._loss.terms import ByResponse, Terms, at_least_fp32
 
 
@@ -81,13 +82,15 @@ def predict(
     rows: Tensor | None,
     temperature: float,
     softcap: float | None,
-) -> tuple[Tensor, Tensor]:
+    with_details: bool = False,
+) -> tuple[Tensor, ...]:
     """Every way to log-probs ends here. `inputs` is [tokens, width], and holds states, or logits if there is
-    no weight."""
+    no weight. Returns the log-probs and the entropy, and then the `Details` if they are asked for."""
     if weight is not None and torch.is_autocast_enabled(inputs.device.type) and inputs.dtype != torch.float64:
         inputs, weight = (x.to(torch.get_autocast_dtype(inputs.device.type)) for x in (inputs, weight))
-    values, entropy, _ = _forward(inputs, weight, targets, rows, float(temperature), softcap or 0.0)
-    return values, entropy
+    settings = float(temperature), softcap or 0.0, with_details
+    values, entropy, _, details = _forward(inputs, weight, targets, rows, *settings)
+    return (values, entropy, details[0], *details[1:].detach()) if with_details else (values, entropy)
 
 
 def check_temperature(temperature: float) -> None:
@@ -151,13 +154,15 @@ def _forward(
     rows: Tensor | None,
     temperature: float,
     softcap: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the log-probs, the entropy, and two numbers for each target that backward may use."""
+    with_details: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the log-probs, the entropy, two numbers for each target that backward may use, and the
+    details."""
     p = Predictions.of(inputs, weight, targets, rows, temperature, softcap)
     with torch.autocast(inputs.device.type, enabled=False):
-        found = _kernels(p).forward(p)
-    results: tuple[Tensor, Tensor, Tensor] = _results(inputs, weight, targets)
-    for result, values in zip((*results[:2], *results[2]), found, strict=False):
+        found = head_tiled.forward(p, True) if with_details else _kernels(p).forward(p)
+    results: tuple[Tensor, Tensor, Tensor, Tensor] = _results(inputs, weight, targets, with_details)
+    for result, values in zip((*results[:2], *results[2], *results[3]), found, strict=False):
         p.put(result, values)
     return results
 
@@ -165,9 +170,10 @@ def _forward(
 @_forward.register_fake
 def _results(
     inputs: Tensor, weight: Tensor | None, targets: Tensor, *others: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    values = inputs.new_zeros(targets.size(0), dtype=at_least_fp32(inputs))
-    return values, torch.zeros_like(values), values.new_zeros(2, targets.size(0))
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    values, details = inputs.new_zeros(targets.size(0), dtype=at_least_fp32(inputs)), len(Details._fields)
+    by_target = (values.new_zeros(count, targets.size(0)) for count in (2, details if others[-1] else 0))
+    return values, torch.zeros_like(values), next(by_target), next(by_target)
 
 
 @torch.library.custom_op("ringspan::logprobs_backward", mutates_args=())
@@ -181,18 +187,21 @@ def _backward(
     saved: list[Tensor],
     d_logprobs: Tensor,
     d_entropy: Tensor | None,
+    d_mean_logprob: Tensor | None,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor]:
     """A gradient that is not wanted is empty."""
     p = Predictions.of(inputs, weight, targets, rows, temperature, softcap)
     gradients: tuple[Tensor, Tensor] = _gradients(inputs, weight, wanted)
-    if d_entropy is not None and _device.may_read(d_entropy) and not d_entropy.any():
-        d_entropy = None
+    others = [
+        None if x is None or (_device.may_read(x) and not x.any()) else p.take(x)
+        for x in (d_entropy, d_mean_logprob)
+    ]
     with torch.autocast(inputs.device.type, enabled=False):
-        _kernels(p).backward(
+        (_kernels(p) if others[1] is None else head_tiled).backward(
             p,
             [p.take(x) for x in (saved[0], *saved[1])],
-            (p.take(d_logprobs), None if d_entropy is None else p.take(d_entropy)),
+            (p.take(d_logprobs), *others),
             *(x if want else None for x, want in zip(gradients, wanted, strict=True)),
         )
     return gradients
@@ -208,18 +217,22 @@ def _gradients(inputs: Tensor, weight: Any, *others: Any) -> tuple[Tensor, Tenso
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.numbers = inputs[4:]
+    ctx.save_for_backward(*inputs[:4], *output[1:3])
+    ctx.numbers, ctx.has_details = inputs[4:6], inputs[6]
 
 
 def _differentiate(
-    ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None, _: Tensor | None
+    ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None, _: Tensor | None, d_details: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     *inputs, entropy, statistics = ctx.saved_tensors
     wanted = list(ctx.needs_input_grad[:2])
-    d_logprobs = torch.zeros_like(entropy) if d_logprobs is None else d_logprobs
-    gradients = _backward(*inputs, *ctx.numbers, [entropy, statistics], d_logprobs, d_entropy, wanted)
-    return *(x if want else None for x, want in zip(gradients, wanted, strict=True)), *[None] * 4
+    upstream = (
+        torch.zeros_like(entropy) if d_logprobs is None else d_logprobs,
+        d_entropy,
+        d_details[0] if ctx.has_details and d_details is not None else None,
+    )
+    gradients = _backward(*inputs, *ctx.numbers, [entropy, statistics], *upstream, wanted)
+    return *(x if want else None for x, want in zip(gradients, wanted, strict=True)), *[None] * 5
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

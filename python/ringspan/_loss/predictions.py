@@ -23,6 +23,16 @@ def check_targets(targets: Tensor, vocabulary: int) -> None:
         raise ValueError(f"target {int(ids[is_wrong][0])} {problem}")
 
 
+class Details(NamedTuple):
+    """More of each target's distribution, from the logits after the temperature. Only the first has a
+    gradient."""
+
+    mean_logprob: Tensor
+    mean_logit: Tensor
+    is_top: Tensor  # 1 if no id is likelier than the target
+    log_sum_of_squares: Tensor  # of the probabilities
+
+
 class Predictions(NamedTuple):
     """The rows to compute, with their targets, on the device of the inputs.
 

@@ -37,8 +37,9 @@ def stack_of(model: Any) -> nn.ModuleList:
 
 
 def numbers_of(model: Any) -> dict[str, object]:
-    """The model's own attributes that its forward reads, such as a scale that it has copied from its config."""
-    read = _names_in_forward(type(model))
+    """The model's own attributes that its forward reads, such as a scale that it has copied from its
+    config."""
+    read = _names_in_forward(class_of(model))
     return {name: x for name, x in vars(model).items() if name in read and isinstance(x, (int, float))}
 
 

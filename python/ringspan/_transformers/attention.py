@@ -12,7 +12,11 @@ from ringspan._transformers.carrier import shard_in
 from ringspan._transformers.shard import LayerMask, refuse_arguments
 
 NAME = "ringspan"
-UNSHARDED = "this model is split over ranks; call it as model(**cp.shard(...))"
+UNSHARDED = (
+    "this model is split over ranks, so a stock trainer cannot train it. In its place use Trainer from "
+    "ringspan.trainer, or SFTTrainer, DPOTrainer or GRPOTrainer from ringspan.trl. In a loop of your own, "
+    "call it as model(**cp.shard(...))"
+)
 
 
 def _mask(

@@ -1,6 +1,7 @@
 """A forward for the model's output head that gives log-probs in place of logits. It runs inside the head's
 own call, so that what FSDP and tensor parallelism have hooked to it runs too."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from ringspan._loss.logprobs import predict
 from ringspan._loss.predictions import NO_TARGET
+from ringspan._loss.terms import at_least_fp32
 from ringspan._parallelism.randomness import forked
 from ringspan._transformers.findings import Logits
+from ringspan._transformers.shard import Shard
 
 _CHUNK_LOGITS = 1 << 24
 
@@ -20,12 +23,17 @@ _CHUNK_LOGITS = 1 << 24
 class Request:
     """Asks the head for log-probs. It is not a container, so that no hook casts or moves what it holds."""
 
-    def __init__(
-        self, rows: Tensor, targets: Tensor, temperature: float, logits: Logits, vocabulary: int, salt: int
-    ) -> None:
-        self.rows, self.targets, self.vocabulary, self.salt = rows, targets, vocabulary, salt
-        self.temperature = temperature / logits.scale
+    def __init__(self, shard: Shard, logits: Logits, vocabulary: int, salt: int) -> None:
+        assert shard.rows is not None and shard.targets is not None
+        self.rows, self.targets, self.extras = shard.rows, shard.targets, shard.extras
+        self.temperature = shard.temperature / logits.scale
         self.softcap = logits.softcap and logits.softcap / logits.scale
+        self.chunk, self.salt = max(_CHUNK_LOGITS // vocabulary, 1), salt
+
+    def logits(self, projected: Tensor) -> Tensor:
+        """Turns the head's own output into the model's."""
+        logits = projected.to(at_least_fp32(projected))
+        return (self.softcap * (logits / self.softcap).tanh() if self.softcap else logits) / self.temperature
 
 
 class Linear(NamedTuple):
@@ -43,12 +51,17 @@ class HeadForward:
     def __call__(
         self, hidden: Tensor, *args: Any, ringspan_request: Request | None = None, **kwargs: Any
     ) -> Any:
-        """With a request, it returns [2, terms, 1 or more], whose first column has the log-probs and the
-        entropy."""
+        """With a request, it returns [2 or more, terms, 1 or more]. The first column has the log-probs, the
+        entropy, and then the extras' details and score."""
         head: Any = self.head
         if ringspan_request is None:
             return type(head).forward(head, hidden, *args, **kwargs)
         request = ringspan_request
+        if request.extras.read is not None:
+            for rows in (
+                slice(start, start + request.chunk) for start in range(0, hidden.size(1), request.chunk)
+            ):
+                request.extras.read(request.logits(type(head).forward(head, hidden[0, rows])), rows)
         if type(head).forward is not nn.Linear.forward:
             if isinstance(hidden, DTensor):
                 raise NotImplementedError(
@@ -61,26 +74,30 @@ class HeadForward:
         return _score(Linear(head.weight, head.bias), hidden, request.rows, request.targets, request)
 
 
+def _stacked(by_term: Sequence[Tensor]) -> Tensor:
+    return torch.stack([x[:, None] for x in by_term])  # FSDP warns of a view
+
+
 def _score(project: Any, hidden: Tensor, rows: Tensor, targets: Tensor, request: Request) -> Tensor:
-    settings = request.temperature, request.softcap
-    if isinstance(project, Linear) and project.bias is None:
-        return torch.stack(predict(hidden[0], project.weight, targets, rows, *settings))[..., None]
+    settings, score = (request.temperature, request.softcap, request.extras.details), request.extras.score
+    if isinstance(project, Linear) and project.bias is None and score is None:
+        return _stacked(predict(hidden[0], project.weight, targets, rows, *settings))
 
     def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
-        return torch.stack(predict(project(states), None, ids, None, *settings))
+        projected = project(states)
+        own = [] if score is None else [score(request.logits(projected), ids)]
+        return _stacked([*predict(projected, None, ids, None, *settings), *own])
 
-    scores: Tensor = _in_chunks(
-        of_chunk, hidden[0, rows], targets, max(_CHUNK_LOGITS // request.vocabulary, 1)
-    )
+    scores: Tensor = _in_chunks(of_chunk, hidden[0, rows], targets, request.chunk)
     return scores
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _in_chunks(of_chunk: Any, states: Tensor, targets: Tensor, rows: int) -> Tensor:
     """A head that is not a plain matrix, such as one with a bias or an adapter, computes each chunk's logits
-    itself, and computes them again in backward."""
+    itself, and computes them again in backward. So does any head for a score of the user's."""
     chunks = zip(torch.split(states, rows), torch.split(targets, rows), strict=True)
-    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks], 1)[..., None]
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks], 1)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

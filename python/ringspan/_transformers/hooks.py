@@ -18,6 +18,7 @@ from transformers.utils import ModelOutput
 from ringspan._parallelism.state import ParallelState
 from ringspan._transformers import attention, recurrent, router
 from ringspan._transformers.anatomy import body_of, decoder_of, text_config
+from ringspan._transformers.chunked_mlp import ChunkedForward, chunk_mlps
 from ringspan._transformers.decoder import Decoder
 from ringspan._transformers.findings import Findings
 from ringspan._transformers.head import HeadForward, Request
@@ -51,6 +52,7 @@ class ShardOutput(ModelOutput):  # type: ignore[misc]
     hidden_states: tuple[Tensor, ...] | None = None
     aux_loss: Tensor | None = None
     router_logits: tuple[Tensor, ...] | None = None
+    extras: tuple[Tensor, ...] | None = None  # by term, as the shard has asked for them
 
 
 def find_model(wrapped: nn.Module) -> Any:
@@ -68,11 +70,14 @@ def uninstall(model: Any) -> None:
         remove(model, model.forward)
 
 
-def install(model: Any, state: ParallelState, findings: Findings) -> "ModelForward":
+def install(
+    model: Any, state: ParallelState, findings: Findings, mlp_chunk: int | None = None
+) -> "ModelForward":
     copies: dict[int, Any] = {}  # since another model may have been made from the same config
     for module in _configured(model.modules()):
         module.config = copy.deepcopy(module.config, copies)
     forward = ModelForward(model, text_config(model)._attn_implementation, state, findings)
+    forward.mlp_chunk = mlp_chunk
     forward.refresh()
     model.forward = forward
     set_attention(model, attention.NAME)
@@ -112,7 +117,7 @@ def remove(model: Any, forward: "ModelForward") -> None:
     vars(model).pop("forward", None)
     forward.is_installed = False
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), HeadForward):
+        if isinstance(vars(module).get("forward"), (HeadForward, ChunkedForward)):
             del module.forward
 
 
@@ -124,10 +129,14 @@ class ModelForward:
         self.model, self.usual_attention, self.state, self.findings = model, usual_attention, state, findings
         self.__name__, self.is_installed, self.is_whole = "forward", True, True
         self.decoder = Decoder(model, state)
+        self.mlp_chunk: int | None = None
+        self.fused_head: Callable[..., Any] | None = None  # answers TRL's calls
 
     def refresh(self) -> None:
         """Takes account of the modules that have changed since the last batch."""
         self.decoder.refresh(self.findings)
+        if self.mlp_chunk:
+            chunk_mlps(self.model, self.mlp_chunk)
         recurrent.intercept(self.model)
         hook_head(self.model)
 
@@ -139,6 +148,8 @@ class ModelForward:
         model, shard = self.model, kwargs.get(KEYWORD)
         if not self.is_whole:
             raise RuntimeError("a Pipeline has cut this model into stages; call its step or evaluate")
+        if self.fused_head is not None and kwargs.pop("fused_lm_head", False):
+            return self.fused_head(*args, **kwargs)
         if shard is None:
             return self._unsplit(*args, **kwargs)
         if args:
@@ -193,18 +204,17 @@ class ModelForward:
         return self.decoder(forward if images is None else with_images, arguments, result)
 
     def score(self, hidden: Tensor, shard: Shard) -> dict[str, Any]:
-        assert shard.rows is not None and shard.targets is not None
         logits, vocabulary = self.findings.logits, text_config(self.model).vocab_size
-        request = Request(shard.rows, shard.targets, shard.temperature, logits, vocabulary, self.state.salt)
+        request = Request(shard, logits, vocabulary, self.state.salt)
         scores = hook_head(self.model)(
             hidden if logits.before == 1 else hidden * logits.before, ringspan_request=request
         )
         scores = scores.full_tensor() if isinstance(scores, DTensor) else scores
-        logprobs, entropy = (scores[i, :, 0].clone() for i in range(2))  # FSDP warns of views
+        logprobs, entropy, *extras = (x[:, 0].clone() for x in scores.unbind())  # FSDP warns of views
         if shard.refusal is not None and logprobs.requires_grad:
             raise ValueError(shard.refusal)
         loss = None if shard.weight is None else -logprobs.sum() * shard.weight
-        return {"loss": loss, "logprobs": logprobs, "entropy": entropy}
+        return {"loss": loss, "logprobs": logprobs, "entropy": entropy, "extras": tuple(extras) or None}
 
     def _add_balance_loss(
         self, fields: dict[str, Any], by_layer: Sequence[Tensor] | None, shard: Shard
@@ -216,7 +226,7 @@ class ModelForward:
         fields["router_logits"] = logits = tuple(shard.without_padding(x, 0) for x in logits)
         if logits and self.findings.has_balance_loss:
             top_k = router.setting(self.model, "num_experts_per_tok")
-            share, fields["aux_loss"] = router.balance_loss(logits, top_k, shard.routed_with)
+            share, fields["aux_loss"] = router.balance_loss(logits, top_k, shard.routed_with, shard.repeats)
             if fields.get("loss") is not None:
                 weight = router.setting(self.model, "router_aux_loss_coef") * shard.balance_weight
                 fields["loss"] = fields["loss"] + weight * share

@@ -21,6 +21,7 @@ from ringspan._distributed.reports import CheckItems
 from ringspan._fields import Fields
 from ringspan._handles import handle_of
 from ringspan._loss.terms import ByResponse
+from ringspan._native import integer
 from ringspan._parallelism.batch_sampler import BalancedBatchSampler, document_work
 from ringspan._parallelism.counts import MeanCount, TargetCounter
 from ringspan._parallelism.replicas import NAME_REPLICAS, GroupSampler, Replicas
@@ -49,6 +50,7 @@ def parallelize(
     data_parallel: Group | Literal[False] = None,
     backend: str = "auto",
     fields: Mapping[str, str] | None = None,
+    mlp_chunk: int | None = None,
     **plan_options: Any,
 ) -> "Parallelized":
     """Splits a causal language model's sequences over `group`, in place. Call it as `model(**cp.shard(...))`.
@@ -60,13 +62,14 @@ def parallelize(
             False says that there are none. By default they are the ranks over which DDP or FSDP reduces.
         backend: as for `attention`.
         fields: what fields of other names mean in a batch, as {"keep": "loss_mask", "ranks": "ignore"}.
+        mlp_chunk: computes each MLP on so many tokens at a time, and again in backward, to save memory.
         plan_options: `strategy`, `layout` and the others of `Plan`.
     """
     dp_comm = None
     if data_parallel is not None:
         dp_comm = Communicator() if data_parallel is False else communicator_of(data_parallel)
     state = ParallelState(communicator_of(group), dp_comm, grad_reduce)
-    return Parallelized(model, state, backend, plan_options, fields)
+    return Parallelized(model, state, backend, plan_options, fields, mlp_chunk)
 
 
 class Parallelized:
@@ -80,6 +83,7 @@ class Parallelized:
         backend: str,
         plan_options: dict[str, Any],
         fields: Mapping[str, str] | None,
+        mlp_chunk: int | None,
     ) -> None:
         from ringspan._transformers import hooks, trial  # the rest of the package needs no transformers
 
@@ -92,11 +96,15 @@ class Parallelized:
         self._sharder = Sharder(self._model, state.cp_comm, backend, plan_options)
         # An empty plan raises for bad options now, before the model is changed.
         self._sharder.plans(Documents(layers_of(text_config(self._model))), with_backward=False)
+        if mlp_chunk is not None and integer("mlp_chunk", mlp_chunk) < 1:
+            raise ValueError(f"mlp_chunk is {mlp_chunk}, but must be None or at least 1")
         hooks.uninstall(self._model)
         refusals.check_model(self._model)
         state.inspect(self._roots, self._model)
         self._is_tried = False
-        self._forward: Any = hooks.install(self._model, state, self._findings(is_last_chance=False))
+        self._forward: Any = hooks.install(
+            self._model, state, self._findings(is_last_chance=False), mlp_chunk
+        )
 
     def _findings(self, is_last_chance: bool) -> Findings:
         """The trial runs on the CPU. A model whose code needs a GPU, as Liger's does, is tried on the one
@@ -139,13 +147,8 @@ class Parallelized:
     ) -> Batch:
         """The same for responses with their prompts, as in `pack_rollouts`. The model then gives no loss, but
         `logprobs` and `entropy` for `policy_loss(batch.terms, ...)`."""
-
-        def make(placement: Placement) -> tuple[Batch, CheckItems]:
-            packed = read_rollouts(prompts, responses, loss_masks, share_prompts)
-            return self._sharder.shard(packed, placement, temperature, 0)
-
-        batch = self._on_all_ranks("shard_rollouts", make, has_targets=True, counts=False)
-        return self._for_loss(batch, self._counter.counts_jointly())
+        read = functools.partial(read_rollouts, prompts, responses, loss_masks, share_prompts)
+        return self._shard_without_loss("shard_rollouts", read, temperature)
 
     def prefetch(self, loader: Iterable[Given]) -> Prefetcher[Given]:
         """Gives the loader's batches, and meanwhile plans the next one on another thread for `shard`."""
@@ -257,6 +260,13 @@ class Parallelized:
                 warnings.warn("this step has no target, so its loss and gradients are 0", stacklevel=3)
             made.shard.weight = torch.full((), self._state.scale / (count or 1), device=self._state.device)
         return self._for_loss(made, is_joint, made.terms is not None and is_joint and given is None)
+
+    def _shard_without_loss(self, call: str, read: Callable[[], PackedBatch], temperature: float) -> Batch:
+        def make(placement: Placement) -> tuple[Batch, CheckItems]:
+            return self._sharder.shard(read(), placement, temperature, 0)
+
+        batch = self._on_all_ranks(call, make, has_targets=True, counts=False)
+        return self._for_loss(batch, self._counter.counts_jointly())
 
     def _for_loss(self, batch: Batch, is_joint: bool, is_one_batch: bool = False) -> Batch:
         """`is_one_batch` says that the replicas' batches count as one, and not as parts of a larger step."""

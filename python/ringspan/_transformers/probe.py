@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ringspan._distributed.consistency import raise_on_all_ranks
 from ringspan._planning.layer import source_of
 from ringspan._transformers.carrier import carrying
+from ringspan._transformers.chunked_mlp import ChunkedForward
 from ringspan._transformers.families import FULL
 from ringspan._transformers.shard import KEYWORD
 
@@ -77,7 +78,8 @@ def _has_users_forward(module: nn.Module) -> bool:
     """A quantized Linear is taken on trust. `functools.wraps` copies a function's module, not its globals."""
     forward = type(module).forward
     homes = forward.__module__, getattr(forward, "__globals__", {}).get("__name__", "")
-    is_librarys = "forward" not in vars(module) and all(home.startswith(_LIBRARIES) for home in homes)
+    is_unchanged = isinstance(vars(module).get("forward"), ChunkedForward | None)
+    is_librarys = is_unchanged and all(home.startswith(_LIBRARIES) for home in homes)
     return not is_librarys and not isinstance(module, nn.Linear)
 
 

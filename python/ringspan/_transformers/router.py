@@ -25,15 +25,21 @@ def setting(model: Any, name: str) -> Any:
     return getattr(model, name) if hasattr(model, name) else getattr(text_config(model), name)
 
 
-def balance_loss(logits: Sequence[Tensor], top_k: int, ranks: Tensor) -> BalanceLoss:
-    """Collective. Each layer's `logits` are [tokens, experts]. `ranks` is a handle of those that sum."""
-    experts = logits[0].size(1)
+def balance_loss(
+    logits: Sequence[Tensor], top_k: int, ranks: Tensor, repeats: Tensor | None = None
+) -> BalanceLoss:
+    """Collective. Each layer's `logits` are [tokens, experts]. `ranks` is a handle of those that sum, and
+    `repeats` says how often each token counts."""
+    tokens, experts = logits[0].shape
+    repeats = (logits[0].new_ones(tokens, dtype=torch.int64) if repeats is None else repeats)[:, None]
     choices, probabilities = (logits[0].new_zeros(experts, dtype=torch.float64) for _ in range(2))
     for layer in logits:
         weights = layer.softmax(-1)
         chosen = weights.topk(top_k).indices.flatten()
-        choices = choices + chosen.new_zeros(experts).scatter_add(0, chosen, torch.ones_like(chosen))
-        probabilities = probabilities + weights.float().sum(0)
+        choices = choices + chosen.new_zeros(experts).scatter_add(
+            0, chosen, repeats.expand(-1, top_k).flatten()
+        )
+        probabilities = probabilities + (weights.float() * repeats).sum(0)
     all_choices, all_probabilities = _sum_over(torch.stack([choices, probabilities.detach()]), ranks)
     factors = experts * all_choices / (all_choices.sum() / top_k).clamp(min=1).square()
     share = (factors * probabilities).sum().float()

@@ -6,6 +6,7 @@ pipeline.
 """
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -39,6 +40,15 @@ def refuse_arguments(function: str, others: Mapping[str, object]) -> None:
             raise NotImplementedError(f"{function} on shards would ignore its argument {name}")
 
 
+class Extras(NamedTuple):
+    """What a trainer wants of the logits beside log-probs. The functions get a chunk of them at a time, as
+    [tokens, vocabulary]."""
+
+    details: bool = False
+    score: Callable[[Tensor, Tensor], Tensor] | None = None  # gives a value for each of these targets
+    read: Callable[[Tensor, slice], None] | None = None  # sees all tokens, and is told which rows they are
+
+
 class Shard:
     """This rank's plans and targets for one batch. It is neither a tensor nor a container, so that DDP, FSDP
     and pipelines pass it on unchanged."""
@@ -55,6 +65,8 @@ class Shard:
         self.rows: Tensor | None = None  # by term, like the targets
         self.targets: Tensor | None = None
         self.weight: Tensor | None = None  # of each term in the loss, if the model is to compute one
+        self.extras = Extras()
+        self.repeats: Tensor | None = None  # how many responses share each token, if any do
         self.positions: Tensor | None = None  # of its tokens, as the model gets them
         self.mend_queries: Callable[..., Tensor] | None = None  # see families.py
         self.images: OwnImages | None = None

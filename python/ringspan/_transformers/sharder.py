@@ -55,6 +55,8 @@ class Batch(dict[str, Any]):
 
         # RoPE that depends on the length reads the largest position, which is then the whole batch's.
         shard.positions = positions = padded_shard(packed.positions, packed.last_position)
+        if (repeats := packed.repeats) is not None:
+            shard.repeats = to_device(plan.shard(repeats), device)
         if packed.axes is not None:
             positions = mark_dynamic(padded_shard(packed.axes.T, packed.last_position).permute(2, 0, 1), 2)
         name = "inputs_embeds" if packed.tokens.is_floating_point() else "input_ids"

@@ -94,7 +94,7 @@ def _try_miniatures(model: Any, device: torch.device) -> Findings:
         failure = error
     raise CannotTry(
         f"{name} cannot be split, since a copy of it with random weights does not run: {failure!r}. "
-        "It must be possible to build the class from its config alone, and to call it with input_ids and labels"
+        "The class must be built from its config alone, and take input_ids and labels"
     ) from failure
 
 

@@ -1,0 +1,1 @@
+"""What `ringspan.trainer` and `ringspan.trl` share."""
