@@ -15,8 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+import trl
+import trl_runs
 import vision_models
 from accelerate.state import AcceleratorState
+from datasets import Dataset
 from launcher import PACKAGE, started
 from program import BUILD, FULL, REPOSITORY, mpirun
 from torch.distributed.device_mesh import init_device_mesh
@@ -34,7 +37,8 @@ def test_every_block_is_of_a_kind_that_is_run():
     assert {block.language for block in manual.BLOCKS} == {"sh", "python", "c", "cmake", "text"}
     assert set(manual.in_language("cmake")) == {"library-1"}  # in test_install.py
     assert set(C) == {"library-1", "cuda-1"}
-    assert set(PYTHON) == {*CONTEXTS, "pytorch-1", "faults-1"}
+    in_other_tests = {f"other-trainers-{number}" for number in (1, 2, 3)}
+    assert set(PYTHON) == {*CONTEXTS, "pytorch-1", "faults-1", *in_other_tests}
 
 
 def test_every_link_leads_somewhere():
@@ -204,9 +208,18 @@ def around_the_trainer(group):
     return {"model": models.make(), "args": args, "data": data, "collator": torch.utils.data.default_collate}
 
 
+def around_trl(group):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    config = trl.SFTConfig(tempfile.gettempdir(), **trl_runs.USUAL | {"max_steps": 1})
+    model = models.make(name_or_path=SMOLLM2)  # where TRL finds a tokenizer
+    data = Dataset.from_list([{"input_ids": ids.tolist()} for ids, _ in models.documents(*[9] * 8)])
+    return {"model": model, "config": config, "data": data}
+
+
 CONTEXTS = {
     "README-1": under_fsdp,
-    "README-2": around_whole_tensors,
+    "README-2": around_trl,
+    "README-3": around_whole_tensors,
     "backends-1": around_shards,
     "clusters-1": around_documents,
     "masks-1": lambda group: {},
@@ -222,6 +235,7 @@ CONTEXTS = {
     "parallelism-1": around_replicas,
     "parallelism-2": around_a_pipeline,
     "trainer-1": around_the_trainer,
+    "trl-1": around_trl,
 }
 IMPORTED = [ringspan, DataLoader, fully_shard, init_device_mesh, parallelize_module]
 
@@ -230,7 +244,7 @@ IMPORTED = [ringspan, DataLoader, fully_shard, init_device_mesh, parallelize_mod
 @pytest.mark.parametrize("name", CONTEXTS)
 def test_an_excerpt_of_python(group, name):
     names = {thing.__name__: thing for thing in IMPORTED} | {"group": group}
-    with mock.patch.dict(os.environ, gloo_ranks.torchrun_variables()):
+    with mock.patch.dict(os.environ, gloo_ranks.torchrun_variables(), CI="1"):  # no telemetry from TRL
         exec(PYTHON[name], names | CONTEXTS[name](group))
     dist.barrier(group)
 

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -66,8 +66,10 @@ def budget_of(config: Any, run: Run) -> Budget:
     ranks, stored = run.degree * run.replicas, torch.bfloat16 if run.precision == "bf16" else torch.float32
     computed = torch.bfloat16 if run.fsdp and run.precision == "mixed" else stored
     fake = FakeTensorMode(allow_non_fake_inputs=True)
-    with fake:
+    with torch.device("meta"):
         wrapped = _model_of(config, computed, run.lora_rank)
+    with fake:
+        _move_to_cpu(wrapped)
     model = hooks.find_model(wrapped)
     activations, on_host = _step(wrapped, model, run, fake)
     sizes = [(x.numel(), x.requires_grad) for x in wrapped.parameters()]
@@ -92,6 +94,19 @@ def _model_of(config: Any, dtype: torch.dtype, lora_rank: int) -> Any:
 
         return peft.get_peft_model(model, peft.LoraConfig(r=lora_rank, target_modules="all-linear"))
     return model
+
+
+def _move_to_cpu(model: nn.Module) -> None:
+    """Autocast does not act on the meta device. Tied weights stay tied."""
+
+    @functools.cache
+    def moved(x: Tensor) -> Tensor:
+        made = torch.empty(x.shape, dtype=x.dtype)
+        return nn.Parameter(made, x.requires_grad) if isinstance(x, nn.Parameter) else made
+
+    for module in model.modules():
+        for name, x in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            setattr(module, name, moved(x))
 
 
 class _OneOfMany(Communicator):

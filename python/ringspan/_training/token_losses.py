@@ -45,7 +45,7 @@ class TokenLosses:
             return logits.sum(1)
         assert self.function is not None
         loss: Tensor = self.function(*_as_one_row(logits, targets), num_items_in_batch=self.count)
-        return (loss * count / (mean_over or len(targets))).to(logits.dtype).expand(len(targets))
+        return torch.mul(loss, count / (mean_over or len(targets))).to(logits.dtype).expand(len(targets))
 
 
 def _as_one_row(logits: Tensor, targets: Tensor) -> tuple[CausalLMOutput, Tensor]:

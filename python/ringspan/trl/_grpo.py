@@ -29,6 +29,14 @@ def _note_and_derive_sizes(config: Any) -> None:
 trl.GRPOConfig.__post_init__ = _note_and_derive_sizes
 
 
+def _check_whole_groups(batch: str, size: int, generations: int) -> None:
+    if size % generations:
+        raise ValueError(
+            f"with cp_degree processes counted as one, {batch} has {size} responses in all, which is no "
+            f"multiple of the {generations} generations for a prompt"
+        )
+
+
 class GRPOTrainer(TrlTrainer, trl.GRPOTrainer):  # type: ignore[misc]
     _module, _shares_prompts = grpo_trainer, True
 
@@ -37,18 +45,12 @@ class GRPOTrainer(TrlTrainer, trl.GRPOTrainer):  # type: ignore[misc]
         set_seed(self.args.seed + self._groups.replicas.rank)
         self._regrouping: Regrouping | None = None
         self._micro_batches_left = 0  # in this optimizer step
-        has_images = {"image", "images"} & set(self.train_dataset.column_names or ())
-        refuse(
-            self,
-            {
-                "vLLM's sampling masks (leave top_k, top_p and min_p unset, or switch "
-                "vllm_importance_sampling_correction off)": self.use_vllm
-                and self.vllm_generation.return_sampling_mask,
-                "images under FSDP, unless vLLM generates": has_images
-                and self.is_fsdp_enabled
-                and not self.use_vllm,
-            },
-        )
+        if self.use_vllm and self.vllm_generation.return_sampling_mask:
+            remedy = "leave top_k, top_p and min_p unset, or switch vllm_importance_sampling_correction off"
+            refuse(self, {f"vLLM's sampling masks ({remedy})": True})
+        if self.is_fsdp_enabled and not self.use_vllm:
+            has_images = {"image", "images"} & set(self.train_dataset.column_names or ())
+            refuse(self, {"images under FSDP, unless vLLM generates": has_images})
 
     def _refused_settings(self) -> dict[str, object]:
         args = self.args
@@ -65,21 +67,12 @@ class GRPOTrainer(TrlTrainer, trl.GRPOTrainer):  # type: ignore[misc]
         if getattr(args, "_has_generation_batch_size", False):
             args.steps_per_generation = args.generation_batch_size // rows
         args.generation_batch_size = rows * args.steps_per_generation
-        sizes = {
-            "per_device_train_batch_size * steps_per_generation": (
-                args.generation_batch_size,
-                args.num_generations,
-            )
-        }
+        _check_whole_groups("the batch for generation", args.generation_batch_size, args.num_generations)
         if args.eval_strategy != "no":
-            evaluated = args.per_device_eval_batch_size * replicas
-            sizes["per_device_eval_batch_size"] = evaluated, args.num_generations_eval or args.num_generations
-        for name, (size, generations) in sizes.items():
-            if size % generations:
-                raise ValueError(
-                    f"{name} gives the {replicas} groups of ranks {size} responses in all, which is no "
-                    f"multiple of the {generations} generations for a prompt"
-                )
+            size = args.per_device_eval_batch_size * replicas
+            _check_whole_groups(
+                "the batch for evaluation", size, args.num_generations_eval or args.num_generations
+            )
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Replicas that were one group before must not sample alike."""
