@@ -49,7 +49,8 @@ class FusedHead:
         comm, shape = cp._state.cp_comm, batch._shape
         whole = _Gather.apply(torch.stack(list(by_term.values())), places, math.prod(shape), comm)  # type: ignore[no-untyped-call]
         first = 0 if inputs.get("shift_labels") is not None else 1
-        fields = dict(zip(by_term, whole.view(-1, *shape)[..., first:], strict=True))
+        shifted = whole.view(-1, *shape)[..., first:]
+        fields = {name: x.clone() for name, x in zip(by_term, shifted, strict=True)}  # FSDP warns of views
         for name in fields.keys() - {"log_probs", "entropy"}:
             fields[name] = (
                 fields[name].detach() > 0 if name in ("label_mask", "is_top1") else fields[name].detach()
