@@ -28,12 +28,12 @@ LLAMA = {
     "num_key_value_heads": 2,
 }
 CASES = {
-    "DDP, fp32, no checkpointing": Run(4096, 2, precision="fp32", checkpointing=False),
-    "DDP, mixed": Run(16384, 2),
-    "DDP, bf16, LoRA": Run(16384, 2, precision="bf16", lora_rank=8),
-    "FSDP, mixed": Run(16384, 2, fsdp=True),
+    "DDP, fp32, no checkpointing": Run(2048, 2, precision="fp32", checkpointing=False),
+    "DDP, mixed": Run(8192, 2),
+    "DDP, bf16, LoRA": Run(8192, 2, precision="bf16", lora_rank=8),
+    "FSDP, mixed": Run(8192, 2, fsdp=True),
     "FSDP, mixed, short": Run(2048, 2, 2, fsdp=True),
-    "FSDP, mixed, chunked MLPs": Run(16384, 4, fsdp=True, mlp_chunk=512),
+    "FSDP, mixed, chunked MLPs": Run(12288, 2, fsdp=True, mlp_chunk=1024),
 }
 
 

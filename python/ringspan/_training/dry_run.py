@@ -71,20 +71,21 @@ def budget_of(config: Any, run: Run) -> Budget:
     with fake:
         _move_to_cpu(wrapped)
     model = hooks.find_model(wrapped)
-    activations, on_host = _step(wrapped, model, run, fake)
+    counter = _step(wrapped, model, run, fake)
     sizes = [(x.numel(), x.requires_grad) for x in wrapped.parameters()]
     trained = sum(count for count, is_trained in sizes if is_trained) * (
         4 if run.lora_rank else stored.itemsize
     )
     frozen = sum(count for count, is_trained in sizes if not is_trained) * stored.itemsize
-    shards, communication = ranks if run.fsdp else 1, trained if ranks > 1 else 0
+    in_head = in_layers = trained if ranks > 1 else 0
     if run.fsdp:
         # A layer is in use while the next arrives, and gradients are copied before they are sent.
-        layers = [sum(x.numel() for x in layer.parameters()) for layer in stack_of(model)]
-        head = model.get_output_embeddings().weight.numel()
-        communication = (head + (3 if run.lora_rank else 4) * max(layers)) * computed.itemsize
-    states = (size // shards for size in (trained + frozen, trained, 2 * trained))
-    return Budget(next(states), next(states), next(states), communication, activations, on_host)
+        layer = max(sum(x.numel() for x in each.parameters()) for each in stack_of(model)) * computed.itemsize
+        in_head = model.get_output_embeddings().weight.numel() * computed.itemsize + layer
+        in_layers = in_head + (2 if run.lora_rank else 3) * layer
+    communication, activations = max((in_head, counter.head_peak), (in_layers, counter.peak), key=sum)
+    states = (size // (ranks if run.fsdp else 1) for size in (trained + frozen, trained, 2 * trained))
+    return Budget(next(states), next(states), next(states), communication, activations, counter.on_host)
 
 
 def _model_of(config: Any, dtype: torch.dtype, lora_rank: int) -> Any:
@@ -124,8 +125,7 @@ def _batch_of(model: Any, run: Run) -> Batch:
     return sharder.shard(packed, Placement(_CPU, alone), 1.0, 0)[0]
 
 
-def _step(wrapped: Any, model: Any, run: Run, fake: FakeTensorMode) -> tuple[int, int]:
-    """Returns the most bytes that it adds on the device, and those that it moves to the host."""
+def _step(wrapped: Any, model: Any, run: Run, fake: FakeTensorMode) -> "_Counter":
     state = ParallelState(Communicator(), Communicator(), "sum")
     forward = hooks.install(model, state, trial.findings_for(model, _CPU), run.mlp_chunk)
     forward.decoder.without_probes()
@@ -140,7 +140,7 @@ def _step(wrapped: Any, model: Any, run: Run, fake: FakeTensorMode) -> tuple[int
             with torch.autocast("cpu", torch.bfloat16, enabled=run.precision == "mixed"):
                 logprobs = wrapped(**batch).logprobs
             logprobs.sum().backward()
-    return counter.peak, counter.on_host
+    return counter
 
 
 class _Counter(TorchDispatchMode):
@@ -149,7 +149,8 @@ class _Counter(TorchDispatchMode):
     def __init__(self, run: Run, vocabulary: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.run, self.vocabulary = run, vocabulary
-        self.now = self.peak = self.on_host = 0
+        self.now = self.on_host = 0
+        self.head_peak = self.peak = 0  # in the head, and elsewhere
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.ops.aten._local_scalar_dense.default and not isinstance(args[0], FakeTensor):
@@ -162,7 +163,11 @@ class _Counter(TorchDispatchMode):
                 known.add(storage._cdata)
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
-        self.peak = max(self.peak, self.now + self._scratch(function.name(), args))
+        held = self.now + self._scratch(function.name(), args)
+        if function.name().startswith("ringspan::logprobs"):
+            self.head_peak = max(self.head_peak, held)
+        else:
+            self.peak = max(self.peak, held)
         return result
 
     def _add(self, size: int) -> None:
