@@ -72,6 +72,8 @@ def trainer_of(folder: str, workload: str, degree: int) -> Any:
 
 def train(folder: str, workload: str, degree: int) -> dict[str, float]:
     torch.set_num_threads(CORES // max(degree, 1))
+    # TRL scores the prompts' tokens too unless it is on a GPU, which would flatter us.
+    trl.trainer.utils._use_triton = lambda device: True
     trainer, clock = trainer_of(folder, workload, degree), Clock()
     trainer.add_callback(clock)
     trainer.train()
