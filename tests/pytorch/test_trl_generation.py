@@ -1,5 +1,6 @@
 """Who generates for GRPO, and what the model is given."""
 
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -71,6 +72,42 @@ def test_the_leaders_error_reaches_its_group(group, folder):
 
     with on_ranks(), pytest.raises(RuntimeError, match="the judge is down"):
         trainer_of("GRPO", folder, 4, reward_funcs=reward).train()
+
+
+@pytest.mark.parametrize("group", [4])
+def test_groups_may_generate_unequally_often_under_fsdp_and_keep_what_does_not_pickle(group, folder):
+    ids, seen = torch.ones(1, 3, dtype=torch.int64), []
+
+    def rollouts(prompts, trainer):
+        for _ in range(1 + group.rank()):
+            trainer.model.generate(input_ids=ids, attention_mask=ids, max_new_tokens=2)
+        return trl_runs.rollouts(prompts, trainer) | {"sandbox": [threading.Lock()] * len(prompts)}
+
+    def reward(sandbox, **given):
+        seen.extend(sandbox)
+        return trl_runs.reward(**given)
+
+    def with_images(prompts, trainer):
+        trainer.model.generate(
+            input_ids=ids, max_new_tokens=1, **{"pixel_values": ids} if group.rank() else {}
+        )
+
+    with on_ranks():
+        trainer_of(
+            "GRPO", folder, 2, FSDP | {"max_steps": 1}, rollout_func=rollouts, reward_funcs=reward
+        ).train()
+        assert len(seen) == (0 if group.rank() % 2 else 4)
+        with pytest.raises(RuntimeError, match="images cannot be used under FSDP"):
+            trainer_of("GRPO", folder, 2, FSDP, rollout_func=with_images).train()
+
+
+@pytest.mark.parametrize("group", [4])
+def test_generating_leaves_a_compiled_model_under_ddp(group, folder):
+    settings = {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 1}
+    with on_ranks(), torch.compiler.set_stance("force_eager"):
+        trainer = trainer_of("GRPO", folder, 4, settings, rollout_func=None)
+        trainer.train()
+    assert isinstance(trainer.model_wrapped._orig_mod, torch.nn.parallel.DistributedDataParallel)
 
 
 class Server:

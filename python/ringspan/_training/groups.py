@@ -3,6 +3,7 @@ replica."""
 
 import datetime
 import functools
+import os
 import random
 from typing import Any
 
@@ -18,24 +19,32 @@ from ringspan._distributed.group import communicator_of
 class Groups:
     def __init__(self, processes: int, degree: int, timeout: datetime.timedelta) -> None:
         if degree < 1 or processes % degree:
-            raise ValueError(f"cp_degree is {degree}, but must divide the {processes} processes")
-        self.degree, self._timeout = degree, timeout
+            is_ignored = processes < int(os.environ.get("WORLD_SIZE", 1))
+            remedy = "; without GPUs, transformers joins the launcher's only with use_cpu=True" * is_ignored
+            raise ValueError(f"cp_degree is {degree}, but must divide the {processes} processes{remedy}")
+        self.degree = degree
         self._ranks = torch.arange(processes, device="cpu").view(-1, degree)
-        self.group, self.counterparts = self._own_row(self._ranks), self._own_row(self._ranks.T)
+        self.group, self.counterparts = (
+            self._own_row(self._ranks, timeout),
+            self._own_row(self._ranks.T, timeout),
+        )
         self.replicas = communicator_of(self.counterparts)
         self.is_leader = self.group is None or self.group.rank() == 0
 
-    def _own_row(self, ranks: Tensor, backend: str | None = None) -> dist.ProcessGroup | None:
+    def _own_row(
+        self, ranks: Tensor, timeout: datetime.timedelta, backend: str | None = None
+    ) -> dist.ProcessGroup | None:
         if ranks.numel() == 1:
             return None
         own: dist.ProcessGroup
-        own, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), self._timeout, backend)  # type: ignore[no-untyped-call]
+        own, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout, backend)  # type: ignore[no-untyped-call]
         return own
 
     @functools.cached_property
     def _group_of_hosts(self) -> dist.ProcessGroup | None:
-        """Ranks that wait here for their leader keep no GPU busy."""
-        return self._own_row(self._ranks, "gloo")
+        """Ranks that wait here for their leader keep no GPU busy. A rollout may take longer than any timeout,
+        and gloo notices a leader that has died."""
+        return self._own_row(self._ranks, datetime.timedelta(days=7), "gloo")
 
     def from_leader(self, value: Any = None) -> Any:
         """Collective over the group, and the first time over all processes."""

@@ -98,7 +98,12 @@ class GRPOTrainer(TrlTrainer, trl.GRPOTrainer):  # type: ignore[misc]
         if self.use_vllm and self.state.global_step != self._last_loaded_step:  # FSDP needs all ranks for it
             self.vllm_generation.sync_weights()
             self._last_loaded_step: int = self.state.global_step
-        return on_leader(self, functools.partial(super()._generate, prompts))
+
+        def without_extra_fields(result: tuple[Any, ...]) -> tuple[Any, ...]:
+            """Those of a `rollout_func` are for the rewards alone, and may not pickle."""
+            return tuple({} if isinstance(part, dict) else part for part in result)
+
+        return on_leader(self, functools.partial(super()._generate, prompts), without_extra_fields)
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         calculate = super()._calculate_rewards

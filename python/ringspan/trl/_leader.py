@@ -12,31 +12,62 @@ from trl.models import unwrap_model_for_generation
 from ringspan._training.replaced import replaced
 
 _GENERATE = b""  # a message that is no outcome
+_DONE, _WITH_TEXT, _WITH_IMAGES = range(3)  # what a leader is about to generate
 _LOGS = ("_metrics", "_pending_extra_logs", "_pending_metrics")
 
 
-def on_leader(trainer: Any, work: Callable[[], Any]) -> Any:
-    """Collective over the group. All its ranks get the result or the error, and what the work has logged."""
+def on_leader(trainer: Any, work: Callable[[], Any], shared: Callable[[Any], Any] = lambda x: x) -> Any:
+    """Collective over the group. The other ranks get the error or the `shared` part of the result, and what
+    the work has logged."""
     groups = trainer._groups
-    if groups.degree == 1:
-        return work()
     groups.from_leader()  # all processes are still in step, as the first such call needs
-    result = _lead(trainer, work) if groups.is_leader else _follow(trainer)
+    result = _lead(trainer, work, shared) if groups.is_leader else _follow(trainer)
     groups.share_generators(trainer.args.device)
     return result
 
 
-def _lead(trainer: Any, work: Callable[[], Any]) -> Any:
-    groups, generate = trainer._groups, trainer.model.generate
+class _Generations:
+    """Under FSDP, all ranks take part whenever one generates. With tools, some groups do so more often than
+    others, so the leaders tell each other before each time, and before they gather anything."""
 
-    def generate_in_step(*args: Any, **kwargs: Any) -> Any:
-        groups.from_leader(_GENERATE)
-        return generate(*args, **kwargs)
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._generate, self._gather = (
+            trainer,
+            trainer.model.generate,
+            trainer.accelerator.gather,
+        )
 
+    def _start(self, wish: int) -> bool:
+        groups = self._trainer._groups
+        (highest,) = max(groups.replicas.all_gather_ints([wish]))
+        if highest == _WITH_IMAGES:  # whose encoder the other ranks would not call
+            raise NotImplementedError("images cannot be used under FSDP, unless vLLM generates")
+        if highest != _DONE:
+            groups.from_leader(_GENERATE)
+        return bool(highest != _DONE)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        has_images = any(name.startswith("pixel_values") and x is not None for name, x in kwargs.items())
+        self._start(_WITH_IMAGES if has_images else _WITH_TEXT)
+        return self._generate(*args, **kwargs)
+
+    def finish(self) -> None:
+        while self._start(_DONE):
+            with replaced(self._trainer.model, generate=self._generate):
+                _keep_in_step(self._trainer)
+
+    def gather(self, tensors: Any) -> Any:
+        self.finish()
+        return self._gather(tensors)
+
+
+def _lead(trainer: Any, work: Callable[[], Any], shared: Callable[[Any], Any]) -> Any:
+    groups, generations = trainer._groups, _Generations(trainer)
     try:
         with ExitStack() as stack:
             if trainer.is_fsdp_enabled:
-                stack.enter_context(replaced(trainer.model, generate=generate_in_step))
+                stack.enter_context(replaced(trainer.model, generate=generations.generate))
+                stack.enter_context(replaced(trainer.accelerator, gather=generations.gather))
             if trainer.use_vllm:
                 among_leaders = {
                     name: getattr(groups, name) for name in ("gather_object", "broadcast_object_list")
@@ -45,7 +76,7 @@ def _lead(trainer: Any, work: Callable[[], Any]) -> Any:
                 stack.enter_context(replaced(trainer.vllm_generation, accelerator=trainer.accelerator))
             result = work()
         logs = {name: getattr(trainer, name) for name in _LOGS}
-        message = pickle.dumps((result, logs, trainer.state.num_input_tokens_seen))
+        message = pickle.dumps((shared(result), logs, trainer.state.num_input_tokens_seen))
     except Exception as error:
         groups.from_leader(f"the first rank of this group failed: {error!r}")
         raise

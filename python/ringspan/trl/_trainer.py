@@ -23,6 +23,10 @@ class Replicas:
         self._accelerator, self.reduce = accelerator, groups.reduce
         self.num_processes, self.process_index = groups.replicas.degree, groups.replicas.rank
 
+    def unwrap_model(self, model: nn.Module) -> Any:
+        """Accelerate would take DDP out of a compiled model in place, and only where it generates."""
+        return self._accelerator.unwrap_model(model, keep_torch_compile=False)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)
 
