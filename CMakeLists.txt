@@ -6,7 +6,7 @@ option(RINGSPAN_TESTS "Build the tests and the benchmark's library" OFF)
 option(RINGSPAN_EMULATE "Build the kernels of every instruction set through SIMDe, to test them" OFF)
 option(RINGSPAN_WERROR "Treat warnings as errors" OFF)
 set(RINGSPAN_MPI AUTO CACHE STRING "Build the MPI transport: ON, OFF, or AUTO for where MPI is found")
-set(RINGSPAN_CUDA OFF CACHE STRING "ON builds libringspan_cuda, KERNELS only the Python package's GPU kernels, AUTO those where nvcc is found, and EMULATED all of it for a CPU")
+set(RINGSPAN_CUDA OFF CACHE STRING "ON builds libringspan_cuda, KERNELS only the GPU code of the Python package and the program, AUTO those where nvcc is found, and EMULATED all of it for a CPU")
 option(RINGSPAN_CUDA_FP16 "Build the GPU kernels for fp16 as well as bf16, which doubles their build time" ON)
 set(RINGSPAN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

@@ -1,9 +1,9 @@
 # A thin layer over CMake that also installs what is missing. CMake alone never installs anything.
 #
-#   make            build/ringspan, the libraries and the example
+#   make            build/ringspan, the libraries and the example; with the GPU device where nvcc and NCCL are
 #   make demo       fine-tune SmolLM2-135M-Instruct on the README, split over two ranks
 #   make cuda       build/cuda/libringspan_cuda.so and its example, where the CUDA toolkit is
-#   make emulator   build/emulator/libringspan_python.so, whose GPU kernels run on a CPU, for tests
+#   make emulator   build/emulator/ringspan and libringspan_python.so, whose GPU kernels run on a CPU, for tests
 #   make test       a seeded sample of every kind of test; make test-full runs the whole sweeps
 #   make test-gpu   check and time our kernels on a GPU. PYTHON= picks the interpreter, and BUILT=1 builds nothing
 #   make bench      measure beside the baselines and rewrite docs/performance.md; ONLY="attention ..." picks parts
@@ -11,6 +11,8 @@
 #   make format     apply the formatters
 
 MAKEFLAGS += --no-print-directory
+# make CUDA=OFF leaves the GPU device out.
+CUDA = AUTO
 JOBS ?= $(shell nproc)
 CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ringspan
 VENV ?= $(CACHE)/venv
@@ -20,7 +22,7 @@ PYTHON ?= $(if $(wildcard $(VENV)/bin/python),$(VENV)/bin/python,python3)
 DEMO_OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
 
 C_FILES = $(shell find include base src app tests bench examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-CUDA_FILES = $(filter src/cuda/% src/python/gpu_% tests/cuda/% bench/cuda/% examples/cuda_%,$(C_FILES))
+CUDA_FILES = $(filter app/cuda/% src/cuda/% src/python/gpu_% tests/cuda/% bench/cuda/% examples/cuda_%,$(C_FILES))
 HAS_CUDA = $(shell nvcc -E -x c -include cudnn.h -include nccl.h /dev/null >/dev/null 2>&1 && echo yes)
 PYTEST = $(VENV)/bin/python -m pytest -q
 CTEST = ctest --output-on-failure --no-tests=error
@@ -38,11 +40,12 @@ cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_T
 all:
 	@scripts/install-packages build
 	@echo "ringspan: building" >&2
-	@$(call cmake,build)
+	@$(call cmake,build,-DRINGSPAN_CUDA=$(CUDA) -DRINGSPAN_CUDA_FP16=OFF)
 	@echo "ringspan: built build/ringspan" >&2
 
 WITHOUT_PROGRAM = -DRINGSPAN_PROGRAM=OFF -DRINGSPAN_MPI=OFF
 WITH_CUDA = -DRINGSPAN_CUDA=ON $(WITHOUT_PROGRAM) -DCUDNN_FRONTEND_INCLUDE_DIR=$(CUDNN_FRONTEND)/include
+EMULATED = -DRINGSPAN_CUDA=EMULATED -DRINGSPAN_PROGRAM=ON -DRINGSPAN_MPI=AUTO
 NO_CUDA = nvcc is not on the PATH, or finds no cudnn.h or nccl.h
 
 cuda-tools:
@@ -55,9 +58,9 @@ cuda: cuda-tools
 	@echo "ringspan: built build/cuda/libringspan_cuda.so" >&2
 
 emulator:
-	@scripts/install-packages emulator
-	@$(call cmake,build/emulator,$(WITHOUT_PROGRAM) -DRINGSPAN_CUDA=EMULATED,ringspan_python)
-	@echo "ringspan: built build/emulator/libringspan_python.so" >&2
+	@scripts/install-packages build
+	@$(call cmake,build/emulator,$(EMULATED),ringspan_python ringspan_program)
+	@echo "ringspan: built build/emulator/ringspan and libringspan_python.so" >&2
 
 demo: all
 	build/ringspan train --model HuggingFaceTB/SmolLM2-135M-Instruct --data README.md --out $(DEMO_OUT) \
@@ -76,7 +79,7 @@ test-full:
 	@RINGSPAN_TEST_FULL=1 $(MAKE) test
 
 checked-build:
-	$(call cmake,build,$(CHECKED) -DRINGSPAN_MPI=ON)
+	$(call cmake,build,$(CHECKED) -DRINGSPAN_MPI=ON -DRINGSPAN_CUDA=OFF)
 	$(call cmake,build/mpich,$(CHECKED) -DRINGSPAN_MPI=ON -DMPI_EXECUTABLE_SUFFIX=.mpich,ringspan_program)
 
 # $(call tidy,FOLDER,FILES,OPTIONS). clang-tidy 14 misreads va_list in every file after its first, so each gets a run of its own.
@@ -101,7 +104,7 @@ test-project:
 	$(PYTEST) tests/project
 
 test-program:
-	$(PYTEST) tests/program
+	$(PYTEST) tests/program --ignore=tests/program/gpu
 
 test-pytorch:
 	$(PYTEST) tests/pytorch
@@ -159,15 +162,16 @@ endif
 with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 
 KERNEL_TESTS = $(addprefix tests/pytorch/test_,kernels.py fine_tuning.py ahead.py no_reads.py::test_losses_and_sums_over_terms)
-NEEDS_TOOLKIT = tests/cuda/test_plans.c tests/cuda/test_no_gpu.c tests/cuda/absent_driver.c src/cuda/cudnn/graph.cpp
+NEEDS_TOOLKIT = app/cuda/libraries.c tests/cuda/test_plans.c tests/cuda/test_no_gpu.c tests/cuda/absent_driver.c src/cuda/cudnn/graph.cpp
 
 # clang-tidy 14 cannot read CUDA 13, so it reads the kernels as the emulator builds them, in one or two of their instances.
-KERNEL_FLAGS = -- -x c++ -std=c++17 $(addprefix -I$(CURDIR)/,. include src tests/cuda tests/cuda/emulator tests/cuda/emulator/include)
+KERNEL_FLAGS = -- -x c++ -std=c++17 $(addprefix -I$(CURDIR)/,. include src app tests/cuda tests/cuda/emulator tests/cuda/emulator/include)
 
 test-emulator:
-	$(call cmake,build/emulator,$(WITHOUT_PROGRAM) -DRINGSPAN_CUDA=EMULATED $(CHECKED),cuda_tests)
+	$(call cmake,build/emulator,$(EMULATED) $(CHECKED),cuda_tests ringspan_program)
 	$(CTEST) --test-dir build/emulator -R cuda_
 	RINGSPAN_BUILD=build/emulator $(PYTEST) $(KERNEL_TESTS)
+	RINGSPAN_BUILD=build/emulator $(PYTEST) tests/program/gpu
 	@$(MAKE) lint-emulator
 
 lint-emulator:
@@ -186,7 +190,7 @@ test-cuda:
 	@$(if $(HAS_CUDA),$(MAKE) test-nvcc,echo "ringspan: skipping test-cuda: $(NO_CUDA)" >&2)
 
 test-nvcc: cuda-tools
-	$(call cmake,build/nvcc,$(WITH_CUDA) $(CHECKED) $(NVCC_SAMPLE),cuda_tests)
+	$(call cmake,build/nvcc,$(WITH_CUDA) -DRINGSPAN_PROGRAM=ON $(CHECKED) $(NVCC_SAMPLE),cuda_tests ringspan_program)
 	$(CTEST) --test-dir build/nvcc -R cuda_ $(if $(RINGSPAN_TEST_FULL),,-E plans)
 	RINGSPAN_BUILD=build/nvcc $(PYTEST) tests/cuda
 	@$(call tidy,build/nvcc,$(filter $(if $(RINGSPAN_TEST_FULL),%,%.c),$(NEEDS_TOOLKIT)))

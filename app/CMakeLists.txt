@@ -11,12 +11,12 @@ target_link_libraries(ringspan_app_headers INTERFACE ringspan_base_headers PkgCo
 
 # Every source is built once, but for those that are named below.
 file(GLOB sources CONFIGURE_DEPENDS */*.c */*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(main|kernels_simd|mpi_job|no_mpi)[.]c$")
+list(FILTER sources EXCLUDE REGEX "/(main|cpu_kernels|mpi_job|no_mpi|no_cuda|app/cuda/[^/]*)[.]c$")
 add_library(ringspan_app_objects OBJECT ${sources})
 target_link_libraries(ringspan_app_objects PRIVATE ringspan_app_headers)
 # RapidJSON's templates are too slow without inlining, also in a sanitized build.
 target_compile_options(ringspan_app_objects PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O2>)
-ringspan_compile_for_each_isa(ringspan_app_kernels engine/kernels_simd.c ringspan_app_headers kernels)
+ringspan_compile_for_each_isa(ringspan_app_kernels device/cpu_kernels.c ringspan_app_headers kernels)
 
 # All of the program but its main function, for the tests and the benchmark too.
 add_library(ringspan_app STATIC $<TARGET_OBJECTS:ringspan_app_objects> ${kernels})
@@ -27,14 +27,23 @@ if(MPI_C_FOUND)
 else()
   target_sources(ringspan_app PRIVATE launch/no_mpi.c)
 endif()
+if(RINGSPAN_PROGRAM_CUDA)
+  add_subdirectory(cuda)
+else()
+  target_sources(ringspan_app PRIVATE device/no_cuda.c)
+endif()
 
 add_executable(ringspan_program cli/main.c)
 set_target_properties(ringspan_program PROPERTIES OUTPUT_NAME ringspan)
 target_link_libraries(ringspan_program PRIVATE ringspan_app)
+if(RINGSPAN_PROGRAM_CUDA AND CUDAToolkit_LIBRARY_DIR) # where it looks for cuBLASLt and NCCL
+  set(folders ${CUDAToolkit_LIBRARY_DIR} ${NCCL_INCLUDE_DIR}/../lib)
+  set_target_properties(ringspan_program PROPERTIES BUILD_RPATH "${folders}" INSTALL_RPATH "${folders}")
+endif()
 
 # The shared library exports only the public API, so this link fails if the program uses anything else.
 if(RINGSPAN_TESTS)
-  add_executable(ringspan_on_public_api cli/main.c launch/no_mpi.c ${PROJECT_SOURCE_DIR}/base/memory.c
+  add_executable(ringspan_on_public_api cli/main.c launch/no_mpi.c device/no_cuda.c ${PROJECT_SOURCE_DIR}/base/memory.c
                  $<TARGET_OBJECTS:ringspan_app_objects> ${kernels})
   target_link_libraries(ringspan_on_public_api PRIVATE ringspan_app_headers ringspan Threads::Threads m)
 endif()

@@ -6,6 +6,8 @@
 
 #include "base/status.h"
 
+RSP_BEGIN_DECLARATIONS
+
 enum { RSP_CACHE_LINE = 64 };
 
 /* Zeroed and aligned to a cache line; valid for a count of 0. Sets the error text when it returns NULL. */
@@ -38,4 +40,5 @@ void *rsp_grow(void *items, int64_t *capacity, int64_t needed, size_t size);
 
 #define RSP_COUNT(array) ((int64_t)(sizeof(array) / sizeof *(array)))
 
+RSP_END_DECLARATIONS
 #endif

@@ -1,7 +1,9 @@
 # Finds what RINGSPAN_CUDA needs: nvcc and the CUDA runtime, and for ON also cuDNN, its frontend and NCCL.
+# The program gets its GPU device if the headers of cuBLASLt and NCCL are there too.
 # CUDACXX, CUDAToolkit_ROOT and CMAKE_PREFIX_PATH say where. AUTO becomes KERNELS or OFF.
 set(oldest_toolkit 12.8)
 add_library(ringspan_cuda_headers INTERFACE)
+include(${CMAKE_CURRENT_LIST_DIR}/GpuKernels.cmake)
 
 if(RINGSPAN_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -12,9 +14,14 @@ if(RINGSPAN_CUDA STREQUAL "AUTO")
   endif()
   if(NOT CMAKE_CUDA_COMPILER OR CMAKE_MATCH_1 VERSION_LESS oldest_toolkit)
     set(notice "ringspan is built without its GPU kernels, which need nvcc ${oldest_toolkit} or later on the PATH.")
-    message(WARNING ${notice})
-    # pip shows a build's output only with -v, so this also goes to the terminal, if there is one.
-    execute_process(COMMAND sh -c "echo \"$0\" >/dev/tty" ${notice} ERROR_QUIET)
+    if(SKBUILD)
+      message(WARNING ${notice})
+      # pip shows a build's output only with -v, so this also goes to the terminal, if there is one.
+      execute_process(COMMAND sh -c "echo \"$0\" >/dev/tty" ${notice} ERROR_QUIET)
+    elseif(CMAKE_CUDA_COMPILER)
+      message(WARNING ${notice})
+    endif()
+    unset(CMAKE_CUDA_COMPILER CACHE) # so that it is looked for again
     set(RINGSPAN_CUDA OFF)
     return()
   endif()
@@ -29,6 +36,7 @@ enable_language(CXX)
 if(RINGSPAN_CUDA STREQUAL "EMULATED")
   set(emulator ${PROJECT_SOURCE_DIR}/tests/cuda/emulator)
   target_include_directories(ringspan_cuda_headers INTERFACE ${emulator}/include ${emulator} ${emulator}/..)
+  set(RINGSPAN_PROGRAM_CUDA ${RINGSPAN_PROGRAM})
   return()
 endif()
 
@@ -41,6 +49,16 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY None) # each library names its own
 enable_language(CUDA)
 find_package(CUDAToolkit ${oldest_toolkit} REQUIRED)
 target_include_directories(ringspan_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+if(RINGSPAN_PROGRAM)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_path(CUBLAS_INCLUDE_DIR cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  if(NCCL_INCLUDE_DIR AND CUBLAS_INCLUDE_DIR)
+    set(RINGSPAN_PROGRAM_CUDA ON)
+    target_include_directories(ringspan_cuda_headers SYSTEM INTERFACE ${NCCL_INCLUDE_DIR} ${CUBLAS_INCLUDE_DIR})
+  else()
+    message(WARNING "The program is built without its GPU device, which also needs nccl.h and cublasLt.h.")
+  endif()
+endif()
 if(RINGSPAN_CUDA STREQUAL "KERNELS")
   return()
 endif()

@@ -23,7 +23,7 @@ function(ringspan_test name)
 endfunction()
 
 add_subdirectory(library)
-if(TARGET ringspan_cuda_host)
+if(RINGSPAN_CUDA MATCHES "^(ON|EMULATED)$")
   add_subdirectory(cuda)
 endif()
 if(RINGSPAN_PROGRAM)

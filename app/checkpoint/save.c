@@ -5,6 +5,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "engine/shards.h"
 #include "formats/model_folder.h"
 #include "os/atomic.h"
 #include "os/file.h"
@@ -82,7 +83,7 @@ static rsp_status check_part(void *context, int64_t index, rsp_range part, float
 /* Fails if a weight is not finite. `*fits` tells whether all of them fit their type. */
 static rsp_status check_values(const sharded_model *m, int type, bool *fits) {
     range_check check = {m->all, type, 0};
-    RSP_TRY(rsp_group_agree(m->group, shards_visit(m, m->values, check_part, &check)));
+    RSP_TRY(rsp_group_agree(m->group, shards_read(m, m->values, check_part, &check)));
     RSP_TRY(rsp_all_reduce(m->group, &check.overflows, 1));
     *fits = check.overflows == 0;
     return RSP_OK;

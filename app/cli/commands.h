@@ -14,6 +14,7 @@ rsp_status run_verify(options *given);
 /* inputs.c: what `train`, `score` and `verify` start from. Each process has its own. */
 typedef struct inputs {
     launch launch;
+    device_settings device;
     source_model model;
     dataset data;
     packing_summary packed;

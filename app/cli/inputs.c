@@ -1,12 +1,54 @@
 /* Starts the ranks and opens the model for `train`, `score` and `verify`, and describes the inputs. */
 #include "cli/commands.h"
+#include "device/devices.h"
 #include "hub/locate.h"
 #include "options/options.h"
 #include "os/message.h"
 
+/* What CUDA reports as free on each, once it has started. */
+static gpu_placement named_gpu(machine which) {
+    static const struct {
+        const char *name;
+        int64_t mebibytes;
+    } GPUS[] = {[MACHINE_H100] = {"an H100", 80400},
+                [MACHINE_H200] = {"an H200", 142500},
+                [MACHINE_B200] = {"a B200", 181000},
+                [MACHINE_A100] = {"an A100 of 80 GB", 80400},
+                [MACHINE_A100_40GB] = {"an A100 of 40 GB", 39800}};
+    gpu_placement named = {.count = 1, .ranks_each = 1, .free_bytes = GPUS[which].mebibytes << 20};
+    snprintf(named.name, sizeof named.name, "%s", GPUS[which].name);
+    return named;
+}
+
+static rsp_status check_device(const options *given) {
+    if (given->machine != THIS_MACHINE && !given->dry_run)
+        return RSP_FAIL(RSP_INVALID, "--machine is for --dry-run; to train on this machine's GPUs, give --device cuda");
+    if (given->device == DEVICE_CUDA && given->plan.exact)
+        return RSP_FAIL(RSP_UNSUPPORTED, "--exact needs --device cpu: a GPU's GEMMs round by the number of their rows");
+    if (given->offload == ALWAYS && (given->device == DEVICE_CPU || given->recompute == NEVER))
+        return RSP_FAIL(RSP_INVALID, "--offload on needs --device cuda, and recomputation");
+    return RSP_OK;
+}
+
+static rsp_status find_device(const options *given, inputs *in) {
+    const launch *l = &in->launch;
+    in->device = (device_settings){given->device, l->threads, given->isa, .timeout = l->timeout, given->deterministic};
+    RSP_TRY(rsp_group_agree(l->group, check_device(given)));
+    if (given->device == DEVICE_CPU) {
+        if (is_root(l->group) && !options_have(given, "--device") && gpu_is_present())
+            message_print("note: this machine has a GPU, which --device cuda would use");
+        return RSP_OK;
+    }
+    if (given->machine != THIS_MACHINE) return in->device.gpus = named_gpu(given->machine), RSP_OK;
+    rsp_status status = gpu_place(l, &in->device.gpus);
+    if (status != RSP_UNSUPPORTED || !given->dry_run) return status;
+    return RSP_FAIL(status, "%s; a dry run needs none with --machine h100", rsp_last_error());
+}
+
 rsp_status inputs_launch(const options *given, unsigned subcommand, inputs *in) {
     RSP_TRY(launch_start(given->dp, given->cp, given->threads, given->timeout, &in->launch));
-    return settings_check_ranks(in->launch.group, given, subcommand);
+    RSP_TRY(settings_check_ranks(in->launch.group, given, subcommand));
+    return find_device(given, in);
 }
 
 rsp_status inputs_open_model(const options *given, unsigned subcommand, inputs *in) {
@@ -44,7 +86,7 @@ engine_settings inputs_for_engine(const options *given, const inputs *in) {
     engine_settings settings = {.source = &in->model,
                                 .replicas = l->dp,
                                 .rows = {options_splitting(given), .temperature = 1},
-                                .kernels = {sizeof settings.kernels, l->threads, given->isa},
+                                .device = in->device,
                                 .objective = RSP_OBJECTIVE_DEFAULTS};
     if (given->plan.ranks_per_node == 0 && l->nodes) /* those of this rank's replica */
         settings.rows.splitting.plan.nodes = l->nodes + (int64_t)(rsp_group_rank(l->group) / l->cp) * l->cp;
@@ -78,13 +120,15 @@ void inputs_describe(const inputs *in) {
     if (!dataset_blends(data))
         snprintf(rows, sizeof rows, "%s%" PRId64 " row%s per epoch,", packed.is_estimate ? "about " : "",
                  packed.rows, plural(packed.rows));
+    const gpu_placement *gpus = &in->device.gpus;
+    const char *each = in->device.kind == DEVICE_CPU ? FORMAT(32, "of %d thread%s", l->threads, plural(l->threads))
+                       : gpus->ranks_each == 1       ? FORMAT(128, "with a GPU each (%s)", gpus->name)
+                                                     : FORMAT(128, "sharing %d GPU%s (%s)", gpus->count, plural(gpus->count), gpus->name);
     if (l->dp > 1) snprintf(replicas, sizeof replicas, "%d replicas of ", l->dp);
     message_print("%.*fM parameters%s; %" PRId64 " tokens in %" PRId64
-                  " document%s, %s %.1f%% full; %s%d rank%s of %d "
-                  "thread%s%s",
+                  " document%s, %s %.1f%% full; %s%d rank%s %s%s",
                   millions < 1 ? 3 : 1, millions, weights_from, data->tokens, data->documents,
-                  plural(data->documents), rows, 100 * fill, replicas, l->cp, plural(l->cp), l->threads,
-                  plural(l->threads), l->group ? " over MPI" : "");
+                  plural(data->documents), rows, 100 * fill, replicas, l->cp, plural(l->cp), each, l->group ? " over MPI" : "");
     if (dataset_blends(data))
         describe_blend(data);
     else if (!packed.is_estimate && packed.tokens < data->tokens)

@@ -30,7 +30,8 @@ static const subcommand SUBCOMMANDS[] = {
          "--model ./my-model --data chats.jsonl --out run --seq-len 32768 --steps 500 --dp 2 --cp 4 \\\n"
          "      --global-batch-size 8 --lr 2e-5 --schedule cosine --warmup-steps 20 --save-every 50 --resume",
          "--model ./my-model --data scored.jsonl --out run --seq-len 8192 --steps 4 --cp 2 \\\n"
-         "      --objective grpo --kl-coef 0.01 --exact"},
+         "      --objective grpo --kl-coef 0.01 --exact",
+         "--model Qwen/Qwen3-8B --data books --out run --seq-len 1048576 --steps 100 --cp 8 --device cuda"},
     },
     {
         "score",
@@ -104,6 +105,7 @@ static rsp_status run_subcommand(const subcommand *chosen, char *const *words) {
     if (status == RSP_OK) {
         /* A command that writes its results to files goes on when nobody reads its messages. */
         if (given.out) signal(SIGPIPE, SIG_IGN);
+        options_describe_machine(&given);
         status = chosen->run(&given);
     } else {
         rsp_set_error("%s; see ringspan %s --help", rsp_last_error(), chosen->name);

@@ -80,18 +80,7 @@ static rsp_status find_shape(const options *given, rsp_shape *shape) {
     return RSP_OK;
 }
 
-/* Nodes of eight H100s with a 400 Gb/s link each, at the rates that attention and NCCL reach there. */
-static void describe_h100(options *given) {
-    if (!options_have(given, "--ranks-per-node")) given->plan.ranks_per_node = 8;
-    if (!options_have(given, "--flops")) given->plan.flops = 5e14;
-    if (!options_have(given, "--bandwidth")) given->plan.bandwidth = 45e9;
-    if (!options_have(given, "--node-bandwidth")) given->plan.node_bandwidth = 3e11;
-    if (!options_have(given, "--latency")) given->plan.latency = 1e-5;
-    if (!options_have(given, "--type")) given->shape.type = RSP_BF16;
-}
-
 rsp_status run_plan(options *given) {
-    if (given->machine == MACHINE_H100) describe_h100(given);
     preview p = {.degree = (int)given->cp,
                  .has_timeline = given->timeline != NULL,
                  .asked = options_splitting(given).plan};

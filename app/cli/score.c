@@ -143,11 +143,12 @@ static rsp_status fetch_row(rank_state *r) {
 }
 
 static rsp_status score_next_row(rank_state *r) {
-    const row_loss *loss = &r->engine.runner.loss;
+    const shard *own = &r->engine.runner.own;
+    predictions made;
     RSP_TRY(rsp_group_agree(r->group, fetch_row(r)));
-    RSP_TRY(runner_predict(&r->engine.runner));
-    RSP_TRY(rsp_terms_unshard(r->group, loss->terms, loss->logprobs, sizeof(float), r->logprobs));
-    RSP_TRY(rsp_terms_unshard(r->group, loss->terms, loss->entropy, sizeof(float), r->entropy));
+    RSP_TRY(runner_predict(&r->engine.runner, &made));
+    RSP_TRY(rsp_terms_unshard(r->group, own->terms, made.logprobs, sizeof(float), r->logprobs));
+    RSP_TRY(rsp_terms_unshard(r->group, own->terms, made.entropy, sizeof(float), r->entropy));
     return ON_ROOT(r->group, take_row(r, r->rows.rows.items));
 }
 
@@ -239,9 +240,9 @@ static rsp_status score(const options *given, inputs *in) {
                    stdout,
                    given->out ? given->out : "standard output",
                    (unsigned)given->add};
-    run.engine.rows.keep = KEEP_NOTHING, run.engine.rows.ignores_labels = true;
+    run.engine.rows.activations.keep = KEEP_NOTHING, run.engine.rows.ignores_labels = true;
     RSP_TRY(rsp_group_agree(l->group, engine_check(&run.engine, l->cp)));
-    memory_plan memory = {&run.engine, NULL, RECOMPUTE_OFF, .most_bytes = given->max_memory};
+    memory_plan memory = {&run.engine, NULL, NEVER, .most_bytes = given->max_memory};
     memory_plan_make(&memory, l);
     RSP_TRY(rsp_group_agree(l->group, memory_plan_check(&memory, l)));
     if (is_root(l->group)) inputs_describe(in);

@@ -141,7 +141,7 @@ static void configure(const job *j, training *run) {
     run->engine.objective.size = sizeof run->engine.objective;
     run->engine.skips_initial_weights = run->folder.start.step > 0 || run->folder.only_converts;
     run->eval_rows = run->engine.rows;
-    run->eval_rows.keep = KEEP_NOTHING;
+    run->eval_rows.activations.keep = KEEP_NOTHING;
     run->eval_rows.most_row_tokens = dataset_most_row_tokens(&run->eval_data);
 }
 
@@ -149,8 +149,12 @@ static void configure(const job *j, training *run) {
 static void warn(const job *j) {
     const options *given = j->given;
     const dataset *data = &j->in.data;
-    if (j->run.engine.rows.keep == KEEP_FOR_RECOMPUTING && given->recompute == RECOMPUTE_AUTO)
+    const activation_plan *chosen = &j->run.engine.rows.activations;
+    if (chosen->keep == KEEP_FOR_RECOMPUTING && given->recompute == IF_NEEDED && given->offload != ALWAYS)
         message_print("note: recomputing activations in backward, since the run would not fit otherwise");
+    if (chosen->offloaded_layers > 0 && given->offload == IF_NEEDED)
+        message_print("note: offloading %" PRId64 " layer%s to the host, since the run would not fit otherwise",
+                      chosen->offloaded_layers, plural(chosen->offloaded_layers));
     if (given->optimizer.warmup_steps >= given->optimizer.steps)
         message_print("warning: the run ends within its warm-up, so the rate never reaches --lr");
     if (given->packing.rows_per_step < given->dp)
@@ -183,10 +187,12 @@ static rsp_status train(job *j) {
     if (run->folder.is_finished)
         return given->dry_run ? RSP_OK : ON_ROOT(l->group, run_folder_remove_temporaries(given->out));
     configure(j, run);
+    /* A dry run for other GPUs is about rows of --seq-len, also if the data at hand is shorter. */
+    if (given->machine != THIS_MACHINE) run->engine.rows.most_row_tokens = given->packing.seq_len;
     RSP_TRY(rsp_group_agree(l->group, engine_check(&run->engine, l->cp)));
 
     memory_plan memory = {&run->engine, run->eval_data.sources.count > 0 ? &run->eval_rows : NULL,
-                          given->recompute, given->max_memory,
+                          given->recompute, given->offload, given->max_memory,
                           .order_bytes = packer_order_bytes(&j->in.data)};
     memory_plan_make(&memory, l);
     if (given->dry_run && is_root(l->group)) memory_plan_print(&memory, l);

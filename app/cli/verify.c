@@ -1,14 +1,18 @@
 /* Implements `ringspan verify`: it runs one row of random tokens in uneven documents, split and unsplit, and
- * compares the results. */
+ * compares the results. The unsplit run is always the CPU's, so it checks a GPU's kernels too. */
 #include <math.h>
 
 #include "cli/commands.h"
+#include "engine/shards.h"
 #include "os/message.h"
 
-#define TOLERANCE 1e-3 /* rounding in fp32 stays far below it, and a wrong mask or sum far above */
+/* By device. Rounding stays below them, and a wrong mask or sum goes above. */
+static const struct tolerance {
+    double loss, gradient;
+} TOLERANCES[] = {[DEVICE_CPU] = {1e-3, 1e-3}, [DEVICE_CUDA] = {1e-2, 0.25}};
 
 typedef struct check {
-    engine_settings settings;
+    engine_settings split, whole;
     packer rows;
 } check;
 
@@ -31,13 +35,12 @@ static rsp_status make_row(inputs *in, check *c, int64_t tokens, int64_t seed) {
 }
 
 typedef struct outcome {
-    engine_settings settings;
     engine engine;
     step_result result;
 } outcome;
 
-static rsp_status run_step(outcome *o, rsp_group *group, const check *c) {
-    RSP_TRY(engine_init(&o->engine, group, &o->settings));
+static rsp_status run_step(outcome *o, rsp_group *group, const engine_settings *settings, const check *c) {
+    RSP_TRY(engine_init(&o->engine, group, settings));
     return engine_step(&o->engine, 1, c->rows.rows.items, 1, &o->result);
 }
 
@@ -71,28 +74,31 @@ static rsp_status report(const outcome *split, const outcome *whole, const compa
     const row_runner *runner = &split->engine.runner;
     const rsp_plan_summary *plan =
         rsp_plan_summarize(runner->own.plans[runner->decoder.config->mask_of_layer[0]]);
-    printf("loss at degree 1: %.7f\nloss at degree %d: %.7f (%s)\n", whole_loss,
-           rsp_group_degree(split->engine.group), split_loss, STRATEGY_NAMES[plan->strategy]);
+    printf("loss at degree 1: %.7f\nloss at degree %d: %.7f (%s%s)\n", whole_loss,
+           rsp_group_degree(split->engine.group), split_loss, STRATEGY_NAMES[plan->strategy],
+ split->engine.device->type == RSP_F32 ? "" : ", in bf16 beside the CPU's fp32");
     printf("difference in the loss: %.2e\n", in_loss);
     printf("largest difference in a gradient: %.2e of its tensor's largest element (%s)\n", c->most,
            c->worst);
-    if (c->most <= TOLERANCE && in_loss <= TOLERANCE * fabs(whole_loss)) return puts("ok"), RSP_OK;
-    return RSP_FAIL(RSP_SYSTEM, "the split run differs from the unsplit one by more than %g", TOLERANCE);
+    struct tolerance most = TOLERANCES[split->engine.settings->device.kind];
+    bool has_right_loss = in_loss <= most.loss * fabs(whole_loss);
+    if (c->most <= most.gradient && has_right_loss) return puts("ok"), RSP_OK;
+    return RSP_FAIL(RSP_SYSTEM, "the split run differs from the unsplit one by more than %g",
+                    has_right_loss ? most.gradient : most.loss);
 }
 
 static rsp_status run_unsplit(outcome *whole, rsp_group **alone, const check *c) {
-    whole->settings.rows.splitting = (splitting){RSP_LAYOUT_CONTIGUOUS, RSP_PLAN_DEFAULTS};
     RSP_TRY(rsp_group_alone(alone));
-    return run_step(whole, *alone, c);
+    return run_step(whole, *alone, &c->whole, c);
 }
 
 static rsp_status verify_rank(rsp_group *group, void *context) {
     const check *c = context;
-    outcome split = {.settings = c->settings}, whole = split;
+    outcome split = {0}, whole = {0};
     comparison compared = {.whole = &whole.engine.model};
     rsp_group *alone = NULL;
     rsp_status status;
-    RSP_TRY_OR_DONE(run_step(&split, group, c));
+    RSP_TRY_OR_DONE(run_step(&split, group, &c->split, c));
     RSP_TRY_OR_DONE(ON_ROOT(group, run_unsplit(&whole, &alone, c)));
     RSP_TRY_OR_DONE(
         shards_gather(&split.engine.model, split.engine.model.gradients, compare_part, &compared));
@@ -104,30 +110,40 @@ done:
     return status;
 }
 
-/* There is no optimizer, but rank 0 also holds the unsplit model. */
-static rsp_status check_memory(const launch *l, engine_settings *settings) {
-    memory_plan plan = {settings, .wanted = RECOMPUTE_OFF};
+static memory_plan plan_without_optimizer(const launch *l, engine_settings *settings) {
+    memory_plan plan = {settings, .recompute = NEVER};
     memory_plan_make(&plan, l);
-    int64_t unsplit = plan.parts[MODEL_STATE] * l->cp + plan.parts[LOSS_CHUNK] +
-                      activations_bytes(&settings->source->config, settings->rows.most_row_tokens, KEEP_ALL);
-    int64_t needed = plan.total - plan.parts[OPTIMIZER_STATE] + unsplit / l->ranks_here;
-    if (needed <= plan.allowed) return RSP_OK;
+    plan.total -= plan.parts[OPTIMIZER_STATE];
+    return plan;
+}
+
+/* Rank 0's host also holds the unsplit model. */
+static rsp_status check_memory(const launch *l, check *c) {
+    launch alone = *l;
+    alone.cp = 1, alone.group = NULL, alone.ranks_here = 1;
+    c->whole = c->split, c->whole.device.kind = DEVICE_CPU;
+    c->whole.rows.splitting = (splitting){RSP_LAYOUT_CONTIGUOUS, RSP_PLAN_DEFAULTS, RSP_F32};
+    memory_plan whole = plan_without_optimizer(&alone, &c->whole), split = plan_without_optimizer(l, &c->split);
+    *(c->split.device.kind == DEVICE_CPU ? &split.total : &split.on_host) += (whole.total - whole.parts[OVERHEAD]) / l->ranks_here;
+    bool fits_device = split.total <= split.allowed.bytes;
+    if (fits_device && split.on_host <= split.allowed_on_host.bytes) return RSP_OK;
+    memory_limit limit = fits_device ? split.allowed_on_host : split.allowed;
     return RSP_FAIL(RSP_INVALID,
                     "verify holds the model split and once more unsplit, so a rank needs %s, but has "
                     "%s (%s); lower --cp or --tokens",
-                    SHOW_BYTES(needed), SHOW_BYTES(plan.allowed), plan.limit);
+                    SHOW_BYTES(fits_device ? split.on_host : split.total), SHOW_BYTES(limit.bytes), limit.cause);
 }
 
 static rsp_status verify(const options *given, inputs *in, check *c) {
     const launch *l = &in->launch;
     RSP_TRY(inputs_launch(given, VERIFY, in));
-    if (l->cp == 1)
+    if (l->cp == 1 && given->device == DEVICE_CPU)
         return RSP_FAIL(RSP_INVALID, "verify compares a split run with an unsplit one: give --cp 2 or more");
     RSP_TRY(inputs_open_model(given, VERIFY, in));
-    c->settings = inputs_for_engine(given, in);
-    c->settings.rows.most_row_tokens = given->tokens;
-    RSP_TRY(rsp_group_agree(l->group, engine_check(&c->settings, l->cp)));
-    RSP_TRY(rsp_group_agree(l->group, check_memory(l, &c->settings)));
+    c->split = inputs_for_engine(given, in);
+    c->split.rows.most_row_tokens = given->tokens;
+    RSP_TRY(rsp_group_agree(l->group, engine_check(&c->split, l->cp)));
+    RSP_TRY(rsp_group_agree(l->group, check_memory(l, c)));
     RSP_TRY(rsp_group_agree(l->group, make_row(in, c, given->tokens, given->packing.seed)));
     return launch_run(l, verify_rank, c);
 }

@@ -3,24 +3,21 @@
 
 #include <math.h>
 
-rsp_status decoder_init(decoder *d, const model_config *config, sharded_model *model,
-                        rsp_attention *attention, int64_t tokens, keep_mode keep) {
-    *d = (decoder){
-        .config = config, .model = model, .attention = attention, .cpu = rsp_attention_cpu(attention)};
-    RSP_TRY(rsp_head_create(&(rsp_head_options){sizeof(rsp_head_options), .cpu = d->cpu}, &d->head));
-    RSP_TRY(activations_init(&d->memory, config, tokens, keep));
-    return rsp_head_reserve(d->head, config->hidden, config->vocabulary, tokens);
+_Static_assert((int)MASK_KINDS == DEVICE_PLANS, "a device takes a plan for each kind of mask");
+
+rsp_status decoder_init(decoder *d, const model_config *config, sharded_model *model, int64_t tokens,
+                        activation_plan plan) {
+    *d = (decoder){.config = config, .model = model, .device = model->device};
+    RSP_TRY(activations_init(&d->memory, d->device, config, tokens, plan));
+    return d->device->reserve_head(d->device, config->hidden, config->vocabulary, tokens);
 }
 
-void decoder_free(decoder *d) {
-    activations_free(&d->memory);
-    rsp_head_destroy(d->head);
-}
+void decoder_free(decoder *d) { activations_free(&d->memory, d->device); }
 
 /* Layers */
 
 static layer_work work_on(const decoder *d, const shard *s, int64_t index) {
-    return (layer_work){d->config, d->cpu, &d->memory, index, s->tokens, .dropout = s->dropout};
+    return (layer_work){d->config, d->device, &d->memory, index, s->tokens, .dropout = s->dropout};
 }
 
 static rsp_status acquire_layer(const decoder *d, const shard *s, int64_t index, bool backward,
@@ -30,21 +27,23 @@ static rsp_status acquire_layer(const decoder *d, const shard *s, int64_t index,
                         &l->weights);
 }
 
-static rsp_status attend(decoder *d, const shard *s, const layer_work *l, bool backward) {
-    const model_config *c = d->config;
-    const rsp_plan *plan = s->plans[c->mask_of_layer[l->index]];
-    attention_tensors t = layer_attention_tensors(l);
+static rsp_scores scores_of(const layer_work *l) {
+    const model_config *c = l->config;
     rsp_scores scores = RSP_SCORES_DEFAULTS;
     scores.scale = (float)(1 / (c->scales_by_head_dim ? sqrt((double)c->head_dim) : 1) /
                            (double)(c->scales_by_layer ? l->index + 1 : 1));
     dropout_mask mask = layer_dropout(l, DROP_ATTENTION);
     scores.dropout = mask.probability, scores.dropout_seed = mask.seed;
+    return scores;
+}
+
+static rsp_status attend(decoder *d, const layer_work *l, bool backward) {
+    attention_tensors t = layer_attention_tensors(l);
+    rsp_scores scores = scores_of(l);
     rsp_status status = d->hooks.at_layer ? d->hooks.at_layer(d->hooks.context, l->index, backward) : RSP_OK;
     d->is_cancelled = status != RSP_OK;
     RSP_TRY(status);
-    if (backward)
-        return rsp_attention_backward(d->attention, plan, &scores, &t.qkv, &t.outputs, &t.gradients, NULL);
-    return rsp_attention_forward(d->attention, plan, &scores, &t.qkv, t.outputs.out, (float *)t.outputs.lse);
+    return d->device->attend(d->device, d->config->mask_of_layer[l->index], &scores, &t, backward);
 }
 
 static rsp_status layer_forward(decoder *d, const shard *s, int64_t index) {
@@ -54,7 +53,8 @@ static rsp_status layer_forward(decoder *d, const shard *s, int64_t index) {
     RSP_TRY(unit_prefetch(d->model, layer_unit(index + 1)));
     if (index + 1 == d->config->layers) RSP_TRY(unit_prefetch(d->model, head_unit(d->config)));
     layer_forward_to_attention(&l);
-    RSP_TRY(attend(d, s, &l, false));
+    RSP_TRY(attend(d, &l, false));
+    activations_move(&d->memory, d->device, index, s->tokens, true);
     layer_forward_from_attention(&l);
     return RSP_OK;
 }
@@ -64,48 +64,51 @@ static rsp_status layer_backward(decoder *d, const shard *s, int64_t index) {
     timeline_mark(d->hooks.phases, "backward layer", index);
     RSP_TRY(acquire_layer(d, s, index, true, &l));
     if (index > 0) RSP_TRY(unit_prefetch(d->model, layer_unit(index - 1)));
+    activations_move(&d->memory, d->device, index - 1, s->tokens, false);
     layer_backward_to_attention(&l);
-    RSP_TRY(attend(d, s, &l, true));
+    RSP_TRY(attend(d, &l, true));
     layer_backward_from_attention(&l);
     return unit_reduce_gradients(d->model, layer_unit(index));
 }
 
 /* Before the layers */
 
-static void add_row(float *restrict to, const float *restrict from, int64_t width) {
-    for (int64_t i = 0; i < width; i++) to[i] += from[i];
+static matrix table_of(const decoder *d, const void *data, rsp_type type, slot place) {
+    const model_config *c = d->config;
+    return matrix_of(data, type, place == POSITION_EMBEDDING ? c->max_positions : c->vocabulary, c->hidden);
+}
+
+static matrix values_of(const decoder *d, const unit_view *w, slot place) {
+    return table_of(d, w->value[place], d->device->type, place);
+}
+
+static matrix gradient_of(const decoder *d, const unit_view *w, slot place) {
+    return table_of(d, w->gradient[place], RSP_F32, place);
 }
 
 static rsp_status embedding_forward(const decoder *d, const shard *s) {
     unit_view w;
-    int64_t hidden = d->config->hidden;
+    layer_work first = work_on(d, s, 0);
+    matrix states = matrix_rows(d->memory.layers[0].input, 0, s->tokens);
     RSP_TRY(unit_prefetch(d->model, EMBEDDING_UNIT));
     RSP_TRY(unit_prefetch(d->model, layer_unit(0)));
     RSP_TRY(unit_acquire(d->model, EMBEDDING_UNIT, UNIT_VALUES, &w));
-    for (int64_t token = 0; token < s->tokens; token++) {
-        float *state = d->memory.layers[0].input.data + token * hidden;
-        memcpy(state, w.value[EMBEDDING] + s->ids[token] * hidden, (size_t)hidden * sizeof *state);
-        if (w.value[POSITION_EMBEDDING])
-            add_row(state, w.value[POSITION_EMBEDDING] + s->positions[token] * hidden, hidden);
-    }
-    layer_work first = work_on(d, s, 0);
-    embedding_dropout(&first, d->memory.layers[0].input);
+    d->device->take_rows(d->device, states, NO_MATRIX, values_of(d, &w, EMBEDDING), s->ids);
+    if (config_embeds_positions(d->config))
+        d->device->take_rows(d->device, states, states, values_of(d, &w, POSITION_EMBEDDING), s->positions);
+    embedding_dropout(&first, states);
     return RSP_OK;
 }
 
 static rsp_status embedding_backward(const decoder *d, const shard *s) {
     unit_view w;
-    int64_t hidden = d->config->hidden;
     layer_work first = work_on(d, s, 0);
-    embedding_dropout(&first, d->memory.d_stream);
+    matrix d_states = matrix_rows(d->memory.d_stream, 0, s->tokens);
+    embedding_dropout(&first, d_states);
     RSP_TRY(unit_acquire(d->model, EMBEDDING_UNIT, UNIT_GRADIENTS, &w));
-    for (int64_t token = 0; token < s->tokens; token++) {
-        const float *d_state = d->memory.d_stream.data + token * hidden;
-        if (s->ids[token] != d->config->pad_token)
-            add_row(w.gradient[EMBEDDING] + s->ids[token] * hidden, d_state, hidden);
-        if (w.gradient[POSITION_EMBEDDING])
-            add_row(w.gradient[POSITION_EMBEDDING] + s->positions[token] * hidden, d_state, hidden);
-    }
+    d->device->add_rows(d->device, gradient_of(d, &w, EMBEDDING), d_states, s->ids, d->config->pad_token);
+    if (config_embeds_positions(d->config))
+        d->device->add_rows(d->device, gradient_of(d, &w, POSITION_EMBEDDING), d_states, s->positions, -1);
     return unit_reduce_gradients(d->model, EMBEDDING_UNIT);
 }
 
@@ -120,21 +123,33 @@ static rsp_status run_head(decoder *d, const shard *s, const rsp_fused_loss *los
     RSP_TRY(acquire_layer(d, s, c->layers, backward, &last));
     RSP_TRY(unit_acquire(d->model, head_unit(c), UNIT_VALUES | (backward ? UNIT_GRADIENTS : 0), &w));
     final_norm_forward(&last);
-    rsp_predictions p = s->predictions;
-    p.tokens = s->tokens, p.vocabulary = c->vocabulary, p.hidden = c->hidden;
-    p.states = d->memory.normed.data, p.weight = w.value[head];
-    if (!backward) return rsp_logprobs_forward(d->head, &p, loss->logprobs, loss->entropy);
-
-    clear_floats(last.cpu, d->memory.d_normed.data, s->tokens * c->hidden);
-    RSP_TRY(rsp_logprobs_fused(d->head, &p, loss,
-                               &(rsp_head_gradients){d->memory.d_normed.data, w.gradient[head], NULL}));
+    const rsp_terms_summary *terms = rsp_terms_summarize(s->terms);
+    const head_work work = {matrix_rows(d->memory.normed, 0, s->tokens),
+                            values_of(d, &w, head),
+                            matrix_rows(d->memory.d_normed, 0, s->tokens),
+                            gradient_of(d, &w, head),
+                            s->temperature,
+                            terms->count,
+                            terms->row_of,
+                            s->targets};
+    if (backward) d->device->copy(d->device, work.d_states, NO_MATRIX);
+    RSP_TRY(d->device->head(d->device, &work, loss));
+    if (!backward) return RSP_OK;
     if (!c->tied_head) RSP_TRY(unit_reduce_gradients(d->model, head_unit(c)));
     final_norm_backward(&last);
     return unit_reduce_gradients(d->model, final_norm_unit(c));
 }
 
+rsp_status decoder_start_row(decoder *d, const shard *s) {
+    layer_work first = work_on(d, s, 0);
+    rsp_scores scores = scores_of(&first);
+    return d->device->start_row(d->device, s->plans, &scores, s->terms);
+}
+
 rsp_status decoder_forward(decoder *d, const shard *s) {
-    rope_fill_table(d->cpu, &d->config->rope, s->positions, s->tokens, d->memory.angles.data);
+    device *on = d->device;
+    if (s->dropout.is_on) on->write(on, d->memory.indices, s->dropout.indices, s->tokens * (int64_t)sizeof(int64_t));
+    on->fill_angles(on, matrix_rows(d->memory.angles, 0, s->tokens), &d->config->rope, s->positions);
     RSP_TRY(embedding_forward(d, s));
     for (int64_t index = 0; index < d->config->layers; index++) RSP_TRY(layer_forward(d, s, index));
     return RSP_OK;

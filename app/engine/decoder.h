@@ -3,19 +3,17 @@
 #ifndef APP_ENGINE_DECODER_H
 #define APP_ENGINE_DECODER_H
 
-#include <ringspan/attention.h>
-#include <ringspan/logprobs.h>
-
 #include "engine/layer.h"
 #include "engine/timeline.h"
 
-/* One rank's shard of a row. Positions and targets were computed on the whole row. */
+/* One rank's shard of a row. Positions and targets were computed on the whole row. All of it is the host's. */
 typedef struct shard {
     const rsp_plan *plans[MASK_KINDS]; /* one for each kind of mask that the layers use */
     int64_t tokens;
-    const int32_t *ids;
-    const int64_t *positions;
-    rsp_predictions predictions; /* the decoder fills in the model's part */
+    const int64_t *ids, *positions;
+    const rsp_terms *terms;
+    const int64_t *targets; /* by term */
+    double temperature;
     row_dropout dropout;
 } shard;
 
@@ -31,18 +29,19 @@ typedef struct decoder_hooks {
 typedef struct decoder {
     const model_config *config;
     sharded_model *model;
-    rsp_attention *attention;
+    device *device; /* the model's */
     activations memory;
-    rsp_cpu *cpu; /* attention's */
-    rsp_head *head;
     decoder_hooks hooks;
     bool is_cancelled; /* a hook has ended the pass */
 } decoder;
 
 /* Allocates for shards of up to `tokens`. Free `d`, also after a failure. */
 rsp_status decoder_init(decoder *d, const model_config *config, sharded_model *model,
-                        rsp_attention *attention, int64_t tokens, keep_mode keep);
+                        int64_t tokens, activation_plan plan);
 void decoder_free(decoder *d);
+
+/* Collective over the replica. Gives the device the shard's plans and terms, until its end_row. */
+rsp_status decoder_start_row(decoder *d, const shard *s);
 
 /* Runs everything but the head. One or both of the next two functions follow it. */
 rsp_status decoder_forward(decoder *d, const shard *s);

@@ -3,9 +3,12 @@
 
 #include <math.h>
 
+#include "device/devices.h"
+#include "engine/shards.h"
+
 rsp_status engine_check(const engine_settings *settings, int cp) {
     rsp_cpu *cpu;
-    RSP_TRY(rsp_cpu_create(1, settings->kernels.isa, &cpu));
+    RSP_TRY(rsp_cpu_create(1, settings->device.isa, &cpu));
     rsp_cpu_destroy(cpu);
     RSP_TRY(rsp_objective_check(&settings->objective));
     sharder trial;
@@ -21,19 +24,19 @@ static rsp_status read_part(void *context, int64_t tensor, rsp_range part, float
 }
 
 static rsp_status set_up(engine *e, const engine_settings *s) {
-    RSP_TRY(sharded_model_init(&e->model, &s->source->parameters, e->group, rsp_attention_cpu(e->attention),
-                               s->rows.keep != KEEP_NOTHING));
-    if (!s->skips_initial_weights)
-        RSP_TRY(shards_visit(&e->model, e->model.values, read_part, (void *)s->source));
-    return runner_init(&e->runner, &s->rows, &s->source->config, &e->model, e->replica_group, e->attention);
+    RSP_TRY(e->device->allocate(e->device, sizeof *e->totals, (void **)&e->totals));
+    RSP_TRY(sharded_model_init(&e->model, &s->source->parameters, &s->device, e->device,
+                               s->rows.activations.keep != KEEP_NOTHING));
+    RSP_TRY(runner_init(&e->runner, &s->rows, &s->source->config, &e->model));
+    return s->skips_initial_weights ? RSP_OK : shards_write(&e->model, e->model.values, read_part, (void *)s->source);
 }
 
 rsp_status engine_init(engine *e, rsp_group *group, const engine_settings *settings) {
     int cp = rsp_group_degree(group) / settings->replicas;
+    device_opener *open = settings->device.kind == DEVICE_CPU ? cpu_open : gpu_open;
     *e = (engine){.settings = settings, .group = group, .replica = rsp_group_rank(group) / cp};
     RSP_TRY(rsp_group_agree(group, rsp_group_part(group, e->replica * cp, cp, &e->replica_group)));
-    RSP_TRY(
-        rsp_group_agree(group, rsp_attention_create(e->replica_group, &settings->kernels, &e->attention)));
+    RSP_TRY(open(&settings->device, group, e->replica_group, &e->device));
     return rsp_group_agree(group, set_up(e, settings));
 }
 
@@ -41,7 +44,8 @@ void engine_free(engine *e) {
     micro_batches_free(&e->micro_batches);
     runner_free(&e->runner);
     sharded_model_free(&e->model);
-    rsp_attention_destroy(e->attention);
+    if (e->totals) e->device->release(e->device, e->totals);
+    if (e->device) e->device->close(e->device);
     rsp_group_destroy(e->replica_group);
 }
 
@@ -62,20 +66,33 @@ static rsp_status start_micro_batch(engine *e, row_runner *runner) {
     return status;
 }
 
-/* All ranks of a replica have the same metrics, so only its first rank's are added. */
-static rsp_status sum_over_replicas(engine *e, rsp_metrics *m) {
-    double sums[] = {m->loss, m->policy, m->kl, m->entropy, m->clipped, m->abs_log_ratio};
-    if (rsp_group_rank(e->replica_group) > 0) memset(sums, 0, sizeof sums);
-    RSP_TRY(rsp_all_reduce(e->group, sums, RSP_COUNT(sums)));
-    *m = (rsp_metrics){sums[0], sums[1], sums[2], sums[3], sums[4], sums[5]};
+/* The samples are numbered through this replica's micro-batches. */
+static rsp_status find_worst_record(engine *e, uint64_t rating, step_result *result) {
+    int64_t number = (uint32_t)~rating;
+    row joined = {0};
+    result->largest_gradient = rsp_bits_float((uint32_t)(rating >> 32));
+    if (result->largest_gradient == 0) return RSP_OK;
+    for (int64_t micro_batch = 0; number >= joined.sample_count; micro_batch++) {
+        number -= joined.sample_count;
+        RSP_TRY(micro_batches_join(&e->micro_batches, micro_batch, e->replica, &joined));
+    }
+    result->worst_record = joined.samples[number].record;
     return RSP_OK;
 }
 
-static rsp_status measure_gradient(engine *e, double *norm) {
-    rsp_cpu *cpu = e->model.cpu;
-    double squares = layer_kernels_for(cpu)->sum_of_squares(cpu, e->model.gradients, e->model.count);
-    RSP_TRY(rsp_all_reduce(e->group, &squares, 1));
-    *norm = sqrt(squares);
+static rsp_status read_totals(engine *e, step_result *result) {
+    device *d = e->device;
+    step_totals own;
+    d->sum_squares(d, &e->totals->squares, e->model.gradients, e->model.count);
+    RSP_TRY(d->finish(d));
+    rsp_status status = d->read(d, &own, e->totals, sizeof own);
+    RSP_TRY(rsp_group_agree(e->group, status == RSP_OK ? find_worst_record(e, own.worst_term, result) : status));
+    const rsp_metrics *m = &own.metrics;
+    double sums[] = {m->loss, m->policy, m->kl, m->entropy, m->clipped, m->abs_log_ratio};
+    RSP_TRY(rsp_all_reduce(e->group, sums, RSP_COUNT(sums)));
+    RSP_TRY(rsp_all_reduce(e->group, &own.squares, 1));
+    result->metrics = (rsp_metrics){sums[0], sums[1], sums[2], sums[3], sums[4], sums[5]};
+    result->gradient_norm = sqrt(own.squares);
     return RSP_OK;
 }
 
@@ -90,7 +107,8 @@ static uint64_t dropout_seed(const engine *e, int64_t step, const row *rows) {
 rsp_status engine_step(engine *e, int64_t step, const row *rows, int64_t count, step_result *result) {
     timeline *phases = e->runner.decoder.hooks.phases;
     timeline_mark(phases, "clear gradients", -1);
-    clear_floats(e->model.cpu, e->model.gradients, e->model.count);
+    e->device->clear(e->device, e->model.gradients, e->model.count * (int64_t)sizeof(float));
+    e->device->clear(e->device, e->totals, sizeof *e->totals);
     /* With dropout, rows are not joined: that would shift their tokens, and make the masks depend on the
      * number of replicas. */
     RSP_TRY(assign_rows(e, &e->runner, rows, count, !e->settings->has_dropout));
@@ -102,20 +120,16 @@ rsp_status engine_step(engine *e, int64_t step, const row *rows, int64_t count, 
         result->tokens += rows[i].tokens;
         result->targets += rows[i].targets;
     }
-    for (; e->micro_batch < e->micro_batches.count; e->micro_batch++) {
+    for (int64_t samples = 0; e->micro_batch < e->micro_batches.count; e->micro_batch++) {
         RSP_TRY(start_micro_batch(e, &e->runner));
         e->runner.own.dropout.is_on = e->settings->has_dropout;
         e->runner.own.dropout.seed = dropout_seed(e, step, rows);
-        RSP_TRY(runner_train(&e->runner, &objective, &result->metrics));
-        double largest_gradient;
-        const document *worst_record = row_loss_worst_record(&e->runner.loss, &largest_gradient);
-        if (worst_record && largest_gradient > result->largest_gradient)
-            result->worst_record = *worst_record, result->largest_gradient = largest_gradient;
+        RSP_TRY(runner_train(&e->runner, &objective, samples, e->totals));
+        samples += rsp_terms_summarize(e->runner.own.terms)->samples;
     }
     timeline_mark(phases, "sum gradients", -1);
     RSP_TRY(sharded_model_wait(&e->model));
-    RSP_TRY(sum_over_replicas(e, &result->metrics));
-    return measure_gradient(e, &result->gradient_norm);
+    return read_totals(e, result);
 }
 
 rsp_status engine_evaluate(engine *e, row_runner *runner, const row *rows, int64_t count, double *sum) {
@@ -123,8 +137,9 @@ rsp_status engine_evaluate(engine *e, row_runner *runner, const row *rows, int64
     RSP_TRY(assign_rows(e, runner, rows, count, true));
     for (; e->micro_batch < e->micro_batches.count; e->micro_batch++) {
         RSP_TRY(start_micro_batch(e, runner));
-        RSP_TRY(runner_predict(runner));
-        for (int64_t i = 0; i < runner->own.predictions.count; i++) own -= runner->loss.logprobs[i];
+        predictions made;
+        RSP_TRY(runner_predict(runner, &made));
+        for (int64_t i = 0; i < made.count; i++) own -= made.logprobs[i];
     }
     RSP_TRY(sharded_model_wait(&e->model));
     RSP_TRY(rsp_all_reduce(e->group, &own, 1));

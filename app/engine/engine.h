@@ -13,7 +13,7 @@ typedef struct engine_settings {
     bool skips_initial_weights; /* because a checkpoint will give them */
     int replicas;
     bool has_dropout; /* in engine_step, as the config says */
-    rsp_attention_options kernels;
+    device_settings device;
     runner_settings rows;
     rsp_objective objective;
 } engine_settings;
@@ -22,7 +22,8 @@ typedef struct engine {
     const engine_settings *settings;
     rsp_group *group, *replica_group;
     int replica;
-    rsp_attention *attention;
+    device *device;
+    step_totals *totals; /* on the device */
     sharded_model model;
     row_runner runner;
     micro_batches micro_batches;
@@ -45,7 +46,8 @@ typedef struct step_result {
     double largest_gradient; /* that gradient's size */
 } step_result;
 
-/* Collective. Runs forward and backward on all the rows, and leaves the gradients in the model's shards. */
+/* Collective. Runs forward and backward on all the rows, and leaves the gradients in the model's shards. The host
+ * waits for the device once, at the end. */
 rsp_status engine_step(engine *e, int64_t step, const row *rows, int64_t count, step_result *result);
 
 /* Collective. Adds the cross-entropy of the rows' targets to `*sum`. `runner` must use the engine's model. */

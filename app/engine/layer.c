@@ -3,45 +3,37 @@
 
 #include "model/architectures.h"
 
-static matrix first_rows(matrix all, int64_t rows) { return matrix_rows(all, (rsp_range){0, rows}); }
-static const layer_kernels *kernels(const layer_work *l) { return layer_kernels_for(l->cpu); }
+static matrix first_rows(matrix all, int64_t rows) { return matrix_rows(all, 0, rows); }
 static const saved_activations *saved_of(const layer_work *l) { return &l->memory->layers[l->index]; }
 static matrix own(const layer_work *l, matrix all) { return first_rows(all, l->tokens); }
+static bool recomputes(const layer_work *l) { return l->memory->plan.keep != KEEP_ALL; }
 
 /* Linear layers */
 
-static rsp_matrix gemm_operand(const float *data, int64_t stride, bool transposed) {
-    return transposed ? rsp_transposed(data, stride) : rsp_row_major(data, stride);
-}
-
-static void gemm(const layer_work *l, matrix out, rsp_matrix a, rsp_matrix b, int64_t depth, bool add) {
-    rsp_cpu_gemm(l->cpu, &(rsp_gemm){out.rows, out.width, depth, a, b, out.data, out.stride, add});
+/* As an operand of [outputs, inputs], however it is stored. */
+static matrix weight_of(const layer_work *l, slot linear, matrix x, matrix out) {
+    const void *values = l->weights.value[linear];
+    return l->config->architecture->stores_transposed ? transposed(matrix_of(values, x.type, x.width, out.width))
+                                                      : matrix_of(values, x.type, out.width, x.width);
 }
 
 /* out = residual + x weight^T + bias. The residual may have no data. */
 static void linear_forward(const layer_work *l, matrix out, matrix residual, matrix x, slot linear) {
-    bool transposed = l->config->architecture->stores_transposed;
-    const float *bias = l->weights.value[linear + 1];
-    if (residual.data || bias) kernels(l)->start_rows(l->cpu, out, residual, bias);
-    gemm(l, out, rsp_row_major(x.data, x.stride),
-         gemm_operand(l->weights.value[linear], transposed ? out.width : x.width, !transposed), x.width,
-         residual.data || bias);
+    l->device->gemm(l->device, out, x, transposed(weight_of(l, linear, x, out)), residual,
+                    l->weights.value[linear + 1]);
 }
 
 static void linear_backward_input(const layer_work *l, matrix d_x, matrix d_out, slot linear, bool add) {
-    bool transposed = l->config->architecture->stores_transposed;
-    gemm(l, d_x, rsp_row_major(d_out.data, d_out.stride),
-         gemm_operand(l->weights.value[linear], transposed ? d_out.width : d_x.width, transposed),
-         d_out.width, add);
+    l->device->gemm(l->device, d_x, d_out, weight_of(l, linear, d_x, d_out), add ? d_x : NO_MATRIX, NULL);
 }
 
 static void linear_backward_weight(const layer_work *l, matrix x, matrix d_out, slot linear) {
-    bool transposed = l->config->architecture->stores_transposed;
-    matrix a = transposed ? x : d_out, b = transposed ? d_out : x;
+    bool is_transposed = l->config->architecture->stores_transposed;
+    matrix a = is_transposed ? x : d_out, b = is_transposed ? d_out : x;
+    matrix d_weight = matrix_of(l->weights.gradient[linear], RSP_F32, a.width, b.width);
     float *d_bias = l->weights.gradient[linear + 1];
-    gemm(l, (matrix){l->weights.gradient[linear], a.width, b.width, b.width},
-         rsp_transposed(a.data, a.stride), rsp_row_major(b.data, b.stride), x.rows, true);
-    if (d_bias) kernels(l)->add_column_sums(l->cpu, d_bias, d_out);
+    l->device->gemm(l->device, d_weight, transposed(a), b, d_weight, NULL);
+    if (d_bias) l->device->add_column_sums(l->device, d_bias, d_out);
 }
 
 /* Norms */
@@ -52,31 +44,31 @@ static norm_weights norm_of(const layer_work *l, slot weight) {
 }
 
 static void norm_forward(const layer_work *l, matrix out, matrix residual, matrix x, slot weight) {
-    kernels(l)->norm_forward(l->cpu, out, residual, x, norm_of(l, weight));
+    l->device->norm_forward(l->device, out, residual, x, norm_of(l, weight));
 }
 
 /* Adds to d_x, and overwrites d_out. */
 static void norm_backward(const layer_work *l, matrix d_x, matrix d_out, matrix x, slot weight) {
     float *d_bias = l->weights.gradient[weight + 1];
-    if (d_bias) kernels(l)->add_column_sums(l->cpu, d_bias, d_out);
-    kernels(l)->norm_backward(l->cpu, d_x, d_out, x, norm_of(l, weight));
-    kernels(l)->add_column_sums(l->cpu, l->weights.gradient[weight], d_out);
+    if (d_bias) l->device->add_column_sums(l->device, d_bias, d_out);
+    l->device->norm_backward(l->device, d_x, d_out, x, norm_of(l, weight));
+    l->device->add_column_sums(l->device, l->weights.gradient[weight], d_out);
 }
 
 static matrix zeroed(const layer_work *l, matrix t) {
-    return kernels(l)->start_rows(l->cpu, t, NO_MATRIX, NULL), t;
+    return l->device->copy(l->device, t, NO_MATRIX), t;
 }
 
 /* Dropout */
 
 dropout_mask layer_dropout(const layer_work *l, dropout_site site) {
     return (dropout_mask){l->dropout.is_on ? l->config->dropout[site] : 0,
-                          rsp_hash(rsp_hash(l->dropout.seed, (uint64_t)l->index), site), l->dropout.indices};
+                          rsp_hash(rsp_hash(l->dropout.seed, (uint64_t)l->index), site), l->memory->indices};
 }
 
 void embedding_dropout(const layer_work *l, matrix x) {
     dropout_mask mask = layer_dropout(l, DROP_EMBEDDING);
-    if (mask.probability > 0) kernels(l)->drop(l->cpu, own(l, x), NO_MATRIX, own(l, x), mask);
+    if (mask.probability > 0) l->device->drop(l->device, own(l, x), NO_MATRIX, own(l, x), mask);
 }
 
 /* The two ends of a residual branch, one of which has the norm */
@@ -105,7 +97,7 @@ static void add_branch(const layer_work *l, matrix out, matrix stream, matrix br
     bool has_norm = l->config->norms_after, has_dropout = mask.probability > 0;
     linear_forward(l, has_norm ? branch : out, has_norm || has_dropout ? NO_MATRIX : stream, x, linear);
     if (has_norm) norm_forward(l, out, stream, branch, weight);
-    if (has_dropout) kernels(l)->drop(l->cpu, out, stream, out, mask);
+    if (has_dropout) l->device->drop(l->device, out, stream, out, mask);
 }
 
 /* The gradient of that matrix's output. */
@@ -113,27 +105,36 @@ static matrix branch_gradient(const layer_work *l, matrix d_stream, matrix branc
                               dropout_mask mask) {
     if (mask.probability > 0) {
         matrix d_branch = first_rows(l->memory->normed, d_stream.rows);
-        return kernels(l)->drop(l->cpu, d_branch, NO_MATRIX, d_stream, mask), d_branch;
+        return l->device->drop(l->device, d_branch, NO_MATRIX, d_stream, mask), d_branch;
     }
     if (!l->config->norms_after) return d_stream;
     matrix copy = first_rows(l->memory->d_normed, d_stream.rows),
            d_branch = zeroed(l, first_rows(l->memory->normed, d_stream.rows));
-    kernels(l)->start_rows(l->cpu, copy, d_stream, NULL);
+    l->device->copy(l->device, copy, d_stream);
     norm_backward(l, d_branch, copy, branch, weight);
     return d_branch;
 }
 
 /* Around attention */
 
-static rsp_qkv split_heads(const layer_work *l, matrix qk, matrix qkv) {
+typedef enum projection { OF_QUERIES, OF_KEYS, OF_VALUES } projection;
+
+static int64_t head_stride(const model_config *c) { return (c->architecture->interleaves_qkv ? 3 : 1) * c->head_dim; }
+static int64_t head_count(const model_config *c, projection p) { return p == OF_QUERIES ? c->heads : c->kv_heads; }
+
+/* The first of these heads in a matrix that has all three kinds. */
+static matrix first_head(const layer_work *l, matrix qkv, projection p) {
     const model_config *c = l->config;
-    bool interleaved = c->architecture->interleaves_qkv;
-    int64_t head_stride = (interleaved ? 3 : 1) * c->head_dim,
-            keys = (interleaved ? 1 : c->heads) * c->head_dim,
-            values = keys + c->head_dim * (interleaved ? 1 : c->kv_heads);
-    return (rsp_qkv){{qk.data, qk.stride, head_stride},
-                     {qk.data + keys, qk.stride, head_stride},
-                     {qkv.data + values, qkv.stride, head_stride}};
+    int64_t before = c->architecture->interleaves_qkv || p == OF_QUERIES ? p : c->heads + (p - 1) * c->kv_heads;
+    return matrix_columns(own(l, qkv), before * c->head_dim, c->head_dim);
+}
+
+static rsp_tensor heads_of(const layer_work *l, matrix qkv, projection p) {
+    return (rsp_tensor){first_head(l, qkv, p).data, qkv.stride, head_stride(l->config)};
+}
+
+static rsp_qkv split_heads(const layer_work *l, matrix qk, matrix qkv) {
+    return (rsp_qkv){heads_of(l, qk, OF_QUERIES), heads_of(l, qk, OF_KEYS), heads_of(l, qkv, OF_VALUES)};
 }
 
 attention_tensors layer_attention_tensors(const layer_work *l) {
@@ -146,42 +147,40 @@ attention_tensors layer_attention_tensors(const layer_work *l) {
     return t;
 }
 
-static void rotate(const layer_work *l, rsp_qkv qkv, float direction) {
-    matrix angles = own(l, l->memory->angles);
-    if (angles.width == 0) return;
-    kernels(l)->rotate(l->cpu, qkv.q, l->config->heads, angles, direction);
-    kernels(l)->rotate(l->cpu, qkv.k, l->config->kv_heads, angles, direction);
+static slot norm_slot(projection p) { return p == OF_QUERIES ? QUERY_NORM : KEY_NORM; }
+
+/* For a norm over all of these heads, which lie side by side. */
+static matrix all_heads(const layer_work *l, matrix qkv, projection p) {
+    return matrix_columns(first_head(l, qkv, p), 0, head_count(l->config, p) * l->config->head_dim);
 }
 
-/* Forward from `qkv` to `qk`, or backward between their gradients. */
-static void norm_queries_and_keys(const layer_work *l, bool backward) {
+static rotation rotation_of(const layer_work *l, matrix qk, projection p) {
     const model_config *c = l->config;
-    const saved_activations *k = saved_of(l);
-    for (int64_t head = 0, heads; c->qk_norm != QK_NORM_NONE && head < c->heads + c->kv_heads;
-         head += heads) {
-        slot weight = head < c->heads ? QUERY_NORM : KEY_NORM;
-        heads = c->qk_norm == QK_NORM_BY_HEAD ? 1 : weight == QUERY_NORM ? c->heads : c->kv_heads;
-        rsp_range at = {head * c->head_dim, (head + heads) * c->head_dim};
-        matrix x = matrix_columns(own(l, k->qkv), at);
-        if (backward)
-            norm_backward(l, zeroed(l, matrix_columns(own(l, l->memory->d_qkv), at)),
-                          matrix_columns(own(l, l->memory->d_qk), at), x, weight);
-        else
-            norm_forward(l, matrix_columns(own(l, k->qk), at), NO_MATRIX, x, weight);
-    }
+    rotation r = {first_head(l, qk, p), head_count(c, p), head_stride(c), .angles = own(l, l->memory->angles)};
+    if (c->qk_norm != QK_NORM_BY_HEAD) return r;
+    r.norm = norm_of(l, norm_slot(p)), r.d_weight = l->weights.gradient[norm_slot(p)];
+    r.x = first_head(l, saved_of(l)->qkv, p), r.d_x = first_head(l, l->memory->d_qkv, p);
+    return r;
 }
 
 void layer_forward_to_attention(const layer_work *l) {
     const saved_activations *k = saved_of(l);
     linear_forward(l, own(l, k->qkv), NO_MATRIX, branch_input(l, own(l, k->input), ATTENTION_NORM), QKV);
-    norm_queries_and_keys(l, false);
-    rotate(l, split_heads(l, k->qk, k->qkv), 1);
+    for (projection p = OF_QUERIES; p <= OF_KEYS; p++) {
+        if (l->config->qk_norm == QK_NORM_WHOLE)
+            norm_forward(l, all_heads(l, k->qk, p), NO_MATRIX, all_heads(l, k->qkv, p), norm_slot(p));
+        if (!config_embeds_positions(l->config)) l->device->rotate_forward(l->device, rotation_of(l, k->qk, p));
+    }
 }
 
 void layer_backward_from_attention(const layer_work *l) {
     const activations *a = l->memory;
-    rotate(l, split_heads(l, a->d_qk, a->d_qkv), -1);
-    norm_queries_and_keys(l, true);
+    for (projection p = OF_QUERIES; p <= OF_KEYS; p++) {
+        if (!config_embeds_positions(l->config)) l->device->rotate_backward(l->device, rotation_of(l, a->d_qk, p));
+        if (l->config->qk_norm == QK_NORM_WHOLE)
+            norm_backward(l, zeroed(l, all_heads(l, a->d_qkv, p)), all_heads(l, a->d_qk, p),
+                          all_heads(l, saved_of(l)->qkv, p), norm_slot(p));
+    }
     branch_input_backward(l, own(l, a->d_stream), own(l, a->d_qkv), own(l, saved_of(l)->input),
                           ATTENTION_NORM, QKV);
 }
@@ -203,23 +202,24 @@ static void add_attention_backward(const layer_work *l) {
 /* The MLP, a tile of tokens at a time */
 
 typedef struct mlp_tile {
-    rsp_range rows;
+    int64_t first, tokens;
     matrix input, up, inner, branch;
     dropout_mask mask;
 } mlp_tile;
 
-static int64_t mlp_tiles(const layer_work *l) { return rsp_divide_up(l->tokens, MLP_TILE_TOKENS); }
+static int64_t mlp_tiles(const layer_work *l) { return rsp_divide_up(l->tokens, l->memory->plan.tile_tokens); }
 
 static mlp_tile tile_of(const layer_work *l, int64_t tile) {
     const saved_activations *k = saved_of(l);
-    rsp_range rows = {rsp_cut(l->tokens, mlp_tiles(l), tile), rsp_cut(l->tokens, mlp_tiles(l), tile + 1)};
+    int64_t first = rsp_cut(l->tokens, mlp_tiles(l), tile), tokens = rsp_cut(l->tokens, mlp_tiles(l), tile + 1) - first;
     dropout_mask mask = layer_dropout(l, DROP_MLP_OUT);
-    mask.indices += rows.start;
-    return (mlp_tile){rows,
-                      matrix_rows(l->config->parallel_residual ? k->input : k->middle, rows),
-                      l->memory->recompute ? first_rows(k->up, rsp_length(rows)) : matrix_rows(k->up, rows),
-                      first_rows(l->memory->inner, rsp_length(rows)),
-                      matrix_rows(k->mlp_branch, rows),
+    if (mask.indices) mask.indices += first;
+    return (mlp_tile){first,
+                      tokens,
+                      matrix_rows(l->config->parallel_residual ? k->input : k->middle, first, tokens),
+                      matrix_rows(k->up, recomputes(l) ? 0 : first, tokens),
+                      first_rows(l->memory->inner, tokens),
+                      matrix_rows(k->mlp_branch, first, tokens),
                       mask};
 }
 
@@ -228,26 +228,26 @@ static void project_up(const layer_work *l, mlp_tile t) {
 }
 
 static void activate(const layer_work *l, mlp_tile t) {
-    kernels(l)->activate_forward(l->cpu, l->config->activation, t.inner, t.up);
+    l->device->activate_forward(l->device, l->config->activation, t.inner, t.up);
 }
 
 static void mlp_forward(const layer_work *l, mlp_tile t) {
     project_up(l, t);
     activate(l, t);
-    add_branch(l, matrix_rows(saved_of(l)[1].input, t.rows), matrix_rows(saved_of(l)->middle, t.rows),
+    add_branch(l, matrix_rows(saved_of(l)[1].input, t.first, t.tokens), matrix_rows(saved_of(l)->middle, t.first, t.tokens),
                t.branch, t.inner, DOWN, MLP_NORM, t.mask);
 }
 
 static void mlp_backward(const layer_work *l, mlp_tile t) {
-    matrix d_stream = matrix_rows(l->memory->d_stream, t.rows);
-    if (l->memory->recompute) project_up(l, t);
-    if (l->memory->recompute && l->config->norms_after) {
+    matrix d_stream = matrix_rows(l->memory->d_stream, t.first, t.tokens);
+    if (recomputes(l)) project_up(l, t);
+    if (recomputes(l) && l->config->norms_after) {
         activate(l, t);
         linear_forward(l, t.branch, NO_MATRIX, t.inner, DOWN);
     }
     matrix d_branch = branch_gradient(l, d_stream, t.branch, MLP_NORM, t.mask);
     linear_backward_input(l, t.inner, d_branch, DOWN, false);
-    kernels(l)->activate_backward(l->cpu, l->config->activation, t.inner, t.up);
+    l->device->activate_backward(l->device, l->config->activation, t.inner, t.up);
     linear_backward_weight(l, t.inner, d_branch, DOWN);
     branch_input_backward(l, d_stream, t.up, t.input, MLP_NORM, UP);
 }
@@ -261,10 +261,10 @@ void layer_forward_from_attention(const layer_work *l) {
 void layer_backward_to_attention(const layer_work *l) {
     bool parallel_residual = l->config->parallel_residual;
     if (parallel_residual) add_attention_backward(l);
-    if (l->memory->recompute && !parallel_residual) add_attention(l);
+    if (recomputes(l) && !parallel_residual) add_attention(l);
     for (int64_t tile = 0; tile < mlp_tiles(l); tile++) mlp_backward(l, tile_of(l, tile));
     if (!parallel_residual) add_attention_backward(l);
-    if (l->memory->recompute) layer_forward_to_attention(l);
+    if (recomputes(l)) layer_forward_to_attention(l);
 }
 
 void final_norm_forward(const layer_work *l) {

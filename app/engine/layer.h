@@ -18,23 +18,17 @@
 typedef struct row_dropout {
     bool is_on;             /* only in training */
     uint64_t seed;          /* differs for each row and step */
-    const int64_t *indices; /* of the rank's tokens in the whole row */
+    const int64_t *indices; /* of the rank's tokens in the whole row, on the host */
 } row_dropout;
 
 typedef struct layer_work {
     const model_config *config;
-    rsp_cpu *cpu;
+    device *device;
     const activations *memory;
     int64_t index, tokens;
     row_dropout dropout;
     unit_view weights;
 } layer_work;
-
-/* Attention's inputs and outputs. The gradients exist only if the model trains. */
-typedef struct attention_tensors {
-    rsp_qkv qkv, gradients;
-    rsp_outputs outputs;
-} attention_tensors;
 
 attention_tensors layer_attention_tensors(const layer_work *l);
 

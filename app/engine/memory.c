@@ -1,13 +1,23 @@
-/* Estimates a rank's memory, turns recomputation on if needed, and refuses a run that cannot fit. */
+/* Estimates a rank's memory, chooses what it does to fit, and refuses a run that cannot. */
 #include "engine/memory.h"
 
+#include "device/sizes.h"
 #include "os/message.h"
 #include "os/resources.h"
 
+/* The MLP's tile. A CPU's stays in the cache, and a GPU's fills it with GEMMs. */
+enum { CPU_TILE_TOKENS = 1536, GPU_TILE_TOKENS = 16384, LEAST_GPU_TILE_TOKENS = 1024 };
+
+static bool on_gpu(const memory_plan *plan) { return plan->engine->device.kind == DEVICE_CUDA; }
+static bool fits_device(const memory_plan *plan) { return plan->total <= plan->allowed.bytes; }
+static bool fits(const memory_plan *plan) { return fits_device(plan) && plan->on_host <= plan->allowed_on_host.bytes; }
+
 /* Makes a runner's settings for a context-parallel degree, with attention's buffers sized. */
 static runner_settings runner_at(const memory_plan *plan, runner_settings r, int64_t cp) {
-    rsp_shape shape = config_shape(&plan->engine->source->config);
+    rsp_shape shape = config_shape(&plan->engine->source->config, r.splitting.type);
     int64_t tokens = most_shard_tokens(r.most_row_tokens, (int)cp);
+    r.activations = (activation_plan){r.activations.keep == KEEP_NOTHING ? KEEP_NOTHING : KEEP_ALL, shape.type,
+                                      .tile_tokens = on_gpu(plan) ? GPU_TILE_TOKENS : CPU_TILE_TOKENS};
     r.splitting.plan.key_budget = plan->given_budget;
     if (cp != plan->launched_cp) r.splitting.plan.nodes = NULL;
     /* The run's options may be invalid at a degree that is only being tried, which then counts as not
@@ -17,109 +27,153 @@ static runner_settings runner_at(const memory_plan *plan, runner_settings r, int
     return r;
 }
 
-static int64_t row_bytes(const model_config *config, const runner_settings *r, int64_t cp) {
+typedef struct runner_bytes {
+    int64_t activations, head, on_host;
+} runner_bytes;
+
+static runner_bytes bytes_of(const memory_plan *plan, const runner_settings *r, int64_t cp) {
+    const model_config *c = &plan->engine->source->config;
     int64_t tokens = most_shard_tokens(r->most_row_tokens, (int)cp);
-    return activations_bytes(config, tokens, r->keep) + tokens * SHARD_TOKEN_BYTES +
-           r->most_row_tokens * ROW_TOKEN_BYTES;
+    int64_t on_device = activations_bytes(c, tokens, r->activations) + tokens * ROW_LOSS_FLOATS * (int64_t)sizeof(float);
+    int64_t on_host = activations_host_bytes(c, tokens, r->activations) + tokens * SHARD_TOKEN_BYTES +
+                      r->most_row_tokens * ROW_TOKEN_BYTES;
+    int64_t head = device_head_bytes(plan->engine->device.kind, c->hidden, c->vocabulary, tokens);
+    return on_gpu(plan) ? (runner_bytes){on_device, head, on_host} : (runner_bytes){on_device + on_host, head, 0};
 }
 
-static int64_t head_bytes(const model_config *config, const runner_settings *r, int64_t cp) {
-    return rsp_head_bytes(config->hidden, config->vocabulary, most_shard_tokens(r->most_row_tokens, (int)cp));
-}
-
-static void estimate(memory_plan *plan, int64_t cp, bool recompute) {
+/* Evaluation has its own activations, and shares the rest. */
+static void estimate(memory_plan *plan, const runner_settings *rows, int64_t cp) {
     const engine_settings *s = plan->engine;
-    runner_settings rows = runner_at(plan, s->rows, cp);
-    bool trains = rows.keep != KEEP_NOTHING;
-    if (trains) rows.keep = recompute ? KEEP_FOR_RECOMPUTING : KEEP_ALL;
-    int64_t ranks = cp * s->replicas,
-            slice_bytes = rsp_divide_up(s->source->parameters.count, ranks) * (int64_t)sizeof(float);
-    plan->parts[MODEL_STATE] = (trains ? 2 : 1) * slice_bytes;
+    bool trains = rows->activations.keep != KEEP_NOTHING;
+    int64_t ranks = cp * s->replicas, slice = rsp_divide_up(s->source->parameters.count, ranks);
+    int64_t slice_bytes = slice * (int64_t)sizeof(float);
+    runner_bytes own = bytes_of(plan, rows, cp);
+    plan->parts[MODEL_STATE] = (trains ? 2 : 1) * slice_bytes + on_gpu(plan) * slice * rsp_type_bytes(RSP_BF16);
     plan->parts[OPTIMIZER_STATE] = (trains ? 2 : 0) * slice_bytes;
-    plan->parts[GATHERED_UNITS] = sharded_model_buffer_bytes(&s->source->parameters, ranks, trains);
-    plan->parts[ACTIVATIONS] = row_bytes(&s->source->config, &rows, cp);
-    plan->parts[ATTENTION_BUFFERS] = rows.attention_bytes;
-    plan->parts[LOSS_CHUNK] = head_bytes(&s->source->config, &rows, cp);
+    plan->parts[GATHERED_UNITS] = sharded_model_buffer_bytes(&s->source->parameters, &s->device, ranks, trains);
+    plan->parts[ACTIVATIONS] = own.activations;
+    plan->parts[ATTENTION_BUFFERS] = rows->attention_bytes;
+    plan->parts[LOSS_CHUNK] = own.head;
+    plan->parts[OVERHEAD] = on_gpu(plan) ? gpu_overhead_bytes(&s->device.gpus, ranks) : plan->program_bytes;
+    plan->on_host = on_gpu(plan) ? own.on_host + plan->program_bytes + GPU_STAGING_BYTES : 0;
     if (plan->evaluation) {
         runner_settings other = runner_at(plan, *plan->evaluation, cp);
-        plan->parts[EVALUATION] = row_bytes(&s->source->config, &other, cp) +
-                                  head_bytes(&s->source->config, &other, cp) +
-                                  rsp_max(other.attention_bytes - rows.attention_bytes, 0);
+        runner_bytes more = bytes_of(plan, &other, cp);
+        plan->parts[EVALUATION] = more.activations + rsp_max(more.head - own.head, 0) +
+                                  rsp_max(other.attention_bytes - rows->attention_bytes, 0);
+        plan->on_host += more.on_host;
     }
     plan->total = 0;
     for (int part = 0; part < MEMORY_PARTS; part++) plan->total += plan->parts[part];
 }
 
-static void limit_to(memory_plan *plan, int64_t bytes, const char *limit) {
-    if (bytes < plan->allowed) plan->allowed = bytes, plan->limit = limit;
+/* Takes each way of saving memory only as far as it must: recomputation, then offloading, then smaller tiles. */
+static runner_settings choose(memory_plan *plan, int64_t cp) {
+    runner_settings rows = runner_at(plan, plan->engine->rows, cp);
+    activation_plan *a = &rows.activations;
+    estimate(plan, &rows, cp);
+    if (a->keep == KEEP_ALL && plan->recompute != NEVER &&
+        (plan->recompute == ALWAYS || plan->offload == ALWAYS || !fits_device(plan)))
+        a->keep = KEEP_FOR_RECOMPUTING, estimate(plan, &rows, cp);
+    if (!on_gpu(plan)) return rows;
+    if (a->keep == KEEP_FOR_RECOMPUTING && plan->offload != NEVER) {
+        int64_t most = plan->engine->source->config.layers - 1;
+        for (int64_t least = plan->offload == ALWAYS ? most : 0; least < most;) {
+            a->offloaded_layers = (least + most) / 2, estimate(plan, &rows, cp);
+            if (fits_device(plan))
+                most = a->offloaded_layers;
+            else
+                least = a->offloaded_layers + 1;
+        }
+        a->offloaded_layers = most, estimate(plan, &rows, cp);
+    }
+    while (!fits_device(plan) && a->tile_tokens > LEAST_GPU_TILE_TOKENS) a->tile_tokens /= 2, estimate(plan, &rows, cp);
+    return rows;
+}
+
+static void limit_to(memory_limit *limit, int64_t bytes, const char *cause) {
+    if (bytes < limit->bytes) *limit = (memory_limit){bytes, cause};
+}
+
+static void find_limits(memory_plan *plan, const launch *l) {
+    const gpu_placement *gpus = &plan->engine->device.gpus;
+    int64_t ranks_in_process = l->group ? 1 : launch_ranks(l), held = system_resident_bytes() / ranks_in_process;
+    plan->program_bytes = held + plan->order_bytes + rsp_cpu_bytes(l->threads) + HOST_CHUNK_FLOATS * (int64_t)sizeof(float);
+    plan->allowed = plan->allowed_on_host = (memory_limit){INT64_MAX, "nothing"};
+    if (plan->most_bytes > 0) limit_to(&plan->allowed, plan->most_bytes, "--max-memory");
+    if (on_gpu(plan)) limit_to(&plan->allowed, gpus->free_bytes / gpus->ranks_each, gpus->name);
+    if (on_gpu(plan) && !gpus->is_here) return;
+    memory_limit *host = on_gpu(plan) ? &plan->allowed_on_host : &plan->allowed;
+    limit_to(host, held + system_free_bytes() / l->ranks_here, "the free memory, shared by the ranks on this machine");
+    limit_to(host, held + process_free_bytes(ranks_in_process * l->threads - 1) / ranks_in_process,
+             "the process's ulimit");
 }
 
 void memory_plan_make(memory_plan *plan, const launch *l) {
-    runner_settings *rows = &plan->engine->rows;
-    plan->given_budget = rows->splitting.plan.key_budget;
+    plan->given_budget = plan->engine->rows.splitting.plan.key_budget;
     plan->launched_cp = l->cp;
-    plan->allowed = INT64_MAX, plan->limit = "nothing";
-
-    int64_t ranks_in_process = l->group ? 1 : launch_ranks(l),
-            held = system_resident_bytes() / ranks_in_process;
-    plan->parts[OVERHEAD] =
-        held + plan->order_bytes + rsp_cpu_bytes(l->threads) + ROOT_CHUNK_FLOATS * (int64_t)sizeof(float);
-
-    if (plan->most_bytes > 0) limit_to(plan, plan->most_bytes, "--max-memory");
-    limit_to(plan, held + system_free_bytes() / l->ranks_here,
-             "the free memory, shared by the ranks on this machine");
-    limit_to(plan, held + process_free_bytes(ranks_in_process * l->threads - 1) / ranks_in_process,
-             "the process's ulimit");
-
-    estimate(plan, l->cp, false);
-    if (plan->wanted == RECOMPUTE_ON || (plan->wanted == RECOMPUTE_AUTO && plan->total > plan->allowed)) {
-        rows->keep = KEEP_FOR_RECOMPUTING;
-        estimate(plan, l->cp, true);
-    }
-    *rows = runner_at(plan, *rows, l->cp);
+    find_limits(plan, l);
+    plan->engine->rows = choose(plan, l->cp);
     if (plan->evaluation) *plan->evaluation = runner_at(plan, *plan->evaluation, l->cp);
 }
 
-rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
-    if (plan->total <= plan->allowed) return RSP_OK;
-    const char *length = plan->parts[EVALUATION] > plan->parts[ACTIVATIONS] ? "--eval-seq-len" : "--seq-len";
-    const char *reason =
-        FORMAT(RSP_ERROR_BYTES, "a rank needs %s%s, but has %s (%s)", SHOW_BYTES(plan->total),
-               plan->engine->rows.keep == KEEP_FOR_RECOMPUTING ? " even with recomputation" : "",
-               SHOW_BYTES(plan->allowed), plan->limit);
-    memory_plan other = *plan;
-    estimate(&other, l->cp, true);
-    if (plan->wanted == RECOMPUTE_OFF && other.total <= plan->allowed)
-        return RSP_FAIL(RSP_INVALID, "%s; it fits with --recompute on", reason);
+static bool fits_with(memory_plan plan, wish recompute, wish offload) {
+    plan.recompute = recompute, plan.offload = offload;
+    return choose(&plan, plan.launched_cp), fits(&plan);
+}
 
+rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
+    if (fits(plan)) return RSP_OK;
+    const activation_plan *a = &plan->engine->rows.activations;
+    const char *length = plan->parts[EVALUATION] > plan->parts[ACTIVATIONS] ? "--eval-seq-len" : "--seq-len";
+    const char *even = a->offloaded_layers > 0            ? " even with recomputation and offloading"
+                       : a->keep == KEEP_FOR_RECOMPUTING ? " even with recomputation"
+                                                         : "";
+    memory_limit limit = fits_device(plan) ? plan->allowed_on_host : plan->allowed;
+    const char *reason = FORMAT(RSP_ERROR_BYTES, "a rank needs %s%s, but has %s (%s)",
+                                SHOW_BYTES(fits_device(plan) ? plan->on_host : plan->total),
+                                fits_device(plan) ? " on its host" : even, SHOW_BYTES(limit.bytes), limit.cause);
+    if (plan->recompute == NEVER && fits_with(*plan, ALWAYS, plan->offload))
+        return RSP_FAIL(RSP_INVALID, "%s; it fits with --recompute on", reason);
+    if (plan->offload != IF_NEEDED && fits_with(*plan, plan->recompute, IF_NEEDED))
+        return RSP_FAIL(RSP_INVALID, "%s; it fits with --offload auto", reason);
+
+    memory_plan other = *plan;
     for (int64_t cp = l->cp + 1; cp <= RSP_MAX_DEGREE; cp += 1 + cp / 32) {
-        estimate(&other, cp, plan->wanted != RECOMPUTE_OFF);
-        if (other.total <= plan->allowed)
+        choose(&other, cp);
+        if (fits(&other))
             return RSP_FAIL(RSP_INVALID,
                             "%s; at --cp %" PRId64
                             " a rank needs %s, which fits if each still has %s, or else lower %s",
-                            reason, cp, SHOW_BYTES(other.total), SHOW_BYTES(plan->allowed), length);
+                            reason, cp, SHOW_BYTES(other.total), SHOW_BYTES(plan->allowed.bytes), length);
     }
     return RSP_FAIL(RSP_INVALID,
                     "%s; no degree fits, since a rank holds the embedding and three layers at once (%s)",
                     reason, SHOW_BYTES(other.parts[GATHERED_UNITS]));
 }
 
+static void print_line(const char *name, int64_t bytes, const char *remark) {
+    printf("  %-28s%12.1f", name, (double)bytes / (1 << 20));
+    printf(remark ? "  (%s)\n" : "\n", remark);
+}
+
 void memory_plan_print(const memory_plan *plan, const launch *l) {
     static const char *const NAMES[MEMORY_PARTS] = {
         "parameters and gradients", "optimizer moments", "gathered layers", "activations",
-        "attention buffers",        "chunk of logits",   "evaluation",      "program, data and threads"};
-    const double mebibyte = 1 << 20;
-    printf("Memory of a rank at --cp %d", l->cp);
+        "attention buffers",        "chunk of logits",   "evaluation"};
+    const activation_plan *a = &plan->engine->rows.activations;
+    printf("Memory of a rank%s at --cp %d", on_gpu(plan) ? "'s GPU" : "", l->cp);
     if (l->dp > 1) printf(" --dp %d", l->dp);
-    printf(", %s recomputation, in MiB\n",
-           plan->engine->rows.keep == KEEP_FOR_RECOMPUTING ? "with" : "without");
-    for (int part = 0; part < MEMORY_PARTS; part++)
-        if (part != EVALUATION || plan->evaluation)
-            printf("  %-28s%12.1f\n", NAMES[part], (double)plan->parts[part] / mebibyte);
-    printf("  %-28s%12.1f\n", "total", (double)plan->total / mebibyte);
-    printf("  %-28s%12.1f  (%s)\n", "allowed", (double)plan->allowed / mebibyte, plan->limit);
-    if (l->ranks_here > 1)
-        printf("  %-28s%12.1f\n", "all ranks on this machine",
-               (double)(plan->total * l->ranks_here) / mebibyte);
+    printf(", %s recomputation, in MiB\n", a->keep == KEEP_FOR_RECOMPUTING ? "with" : "without");
+    for (int part = 0; part < OVERHEAD; part++)
+        if (part != EVALUATION || plan->evaluation) print_line(NAMES[part], plan->parts[part], NULL);
+    print_line(on_gpu(plan) ? "cuBLAS, NCCL and plans" : "program, data and threads", plan->parts[OVERHEAD], NULL);
+    print_line("total", plan->total, NULL);
+    print_line("allowed", plan->allowed.bytes, plan->allowed.cause);
+    if (on_gpu(plan))
+        print_line("on its host", plan->on_host,
+                   FORMAT(128, "%" PRId64 " layer%s offloaded; the MLP takes %" PRId64 " tokens at a time",
+                          a->offloaded_layers, plural(a->offloaded_layers), a->tile_tokens));
+    else if (l->ranks_here > 1)
+        print_line("all ranks on this machine", plan->total * l->ranks_here, NULL);
 }

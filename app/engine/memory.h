@@ -1,11 +1,11 @@
-/* Declares the memory plan: what a rank will need, and what it may use. */
+/* Declares the memory plan: what a rank will need, what it may use, and what it does to fit. */
 #ifndef APP_ENGINE_MEMORY_H
 #define APP_ENGINE_MEMORY_H
 
 #include "engine/engine.h"
 #include "launch/launch.h"
 
-typedef enum recomputation { RECOMPUTE_AUTO, RECOMPUTE_ON, RECOMPUTE_OFF } recomputation;
+typedef enum wish { IF_NEEDED, ALWAYS, NEVER } wish;
 
 typedef enum memory_part {
     MODEL_STATE,
@@ -19,22 +19,26 @@ typedef enum memory_part {
     MEMORY_PARTS
 } memory_part;
 
-/* The caller sets the first five fields. */
+typedef struct memory_limit {
+    int64_t bytes;
+    const char *cause;
+} memory_limit;
+
+/* The caller sets the first six fields. */
 typedef struct memory_plan {
     engine_settings *engine;
     runner_settings *evaluation; /* may be NULL */
-    recomputation wanted;
-    int64_t most_bytes;  /* the user's limit for a rank, or 0 */
+    wish recompute, offload;
+    int64_t most_bytes;  /* the user's limit for a rank on its device, or 0 */
     int64_t order_bytes; /* of an epoch's shuffled order */
 
-    /* In bytes, for one rank. */
-    int64_t parts[MEMORY_PARTS], total, allowed;
-    const char *limit; /* what sets `allowed` */
-    int64_t given_budget, launched_cp;
+    /* In bytes, for one rank. The host's are apart from the total only beside a GPU. */
+    int64_t parts[MEMORY_PARTS], total, on_host;
+    memory_limit allowed, allowed_on_host;
+    int64_t program_bytes, given_budget, launched_cp;
 } memory_plan;
 
-/* Sets each runner's `attention_bytes` and key budget, and its `keep` unless the engine saves no
- * activations. */
+/* Sets each runner's `attention_bytes`, key budget and activation plan. One that keeps nothing goes on doing so. */
 void memory_plan_make(memory_plan *plan, const launch *l);
 
 /* Fails if the run does not fit, saying which degree would. */

@@ -4,14 +4,15 @@
 #include <math.h>
 
 rsp_status optimizer_init(optimizer *o, const optimizer_settings *settings, const sharded_model *model) {
-    *o = (optimizer){.settings = settings};
-    RSP_TRY(RSP_NEW(o->first, model->count));
-    return RSP_NEW(o->second, model->count);
+    *o = (optimizer){.settings = settings, .device = model->device};
+    RSP_TRY(sharded_model_new_array(model, &o->first));
+    return sharded_model_new_array(model, &o->second);
 }
 
 void optimizer_free(optimizer *o) {
-    free(o->first);
-    free(o->second);
+    if (!o->device) return;
+    o->device->release(o->device, o->first);
+    o->device->release(o->device, o->second);
 }
 
 double optimizer_rate(const optimizer_settings *s, int64_t step) {
@@ -40,6 +41,8 @@ void optimizer_update(optimizer *o, sharded_model *model, int64_t step, double g
         .second_scale = (float)(1 / sqrt(1 - pow(s->beta2, (double)step))),
         .epsilon = (float)s->epsilon,
     };
-    layer_kernels_for(model->cpu)
-        ->adamw(model->cpu, model->values, model->gradients, o->first, o->second, model->count, &constants);
+    adamw_arrays arrays = {sharded_model_flat(model, model->values), model->rounded,
+                           sharded_model_flat(model, model->gradients), sharded_model_flat(model, o->first),
+                           sharded_model_flat(model, o->second)};
+    o->device->adamw(o->device, arrays, constants);
 }

@@ -15,6 +15,7 @@ typedef struct optimizer_settings {
 
 typedef struct optimizer {
     const optimizer_settings *settings;
+    device *device;
     float *first, *second; /* the moments, sharded like the parameters */
 } optimizer;
 

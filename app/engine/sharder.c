@@ -76,7 +76,7 @@ static void take_run(sharder *s, const row_content *content, rsp_run run, shard 
 }
 
 static rsp_status take_terms(sharder *s, const rsp_layout *layout, const row_content *content,
-                             rsp_predictions *made) {
+                             shard *made) {
     for (int64_t i = 0; i < content->targets.count; i++)
         RSP_TRY(RSP_PUSH(s->loss_mask, content->targets.items[i] != NO_LABEL));
     RSP_TRY(rsp_terms_create(layout, s->rank, s->responses.items, s->responses.count, s->loss_mask.items,
@@ -84,7 +84,7 @@ static rsp_status take_terms(sharder *s, const rsp_layout *layout, const row_con
     const rsp_terms_summary *terms = rsp_terms_summarize(s->terms);
     for (int64_t i = 0; i < terms->count; i++)
         RSP_TRY(RSP_PUSH(s->targets, content->targets.items[terms->entry_of[i]]));
-    made->count = terms->count, made->rows = terms->row_of, made->targets = s->targets.items;
+    made->terms = s->terms, made->targets = s->targets.items;
     return RSP_OK;
 }
 
@@ -101,7 +101,7 @@ static rsp_status make_plans(sharder *s, rsp_mask *masks[MASK_KINDS], rsp_layout
             RSP_TRY(rsp_mask_from_documents(s->lengths.items, s->lengths.count, &options, &masks[kind]));
         by_layer[i] = masks[kind];
     }
-    rsp_shape shape = config_shape(c);
+    rsp_shape shape = config_shape(c, s->how.type);
     RSP_TRY(rsp_layout_create(s->how.layout, by_layer,
                               masks[MASK_CAUSAL] && masks[MASK_WINDOW] ? c->layers : 1, s->degree, &shape,
                               &s->how.plan, layout));
@@ -119,16 +119,11 @@ rsp_status sharder_cut(sharder *s, const row *whole, const row_content *content,
     rsp_layout *layout = NULL;
     rsp_status status;
     RSP_TRY_OR_DONE(make_plans(s, masks, &layout));
-    *made = (shard){{s->plans[MASK_CAUSAL], s->plans[MASK_WINDOW]},
-                    0,
-                    s->ids,
-                    s->positions,
-                    RSP_PREDICTIONS_DEFAULTS,
-                    {.indices = s->indices}};
+    *made = (shard){{s->plans[MASK_CAUSAL], s->plans[MASK_WINDOW]}, 0, s->ids, s->positions, .dropout.indices = s->indices};
     int64_t run_count;
     const rsp_run *runs = rsp_layout_runs(layout, s->rank, &run_count);
     for (int64_t i = 0; i < run_count; i++) take_run(s, content, runs[i], made);
-    status = take_terms(s, layout, content, &made->predictions);
+    status = take_terms(s, layout, content, made);
 done:
     rsp_layout_destroy(layout);
     for (mask_kind kind = 0; kind < MASK_KINDS; kind++) rsp_mask_destroy(masks[kind]);

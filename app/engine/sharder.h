@@ -10,6 +10,7 @@
 typedef struct splitting {
     rsp_layout_kind layout;
     rsp_plan_options plan;
+    rsp_type type; /* of queries, keys and values */
 } splitting;
 
 /* One document of a row's mask: where it lies in the row, and its first token's position. */
@@ -31,13 +32,13 @@ typedef struct sharder {
     /* These describe this rank's shard. */
     rsp_plan *plans[MASK_KINDS]; /* one for each kind of mask that the layers use */
     rsp_terms *terms;
-    int32_t *ids;
+    int64_t *ids;
     int64_t *positions, *indices; /* in its document, and in the row */
     RSP_LIST(int64_t) targets;    /* by term */
 } sharder;
 
-/* The bytes per token: its id, position and index, and what the sharder and the loss hold for its term. */
-enum { SHARD_TOKEN_BYTES = 20 + 8 + 24 + 24 };
+/* The bytes per token: its id, position and index, and what the sharder and the loss hold on the host for its term. */
+enum { SHARD_TOKEN_BYTES = 24 + 8 + 24 + 8 };
 
 /* The most tokens of a row that any built-in layout gives one rank. */
 int64_t most_shard_tokens(int64_t row_tokens, int degree);

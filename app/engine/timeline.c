@@ -27,8 +27,9 @@ static rsp_status start_file(timeline *t) {
 }
 
 /* Machines' clocks differ, so each rank counts from the moment that they all agreed. */
-rsp_status timeline_open(timeline *t, rsp_group *group, const char *path) {
-    *t = (timeline){.group = path ? group : NULL, .path = path};
+rsp_status timeline_open(timeline *t, device *d, const char *path) {
+    rsp_group *group = d->group;
+    *t = (timeline){.group = path ? group : NULL, .device = d, .path = path};
     if (!path) return RSP_OK;
     rsp_status status = RSP_NEW(t->counts, rsp_group_degree(group));
     RSP_TRY(rsp_group_agree(group, status == RSP_OK && rsp_group_rank(group) == 0 ? start_file(t) : status));
@@ -46,6 +47,7 @@ void timeline_close(timeline *t) {
 
 void timeline_mark(timeline *t, const char *name, int64_t index) {
     if (!t || !t->group) return;
+    t->device->finish(t->device); /* whose failure aborts the group */
     t->phase.end = rsp_seconds();
     if (t->phase.name[0]) record(t, t->phase);
     t->phase.start = t->phase.end;

@@ -8,6 +8,7 @@
 
 #include "base/memory.h"
 #include "base/status.h"
+#include "device/device.h"
 
 typedef struct interval {
     double start, end;
@@ -16,6 +17,7 @@ typedef struct interval {
 
 typedef struct timeline {
     rsp_group *group; /* NULL if nothing is recorded */
+    device *device;
     double origin;
     interval phase; /* the open one */
     RSP_LIST(interval) intervals;
@@ -26,10 +28,10 @@ typedef struct timeline {
 } timeline;
 
 /* Collective. A NULL path records nothing. Close `t`, also after a failure. */
-rsp_status timeline_open(timeline *t, rsp_group *group, const char *path);
+rsp_status timeline_open(timeline *t, device *d, const char *path);
 void timeline_close(timeline *t);
 
-/* Ends the open phase and starts one. `t` may be NULL, and an index below 0 is not shown. */
+/* Collective. Waits for the device, ends the open phase and starts one. `t` may be NULL, and an index below 0 is not shown. */
 void timeline_mark(timeline *t, const char *name, int64_t index);
 
 /* Collective. Ends the open phase, and has rank 0 append all ranks' intervals to the file. */

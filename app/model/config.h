@@ -8,7 +8,6 @@
 
 enum { MOST_LAYERS = 1 << 12 };
 
-typedef enum activation { SWIGLU, GELU, GELU_TANH } activation;
 typedef enum qk_norm { QK_NORM_NONE, QK_NORM_BY_HEAD, QK_NORM_WHOLE } qk_norm;
 
 /* Which keys of their document a layer's queries see. */
@@ -74,8 +73,8 @@ typedef struct model_config {
     uint8_t mask_of_layer[MOST_LAYERS];
 } model_config;
 
-static inline rsp_shape config_shape(const model_config *config) {
-    return (rsp_shape){config->heads, config->kv_heads, config->head_dim, config->head_dim, RSP_F32};
+static inline rsp_shape config_shape(const model_config *config, rsp_type type) {
+    return (rsp_shape){config->heads, config->kv_heads, config->head_dim, config->head_dim, type};
 }
 
 static inline bool config_embeds_positions(const model_config *config) { return config->rope.count == 0; }

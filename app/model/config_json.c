@@ -198,7 +198,7 @@ rsp_status config_read_shape(const char *folder, rsp_shape *shape) {
     RSP_TRY(json_read_file(path, &root));
     rsp_status status = read_shape(root, &config);
     json_free(root);
-    *shape = config_shape(&config);
+    *shape = config_shape(&config, RSP_F32);
     return error_in(path, status);
 }
 

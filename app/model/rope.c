@@ -1,4 +1,4 @@
-/* Computes RoPE's frequencies under each kind of scaling, and the cosines and sines of a shard. */
+/* Computes RoPE's frequencies under each kind of scaling. */
 #include "model/rope.h"
 
 #include <math.h>
@@ -150,34 +150,4 @@ rsp_status rope_read(json *config, const rope_spelling *spelling, int64_t head_d
     *rope = (rope_frequencies){.count = (int64_t)ceil(s.dims / 2), .amplitude = 1};
     for (int64_t i = 0; i < rope->count; i++) rope->per_position[i] = pow(s.theta, -2 * (double)i / s.dims);
     return kind->scale ? kind->scale(&s, rope) : RSP_OK;
-}
-
-enum { TASK_TOKENS = 256 };
-
-typedef struct table_job {
-    const rope_frequencies *rope;
-    const int64_t *positions;
-    int64_t tokens;
-    float *table;
-} table_job;
-
-static void fill_rows(void *context, int64_t task, int thread) {
-    (void)thread;
-    const table_job *job = context;
-    const rope_frequencies *rope = job->rope;
-    for (int64_t token = task * TASK_TOKENS; token < rsp_min((task + 1) * TASK_TOKENS, job->tokens);
-         token++) {
-        float *cosines = job->table + token * 2 * rope->count, *sines = cosines + rope->count;
-        for (int64_t i = 0; i < rope->count; i++) {
-            double angle = (double)job->positions[token] * rope->per_position[i];
-            cosines[i] = (float)(rope->amplitude * cos(angle));
-            sines[i] = (float)(rope->amplitude * sin(angle));
-        }
-    }
-}
-
-void rope_fill_table(rsp_cpu *cpu, const rope_frequencies *rope, const int64_t *positions, int64_t tokens,
-                     float *table) {
-    rsp_cpu_run(cpu, rsp_divide_up(tokens, TASK_TOKENS), fill_rows,
-                &(table_job){rope, positions, tokens, table});
 }

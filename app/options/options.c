@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "device/sizes.h"
+
 #define FIELD(name) offsetof(options, name)
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
 #define QUOTED(number) #number
@@ -149,10 +151,15 @@ const option OPTIONS[] = {
     {"--recompute", NULL, OPTION_CHOICE, FIELD(recompute), "auto", .choices = NAMES("auto", "on", "off"),
      .taken_by = TRAIN, .scope = OF_RANK,
      .help = "recompute activations in backward; auto does if the run would not fit otherwise"},
+    {"--offload", NULL, OPTION_CHOICE, FIELD(offload), "auto", .choices = NAMES("auto", "on", "off"),
+     .taken_by = TRAIN, .scope = OF_RANK,
+     .help = "move what a GPU's layers keep for recomputation to the host; auto moves as little as it must"},
     {"--max-memory", "BYTES", OPTION_INTEGER, FIELD(max_memory), NULL, 1, INFINITY, .taken_by = TRAIN | SCORE,
-     .scope = OF_RANK, .help = "the memory that a rank may use, as 8e9 (default: its share of what is free)"},
+     .scope = OF_RANK, .help = "the memory that a rank may use on its device, as 8e9 (default: its share of what is free)"},
     {"--dry-run", NULL, OPTION_SWITCH, FIELD(dry_run), .taken_by = TRAIN, .scope = OF_CALL,
      .help = "check the inputs, print a rank's memory, and write nothing"},
+    {"--machine", NULL, OPTION_CHOICE, FIELD(machine), "this", .choices = NAMES("this", "h100", "h200", "b200", "a100", "a100-40gb"),
+     .taken_by = TRAIN, .scope = OF_CALL, .help = "for --dry-run: each rank has such a GPU, and none need be here"},
     {"--trace", "FILE", OPTION_TEXT, FIELD(trace), .taken_by = TRAIN, .scope = OF_JOB,
      .help = "write when each rank computes and waits, for ui.perfetto.dev"},
 
@@ -188,6 +195,10 @@ const option OPTIONS[] = {
     {"--svg", "FILE", OPTION_TEXT, FIELD(svg), .taken_by = PLAN,
      .help = "draw the mask by owner, and each rank's work, in a new file"},
 
+    {"--device", NULL, OPTION_CHOICE, FIELD(device), "cpu", .choices = NAMES("cpu", "cuda"), .taken_by = LAUNCHES,
+     .scope = OF_JOB, .help = "compute on CPUs in fp32, or on NVIDIA GPUs in bf16; ranks beyond their number share them"},
+    {"--deterministic", NULL, OPTION_SWITCH, FIELD(deterministic), .taken_by = TRAIN, .scope = OF_JOB,
+     .help = "on a GPU, take a slower backward pass of attention that repeats bit for bit"},
     {"--dp", "N", OPTION_INTEGER, FIELD(dp), "1", 1, 1 << 20, .taken_by = TRAIN, .scope = OF_JOB,
      .help = "replicas of --cp ranks each, which share a step's rows"},
     {"--cp", "N", OPTION_INTEGER, FIELD(cp), NULL, 1, 1 << 20, .taken_by = LAUNCHES, .scope = OF_RANK,
@@ -233,6 +244,18 @@ bool options_have(const options *given, const char *name) {
     return false;
 }
 
+/* Nodes of eight H100s with a 400 Gb/s link each, at the rates that attention and NCCL reach there. */
+void options_describe_machine(options *given) {
+    if (given->machine != THIS_MACHINE) given->device = DEVICE_CUDA;
+    if (given->device == DEVICE_CPU) return;
+    if (!options_have(given, "--ranks-per-node") && given->machine != THIS_MACHINE) given->plan.ranks_per_node = 8;
+    if (!options_have(given, "--flops")) given->plan.flops = 5e14;
+    if (!options_have(given, "--bandwidth")) given->plan.bandwidth = 45e9;
+    if (!options_have(given, "--node-bandwidth")) given->plan.node_bandwidth = 3e11;
+    if (!options_have(given, "--latency")) given->plan.latency = 1e-5;
+    if (!options_have(given, "--type")) given->shape.type = RSP_BF16;
+}
+
 read_options options_for_reading(const options *given) {
     return (read_options){.tokenizer_json_only = given->tokenizer_json_only,
                           .renamings = given->renamings.texts,
@@ -246,7 +269,7 @@ read_options options_for_reading(const options *given) {
 
 splitting options_splitting(const options *given) {
     const rsp_plan_options defaults = RSP_PLAN_DEFAULTS;
-    splitting how = {given->layout, given->plan};
+    splitting how = {given->layout, given->plan, device_type(given->device)};
     how.plan.size = sizeof how.plan;
     how.plan.ulysses_degree = (int)given->ulysses_degree;
     if (how.plan.node_bandwidth == 0)

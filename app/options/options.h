@@ -12,6 +12,9 @@ enum { LAUNCHES = TRAIN | SCORE | VERIFY }; /* those that have ranks */
 
 enum { MOST_OPTIONS = 128 };
 
+/* What `plan` simulates, or a dry run plans for. */
+typedef enum machine { THIS_MACHINE, MACHINE_H100, MACHINE_H200, MACHINE_B200, MACHINE_A100, MACHINE_A100_40GB } machine;
+
 /* A field whose option has no default and was not given is zero. */
 typedef struct options {
     const char *model, *data, *out, *config;
@@ -41,14 +44,16 @@ typedef struct options {
     int add;       /* to the records: a bit for each policy */
     int save_type; /* 0 for the source's, else a type plus 1 */
     const char *save_gradients, *trace;
-    recomputation recompute;
+    wish recompute, offload;
     int64_t max_memory;
     bool dry_run;
 
+    device_kind device;
+    bool deterministic;
     int64_t dp, cp, threads, timeout;
     const char *isa;
     rsp_layout_kind layout;
-    enum { MACHINE_CPU, MACHINE_H100 } machine;
+    machine machine;
     rsp_plan_options plan;
     int64_t ulysses_degree;
 
@@ -64,6 +69,9 @@ extern const option OPTIONS[];
 extern const char *const LAYOUT_NAMES[], *const STRATEGY_NAMES[];
 
 bool options_have(const options *given, const char *name);
+
+/* Where the ranks are GPUs, gives the cost model their rates in place of a CPU's, unless those are given. */
+void options_describe_machine(options *given);
 
 /* Returns the options for reading data, without those that the model and the subcommand decide. */
 read_options options_for_reading(const options *given);

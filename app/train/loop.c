@@ -184,8 +184,7 @@ static rsp_status set_up(rank_state *r) {
     RSP_TRY(packer_init(&r->rows, run->folder.data));
     if (run->eval_data.sources.count == 0) return RSP_OK;
     RSP_TRY(packer_init(&r->eval_rows, &run->eval_data));
-    RSP_TRY(runner_init(&r->eval_runner, &run->eval_rows, e->runner.decoder.config, &e->model,
-                        e->replica_group, e->attention));
+    RSP_TRY(runner_init(&r->eval_runner, &run->eval_rows, e->runner.decoder.config, &e->model));
     r->eval_runner.decoder.hooks = (decoder_hooks){NULL, on_evaluation_layer, r};
     return RSP_OK;
 }
@@ -229,7 +228,7 @@ static rsp_status train(rank_state *r) {
     stop_listen();
     RSP_TRY(ON_ROOT(r->group, run_folder_rewind(&run->folder)));
     RSP_TRY(ON_ROOT(r->group, log_open(&r->log, run)));
-    RSP_TRY(timeline_open(&r->phases, r->group, run->given->trace ? run->folder.trace : NULL));
+    RSP_TRY(timeline_open(&r->phases, r->state.engine.device, run->given->trace ? run->folder.trace : NULL));
     rsp_status status = take_steps(r);
     return status == RSP_OK ? RSP_OK : r->stops ? stop(r) : fail(r, status);
 }

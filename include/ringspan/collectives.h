@@ -15,6 +15,9 @@ RSP_API rsp_status rsp_start_receive(rsp_group *group, rsp_transfer *transfer, i
                                      int64_t bytes);
 RSP_API rsp_status rsp_wait(rsp_group *group, rsp_transfer *transfers, int64_t count);
 
+/* Lets started transfers move, and returns at once. */
+RSP_API void rsp_poll(const rsp_group *group);
+
 /* In the next three, all ranks pass the same sizes. That is not checked. */
 
 /* Gives every rank what rank 0 has. For small data. */

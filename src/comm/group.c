@@ -61,6 +61,10 @@ void rsp_group_destroy(rsp_group *group) {
 int rsp_group_rank(const rsp_group *group) { return group->rank; }
 int rsp_group_degree(const rsp_group *group) { return group->degree; }
 
+void rsp_poll(const rsp_group *group) {
+    if (group->transport.poll && !group->whole->aborted) group->transport.poll(group->context);
+}
+
 rsp_status rsp_group_abort(rsp_group *group, rsp_status status) {
     group = group->whole;
     if (!group->aborted && group->transport.abort) group->transport.abort(group->context, rsp_last_error());

@@ -27,10 +27,6 @@ struct rsp_group {
     rsp_transfer *transfers; /* [2 degree + 2] */
 };
 
-static inline void rsp_poll(const rsp_group *group) {
-    if (group->transport.poll && !group->whole->aborted) group->transport.poll(group->context);
-}
-
 /* Rank r's part of `data` is bytes [offsets[r], offsets[r + 1]). Every rank gets all parts. */
 rsp_status rsp_all_gather_at(rsp_group *group, void *data, const int64_t *offsets);
 

@@ -2,33 +2,11 @@
 add_library(ringspan_gpu STATIC device.c gpu.c pass.c tables.c kernels/tensor_map.c)
 target_link_libraries(ringspan_gpu PUBLIC ringspan_private_headers ringspan_cuda_headers)
 
-# add_kernel(NAME SOURCE GENCODE [DEFINITIONS...])
-function(add_kernel name source gencode)
-  add_library(${name} OBJECT ${source})
-  target_link_libraries(${name} PRIVATE ringspan_private_headers ringspan_cuda_headers)
-  target_compile_definitions(${name} PRIVATE ${ARGN})
-  target_sources(ringspan_gpu PRIVATE $<TARGET_OBJECTS:${name}>)
-  if(RINGSPAN_CUDA STREQUAL "EMULATED")
-    set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
-    target_compile_options(${name} PRIVATE -O1 -ffp-contract=off -fno-strict-aliasing)
-  else()
-    # Without exceptions or guarded statics, nothing needs the C++ library.
-    target_compile_options(${name} PRIVATE -gencode=${gencode} -Xfatbin=-compress-all
-                           -Xcompiler=-fno-exceptions,-fno-threadsafe-statics)
-    if(RINGSPAN_TESTS)
-      file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/ptxas)
-      set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/tests/cuda/keep-ptxas-report
-                   ${PROJECT_BINARY_DIR}/ptxas/${name}.txt)
-    endif()
-  endif()
-endfunction()
-
-# Code for sm_80 also runs on sm_86 to sm_89, and the driver compiles the PTX for what came after sm_100.
-set(portable "arch=compute_80,code=[sm_80,sm_90,sm_100,compute_80]")
-set(hopper "arch=compute_90a,code=sm_90a")
-add_kernel(ringspan_rows rows.cu ${portable})
+set(portable_gpus ${RINGSPAN_PORTABLE_GPUS})
+set(hopper_gpus "arch=compute_90a,code=sm_90a")
+ringspan_add_kernel(ringspan_rows ringspan_gpu rows.cu ${RINGSPAN_PORTABLE_GPUS})
 target_compile_options(ringspan_rows PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O3>)
-add_kernel(ringspan_losses loss.cu ${portable})
+ringspan_add_kernel(ringspan_losses ringspan_gpu loss.cu ${RINGSPAN_PORTABLE_GPUS})
 if(RINGSPAN_CUDA_FP16)
   set(types bf16 f16)
 else()
@@ -39,7 +17,7 @@ foreach(type IN LISTS types)
   foreach(size 64 128 256)
     foreach(family hopper portable)
       foreach(direction forward backward)
-        add_kernel(ringspan_${family}_${direction}_${type}_${size} kernels/${family}_${direction}.cu ${${family}}
+        ringspan_add_kernel(ringspan_${family}_${direction}_${type}_${size} ringspan_gpu kernels/${family}_${direction}.cu ${${family}_gpus}
                    RSP_KERNEL_TYPE=${type} RSP_KERNEL_DIM=${size})
       endforeach()
     endforeach()
@@ -53,15 +31,23 @@ if(NOT RINGSPAN_CUDA STREQUAL "EMULATED")
   target_link_libraries(ringspan_python PRIVATE CUDA::cudart_static)
   target_link_options(ringspan_python PRIVATE LINKER:--as-needed)
 endif()
-if(RINGSPAN_CUDA STREQUAL "KERNELS")
+if(RINGSPAN_CUDA STREQUAL "KERNELS" AND NOT RINGSPAN_PROGRAM_CUDA)
   return()
 endif()
 
 # The C library around them, with NCCL and cuDNN. The tests also link this part against the emulator.
-add_library(ringspan_cuda_host OBJECT api.c context.c self_check.c cudnn/calls.c cudnn/cudnn.c cudnn/device.c cudnn/lowered.c
-            transport/transport.c transport/nccl.c transport/one_gpu.c)
+add_library(ringspan_cuda_host OBJECT api.c context.c objective.c self_check.c cudnn/calls.c cudnn/cudnn.c cudnn/device.c
+            cudnn/lowered.c transport/transport.c transport/nccl.c transport/one_gpu.c)
 target_link_libraries(ringspan_cuda_host PRIVATE ringspan_private_headers ringspan_cuda_headers)
-if(RINGSPAN_CUDA STREQUAL "EMULATED")
+
+# For the program, which has no cuDNN and brings its own way to NCCL.
+add_library(ringspan_cuda_static STATIC EXCLUDE_FROM_ALL $<TARGET_OBJECTS:ringspan_cuda_host> cudnn/absent.c)
+target_link_libraries(ringspan_cuda_static PRIVATE ringspan_gpu $<TARGET_FILE:ringspan_static>) # in this order
+add_dependencies(ringspan_cuda_static ringspan_static)
+if(NOT RINGSPAN_CUDA STREQUAL "EMULATED")
+  target_link_libraries(ringspan_cuda_static PRIVATE CUDA::cudart_static)
+endif()
+if(NOT RINGSPAN_CUDA STREQUAL "ON")
   return()
 endif()
 

@@ -1,21 +1,10 @@
-/* The public calls. Each makes the rank's GPU the current one, and puts the caller's back. */
+/* The public calls of attention. */
 #include <unistd.h>
 
 #include "core/options.h"
+#include "cuda/rank.h"
 #include "cuda/self_check.h"
 #include "plan/choice.h"
-
-struct rsp_cuda {
-    int number; /* of the GPU */
-    rsp_backend backend;
-    rsp_gpu_transport transport;
-    rsp_gpu_context context;
-    int64_t prepared; /* how many plans have been */
-    /* Since the ranks last compared them: the calls made, and the first that failed. */
-    int64_t calls;
-    uint64_t history;
-    rsp_failure failure;
-};
 
 struct rsp_cuda_plan {
     rsp_cuda *cuda;
@@ -39,18 +28,6 @@ rsp_status rsp_cuda_supports(int capability, const rsp_mask *mask, const rsp_sha
     return rsp_gpu_check(gpu.capability, mask, shape);
 }
 
-static rsp_status enter(int gpu, int *callers) {
-    *callers = gpu;
-    RSP_TRY(rsp_current_gpu(callers));
-    return *callers == gpu ? RSP_OK : RSP_CUDA(cudaSetDevice, gpu);
-}
-
-static rsp_status leave(int gpu, int callers, rsp_status status) {
-    if (callers == gpu) return status;
-    cudaError_t error = cudaSetDevice(callers);
-    return status != RSP_OK ? status : rsp_from_cuda(error, "cudaSetDevice");
-}
-
 static void close_rank(rsp_cuda *cuda, rsp_failure *failure) {
     rsp_gpu_transport_close(&cuda->transport, failure);
     rsp_gpu_context_close(&cuda->context, failure);
@@ -66,6 +43,7 @@ static rsp_status take_options(rsp_cuda *cuda, const rsp_cuda_options *given) {
     cuda->transport.timeout = options.timeout;
     if (options.reserved_sms < 0)
         return RSP_FAIL(RSP_INVALID, "reserved_sms is %d, but must not be negative", options.reserved_sms);
+    cuda->hosts = options.hosts;
     cuda->context.settings =
         (rsp_gpu_settings){.reserved_sms = options.reserved_sms, .deterministic = options.deterministic};
     static const char *const backends[] = {"cuda", "cudnn", "auto"};
@@ -88,11 +66,15 @@ static rsp_status open_rank(rsp_cuda *cuda, ncclComm_t communicator, rsp_group *
     if (status != RSP_OK) return rsp_group_agree(threads, status);
     if (failure.status == RSP_OK)
         rsp_keep(&failure, rsp_gpu_context_open(&cuda->context, cuda->number, transport->compute));
-    const rsp_check_item shared[] = {
-        {"the GPU, which they must share", RSP_ITEM_INTEGER, .integer = cuda->number},
-        {"the process, which they must share", RSP_ITEM_INTEGER, .integer = getpid()}};
-    return rsp_check_consistency(transport->host_group, rsp_recall(&failure), shared,
-                                 threads ? RSP_COUNT(shared) : 0);
+    const rsp_group *own = transport->host_group;
+    if (!cuda->hosts) cuda->hosts = transport->host_group;
+    if (cuda->hosts->rank != own->rank || cuda->hosts->degree != own->degree)
+        rsp_keep(&failure, RSP_FAIL(RSP_INVALID, "rank %d of %d is rank %d of %d among the hosts", own->rank,
+                                    own->degree, cuda->hosts->rank, cuda->hosts->degree));
+    const rsp_check_item items[] = {
+        {"having a group of hosts", RSP_ITEM_HASH, .hash = cuda->hosts != own},
+        {"the process, which they must share", RSP_ITEM_INTEGER, .integer = threads ? getpid() : 0}};
+    return rsp_check_consistency(transport->host_group, rsp_recall(&failure), items, RSP_COUNT(items));
 }
 
 static rsp_status create(cudaStream_t stream, ncclComm_t communicator, rsp_group *threads,
@@ -132,6 +114,18 @@ rsp_status rsp_cuda_destroy(rsp_cuda *cuda) {
     return leave(gpu, callers, rsp_recall(&failure));
 }
 
+rsp_status rsp_cuda_reserve(rsp_cuda *cuda, int64_t bytes) {
+    enum { OWN_BYTES = 4 << 20 }; /* the launches' counters and the sinks' partial sums */
+    if (!cuda || bytes < 0 || bytes > INT64_MAX / 2)
+        return RSP_FAIL(RSP_INVALID, "the rsp_cuda is NULL, or the bytes are out of range");
+    int callers;
+    rsp_status status = enter(cuda->number, &callers);
+    if (status == RSP_OK) status = rsp_gpu_context_reserve(&cuda->context, bytes + OWN_BYTES);
+    return leave(cuda->number, callers, status);
+}
+
+rsp_group *rsp_cuda_transfers(rsp_cuda *cuda) { return cuda->transport.group; }
+
 /* Collective: reports on every rank, once, a failure that any rank has had since the last check. */
 static rsp_status check_past_calls(rsp_cuda *cuda) {
     RSP_TRY(rsp_recall(&cuda->transport.failure));
@@ -140,7 +134,7 @@ static rsp_status check_past_calls(rsp_cuda *cuda) {
         {"the plans, the scores or the order of their calls", RSP_ITEM_HASH, .hash = cuda->history}};
     rsp_status status = rsp_recall(&cuda->failure);
     cuda->failure.status = RSP_OK, cuda->calls = 0, cuda->history = 0;
-    return rsp_check_consistency(cuda->transport.host_group, status, items, RSP_COUNT(items));
+    return rsp_check_consistency(cuda->hosts, status, items, RSP_COUNT(items));
 }
 
 rsp_status rsp_cuda_synchronize(rsp_cuda *cuda) {
@@ -150,17 +144,6 @@ rsp_status rsp_cuda_synchronize(rsp_cuda *cuda) {
     if (status == RSP_OK) status = rsp_gpu_transport_drain(&cuda->transport, cuda->context.stream);
     if (status == RSP_OK) status = check_past_calls(cuda);
     return leave(cuda->number, callers, status);
-}
-
-/* A kernel that met the host's memory would end the process's use of the GPU. */
-static rsp_status check_place(const rsp_cuda *cuda, const void *data, const char *name) {
-    struct cudaPointerAttributes memory;
-    if (!data) return RSP_OK;
-    RSP_TRY(RSP_CUDA(cudaPointerGetAttributes, &memory, data));
-    if (memory.type == cudaMemoryTypeManaged ||
-        (memory.type == cudaMemoryTypeDevice && memory.device == cuda->number))
-        return RSP_OK;
-    return RSP_FAIL(RSP_INVALID, "%s is not in the memory of GPU %d", name, cuda->number);
 }
 
 static rsp_status take_scores(const rsp_cuda *cuda, rsp_scores *scores, const rsp_scores *given,
@@ -216,8 +199,8 @@ static rsp_status check_same_plan(const rsp_cuda_plan *prepared) {
         {"having ALiBi slopes", RSP_ITEM_HASH, .hash = call.scores.alibi_slopes != NULL},
         {"having sinks", RSP_ITEM_HASH, .hash = call.scores.sinks != NULL}};
     call.scores.alibi_slopes = call.scores.sinks = NULL;
-    RSP_TRY(rsp_check_same_call(cuda->transport.host_group, &call, cuda->context.settings.gpu.capability));
-    return rsp_check_consistency(cuda->transport.host_group, RSP_OK, items, RSP_COUNT(items));
+    RSP_TRY(rsp_check_same_call(cuda->hosts, &call, cuda->context.settings.gpu.capability));
+    return rsp_check_consistency(cuda->hosts, RSP_OK, items, RSP_COUNT(items));
 }
 
 static rsp_status prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores *scores,
@@ -226,7 +209,7 @@ static rsp_status prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores
     cuda->prepared++;
     rsp_status status = make_plan(cuda, plan, scores, prepared);
     return status == RSP_OK ? check_same_plan(*prepared)
-                            : rsp_group_agree(cuda->transport.host_group, status);
+                            : rsp_group_agree(cuda->hosts, status);
 }
 
 rsp_status rsp_cuda_prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores *scores,

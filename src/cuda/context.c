@@ -7,6 +7,8 @@ rsp_status rsp_gpu_context_open(rsp_gpu_context *context, int number, cudaStream
         return RSP_FAIL(RSP_INVALID, "the stream is on GPU %d, but the rank is on GPU %d", streams_gpu,
                         number);
     context->stream = stream;
+    RSP_TRY(RSP_CUDA(cudaStreamCreateWithPriority, &context->uploads, cudaStreamNonBlocking, 0));
+    RSP_TRY(RSP_CUDA(cudaEventCreateWithFlags, &context->uploaded, cudaEventDisableTiming));
     RSP_TRY(rsp_gpu_describe(number, &context->settings.gpu));
     return rsp_gpu_check(context->settings.gpu.capability, NULL, NULL);
 }
@@ -14,12 +16,14 @@ rsp_status rsp_gpu_context_open(rsp_gpu_context *context, int number, cudaStream
 void rsp_gpu_context_close(rsp_gpu_context *context, rsp_failure *failure) {
     if (context->memory) rsp_keep(failure, RSP_CUDA(cudaFreeAsync, context->memory, context->stream));
     if (context->memory) rsp_keep(failure, RSP_CUDA(cudaStreamSynchronize, context->stream));
+    if (context->uploaded) rsp_keep(failure, RSP_CUDA(cudaEventDestroy, context->uploaded));
+    if (context->uploads) rsp_keep(failure, RSP_CUDA(cudaStreamDestroy, context->uploads));
     rsp_cudnn_close(&context->cudnn, context->stream, failure);
     free(context->checked.items);
 }
 
 /* The old memory goes only once the new is there: other plans still need it if this one does not fit. */
-static rsp_status reserve(rsp_gpu_context *context, int64_t bytes) {
+rsp_status rsp_gpu_context_reserve(rsp_gpu_context *context, int64_t bytes) {
     if (bytes <= context->memory_bytes) return RSP_OK;
     void *old = context->memory, *memory;
     rsp_status status = RSP_CUDA(cudaMallocAsync, &memory, (size_t)bytes, context->stream);
@@ -27,6 +31,16 @@ static rsp_status reserve(rsp_gpu_context *context, int64_t bytes) {
         return RSP_FAIL(status, "the plan needs %" PRId64 " bytes on the GPU: %s", bytes, rsp_last_error());
     context->memory = memory, context->memory_bytes = bytes;
     return old ? RSP_CUDA(cudaFreeAsync, old, context->stream) : RSP_OK;
+}
+
+/* A copy from pageable memory has read it by the time it returns. For that it may wait for all that is on its
+ * stream, so it gets one that has no kernels. */
+rsp_status rsp_gpu_context_upload(const rsp_gpu_context *context, const void *data, int64_t bytes, int64_t room,
+                                  char **on_gpu) {
+    RSP_TRY(RSP_CUDA(cudaMallocAsync, (void **)on_gpu, (size_t)room, context->uploads));
+    RSP_TRY(RSP_CUDA(cudaMemcpyAsync, *on_gpu, data, (size_t)bytes, cudaMemcpyHostToDevice, context->uploads));
+    RSP_TRY(RSP_CUDA(cudaEventRecord, context->uploaded, context->uploads));
+    return RSP_CUDA(cudaStreamWaitEvent, context->stream, context->uploaded, 0);
 }
 
 static void unload_pass(const rsp_gpu_context *context, rsp_loaded_pass *loaded, rsp_failure *failure) {
@@ -49,10 +63,7 @@ static rsp_status load_pass(rsp_gpu_context *context, const rsp_call *call, rsp_
                                 &loaded->lowered, &loaded->workspace_bytes));
     }
     if (tables->count == 0) return RSP_OK;
-    /* A copy from pageable memory has read it by the time it returns. */
-    RSP_TRY(RSP_CUDA(cudaMallocAsync, (void **)&loaded->tables, (size_t)tables->count, context->stream));
-    return RSP_CUDA(cudaMemcpyAsync, loaded->tables, tables->items, (size_t)tables->count,
-                    cudaMemcpyHostToDevice, context->stream);
+    return rsp_gpu_context_upload(context, tables->items, tables->count, tables->count, &loaded->tables);
 }
 
 rsp_status rsp_gpu_context_load(rsp_gpu_context *context, rsp_loaded *loaded, const rsp_call *call,
@@ -70,7 +81,7 @@ rsp_status rsp_gpu_context_load(rsp_gpu_context *context, rsp_loaded *loaded, co
         RSP_TRY(rsp_recall(&failure));
     }
     *pass = own;
-    return reserve(context,
+    return rsp_gpu_context_reserve(context,
                    rsp_max(is_ours ? rsp_gpu_workspace_bytes(&own->pass, call) : own->workspace_bytes, 1));
 }
 

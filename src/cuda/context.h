@@ -7,7 +7,8 @@
 
 typedef struct rsp_gpu_context {
     rsp_gpu_settings settings;
-    cudaStream_t stream;
+    cudaStream_t stream, uploads;
+    cudaEvent_t uploaded;
     rsp_cudnn cudnn;
     RSP_LIST(uint64_t) checked; /* the kinds of kernel that have passed the self-check */
     char *memory;               /* the workspace, which grows to the largest pass so far */
@@ -36,6 +37,14 @@ typedef struct rsp_loaded {
  * `failure`. */
 rsp_status rsp_gpu_context_open(rsp_gpu_context *context, int number, cudaStream_t stream);
 void rsp_gpu_context_close(rsp_gpu_context *context, rsp_failure *failure);
+
+/* Grows the workspace. */
+rsp_status rsp_gpu_context_reserve(rsp_gpu_context *context, int64_t bytes);
+
+/* Allocates `room` bytes for the stream's later work, of which the first `bytes` are a copy of `data`. Free
+ * them on the stream, also after a failure. */
+rsp_status rsp_gpu_context_upload(const rsp_gpu_context *context, const void *data, int64_t bytes, int64_t room,
+                                  char **on_gpu);
 
 /* Makes, builds and allocates whatever the call needs and does not have yet. `loaded` starts zeroed, and is
  * to be unloaded also after a failure. */

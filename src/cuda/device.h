@@ -4,7 +4,7 @@
 #define RSP_CUDA_DEVICE_H
 
 #include "attention/executor.h"
-#include "cuda/failure.h"
+#include "base/cuda_failure.h"
 #include "cuda/pass.h"
 
 enum { RSP_GPU_ALIGNMENT = 256 };

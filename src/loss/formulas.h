@@ -59,4 +59,46 @@ RSP_INLINE rsp_term_loss rsp_loss_of_term(const rsp_objective *o, rsp_term term)
     return loss;
 }
 
+/* Term i of the inputs, which belongs to this sample. */
+RSP_INLINE rsp_term rsp_term_at(const rsp_loss_inputs *in, int64_t i, int64_t sample) {
+    double logprob = in->logprobs[i];
+    rsp_term term = {logprob, logprob - (in->old_logprobs ? in->old_logprobs[i] : logprob),
+                     in->advantages        ? in->advantages[sample]
+                     : in->term_advantages ? in->term_advantages[i]
+                                           : 0,
+                     in->ref_logprobs ? logprob - in->ref_logprobs[i] : 0};
+    return term;
+}
+
+/* Adds term i to all of `sums` but the loss, and returns the gradient of its log-prob. */
+RSP_INLINE double rsp_add_term(const rsp_objective *o, const rsp_loss_inputs *in, int64_t i, int64_t sample,
+                               double weight, rsp_metrics *sums) {
+    rsp_term term = rsp_term_at(in, i, sample);
+    rsp_term_loss loss = rsp_loss_of_term(o, term);
+    sums->policy += weight * loss.policy;
+    sums->clipped += weight * loss.clipped;
+    sums->kl += weight * loss.kl;
+    sums->entropy += in->entropy ? weight * in->entropy[i] : 0;
+    sums->abs_log_ratio += weight * fabs(term.log_ratio);
+    return weight * loss.slope;
+}
+
+/* Adds GSPO's policy loss for so many terms of a sample, and returns the gradient of each one's log-prob. */
+RSP_INLINE double rsp_add_sample(const rsp_objective *o, double mean_log_ratio, double advantage, double terms,
+                                 double weight, rsp_metrics *sums) {
+    rsp_loss_part policy = rsp_clipped_loss(o, mean_log_ratio, advantage);
+    sums->policy += terms * weight * policy.value;
+    sums->clipped += terms * weight * policy.clipped;
+    return weight * policy.slope;
+}
+
+RSP_INLINE double rsp_total_loss(const rsp_objective *o, const rsp_metrics *sums) {
+    return sums->policy + (o->kl_coef > 0 ? o->kl_coef * sums->kl : 0) - o->entropy_coef * sums->entropy;
+}
+
+/* The weight of each term of a sample that has so many. */
+RSP_INLINE double rsp_term_weight(rsp_reduction reduction, int64_t step_count, int64_t sample_targets) {
+    return 1 / ((reduction == RSP_REDUCE_SAMPLE ? (double)sample_targets : 1) * (double)step_count);
+}
+
 #endif

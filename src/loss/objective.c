@@ -7,30 +7,15 @@
 #include "loss/formulas.h"
 #include "loss/terms.h"
 
-static rsp_term term_at(const rsp_terms *terms, const rsp_loss_inputs *in, int64_t i) {
-    double logprob = in->logprobs[i];
-    return (rsp_term){.logprob = logprob,
-                      .log_ratio = logprob - (in->old_logprobs ? in->old_logprobs[i] : logprob),
-                      .advantage = in->advantages        ? in->advantages[terms->summary.sample_of[i]]
-                                   : in->term_advantages ? in->term_advantages[i]
-                                                         : 0,
-                      .ref_log_ratio = in->ref_logprobs ? logprob - in->ref_logprobs[i] : 0};
-}
-
 /* Adds the terms to all of `sums` but the loss, in order, and writes their gradients. GSPO's policy loss is
  * left to add_samples. */
 static void add_terms(const rsp_terms *terms, const rsp_objective *o, const rsp_loss_inputs *in,
                       rsp_range range, float *d_logprobs, float *d_entropy, rsp_metrics *sums) {
     for (int64_t i = range.start; i < range.end; i++) {
-        double weight = rsp_term_weight(terms, o->reduction, o->step_count, terms->summary.sample_of[i]);
-        rsp_term term = term_at(terms, in, i);
-        rsp_term_loss loss = rsp_loss_of_term(o, term);
-        sums->policy += weight * loss.policy;
-        sums->clipped += weight * loss.clipped;
-        sums->kl += weight * loss.kl;
-        sums->entropy += in->entropy ? weight * in->entropy[i] : 0;
-        sums->abs_log_ratio += weight * fabs(term.log_ratio);
-        if (d_logprobs) d_logprobs[i] = (float)(weight * loss.slope);
+        int64_t sample = terms->summary.sample_of[i];
+        double weight = rsp_term_weight(o->reduction, o->step_count, terms->summary.sample_targets[sample]);
+        double slope = rsp_add_term(o, in, i, sample, weight, sums);
+        if (d_logprobs) d_logprobs[i] = (float)slope;
         if (d_entropy) d_entropy[i] = (float)(-weight * o->entropy_coef);
     }
 }
@@ -42,17 +27,11 @@ static void add_samples(const rsp_terms *terms, const rsp_objective *o, const fl
     for (int64_t sample = 0, term = 0; sample < s->samples; sample++) {
         double targets = (double)s->sample_targets[sample];
         if (targets == 0) continue;
-        double weight = rsp_term_weight(terms, o->reduction, o->step_count, sample);
-        rsp_loss_part policy = rsp_clipped_loss(o, log_ratio_sums[sample] / targets, advantages[sample]);
-        sums->policy += targets * weight * policy.value;
-        sums->clipped += targets * weight * policy.clipped;
+        double slope = rsp_add_sample(o, log_ratio_sums[sample] / targets, advantages[sample], targets,
+                                      rsp_term_weight(o->reduction, o->step_count, s->sample_targets[sample]), sums);
         for (; d_logprobs && term < s->count && s->sample_of[term] == sample; term++)
-            d_logprobs[term] += (float)(weight * policy.slope);
+            d_logprobs[term] += (float)slope;
     }
-}
-
-static double total_loss(const rsp_objective *o, const rsp_metrics *sums) {
-    return sums->policy + (o->kl_coef > 0 ? o->kl_coef * sums->kl : 0) - o->entropy_coef * sums->entropy;
 }
 
 static rsp_status take_objective(const rsp_objective *given, rsp_objective *o) {
@@ -118,7 +97,7 @@ static rsp_status check_finite(const rsp_terms_summary *s, const rsp_loss_inputs
 
 enum { OBJECTIVE_ITEMS = 10 };
 
-static rsp_status take_inputs(const rsp_terms *terms, const rsp_objective *given, const rsp_loss_inputs *in,
+rsp_status rsp_take_loss_inputs(const rsp_terms *terms, const rsp_objective *given, const rsp_loss_inputs *in,
                               rsp_objective *o) {
     if (!terms || !in) return RSP_FAIL(RSP_INVALID, "the %s are NULL", terms ? "inputs" : "terms");
     RSP_TRY(take_objective(given, o));
@@ -132,23 +111,28 @@ static rsp_status take_inputs(const rsp_terms *terms, const rsp_objective *given
                                                          .term_advantages = in->term_advantages});
 }
 
-rsp_status rsp_loss_gradients(const rsp_terms *terms, const rsp_objective *objective,
-                              const rsp_loss_inputs *inputs, int64_t start, int64_t end, float *d_logprobs,
-                              float *d_entropy) {
-    rsp_objective o;
-    RSP_TRY(take_inputs(terms, objective, inputs, &o));
-    if (o.kind == RSP_OBJECTIVE_GSPO)
+rsp_status rsp_check_term_range(const rsp_terms *terms, const rsp_objective *o, int64_t start, int64_t end) {
+    if (o->kind == RSP_OBJECTIVE_GSPO)
         return RSP_FAIL(RSP_UNSUPPORTED, "a gradient of gspo needs the whole sample; use rsp_loss");
     if (start < 0 || end > terms->summary.count)
         return RSP_FAIL(RSP_INVALID, "this rank has %" PRId64 " terms, not [%" PRId64 ", %" PRId64 ")",
                         terms->summary.count, start, end);
+    return RSP_OK;
+}
+
+rsp_status rsp_loss_gradients(const rsp_terms *terms, const rsp_objective *objective,
+                              const rsp_loss_inputs *inputs, int64_t start, int64_t end, float *d_logprobs,
+                              float *d_entropy) {
+    rsp_objective o;
+    RSP_TRY(rsp_take_loss_inputs(terms, objective, inputs, &o));
+    RSP_TRY(rsp_check_term_range(terms, &o, start, end));
     add_terms(terms, &o, inputs, (rsp_range){start, end}, d_logprobs, d_entropy, &(rsp_metrics){0});
     return RSP_OK;
 }
 
 static rsp_status take_collective_inputs(const rsp_terms *terms, const rsp_objective *given,
                                          const rsp_loss_inputs *in, rsp_objective *o, rsp_check_item *items) {
-    RSP_TRY(take_inputs(terms, given, in, o));
+    RSP_TRY(rsp_take_loss_inputs(terms, given, in, o));
     int64_t advantage_bytes = in->advantages ? terms->summary.samples * (int64_t)sizeof(float) : 0;
     const rsp_check_item own[OBJECTIVE_ITEMS] = {
         {"the objective", RSP_ITEM_HASH, .hash = o->kind},
@@ -191,7 +175,7 @@ rsp_status rsp_loss(rsp_group *group, const rsp_terms *terms, const rsp_objectiv
         RSP_TRY_OR_DONE(rsp_sum_samples(group, terms, in->logprobs, old, log_ratios));
         add_samples(terms, &o, in->advantages, log_ratios, d_logprobs, &sums.named);
     }
-    sums.named.loss = total_loss(&o, &sums.named);
+    sums.named.loss = rsp_total_loss(&o, &sums.named);
     if (metrics) *metrics = sums.named;
 done:
     free(log_ratios);

@@ -3,6 +3,7 @@
 
 #include "base/integer.h"
 #include "base/memory.h"
+#include "loss/formulas.h"
 #include "loss/terms.h"
 
 rsp_status rsp_take_reduction(const rsp_terms *terms, rsp_reduction reduction, int64_t *step_count) {
@@ -30,7 +31,7 @@ rsp_status rsp_reduce(rsp_group *group, const rsp_terms *terms, rsp_reduction re
     items[RSP_TERMS_ITEMS] = (rsp_check_item){"the reduction", RSP_ITEM_HASH, .hash = reduction};
     items[RSP_TERMS_ITEMS + 1] = (rsp_check_item){"step_count", RSP_ITEM_INTEGER, .integer = step_count};
     for (int64_t i = 0; status == RSP_OK && i < terms->summary.count; i++) {
-        double weight = rsp_term_weight(terms, reduction, step_count, terms->summary.sample_of[i]);
+        double weight = rsp_term_weight(reduction, step_count, terms->summary.sample_targets[terms->summary.sample_of[i]]);
         sum += weight * values[i];
         if (weights) weights[i] = (float)weight;
     }

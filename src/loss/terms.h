@@ -26,13 +26,6 @@ rsp_status rsp_terms_check_items(const rsp_group *group, const rsp_terms *terms,
 /* Checks a reduction, and fills a `*step_count` of 0 in. */
 rsp_status rsp_take_reduction(const rsp_terms *terms, rsp_reduction reduction, int64_t *step_count);
 
-/* The weight of each of a sample's terms. It has one at least. */
-static inline double rsp_term_weight(const rsp_terms *terms, rsp_reduction reduction, int64_t step_count,
-                                     int64_t sample) {
-    double share = reduction == RSP_REDUCE_SAMPLE ? (double)terms->summary.sample_targets[sample] : 1;
-    return 1 / (share * (double)step_count);
-}
-
 /* A buffer for the samples' sums, allocated before the consistency check. The sums come first in it. */
 rsp_status rsp_new_sample_buffer(const rsp_terms *terms, float **buffer);
 

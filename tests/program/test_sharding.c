@@ -1,4 +1,5 @@
 /* What a rank gets of a row: targets and positions made on the whole of it. */
+#include "device/devices.h"
 #include "engine/micro_batches.h"
 #include "engine/sharder.h"
 #include "support/unit.h"
@@ -24,8 +25,8 @@ static void expect_shard(int64_t cut, rsp_layout_kind layout, int rank, const in
     assert_ok(sharder_init(&s, rank, 2, &config, (splitting){layout, RSP_PLAN_DEFAULTS}, 8));
     assert_ok(sharder_cut(&s, rows.rows.items, &content, &made));
     int64_t got[4] = {NONE, NONE, NONE, NONE};
-    for (int64_t i = 0; i < made.predictions.count; i++)
-        got[made.predictions.rows[i]] = made.predictions.targets[i];
+    const rsp_terms_summary *terms = rsp_terms_summarize(made.terms);
+    for (int64_t i = 0; i < terms->count; i++) got[terms->row_of[i]] = made.targets[i];
     assert_int_equal(made.tokens, 4);
     assert_memory_equal(got, targets, sizeof got);
     assert_memory_equal(made.positions, positions, sizeof got);
@@ -74,13 +75,15 @@ TEST(rows_go_to_replicas_by_work) {
 }
 
 TEST(rope_angles_are_right_at_long_positions) {
-    rsp_cpu *cpu;
-    assert_ok(rsp_cpu_create(1, NULL, &cpu));
+    rsp_group *alone;
+    device *cpu;
+    assert_ok(rsp_group_alone(&alone));
+    assert_ok(cpu_open(&(device_settings){.threads = 1}, alone, alone, &cpu));
     float angles[3][2];
-    rope_fill_table(cpu, &(rope_frequencies){1, {1}, 1}, (int64_t[]){256, 257, 131071}, 3, angles[0]);
+    cpu->fill_angles(cpu, matrix_of(angles, RSP_F32, 3, 2), &(rope_frequencies){1, {1}, 1}, (int64_t[]){256, 257, 131071});
     const double cosines[] = {-0.03979, 0.81931, -0.81798};
     for (int i = 0; i < 3; i++) assert_near(angles[i][0], cosines[i], 1e-5);
-    rsp_cpu_destroy(cpu);
+    cpu->close(cpu), rsp_group_destroy(alone);
 }
 
 int main(void) {

@@ -1,4 +1,4 @@
-/* Exchanges between threads that share a GPU. The receiver copies on its own second stream. The threads only
+/* Exchanges between threads that share GPUs. The receiver copies on its own second stream. The threads only
  * pass each other addresses and events, in three rounds. */
 #include "cuda/transport/transport.h"
 
@@ -6,9 +6,11 @@ typedef struct buffer_handle {
     void *data;
     int64_t bytes;
     cudaEvent_t event;
+    int64_t gpu;
 } buffer_handle;
 
 typedef struct copier {
+    int gpu;
     cudaEvent_t copied;
     buffer_handle *handles; /* one for each message of the queue */
     rsp_transfer *transfers;
@@ -19,7 +21,7 @@ static rsp_status pass_handles(rsp_gpu_transport *transport, bool from_senders, 
     copier *state = transport->state;
     for (int64_t i = 0; i < transport->queue.count; i++) {
         const rsp_message *m = &transport->queue.items[i];
-        state->handles[i] = (buffer_handle){m->data, m->bytes, event};
+        state->handles[i] = (buffer_handle){m->data, m->bytes, event, state->gpu};
         RSP_TRY(m->sending == from_senders
                     ? rsp_start_send(transport->host_group, &state->transfers[i], m->peer, &state->handles[i],
                                      sizeof(buffer_handle))
@@ -35,8 +37,8 @@ static rsp_status copy(rsp_gpu_transport *transport, const rsp_message *to, cons
                         "ranks %d and %d are out of step: a message of %" PRId64 " bytes met one of %" PRId64,
                         transport->host_group->rank, to->peer, to->bytes, from->bytes);
     RSP_TRY(RSP_CUDA(cudaStreamWaitEvent, transport->stream, from->event, 0));
-    return RSP_CUDA(cudaMemcpyAsync, to->data, from->data, (size_t)to->bytes, cudaMemcpyDeviceToDevice,
-                    transport->stream);
+    return RSP_CUDA(cudaMemcpyPeerAsync, to->data, ((copier *)transport->state)->gpu, from->data,
+                    (int)from->gpu, (size_t)to->bytes, transport->stream);
 }
 
 /* The last round tells a receiver that its event has been waited for, and may be recorded again. */
@@ -70,6 +72,7 @@ rsp_status rsp_gpu_transport_on_one_gpu(rsp_gpu_transport *transport, rsp_group 
     copier *state;
     RSP_TRY(RSP_NEW(state, 1));
     transport->state = state;
+    RSP_TRY(RSP_CUDA(cudaGetDevice, &state->gpu));
     RSP_TRY(RSP_NEW(state->handles, transport->queue.capacity));
     RSP_TRY(RSP_NEW(state->transfers, transport->queue.capacity));
     return RSP_CUDA(cudaEventCreateWithFlags, &state->copied, cudaEventDisableTiming);

@@ -7,7 +7,7 @@
 
 #include "base/memory.h"
 #include "comm/group.h"
-#include "cuda/failure.h"
+#include "base/cuda_failure.h"
 
 /* A pass has fewer exchanges under way than this. If an event were reused, its wait would only be longer. */
 enum { RSP_EXCHANGE_EVENTS = 8 };

@@ -25,7 +25,7 @@ static allocation *find(const void *data, int64_t bytes) {
 
 int gpu_of(const void *data, int64_t bytes) {
     const allocation *a = find(data, bytes);
-    return a ? a->gpu : -1;
+    return a ? a->gpu : PAGEABLE;
 }
 
 void forget_memory(void) {
@@ -56,11 +56,27 @@ const char *cudaGetErrorString(cudaError_t error) {
     case cudaErrorUnknown: return "a planted error";
     case cudaErrorLaunchFailure: return "a fault in a kernel";
     case cudaErrorNoDevice: return "RINGSPAN_EMULATED_GPU must be sm_90 or sm_80";
+    case cudaErrorMemoryAllocation: return "out of memory";
     default: return "a misuse";
     }
 }
 
-cudaError_t cudaGetDeviceCount(int *count) { return *count = GPUS, cudaSuccess; }
+/* Of CUDA_VISIBLE_DEVICES it reads only how many it names. */
+cudaError_t cudaGetDeviceCount(int *count) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    *count = !visible ? GPUS : *visible && *visible != '-';
+    while (visible && (visible = strchr(visible, ','))) visible++, ++*count;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int gpu) {
+    *properties = (struct cudaDeviceProp){"the emulator", gpu, emulated_capability() / 10, emulated_capability() % 10};
+    return emulated_capability() ? cudaSuccess : cudaErrorNoDevice;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *all_bytes) {
+    return *free_bytes = *all_bytes = (size_t)80 << 30, cudaSuccess;
+}
 
 cudaError_t cudaGetDevice(int *gpu) {
     MAY_FAIL(cudaErrorUnknown);
@@ -80,16 +96,32 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
     return gpu < GPUS ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
+static cudaError_t allocate(void **data, size_t bytes, int gpu) {
+    lock_device();
+    int64_t *counted = gpu == PINNED ? &checking_counted.pinned : &checking_counted.allocated;
+    bool fits = gpu == PINNED || settings.most_bytes == 0 || *counted + (int64_t)bytes <= settings.most_bytes;
+    if (!fits || posix_memalign(data, 256, bytes)) return unlock_device(), cudaErrorMemoryAllocation;
+    allocation *made = kept(sizeof *made);
+    *made = (allocation){memset(*data, 0xff, bytes), (int64_t)bytes, gpu, allocations};
+    allocations = made, alive++, *counted += (int64_t)bytes;
+    unlock_device();
+    return cudaSuccess;
+}
+
+cudaError_t cudaMallocHost(void **data, size_t bytes) { return allocate(data, bytes, PINNED); }
+
+cudaError_t cudaFreeHost(void *data) {
+    lock_device();
+    bool is_pinned = gpu_of(data, 1) == PINNED;
+    alive -= is_pinned;
+    unlock_device();
+    return is_pinned ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 cudaError_t cudaMallocAsync(void **data, size_t bytes, cudaStream_t stream) {
     MAY_FAIL(cudaErrorUnknown);
     checking_stalls++;
-    if (posix_memalign(data, 256, bytes)) return cudaErrorMemoryAllocation;
-    lock_device();
-    allocation *made = kept(sizeof *made);
-    *made = (allocation){memset(*data, 0xff, bytes), (int64_t)bytes, stream->gpu, allocations};
-    allocations = made, alive++;
-    unlock_device();
-    return cudaSuccess;
+    return allocate(data, bytes, stream->gpu);
 }
 
 cudaError_t cudaFreeAsync(void *data, cudaStream_t stream) {
@@ -107,21 +139,34 @@ cudaError_t cudaMemsetAsync(void *data, int value, size_t bytes, cudaStream_t st
     return submit(stream, attempt_move, &(move){data, NULL, bytes, value}, sizeof(move));
 }
 
-/* The host's memory is read at once, as CUDA does it, and written only when the stream gets there. */
+/* Pageable memory is read at once, for which CUDA may wait for the stream. All else is read and written only when
+ * the stream gets there. */
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
     MAY_FAIL(cudaErrorUnknown);
     if (bytes == 0) return cudaSuccess;
     lock_device();
-    bool to_gpu = gpu_of(to, (int64_t)bytes) >= 0, from_gpu = gpu_of(from, (int64_t)bytes) >= 0;
-    if (!from_gpu) from = memcpy(kept(bytes), from, bytes);
+    int target = gpu_of(to, (int64_t)bytes), source = gpu_of(from, (int64_t)bytes);
+    bool to_gpu = target >= 0, from_gpu = source >= 0;
+    if (source == PAGEABLE) from = memcpy(kept(bytes), from, bytes);
+    if (source == PAGEABLE && stream && stream->follows_kernels) note_host_wait(stream);
     unlock_device();
-    checking_stalls += !to_gpu || !from_gpu;
+    checking_stalls += target == PAGEABLE || source == PAGEABLE;
+    if (to_gpu && from_gpu && target != source) return cudaErrorInvalidValue; /* pools are private to their GPU */
     enum cudaMemcpyKind real = !from_gpu ? cudaMemcpyHostToDevice
                                : to_gpu  ? cudaMemcpyDeviceToDevice
                                          : cudaMemcpyDeviceToHost;
     if ((!to_gpu && !from_gpu) || (kind != cudaMemcpyDefault && kind != real)) return cudaErrorInvalidValue;
     return submit(stream, attempt_move, &(move){to, from, bytes, 0}, sizeof(move));
+}
+
+cudaError_t cudaMemcpyPeerAsync(void *to, int to_gpu, const void *from, int from_gpu, size_t bytes,
+                                cudaStream_t stream) {
+    MAY_FAIL(cudaErrorUnknown);
+    lock_device();
+    bool is_valid = gpu_of(to, (int64_t)bytes) == to_gpu && gpu_of(from, (int64_t)bytes) == from_gpu;
+    unlock_device();
+    return is_valid ? submit(stream, attempt_move, &(move){to, from, bytes, 0}, sizeof(move)) : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *data) {

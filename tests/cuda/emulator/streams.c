@@ -25,6 +25,7 @@ typedef struct block {
 } block;
 
 checking_settings settings;
+checking_counts checking_counted;
 cudaError_t sticky_error;
 _Thread_local int current_gpu, checking_stalls, checking_builds;
 _Thread_local bool checking_armed;
@@ -40,6 +41,11 @@ static int site_count;
 void lock_device(void) { pthread_mutex_lock(&lock); }
 void unlock_device(void) { pthread_mutex_unlock(&lock); }
 void note_progress(void) { progress++; }
+
+void note_host_wait(cudaStream_t stream) {
+    checking_counted.host_waits += stream->waited_for < stream->queued;
+    stream->waited_for = stream->queued;
+}
 
 void *kept(size_t bytes) {
     block *made = zeros(1, sizeof *made);
@@ -112,24 +118,29 @@ cudaError_t submit(cudaStream_t stream, attempt_function *attempt, const void *a
     return error;
 }
 
-/* One operation at a time, so that eager streams can follow each. */
+/* One operation at a time, so that eager streams can follow each. Other processes cannot run our streams when they
+ * need them, so all run once this one is blocked. */
 static bool finish(cudaStream_t stream) {
     lock_device();
+    note_host_wait(stream);
     for (int64_t before = -1; stream->first && before != progress;) {
         before = progress, search_round++;
         advance(stream, stream->finished + 1, true);
         run_eager_streams();
     }
     bool is_done = !stream->first;
+    for (cudaStream_t other = streams; other && !is_done && settings.is_one_process_of_many; other = other->next)
+        search_round++, advance(other, other->queued, true);
     unlock_device();
     return is_done;
 }
 
 static cudaError_t create(cudaStream_t *stream, bool is_second) {
+    static _Thread_local int made;
     lock_device();
     *stream = kept(sizeof **stream);
     **stream = (struct CUstream_st){
-        .gpu = current_gpu, .owner = pthread_self(), .is_second = is_second, .next = streams};
+        .follows_kernels = !is_second, .gpu = current_gpu, .number = made++ % 10, .owner = pthread_self(), .is_second = is_second, .next = streams};
     streams = *stream, alive++;
     unlock_device();
     return cudaSuccess;
@@ -220,7 +231,27 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     struct CUevent_st record = *event;
     unlock_device();
     if (!record.stream || flags) return cudaErrorInvalidValue;
-    return role_of(stream, record.stream) == settings.dropped
-               ? cudaSuccess
-               : submit(stream, attempt_wait, &record, sizeof record);
+    int kind = 100 * !pthread_equal(stream->owner, record.stream->owner) + 10 * stream->number + record.stream->number;
+    lock_device();
+    checking_counted.waits[kind] = stream->follows_kernels = true;
+    unlock_device();
+    if (role_of(stream, record.stream) == settings.dropped || (kind > 0 && kind == settings.dropped_kind))
+        return cudaSuccess;
+    return submit(stream, attempt_wait, &record, sizeof record);
+}
+
+typedef struct host_call {
+    void (*function)(void *);
+    void *argument;
+} host_call;
+
+static bool attempt_call(void *argument, bool force) {
+    const host_call *call = argument;
+    (void)force;
+    if (!sticky_error) call->function(call->argument);
+    return true;
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void *), void *argument) {
+    return submit(stream, attempt_call, &(host_call){function, argument}, sizeof(host_call));
 }

@@ -30,7 +30,9 @@ typedef bool attempt_function(void *argument, bool force);
 struct CUstream_st {
     struct operation *first, *last;
     int64_t queued, finished;
-    int gpu;
+    int64_t waited_for; /* by the host: so many operations */
+    bool follows_kernels; /* it has some, or has waited for another stream */
+    int gpu, number;
     pthread_t owner;
     bool is_second;
     int64_t blocked_in_round;
@@ -51,8 +53,10 @@ cudaError_t submit(cudaStream_t stream, attempt_function *attempt, const void *a
 /* Runs a stream until so many of its operations are finished. False if it is blocked before that. */
 bool advance(cudaStream_t stream, int64_t count, bool force);
 void note_progress(void);
+void note_host_wait(cudaStream_t stream);
 
-/* The GPU that holds all these bytes, or -1. */
+/* The GPU that holds all these bytes, or else one of these two. */
+enum { PAGEABLE = -1, PINNED = -2 };
 int gpu_of(const void *data, int64_t bytes);
 void forget_memory(void);
 

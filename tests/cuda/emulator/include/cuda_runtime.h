@@ -2,12 +2,14 @@
 #ifndef EMULATED_CUDA_RUNTIME_H
 #define EMULATED_CUDA_RUNTIME_H
 
+#include <math.h>
 #include <string.h>
 
 #include "emulator/launch.h"
 
 #define __global__
 #define __host__
+#define __device__
 #define __grid_constant__
 #define __launch_bounds__(...)
 
@@ -34,6 +36,10 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
 template <typename T> T __ldg(const T *from) { return *from; }
 inline int atomicAdd(int *to, int x) { return (*to += x) - x; }
+inline void atomicMax(unsigned long long *to, unsigned long long x) { *to = x > *to ? x : *to; }
+inline void sincospif(float x, float *sine, float *cosine) {
+    *sine = static_cast<float>(sin(M_PI * x)), *cosine = static_cast<float>(cos(M_PI * x));
+}
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 

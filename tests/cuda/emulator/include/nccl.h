@@ -5,7 +5,12 @@
 #include <cuda_runtime_api.h>
 
 typedef struct ncclComm *ncclComm_t;
-typedef enum { ncclUint8 } ncclDataType_t;
+typedef enum { ncclUint8 = 1, ncclBfloat16 = 2, ncclFloat32 = 4 } ncclDataType_t; /* their sizes */
+typedef enum { ncclSum } ncclRedOp_t;
+typedef struct {
+    ncclComm_t *world; /* in its maker's process */
+    int64_t process;
+} ncclUniqueId;
 typedef enum {
     ncclSuccess,
     ncclInternalError,
@@ -16,6 +21,8 @@ typedef enum {
 } ncclResult_t;
 
 ncclResult_t ncclCommInitAll(ncclComm_t *communicators, int degree, const int *gpus);
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id);
+ncclResult_t ncclCommInitRank(ncclComm_t *communicator, int degree, ncclUniqueId id, int rank);
 ncclResult_t ncclCommAbort(ncclComm_t communicator);
 ncclResult_t ncclCommDestroy(ncclComm_t communicator);
 ncclResult_t ncclCommCount(ncclComm_t communicator, int *degree);
@@ -31,5 +38,9 @@ ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int p
                       cudaStream_t stream);
 ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream);
+ncclResult_t ncclAllGather(const void *own, void *whole, size_t count, ncclDataType_t type, ncclComm_t communicator,
+                           cudaStream_t stream);
+ncclResult_t ncclReduceScatter(const void *whole, void *own, size_t count, ncclDataType_t type, ncclRedOp_t operation,
+                               ncclComm_t communicator, cudaStream_t stream);
 
 #endif

@@ -1,9 +1,8 @@
-/* Implements the decoder's kernels, and is compiled once for each instruction set. Each kernel is a function
+/* Implements the CPU's kernels, and is compiled once for each instruction set. Each kernel is a function
  * on one row, or one chunk of a flat array, and a call that runs it on all of them. */
-#include "engine/kernels.h"
-
 #include "base/dropout.h"
 #include "base/vector/vector.h"
+#include "device/cpu.h"
 
 enum {
     TASK_FLOATS = 1 << 15,
@@ -34,13 +33,13 @@ static void run_task(void *context, int64_t task, int thread) {
         j->work(j, i);
 }
 
-static void run(rsp_cpu *cpu, int64_t count, int64_t floats_each, job j) {
+static void run(device *d, int64_t count, int64_t floats_each, job j) {
     j.count = count;
     j.tasks = rsp_min(count, rsp_divide_up(count * floats_each, TASK_FLOATS));
-    rsp_cpu_run(cpu, j.tasks, run_task, &j);
+    rsp_cpu_run(cpu_of(d)->threads, j.tasks, run_task, &j);
 }
 
-static float *row_of(matrix t, int64_t row) { return t.data + row * t.stride; }
+static float *row_of(matrix t, int64_t row) { return (float *)t.data + row * t.stride; }
 
 /* A row as a norm sees it: (x - mean) scale. */
 typedef struct row_statistics {
@@ -64,19 +63,19 @@ static row_statistics statistics_of(const float *x, int64_t n, norm_weights sett
 
 static void norm_row(const job *j, int64_t row) {
     float *out = row_of(j->a, row);
-    const float *x = row_of(j->c, row);
+    const float *x = row_of(j->c, row), *weight = j->norm.weight, *bias = j->norm.bias;
     int64_t n = j->a.width;
     row_statistics s = statistics_of(x, n, j->norm);
     for (int64_t i = 0; i < n; i += LANES) {
         vec y = vec_mul(vec_mul(centred(x + i, n - i, s.mean), vec_splat(s.scale)),
-                        vec_get(j->norm.weight + i, n - i));
-        if (j->norm.bias) y = vec_add(y, vec_get(j->norm.bias + i, n - i));
+                        vec_get(weight + i, n - i));
+        if (bias) y = vec_add(y, vec_get(bias + i, n - i));
         vec_put(out + i, n - i, j->b.data ? vec_add(y, vec_get(row_of(j->b, row) + i, n - i)) : y);
     }
 }
 
-static void norm_forward(rsp_cpu *cpu, matrix out, matrix residual, matrix x, norm_weights n) {
-    run(cpu, x.rows, x.width, (job){norm_row, .a = out, .b = residual, .c = x, .norm = n});
+static void norm_forward(device *d, matrix out, matrix residual, matrix x, norm_weights n) {
+    run(d, x.rows, x.width, (job){norm_row, .a = out, .b = residual, .c = x, .norm = n});
 }
 
 /* With u = (x - mean) scale and g = d_out weight:  d_x = (g - u mean(g u)) scale, less mean(g) scale if
@@ -100,8 +99,8 @@ static void norm_row_backward(const job *j, int64_t row) {
     }
 }
 
-static void norm_backward(rsp_cpu *cpu, matrix d_x, matrix d_out, matrix x, norm_weights n) {
-    run(cpu, x.rows, x.width, (job){norm_row_backward, .a = d_x, .b = d_out, .c = x, .norm = n});
+static void norm_backward(device *d, matrix d_x, matrix d_out, matrix x, norm_weights n) {
+    run(d, x.rows, x.width, (job){norm_row_backward, .a = d_x, .b = d_out, .c = x, .norm = n});
 }
 
 static void swiglu_row(const job *j, int64_t row) {
@@ -177,18 +176,17 @@ static void gelu_row_backward(const job *j, int64_t row) {
     }
 }
 
-static void activate_forward(rsp_cpu *cpu, activation kind, matrix out, matrix up) {
-    run(cpu, up.rows, up.width,
+static void activate_forward(device *d, activation kind, matrix out, matrix up) {
+    run(d, up.rows, up.width,
         (job){kind == SWIGLU ? swiglu_row : gelu_row, .a = out, .b = up, .activation = kind});
 }
 
-static void activate_backward(rsp_cpu *cpu, activation kind, matrix d_out, matrix up) {
-    run(cpu, up.rows, up.width,
+static void activate_backward(device *d, activation kind, matrix d_out, matrix up) {
+    run(d, up.rows, up.width,
         (job){kind == SWIGLU ? swiglu_row_backward : gelu_row_backward, .a = d_out, .b = up,
               .activation = kind});
 }
 
-/* As in transformers, element i of the rotated part pairs with element i of that part's second half. */
 static void rotate_row(const job *j, int64_t row) {
     int64_t n = j->b.width / 2;
     const float *cosines = row_of(j->b, row), *sines = cosines + n;
@@ -202,12 +200,6 @@ static void rotate_row(const job *j, int64_t row) {
             vec_put(ys + i, n - i, vec_fma(x, sine, vec_mul(y, cosine)));
         }
     }
-}
-
-static void rotate(rsp_cpu *cpu, rsp_tensor x, int64_t heads, matrix angles, float direction) {
-    run(cpu, angles.rows, heads * angles.width,
-        (job){rotate_row, .a = {x.data, .stride = x.token_stride}, .b = angles, .heads = heads,
-              .head_stride = x.head_stride, .number = direction});
 }
 
 static void drop_row(const job *j, int64_t row) {
@@ -224,8 +216,8 @@ static void drop_row(const job *j, int64_t row) {
     }
 }
 
-static void drop(rsp_cpu *cpu, matrix out, matrix residual, matrix x, dropout_mask mask) {
-    run(cpu, x.rows, x.width, (job){drop_row, .a = out, .b = residual, .c = x, .mask = mask});
+static void drop(device *d, matrix out, matrix residual, matrix x, dropout_mask mask) {
+    run(d, x.rows, x.width, (job){drop_row, .a = out, .b = residual, .c = x, .mask = mask});
 }
 
 static void start_row(const job *j, int64_t row) {
@@ -236,8 +228,22 @@ static void start_row(const job *j, int64_t row) {
     }
 }
 
-static void start_rows(rsp_cpu *cpu, matrix out, matrix x, const float *bias) {
-    run(cpu, out.rows, out.width, (job){start_row, .a = out, .b = x, .vector = bias});
+/* out = x + bias. Either may be missing. */
+static void start_rows(device *d, matrix out, matrix x, const float *bias) {
+    run(d, out.rows, out.width, (job){start_row, .a = out, .b = x, .vector = bias});
+}
+
+static void copy(device *d, matrix out, matrix x) { start_rows(d, out, x, NULL); }
+
+static rsp_matrix gemm_operand(matrix x) {
+    return x.is_transposed ? rsp_transposed(x.data, x.stride) : rsp_row_major(x.data, x.stride);
+}
+
+static void gemm(device *d, matrix out, matrix a, matrix b, matrix addend, const void *bias) {
+    if (bias || (addend.data && addend.data != out.data)) start_rows(d, out, addend, bias);
+    rsp_cpu_gemm(cpu_of(d)->threads, &(rsp_gemm){out.rows, out.width, a.is_transposed ? a.rows : a.width,
+                                                 gemm_operand(a), gemm_operand(b), out.data, out.stride,
+                                                 addend.data || bias});
 }
 
 enum { STRIP_VECTORS = 8, STRIP = STRIP_VECTORS * LANES };
@@ -252,14 +258,39 @@ static void sum_strip(const job *j, int64_t strip) {
             for (int64_t i = 0; i < n; i += LANES)
                 sums[i / LANES] = vec_add(sums[i / LANES], vec_get(row_of(terms, row) + first + i, n - i));
         for (int64_t i = 0; i < n; i += LANES)
-            vec_put(j->a.data + first + i, n - i,
-                    vec_add(vec_get(j->a.data + first + i, n - i), sums[i / LANES]));
+            vec_put(row_of(j->a, 0) + first + i, n - i,
+                    vec_add(vec_get(row_of(j->a, 0) + first + i, n - i), sums[i / LANES]));
     }
 }
 
-static void add_column_sums(rsp_cpu *cpu, float *sums, matrix terms) {
-    run(cpu, rsp_divide_up(terms.width, STRIP), terms.rows * STRIP,
+static void add_column_sums(device *d, float *sums, matrix terms) {
+    run(d, rsp_divide_up(terms.width, STRIP), terms.rows * STRIP,
         (job){sum_strip, .a = {.data = sums}, .b = terms});
+}
+
+static void rotate(device *d, rotation r, float direction) {
+    run(d, r.angles.rows, r.count * r.angles.width,
+        (job){rotate_row, .a = r.heads, .b = r.angles, .heads = r.count, .head_stride = r.head_stride,
+              .number = direction});
+}
+
+static matrix head_of(rotation r, matrix first, int64_t head) {
+    return matrix_columns(first, head * r.head_stride, first.width);
+}
+
+static void rotate_forward(device *d, rotation r) {
+    for (int64_t head = 0; r.norm.weight && head < r.count; head++)
+        norm_forward(d, head_of(r, r.heads, head), NO_MATRIX, head_of(r, r.x, head), r.norm);
+    rotate(d, r, 1);
+}
+
+static void rotate_backward(device *d, rotation r) {
+    rotate(d, r, -1);
+    for (int64_t head = 0; r.norm.weight && head < r.count; head++) {
+        copy(d, head_of(r, r.d_x, head), NO_MATRIX);
+        norm_backward(d, head_of(r, r.d_x, head), head_of(r, r.heads, head), head_of(r, r.x, head), r.norm);
+        add_column_sums(d, r.d_weight, head_of(r, r.heads, head));
+    }
 }
 
 static void add_chunk(const job *j, int64_t chunk) {
@@ -268,8 +299,8 @@ static void add_chunk(const job *j, int64_t chunk) {
         vec_put(to + i, n - i, vec_add(vec_get(to + i, n - i), vec_get(j->vector + i, n - i)));
 }
 
-static void add(rsp_cpu *cpu, float *to, const float *from, int64_t count) {
-    run(cpu, rsp_divide_up(count, TASK_FLOATS), TASK_FLOATS,
+static void add(device *d, float *to, const float *from, int64_t count) {
+    run(d, rsp_divide_up(count, TASK_FLOATS), TASK_FLOATS,
         (job){add_chunk, .a = {to, 1, count}, .vector = from});
 }
 
@@ -281,12 +312,12 @@ static void square_part(const job *j, int64_t part) {
     j->sums[part] = sum;
 }
 
-static double sum_of_squares(rsp_cpu *cpu, const float *values, int64_t count) {
-    double sums[MOST_PARTIAL_SUMS] = {0}, total = 0;
-    run(cpu, MOST_PARTIAL_SUMS, rsp_divide_up(count, MOST_PARTIAL_SUMS),
+static void sum_squares(device *d, double *sum, const float *values, int64_t count) {
+    double sums[MOST_PARTIAL_SUMS] = {0};
+    run(d, MOST_PARTIAL_SUMS, rsp_divide_up(count, MOST_PARTIAL_SUMS),
         (job){square_part, .a = {.width = count}, .vector = values, .sums = sums});
-    for (int i = 0; i < MOST_PARTIAL_SUMS; i++) total += sums[i];
-    return total;
+    *sum = 0;
+    for (int i = 0; i < MOST_PARTIAL_SUMS; i++) *sum += sums[i];
 }
 
 static void adamw_chunk(const job *j, int64_t chunk) {
@@ -308,16 +339,17 @@ static void adamw_chunk(const job *j, int64_t chunk) {
     }
 }
 
-static void adamw(rsp_cpu *cpu, float *values, const float *gradients, float *first, float *second,
-                  int64_t count, const adamw_step *step) {
-    run(cpu, rsp_divide_up(count, TASK_FLOATS), TASK_FLOATS,
-        (job){adamw_chunk, .a = {values, 1, count}, .b = {first, 1, count}, .c = {second, 1, count},
-              .vector = gradients, .step = step});
+static void adamw(device *d, adamw_arrays a, adamw_step step) {
+    run(d, rsp_divide_up(a.values.width, TASK_FLOATS), TASK_FLOATS,
+        (job){adamw_chunk, .a = a.values, .b = a.first, .c = a.second, .vector = a.gradients.data, .step = &step});
 }
 
-const layer_kernels FOR_THIS_ISA(layer_kernels) = {
-    norm_forward,      norm_backward,   activate_forward,
-    activate_backward, rotate,          drop,
-    start_rows,        add_column_sums, add,
-    sum_of_squares,    adamw,
-};
+cpu_kernels FOR_THIS_ISA(add_cpu_kernels);
+
+void FOR_THIS_ISA(add_cpu_kernels)(device *table) {
+    table->gemm = gemm, table->copy = copy, table->add = add, table->add_column_sums = add_column_sums;
+    table->norm_forward = norm_forward, table->norm_backward = norm_backward;
+    table->rotate_forward = rotate_forward, table->rotate_backward = rotate_backward;
+    table->activate_forward = activate_forward, table->activate_backward = activate_backward;
+    table->drop = drop, table->sum_squares = sum_squares, table->adamw = adamw;
+}

@@ -1,6 +1,6 @@
 /* CUDA's statuses as ours, and failures that have to wait until someone can be told. */
-#ifndef RSP_CUDA_FAILURE_H
-#define RSP_CUDA_FAILURE_H
+#ifndef RSP_BASE_CUDA_FAILURE_H
+#define RSP_BASE_CUDA_FAILURE_H
 
 #include <cuda_runtime_api.h>
 #include <stdio.h>

@@ -1,0 +1,15 @@
+# The GPU's device. With the emulator, tests/cuda/emulator stands in for cuBLASLt and NCCL.
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+if(RINGSPAN_CUDA STREQUAL "EMULATED")
+  list(FILTER sources EXCLUDE REGEX "/libraries[.]c$")
+  target_sources(ringspan_app PRIVATE $<TARGET_OBJECTS:emulated_for_program>)
+endif()
+add_library(ringspan_app_cuda OBJECT ${sources})
+target_link_libraries(ringspan_app_cuda PRIVATE ringspan_app_headers ringspan_cuda_headers)
+target_sources(ringspan_app PRIVATE $<TARGET_OBJECTS:ringspan_app_cuda>)
+target_link_libraries(ringspan_app PRIVATE ringspan_cuda_static ${CMAKE_DL_LIBS})
+
+foreach(name elementwise embedding norms rope softmax sums)
+  ringspan_add_kernel(ringspan_app_${name} ringspan_app ${name}.cu ${RINGSPAN_PORTABLE_GPUS})
+  target_compile_options(ringspan_app_${name} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
+endforeach()
