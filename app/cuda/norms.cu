@@ -27,7 +27,7 @@ DEVICE floats normed(const matrix &x, int64_t row, int64_t column, statistics s)
 } // namespace
 
 void gpu_norm_forward(device *d, matrix out, matrix residual, matrix x, norm_weights n) {
-    const matrix weight = matrix_of(n.weight, x.type, 1, x.width), bias = matrix_of(n.bias, x.type, 1, x.width);
+    const matrix weight = matrix_of(n.weight, RSP_F32, 1, x.width), bias = matrix_of(n.bias, RSP_F32, 1, x.width);
     for_each_row(d, x.rows, [=] __device__(int64_t row, int64_t first) {
         const statistics s = statistics_of(x, row, first, n);
         for (int64_t column = first; column < x.width; column += WARP_WIDTH)
@@ -38,7 +38,7 @@ void gpu_norm_forward(device *d, matrix out, matrix residual, matrix x, norm_wei
 
 /* With u = (x - mean) scale and g = d_out weight:  d_x = (g - u mean(g u)) scale, less mean(g) scale if centred. */
 void gpu_norm_backward(device *d, matrix d_x, matrix d_out, matrix x, norm_weights n) {
-    const matrix weight = matrix_of(n.weight, x.type, 1, x.width);
+    const matrix weight = matrix_of(n.weight, RSP_F32, 1, x.width);
     for_each_row(d, x.rows, [=] __device__(int64_t row, int64_t first) {
         const statistics s = statistics_of(x, row, first, n);
         float g_u = 0, g_alone = 0;

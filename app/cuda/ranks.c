@@ -55,12 +55,13 @@ static float *own_row(device *d, const exchange *e) { return matrix_at(e->whole,
 rsp_status gpu_start_exchange(device *d, const exchange *e) {
     gpu_device *gpu = gpu_of(d);
     size_t count = (size_t)e->own.width;
+    ncclDataType_t type = e->own.type == RSP_F32 ? ncclFloat32 : ncclBfloat16;
     if (gpu->copier) return transfers_start(d, rsp_cuda_transfers(gpu->copier), e);
     queue_order(&gpu->queue, gpu->exchanges, gpu->queue.stream, gpu->ready);
     RSP_TRY(rsp_recall(&gpu->queue.failure));
-    RSP_TRY(e->reduces ? NCCL(ncclReduceScatter, e->whole.data, own_row(d, e), count, ncclFloat32, ncclSum, gpu->all_ranks,
+    RSP_TRY(e->reduces ? NCCL(ncclReduceScatter, e->whole.data, own_row(d, e), count, type, ncclSum, gpu->all_ranks,
                               gpu->exchanges)
-                       : NCCL(ncclAllGather, e->own.data, e->whole.data, count, ncclBfloat16, gpu->all_ranks,
+                       : NCCL(ncclAllGather, e->own.data, e->whole.data, count, type, gpu->all_ranks,
                               gpu->exchanges));
     return QUEUE(&gpu->queue, cudaEventRecord, gpu->exchanged[e->number], gpu->exchanges);
 }

@@ -83,7 +83,7 @@ void rotate_in_place(device *d, const rotation &all, float direction) {
     });
 }
 
-matrix weight_of(const rotation &r) { return matrix_of(r.norm.weight, r.x.type, 1, r.x.width); }
+matrix weight_of(const rotation &r) { return matrix_of(r.norm.weight, RSP_F32, 1, r.x.width); }
 
 } // namespace
 

@@ -30,7 +30,7 @@ typedef struct device_settings {
 } device_settings;
 
 /* An all-gather of one unit's weights, or a reduce-scatter of its gradients. */
-enum { DEVICE_EXCHANGES = 4 };
+enum { DEVICE_EXCHANGES = 5 };
 typedef struct exchange {
     int number; /* at most one of each is under way */
     bool reduces;

@@ -40,9 +40,9 @@ static inline matrix matrix_columns(matrix all, int64_t first, int64_t count) {
 
 static inline matrix transposed(matrix all) { return all.is_transposed = !all.is_transposed, all; }
 
-/* RMSNorm, or with a bias LayerNorm. Both have the type of the activations. */
+/* RMSNorm, or with a bias LayerNorm. */
 typedef struct norm_weights {
-    const void *weight, *bias;
+    const float *weight, *bias;
     float epsilon;
 } norm_weights;
 

@@ -50,8 +50,7 @@ static rsp_status layer_forward(decoder *d, const shard *s, int64_t index) {
     layer_work l;
     timeline_mark(d->hooks.phases, "forward layer", index);
     RSP_TRY(acquire_layer(d, s, index, false, &l));
-    RSP_TRY(unit_prefetch(d->model, layer_unit(index + 1)));
-    if (index + 1 == d->config->layers) RSP_TRY(unit_prefetch(d->model, head_unit(d->config)));
+    RSP_TRY(unit_prefetch(d->model, index + 1 < d->config->layers ? layer_unit(index + 1) : head_unit(d->config)));
     layer_forward_to_attention(&l);
     RSP_TRY(attend(d, &l, false));
     activations_move(&d->memory, d->device, index, s->tokens, true);
@@ -91,6 +90,7 @@ static rsp_status embedding_forward(const decoder *d, const shard *s) {
     layer_work first = work_on(d, s, 0);
     matrix states = matrix_rows(d->memory.layers[0].input, 0, s->tokens);
     RSP_TRY(unit_prefetch(d->model, EMBEDDING_UNIT));
+    RSP_TRY(unit_prefetch(d->model, d->model->all->norms_unit));
     RSP_TRY(unit_prefetch(d->model, layer_unit(0)));
     RSP_TRY(unit_acquire(d->model, EMBEDDING_UNIT, UNIT_VALUES, &w));
     d->device->take_rows(d->device, states, NO_MATRIX, values_of(d, &w, EMBEDDING), s->ids);
@@ -136,8 +136,7 @@ static rsp_status run_head(decoder *d, const shard *s, const rsp_fused_loss *los
     RSP_TRY(d->device->head(d->device, &work, loss));
     if (!backward) return RSP_OK;
     if (!c->tied_head) RSP_TRY(unit_reduce_gradients(d->model, head_unit(c)));
-    final_norm_backward(&last);
-    return unit_reduce_gradients(d->model, final_norm_unit(c));
+    return final_norm_backward(&last), RSP_OK;
 }
 
 rsp_status decoder_start_row(decoder *d, const shard *s) {
@@ -162,6 +161,7 @@ rsp_status decoder_predict(decoder *d, const shard *s, float *logprobs, float *e
 rsp_status decoder_backward(decoder *d, const shard *s, const rsp_fused_loss *loss) {
     RSP_TRY(run_head(d, s, loss, true));
     for (int64_t index = d->config->layers - 1; index >= 0; index--) RSP_TRY(layer_backward(d, s, index));
+    RSP_TRY(unit_reduce_gradients(d->model, d->model->all->norms_unit));
     return embedding_backward(d, s);
 }
 

@@ -13,7 +13,7 @@ static int64_t shard_size(const sharded_model *m, int64_t index) {
 
 static int buffer_index(const parameters *all, int64_t index) {
     bool is_wide = index == EMBEDDING_UNIT || rsp_length(all->units.items[index].slots[HEAD]) > 0;
-    return is_wide ? 0 : 1 + (int)(index % LAYER_BUFFERS);
+    return is_wide ? 0 : index == all->norms_unit ? 1 : 2 + (int)(index % LAYER_BUFFERS);
 }
 
 static int64_t buffer_elements(const parameters *all, int64_t ranks, int which) {
@@ -23,14 +23,16 @@ static int64_t buffer_elements(const parameters *all, int64_t ranks, int which) 
     return most;
 }
 
-static int64_t value_bytes(const device_settings *on, bool trains) {
-    return rsp_type_bytes(trains && device_reduces_by_transfers(on) ? RSP_F32 : device_type(on->kind));
+static int64_t value_bytes(const parameters *all, const device_settings *on, int which, bool trains) {
+    bool is_wide = which == buffer_index(all, all->norms_unit) || (trains && device_reduces_by_transfers(on));
+    return rsp_type_bytes(is_wide ? RSP_F32 : device_type(on->kind));
 }
 
 int64_t sharded_model_buffer_bytes(const parameters *all, const device_settings *on, int64_t ranks, bool trains) {
-    int64_t elements = 0;
-    for (int which = 0; which < UNIT_BUFFERS; which++) elements += buffer_elements(all, ranks, which);
-    return elements * (value_bytes(on, trains) + trains * (int64_t)sizeof(float));
+    int64_t bytes = 0;
+    for (int which = 0; which < UNIT_BUFFERS; which++)
+        bytes += buffer_elements(all, ranks, which) * (value_bytes(all, on, which, trains) + trains * (int64_t)sizeof(float));
+    return bytes;
 }
 
 rsp_status sharded_model_new_array(const sharded_model *m, float **array) {
@@ -53,7 +55,7 @@ rsp_status sharded_model_init(sharded_model *m, const parameters *all, const dev
     for (int which = 0; which < UNIT_BUFFERS && !is_alone(m); which++) {
         unit_buffer *b = &m->buffers[which];
         int64_t elements = buffer_elements(all, rsp_group_degree(m->group), which);
-        RSP_TRY(d->allocate(d, elements * value_bytes(settings, trains), &b->values));
+        RSP_TRY(d->allocate(d, elements * value_bytes(all, settings, which, trains), &b->values));
         if (trains) RSP_TRY(d->allocate(d, elements * (int64_t)sizeof(float), (void **)&b->gradients));
         RSP_TRY(RSP_NEW(b->transfers, 2 * (int64_t)rsp_group_degree(m->group)));
     }
@@ -77,10 +79,12 @@ void sharded_model_free(sharded_model *m) {
 
 /* Exchanges */
 
-/* This rank's shard of a unit's rounded values, or of its gradients. */
+/* This rank's shard of a unit's values as they are gathered, or of its gradients. */
 static matrix own_shard(const sharded_model *m, int64_t index, bool of_gradients) {
-    matrix shard = matrix_columns(of_gradients ? sharded_model_flat(m, m->gradients) : m->rounded, m->starts[index], 0);
-    return matrix_of(shard.data, shard.type, 1, shard_size(m, index));
+    matrix flat = of_gradients                   ? sharded_model_flat(m, m->gradients)
+                  : index == m->all->norms_unit ? sharded_model_flat(m, m->values)
+                                                : m->rounded;
+    return matrix_of(matrix_at(flat, 0, m->starts[index]), flat.type, 1, shard_size(m, index));
 }
 
 static unit_buffer *buffer_of(sharded_model *m, int64_t index) {
@@ -142,13 +146,14 @@ static rsp_status fill_buffer(sharded_model *m, int64_t index, int parts) {
 }
 
 rsp_status unit_acquire(sharded_model *m, int64_t index, int parts, unit_view *view) {
-    if (!is_alone(m)) RSP_TRY(fill_buffer(m, index, parts));
     *view = (unit_view){0};
     for (slot place = 0; place < SLOTS; place++) {
         rsp_range at = m->all->units.items[index].slots[place];
         if (rsp_length(at) == 0) continue;
-        if (parts & UNIT_VALUES) view->value[place] = matrix_at(whole_unit(m, index, false), 0, at.start);
-        if (parts & UNIT_GRADIENTS) view->gradient[place] = matrix_at(whole_unit(m, index, true), 0, at.start);
+        int64_t holder = is_of_norm(place) ? m->all->norms_unit : index;
+        if (!is_alone(m)) RSP_TRY(fill_buffer(m, holder, parts));
+        if (parts & UNIT_VALUES) view->value[place] = matrix_at(whole_unit(m, holder, false), 0, at.start);
+        if (parts & UNIT_GRADIENTS) view->gradient[place] = matrix_at(whole_unit(m, holder, true), 0, at.start);
     }
     return RSP_OK;
 }

@@ -10,7 +10,7 @@
 
 /* A gathered unit's tensors, with NULL for those that it lacks. Backward adds to the gradients. */
 typedef struct unit_view {
-    const void *value[SLOTS]; /* in the device's type */
+    const void *value[SLOTS]; /* in the device's type, but a norm's in fp32 */
     float *gradient[SLOTS];
 } unit_view;
 
@@ -24,9 +24,9 @@ typedef struct unit_buffer {
     rsp_transfer *transfers;
 } unit_buffer;
 
-/* One buffer is for the embeddings and the head. Layers rotate through the others: one is in use, the next is
+/* One buffer is for the embeddings and the head, and one for the norms. Layers rotate through the others: one is in use, the next is
  * being gathered, and the previous one's gradients are being reduced. */
-enum { LAYER_BUFFERS = 3, UNIT_BUFFERS = 1 + LAYER_BUFFERS };
+enum { LAYER_BUFFERS = 3, UNIT_BUFFERS = 2 + LAYER_BUFFERS };
 
 enum { HOST_CHUNK_FLOATS = 1 << 18 };
 
@@ -65,7 +65,7 @@ static inline int64_t unit_shard_size(const unit *u, int64_t ranks) {
 /* Starts to gather a unit that will soon be acquired. */
 rsp_status unit_prefetch(sharded_model *m, int64_t index);
 
-/* The view is valid until another unit is fetched into its buffer. Gradients last until
+/* It includes the unit's norms. The view is valid until another unit is fetched into its buffer. Gradients last until
  * unit_reduce_gradients. */
 enum { UNIT_VALUES = 1, UNIT_GRADIENTS = 2 };
 rsp_status unit_acquire(sharded_model *m, int64_t index, int parts, unit_view *view);

@@ -1,6 +1,7 @@
 /* Declares where a model's parameters lie. As in FSDP, each unit is one flat buffer, which holds its tensors
- * as their file stores them. The units are the embeddings, each layer, the final norm and, unless it is tied,
- * the head. */
+ * as their file stores them. The units are the embeddings, each layer without its norms, all norms together and,
+ * unless it is tied, the head. Norms are apart because they stay in fp32 on a GPU: rounded, their weights near 1
+ * would add up to half to the gradients' error. */
 #ifndef APP_MODEL_PARAMETERS_H
 #define APP_MODEL_PARAMETERS_H
 
@@ -10,7 +11,7 @@
 
 typedef struct unit {
     int64_t count;
-    rsp_range slots[SLOTS];
+    rsp_range slots[SLOTS]; /* those of norms lie in the norms' unit */
 } unit;
 
 typedef struct named_tensor {
@@ -25,14 +26,19 @@ typedef struct named_tensor {
 typedef struct parameters {
     RSP_LIST(unit) units;
     RSP_LIST(named_tensor) tensors;
-    int64_t count;
+    int64_t count, norms_unit;
 } parameters;
 
 enum { EMBEDDING_UNIT = 0 };
 static inline int64_t layer_unit(int64_t layer) { return layer + 1; }
-static inline int64_t final_norm_unit(const model_config *c) { return layer_unit(c->layers); }
 static inline int64_t head_unit(const model_config *c) {
-    return c->tied_head ? EMBEDDING_UNIT : final_norm_unit(c) + 1;
+    return c->tied_head ? EMBEDDING_UNIT : layer_unit(c->layers) + 1;
+}
+
+static inline bool is_of_norm(slot place) {
+    slot weight = place - place % 2;
+    return weight == ATTENTION_NORM || weight == QUERY_NORM || weight == KEY_NORM || weight == MLP_NORM ||
+           weight == FINAL_NORM;
 }
 
 /* Free `all`, also after a failure. */

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "cuda/gpu.h"
 #include "emulator/checking.h"
@@ -32,5 +33,7 @@ __attribute__((constructor)) static void start(void) {
                                        .failing_gemm = (int)setting("fail="),
                                        .hanging_gemm = (int)setting("hang="),
                                        .is_one_process_of_many = getenv("OMPI_COMM_WORLD_SIZE") != NULL});
+    /* A kernel that reads a table too early may never end. */
+    if (setting("drop=")) setrlimit(RLIMIT_CPU, &(struct rlimit){5, 5});
     if (setting("report=")) atexit(report);
 }

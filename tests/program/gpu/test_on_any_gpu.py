@@ -51,7 +51,7 @@ def assert_as_close_as_autocast(got, want, theirs):
     ratios = {name: ours[name] / allowed[name] for name in want}
     ratio = math.hypot(*ours.values()) / math.hypot(*allowed.values())
     print(f"{ratio:.2f} times the error under autocast, and at most {max(ratios.values()):.2f} in a tensor")
-    assert ratio < 1.5 and max(ratios.values()) < 3, max(ratios, key=ratios.get)
+    assert ratio < 1.5 and max(ratios.values()) < 2, max(ratios, key=ratios.get)
 
 
 def check(training, model, data=RECORDS):
@@ -160,9 +160,9 @@ def test_checkpoints_move_between_devices(train, tiny, tmp_path):
     for steps, device, cp in [(2, "cuda", 3), (4, "cpu", 2), (6, "cuda", 1)]:
         got = train(tiny, data, "--resume", device=device, cp=cp, steps=steps, out=tmp_path / "out", **flags)
         assert got.metrics[-1]["step"] == steps
-    assert got.column("loss") == pytest.approx(want.column("loss"), rel=0.01)
+    assert got.column("loss") == pytest.approx(want.column("loss"), abs=0.04)
     assert got.column("loss")[-1] < 0.7 * got.column("loss")[0]
-    assert got.metrics[-1]["eval_loss"] == pytest.approx(want.metrics[-1]["eval_loss"], rel=0.02)
+    assert got.metrics[-1]["eval_loss"] == pytest.approx(want.metrics[-1]["eval_loss"], abs=0.04)
 
 
 def test_a_resumed_run_has_the_same_bits(train, tiny, tmp_path):

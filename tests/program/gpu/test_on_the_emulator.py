@@ -44,7 +44,7 @@ def test_removing_any_kind_of_wait_between_streams_changes_the_result(emulate, e
     assert early.weights == late.weights and len(waits) == kinds
 
     def is_missed(kind, eager):
-        training = step(emulator=f"drop={kind} eager={eager}")
+        training = step(emulator=f"drop={kind} eager={eager:d}")
         return training.result.returncode != 0 or training.weights != late.weights
 
     assert [kind for kind in waits if not any(is_missed(kind, eager) for eager in (kind > 9, kind <= 9))] == []
@@ -93,9 +93,10 @@ def test_a_trace_has_the_gpus_phases(emulate, tmp_path):
 
 @sweep(way=[{}, {"env": {"CUDA_VISIBLE_DEVICES": "0,1"}, "cp": 3}, {"mpi": 2}])
 def test_a_failure_on_one_gpu_ends_all_ranks_and_leaves_the_checkpoint(emulate, way):
-    training = emulate(emulator="fail=80", steps=3, save_every=1, **way)
+    training = emulate(emulator="fail=80", steps=2, save_every=1, gradients=False, **way)
     assert training.result.returncode == 1 and "cublasLtMatmul failed" in training.result.stderr
-    assert "the checkpoint of step 1 is whole" in training.result.stderr
+    resumed = emulate("--resume", out=training.out, steps=2, save_every=1, gradients=False, cp=1)
+    assert resumed.column("step") == [1, 2] and "step 1/" not in resumed.result.stderr
 
 
 def test_a_gpu_that_hangs_ends_the_job_at_the_timeout(emulate):
