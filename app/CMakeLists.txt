@@ -37,8 +37,7 @@ add_executable(ringspan_program cli/main.c)
 set_target_properties(ringspan_program PROPERTIES OUTPUT_NAME ringspan)
 target_link_libraries(ringspan_program PRIVATE ringspan_app)
 if(RINGSPAN_PROGRAM_CUDA AND CUDAToolkit_LIBRARY_DIR) # where it looks for cuBLASLt and NCCL
-  set(folders ${CUDAToolkit_LIBRARY_DIR} ${NCCL_INCLUDE_DIR}/../lib)
-  set_target_properties(ringspan_program PROPERTIES BUILD_RPATH "${folders}" INSTALL_RPATH "${folders}")
+  set_property(TARGET ringspan_program PROPERTY INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR} ${NCCL_INCLUDE_DIR}/../lib)
 endif()
 
 # The shared library exports only the public API, so this link fails if the program uses anything else.

@@ -19,7 +19,7 @@ foreach(part mpi cuda)
   endif()
 endforeach()
 if(TARGET ringspan_program)
-  set_target_properties(ringspan_program PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(ringspan_program PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS ringspan_program)
 endif()
 

@@ -28,6 +28,7 @@ rsp_status nccl_load(void) { return load(&nccl, "libnccl.so." AS_TEXT(NCCL_MAJOR
 #define IN_NCCL(...) FORWARD(nccl, ncclResult_t, __VA_ARGS__)
 
 typedef cublasLtMatrixLayout_t layout;
+ncclResult_t ncclGroupStart(void), ncclGroupEnd(void); /* nccl.h has no prototypes for these */
 
 /* clang-format off */
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */

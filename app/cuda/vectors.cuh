@@ -120,7 +120,7 @@ template <typename Work> struct job {
     Work work;
 };
 
-template <typename Work> __global__ void __launch_bounds__(THREADS) run_job(const __grid_constant__ job<Work> j) {
+template <typename Work> __global__ void __launch_bounds__(THREADS, 1) run_job(const __grid_constant__ job<Work> j) {
     const int64_t thread = int64_t{blockIdx.x} * THREADS + threadIdx.x, row = thread / j.items;
     if (row < j.rows) j.work(row, thread - row * j.items);
 }
