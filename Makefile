@@ -5,7 +5,7 @@
 #   make cuda       build/cuda/libringspan_cuda.so and its example, where the CUDA toolkit is
 #   make emulator   build/emulator/ringspan and libringspan_python.so, whose GPU kernels run on a CPU, for tests
 #   make test       a seeded sample of every kind of test; make test-full runs the whole sweeps
-#   make test-gpu   check and time our kernels on a GPU. PYTHON= picks the interpreter, and BUILT=1 builds nothing
+#   make test-gpu   check and time our kernels and the program on a GPU. PYTHON= picks the interpreter, and BUILT=1 builds nothing
 #   make bench      measure beside the baselines and rewrite docs/performance.md; ONLY="attention ..." picks parts
 #   make curves     train from random weights at several degrees, and draw docs/images/degrees.png
 #   make format     apply the formatters
@@ -35,7 +35,8 @@ cmake = cmake -S . -B $1 --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_T
 
 .PHONY: all demo test test-full checked-build lint test-library test-program test-pytorch test-project test-address test-thread \
 	test-oldest test-emulated test-qemu test-clang cuda cuda-tools cuda-build gpu-build emulator test-cuda test-nvcc test-emulator lint-emulator test-gpu \
-	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-package test-gpu-queueing test-gpu-vendor bench curves format clean
+	test-gpu-kernels test-gpu-cases test-gpu-memory test-gpu-speed test-gpu-program test-gpu-step test-gpu-package test-gpu-queueing \
+	test-gpu-vendor bench curves format clean
 
 all:
 	@scripts/install-packages build
@@ -196,12 +197,18 @@ test-nvcc: cuda-tools
 	@$(call tidy,build/nvcc,$(filter $(if $(RINGSPAN_TEST_FULL),%,%.c),$(NEEDS_TOOLKIT)))
 
 # A GPU is rare, so each part has a time limit, and one part's failure does not keep the others from running.
-test-gpu:
-	@$(MAKE) -j 1 --keep-going test-gpu-kernels test-gpu-speed test-gpu-package test-gpu-queueing test-gpu-cases test-gpu-memory
+# The checks run side by side, and then each benchmark alone.
+GPU_CHECKS = $(addprefix test-gpu-,kernels program package queueing cases memory)
 
-# The parts in Python need nvcc alone, and those in C also cuDNN, NCCL and cmocka.
+test-gpu:
+	@$(if $(BUILT),,$(MAKE) -j 1 gpu-build cuda-build)
+	@failed=0; $(MAKE) -j --keep-going --output-sync=target BUILT=1 $(GPU_CHECKS) || failed=1; \
+		$(MAKE) -j 1 --keep-going BUILT=1 test-gpu-speed test-gpu-step || failed=1; exit $$failed
+
+# The parts in Python need nvcc alone, the program also NCCL, and the tests in C cuDNN and cmocka too.
 gpu-build:
-	$(call cmake,build/gpu,$(WITHOUT_PROGRAM) -DRINGSPAN_CUDA=KERNELS,ringspan_python)
+	@scripts/install-packages build
+	$(call cmake,build/gpu,-DRINGSPAN_PROGRAM=ON -DRINGSPAN_MPI=OFF -DRINGSPAN_CUDA=KERNELS,ringspan_python ringspan_program)
 
 unless_built = $(if $(BUILT),,$1)
 
@@ -214,7 +221,13 @@ test-gpu-kernels: $(call unless_built,gpu-build)
 		$(call on_gpu,40) tests/pytorch/test_kernels.py -k "$$tests" || failed=1; done; exit $$failed
 
 test-gpu-speed: $(call unless_built,gpu-build)
-	$(call with_package,build/gpu) timeout 200 $(PYTHON) bench/gpu_kernels.py
+	$(call with_package,build/gpu) timeout 170 $(PYTHON) bench/gpu_kernels.py
+
+test-gpu-program: $(call unless_built,gpu-build)
+	CUDA_MODULE_LOADING=LAZY $(call on_gpu,120) -s tests/program/gpu/test_on_any_gpu.py
+
+test-gpu-step: $(call unless_built,gpu-build)
+	RINGSPAN_BUILD=build/gpu timeout 290 $(PYTHON) bench/gpu_step.py
 
 test-gpu-package: $(call unless_built,gpu-build)
 	$(call on_gpu,80) -s $(addprefix tests/pytorch/test_,fine_tuning.py head.py objectives.py recurrent.py)

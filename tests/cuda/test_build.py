@@ -1,12 +1,13 @@
 """What nvcc made of our kernels, which `make test-cuda` reads without a GPU."""
 
+import ctypes
 import re
 import subprocess
 import sys
 
 import manual
 import pytest
-from program import BUILD, FULL, REPOSITORY
+from program import BUILD, FULL, PROGRAM, REPOSITORY, assert_fails, run
 
 ARCHITECTURES = {"hopper": ["sm_90a"], "portable": ["sm_100", "sm_80", "sm_90"]}
 LIBRARY = BUILD / "libringspan_python.so"
@@ -26,6 +27,24 @@ def test_plain_kernels_spill_nothing_and_general_ones_little(family, direction, 
     for general, _, stack, registers in kernels:
         assert int(stack) <= 16 * int(general)
         assert family != "hopper" or registers == "168"  # with fewer, setmaxnreg would wait for ever
+
+
+@pytest.mark.parametrize("source", [f"app_{path.stem}" for path in REPOSITORY.glob("app/cuda/*.cu")] + ["losses"])
+def test_the_programs_kernels_spill_nothing(source):
+    kernels = re.findall(r"for '(sm_\w+)'.*?(\d+) bytes stack frame", (BUILD / f"ptxas/ringspan_{source}.txt").read_text(), re.S)
+    assert sorted(set(kernels)) == [(architecture, "0") for architecture in ARCHITECTURES["portable"]]
+
+
+def test_the_program_needs_no_library_of_cuda_and_says_why_it_finds_no_gpu():
+    assert not re.search("cuda|cublas|nccl", " ".join(re.findall(r"NEEDED.*", subprocess.check_output(["readelf", "-d", PROGRAM], text=True))))
+    assert_fails(run("verify", "--model", "any", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": "-1"}), "finds no GPU")
+
+
+def test_all_that_the_program_loads_later_is_in_the_real_libraries():
+    names = re.findall(r"^(?:IN_\w+\(|FORWARD\(.*?\*, )(\w+)", (REPOSITORY / "app/cuda/libraries.c").read_text(), re.M)
+    folder = re.findall(r"RUNPATH.*\[([^:\]]+)", subprocess.check_output(["readelf", "-d", PROGRAM], text=True))[0]
+    cublas, nccl = (ctypes.CDLL(f"{folder}/lib{name}.so") for name in ("cublasLt", "nccl"))
+    assert len(names) > 20 and all(hasattr(nccl if name.startswith("nccl") else cublas, name) for name in names)
 
 
 def test_the_packages_library_links_neither_cuda_nor_pytorch():

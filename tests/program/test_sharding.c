@@ -22,7 +22,7 @@ static void expect_shard(int64_t cut, rsp_layout_kind layout, int rank, const in
     assert_ok(packer_init(&rows, &all));
     assert_ok(packer_next_step(&rows));
     assert_ok(row_content_fetch(&content, rows.rows.items, false));
-    assert_ok(sharder_init(&s, rank, 2, &config, (splitting){layout, RSP_PLAN_DEFAULTS}, 8));
+    assert_ok(sharder_init(&s, rank, 2, &config, (splitting){layout, RSP_PLAN_DEFAULTS, RSP_F32}, 8));
     assert_ok(sharder_cut(&s, rows.rows.items, &content, &made));
     int64_t got[4] = {NONE, NONE, NONE, NONE};
     const rsp_terms_summary *terms = rsp_terms_summarize(made.terms);

@@ -5,10 +5,11 @@ import json
 import re
 import signal
 import subprocess
+import sys
 
 import oracle
 import pytest
-from program import PROGRAM, as_words, few, sweep
+from program import PROGRAM, REPOSITORY, as_words, few, only_in_full, sweep
 from test_architectures import make
 from test_on_any_gpu import ALIGNED, ONE_GPU, check
 
@@ -120,3 +121,9 @@ def test_a_signal_saves_the_last_step(emulate, model, tmp_path):
         saved = int(re.search(r"stopped by a signal, with step (\d+) of 999 saved", job.stderr.read())[1])
     resumed = emulate("--resume", out=tmp_path / "out", steps=saved + 1, gradients=False)
     assert resumed.column("step") == list(range(1, saved + 2))
+
+
+@only_in_full
+def test_the_benchmark_of_a_step():
+    command = [sys.executable, REPOSITORY / "bench/gpu_step.py", "--device", "cpu", "--tokens", "90"]
+    assert subprocess.check_output(command, text=True).count("| A tiny model, 90 tokens |") == 2
