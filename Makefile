@@ -101,7 +101,7 @@ test-library:
 	$(CTEST) --test-dir build $(if $(RINGSPAN_TEST_FULL),,-E peer_shapes)
 	$(PYTEST) tests/library
 
-test-project:
+test-project: $(if $(RINGSPAN_TEST_FULL),test-emulator)
 	$(PYTEST) tests/project
 
 test-program:

@@ -93,17 +93,19 @@ mpirun() {{ command {shlex.join(MPIRUN)} "$@"; }}
 
 @pytest.mark.parametrize("name", [name for name in SHELL if not name.startswith("cuda")])
 def test_commands(name, cache, tmp_path):
-    if not FULL and re.search(r"torchrun|python |bible |--steps (20|1000)", SHELL[name]):
+    on_gpus = "--device cuda" in SHELL[name]
+    if not FULL and re.search(r"--device cuda|torchrun|python |bible |--steps (20|1000)", SHELL[name]):
         pytest.skip("a minute or so")
     for folder in ("docs", "examples", "include"):
         (tmp_path / folder).symlink_to(REPOSITORY / folder)
     (tmp_path / "build").symlink_to(BUILD)
+    prelude = PRELUDE + f"PATH={BUILD / 'emulator'}:$PATH\n" * on_gpus
     (tmp_path / "MODEL").symlink_to(next(cache.glob("*SmolLM2*/snapshots/*")))
     (tmp_path / "books").mkdir()
     for path in ("book.txt", "books/one.txt"):
         (tmp_path / path).write_text("A short book, of which every word is said twice. " * 2)
     env = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(PACKAGE)}
-    command = ["bash", "-e", "-o", "pipefail", "-c", PRELUDE + SHELL[name].replace("&&", ";")]
+    command = ["bash", "-e", "-o", "pipefail", "-c", prelude + SHELL[name].replace("&&", ";")]
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=1500)
     assert result.returncode == 0, result.stderr[-3000:]
 

@@ -217,8 +217,9 @@ static bool attempt_wait(void *argument, bool force) {
     return event->stream->finished >= event->count || (force && advance(event->stream, event->count, true));
 }
 
+/* A wait for uploaded tables has no role, and is dropped only by its kind. */
 static wait_role role_of(cudaStream_t waiter, cudaStream_t source) {
-    if (!waiter->is_second) return KERNELS_FOR_TRANSFERS;
+    if (!waiter->is_second) return source->follows_kernels ? KERNELS_FOR_TRANSFERS : WAIT_ROLES;
     if (pthread_equal(waiter->owner, source->owner)) return TRANSFERS_FOR_KERNELS;
     return source->is_second ? TRANSFERS_FOR_ANOTHER_RANKS_TRANSFERS : TRANSFERS_FOR_ANOTHER_RANKS_KERNELS;
 }
