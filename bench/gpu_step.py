@@ -62,7 +62,8 @@ def now(device: str) -> float:
 def fastest_attention(config: Any, tokens: int, device: str) -> SDPBackend:
     shapes = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
     q, k, v = (
-        torch.randn(1, heads, tokens, config.head_dim, device=device).bfloat16().requires_grad_() for heads in shapes
+        torch.randn(1, heads, tokens, config.head_dim, device=device).bfloat16().requires_grad_()
+        for heads in shapes
     )
 
     def seconds_of(backend: SDPBackend) -> float:
@@ -72,7 +73,9 @@ def fastest_attention(config: Any, tokens: int, device: str) -> SDPBackend:
                 F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).backward(q)  # type: ignore[no-untyped-call]
         return now(device) - start
 
-    return min([SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION][: 1 + (device == "cuda")], key=seconds_of)
+    return min(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION][: 1 + (device == "cuda")], key=seconds_of
+    )
 
 
 def summed_loss(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -103,8 +106,12 @@ def train(folder: Path, ids: Tensor, steps: int, recomputes: int) -> Step:
                 if recomputes < 2:
                     loss = loss_of(states, weight, targets)
                 else:
-                    chunks = zip(torch.split(states, LOSS_TOKENS), torch.split(targets, LOSS_TOKENS), strict=True)
-                    loss = torch.stack([checkpoint(loss_of, x, weight, y, use_reentrant=False) for x, y in chunks]).sum()
+                    chunks = zip(
+                        torch.split(states, LOSS_TOKENS), torch.split(targets, LOSS_TOKENS), strict=True
+                    )
+                    loss = torch.stack(
+                        [checkpoint(loss_of, x, weight, y, use_reentrant=False) for x, y in chunks]
+                    ).sum()
             (loss / (len(ids) - 1)).backward()  # type: ignore[no-untyped-call]
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -130,7 +137,9 @@ def theirs(folder: Path, data: Path, steps: int, device: str) -> Step:
 
 
 def useful_flops(config: Any, tokens: int) -> float:
-    queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
+    queries, keys = (
+        heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads)
+    )
     weights = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
     a_layer = 6 * weights * tokens + 14 * queries * tokens * (tokens + 1) / 2
     return float(config.num_hidden_layers * a_layer + 6 * config.hidden_size * config.vocab_size * tokens)
@@ -139,9 +148,13 @@ def useful_flops(config: Any, tokens: int) -> float:
 def compare(name: str, folder: Path, tokens: int, options: argparse.Namespace, peak: float) -> None:
     config, steps = AutoConfig.from_pretrained(folder), 4 if tokens <= 32768 else 2
     data = write_row(folder / "row.jsonl", [tokens], config.vocab_size)
-    rounds = [(ours(folder, data, steps), theirs(folder, data, steps, options.device)) for _ in range(options.rounds)]
+    rounds = [
+        (ours(folder, data, steps), theirs(folder, data, steps, options.device))
+        for _ in range(options.rounds)
+    ]
     own, peer = (
-        side[0]._replace(seconds=[x for step in side for x in step.seconds]) for side in zip(*rounds, strict=True)
+        side[0]._replace(seconds=[x for step in side for x in step.seconds])
+        for side in zip(*rounds, strict=True)
     )
     for run in [own, *[ours(folder, data, steps, "--recompute", "on") for _ in range("without" in own.way)]]:
         assert abs(run.loss / peer.loss - 1) < 2e-3, (run.loss, peer.loss)
@@ -158,19 +171,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[32768, 131072])
     parser.add_argument("--rounds", type=int, default=1, help="how often the two take turns")
-    parser.add_argument("--device", default="cuda", help="transformers'; cpu takes a tiny model, for the emulator")
+    parser.add_argument(
+        "--device", default="cuda", help="transformers'; cpu takes a tiny model, for the emulator"
+    )
     options = parser.parse_args()
     hardware = torch.cuda.get_device_name() if options.device == "cuda" else "The emulator"
     peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in hardware), float("nan"))
     print(f"{hardware}, PyTorch {torch.__version__}\n")
-    print("| Work | ringspan | transformers | Times as fast | Of the peak | Of its memory |\n|---|---|---|---|---|---|")
+    print(
+        "| Work | ringspan | transformers | Times as fast | Of the peak | Of its memory |\n|---|---|---|---|---|---|"
+    )
     with tempfile.TemporaryDirectory() as root:
         models = MODELS if options.device == "cuda" else SMALL
         for name, (family, *sizes) in models.items():
             settings = dict(zip(SIZES, sizes, strict=True)) | {"max_position_embeddings": max(options.tokens)}
             with torch.device(options.device):
                 config = AutoConfig.for_model(family, tie_word_embeddings=True, **settings)
-                AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(Path(root, name))
+                AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+                    Path(root, name)
+                )
         for tokens in options.tokens:
             for name in models:
                 compare(name, Path(root, name), tokens, options, peak)

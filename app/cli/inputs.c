@@ -22,9 +22,11 @@ static gpu_placement named_gpu(machine which) {
 
 static rsp_status check_device(const options *given) {
     if (given->machine != THIS_MACHINE && !given->dry_run)
-        return RSP_FAIL(RSP_INVALID, "--machine is for --dry-run; to train on this machine's GPUs, give --device cuda");
+        return RSP_FAIL(RSP_INVALID,
+                        "--machine is for --dry-run; to train on this machine's GPUs, give --device cuda");
     if (given->device == DEVICE_CUDA && given->plan.exact)
-        return RSP_FAIL(RSP_UNSUPPORTED, "--exact needs --device cpu: a GPU's GEMMs round by the number of their rows");
+        return RSP_FAIL(RSP_UNSUPPORTED,
+                        "--exact needs --device cpu: a GPU's GEMMs round by the number of their rows");
     if (given->offload == ALWAYS && (given->device == DEVICE_CPU || given->recompute == NEVER))
         return RSP_FAIL(RSP_INVALID, "--offload on needs --device cuda, and recomputation");
     return RSP_OK;
@@ -32,7 +34,8 @@ static rsp_status check_device(const options *given) {
 
 static rsp_status find_device(const options *given, inputs *in) {
     const launch *l = &in->launch;
-    in->device = (device_settings){given->device, l->threads, given->isa, .timeout = l->timeout, given->deterministic};
+    in->device =
+        (device_settings){given->device, l->threads, given->isa, .timeout = l->timeout, given->deterministic};
     RSP_TRY(rsp_group_agree(l->group, check_device(given)));
     if (given->device == DEVICE_CPU) {
         if (is_root(l->group) && !options_have(given, "--device") && gpu_is_present())
@@ -121,14 +124,16 @@ void inputs_describe(const inputs *in) {
         snprintf(rows, sizeof rows, "%s%" PRId64 " row%s per epoch,", packed.is_estimate ? "about " : "",
                  packed.rows, plural(packed.rows));
     const gpu_placement *gpus = &in->device.gpus;
-    const char *each = in->device.kind == DEVICE_CPU ? FORMAT(32, "of %d thread%s", l->threads, plural(l->threads))
-                       : gpus->ranks_each == 1       ? FORMAT(128, "with a GPU each (%s)", gpus->name)
-                                                     : FORMAT(128, "sharing %d GPU%s (%s)", gpus->count, plural(gpus->count), gpus->name);
+    const char *each =
+        in->device.kind == DEVICE_CPU ? FORMAT(32, "of %d thread%s", l->threads, plural(l->threads))
+        : gpus->ranks_each == 1
+            ? FORMAT(128, "with a GPU each (%s)", gpus->name)
+            : FORMAT(128, "sharing %d GPU%s (%s)", gpus->count, plural(gpus->count), gpus->name);
     if (l->dp > 1) snprintf(replicas, sizeof replicas, "%d replicas of ", l->dp);
-    message_print("%.*fM parameters%s; %" PRId64 " tokens in %" PRId64
-                  " document%s, %s %.1f%% full; %s%d rank%s %s%s",
-                  millions < 1 ? 3 : 1, millions, weights_from, data->tokens, data->documents,
-                  plural(data->documents), rows, 100 * fill, replicas, l->cp, plural(l->cp), each, l->group ? " over MPI" : "");
+    message_print(
+        "%.*fM parameters%s; %" PRId64 " tokens in %" PRId64 " document%s, %s %.1f%% full; %s%d rank%s %s%s",
+        millions < 1 ? 3 : 1, millions, weights_from, data->tokens, data->documents, plural(data->documents),
+        rows, 100 * fill, replicas, l->cp, plural(l->cp), each, l->group ? " over MPI" : "");
     if (dataset_blends(data))
         describe_blend(data);
     else if (!packed.is_estimate && packed.tokens < data->tokens)

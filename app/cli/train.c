@@ -153,7 +153,8 @@ static void warn(const job *j) {
     if (chosen->keep == KEEP_FOR_RECOMPUTING && given->recompute == IF_NEEDED && given->offload != ALWAYS)
         message_print("note: recomputing activations in backward, since the run would not fit otherwise");
     if (chosen->offloaded_layers > 0 && given->offload == IF_NEEDED)
-        message_print("note: offloading %" PRId64 " layer%s to the host, since the run would not fit otherwise",
+        message_print("note: offloading %" PRId64
+                      " layer%s to the host, since the run would not fit otherwise",
                       chosen->offloaded_layers, plural(chosen->offloaded_layers));
     if (given->optimizer.warmup_steps >= given->optimizer.steps)
         message_print("warning: the run ends within its warm-up, so the rate never reaches --lr");
@@ -191,9 +192,9 @@ static rsp_status train(job *j) {
     if (given->machine != THIS_MACHINE) run->engine.rows.most_row_tokens = given->packing.seq_len;
     RSP_TRY(rsp_group_agree(l->group, engine_check(&run->engine, l->cp)));
 
-    memory_plan memory = {&run->engine, run->eval_data.sources.count > 0 ? &run->eval_rows : NULL,
-                          given->recompute, given->offload, given->max_memory,
-                          .order_bytes = packer_order_bytes(&j->in.data)};
+    memory_plan memory = {&run->engine,      run->eval_data.sources.count > 0 ? &run->eval_rows : NULL,
+                          given->recompute,  given->offload,
+                          given->max_memory, .order_bytes = packer_order_bytes(&j->in.data)};
     memory_plan_make(&memory, l);
     if (given->dry_run && is_root(l->group)) memory_plan_print(&memory, l);
     RSP_TRY(rsp_group_agree(l->group, memory_plan_check(&memory, l)));

@@ -76,7 +76,7 @@ static rsp_status report(const outcome *split, const outcome *whole, const compa
         rsp_plan_summarize(runner->own.plans[runner->decoder.config->mask_of_layer[0]]);
     printf("loss at degree 1: %.7f\nloss at degree %d: %.7f (%s%s)\n", whole_loss,
            rsp_group_degree(split->engine.group), split_loss, STRATEGY_NAMES[plan->strategy],
- split->engine.device->type == RSP_F32 ? "" : ", in bf16 beside the CPU's fp32");
+           split->engine.device->type == RSP_F32 ? "" : ", in bf16 beside the CPU's fp32");
     printf("difference in the loss: %.2e\n", in_loss);
     printf("largest difference in a gradient: %.2e of its tensor's largest element (%s)\n", c->most,
            c->worst);
@@ -123,15 +123,18 @@ static rsp_status check_memory(const launch *l, check *c) {
     alone.cp = 1, alone.group = NULL, alone.ranks_here = 1;
     c->whole = c->split, c->whole.device.kind = DEVICE_CPU;
     c->whole.rows.splitting = (splitting){RSP_LAYOUT_CONTIGUOUS, RSP_PLAN_DEFAULTS, RSP_F32};
-    memory_plan whole = plan_without_optimizer(&alone, &c->whole), split = plan_without_optimizer(l, &c->split);
-    *(c->split.device.kind == DEVICE_CPU ? &split.total : &split.on_host) += (whole.total - whole.parts[OVERHEAD]) / l->ranks_here;
+    memory_plan whole = plan_without_optimizer(&alone, &c->whole),
+                split = plan_without_optimizer(l, &c->split);
+    *(c->split.device.kind == DEVICE_CPU ? &split.total : &split.on_host) +=
+        (whole.total - whole.parts[OVERHEAD]) / l->ranks_here;
     bool fits_device = split.total <= split.allowed.bytes;
     if (fits_device && split.on_host <= split.allowed_on_host.bytes) return RSP_OK;
     memory_limit limit = fits_device ? split.allowed_on_host : split.allowed;
     return RSP_FAIL(RSP_INVALID,
                     "verify holds the model split and once more unsplit, so a rank needs %s, but has "
                     "%s (%s); lower --cp or --tokens",
-                    SHOW_BYTES(fits_device ? split.on_host : split.total), SHOW_BYTES(limit.bytes), limit.cause);
+                    SHOW_BYTES(fits_device ? split.on_host : split.total), SHOW_BYTES(limit.bytes),
+                    limit.cause);
 }
 
 static rsp_status verify(const options *given, inputs *in, check *c) {
@@ -151,6 +154,8 @@ static rsp_status verify(const options *given, inputs *in, check *c) {
 rsp_status run_verify(options *given) {
     inputs in = {0};
     check c = {0};
+    /* On random tokens, a trained model can amplify bf16's rounding until it is as large as its gradients. */
+    if (given->device == DEVICE_CUDA && !options_have(given, "--init")) given->random_init = true;
     rsp_status status = verify(given, &in, &c);
     packer_free(&c.rows);
     inputs_free(&in);

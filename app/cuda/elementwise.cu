@@ -3,7 +3,9 @@
 #include "cuda/vectors.cuh"
 
 void gpu_copy(device *d, matrix out, matrix x) {
-    for_each_vector(d, out, [=] __device__(int64_t row, int64_t column) { store(out, row, column, load(x, row, column)); });
+    for_each_vector(d, out, [=] __device__(int64_t row, int64_t column) {
+        store(out, row, column, load(x, row, column));
+    });
 }
 
 void gpu_add(device *d, float *to, const float *from, int64_t count) {
@@ -26,7 +28,8 @@ DEVICE factor sigmoid_of(float x) {
 }
 
 DEVICE factor factor_of(activation kind, float x) {
-    constexpr float HALF_ROOT_2 = 0.70710678F, DENSITY = 0.39894228F, LINEAR = 4 * DENSITY, CUBIC = 0.044715F * LINEAR;
+    constexpr float HALF_ROOT_2 = 0.70710678F, DENSITY = 0.39894228F, LINEAR = 4 * DENSITY,
+                    CUBIC = 0.044715F * LINEAR;
     if (kind == SWIGLU) return sigmoid_of(x);
     if (kind == GELU) return {(1 + erff(x * HALF_ROOT_2)) / 2, DENSITY * expf(-x * x / 2)};
     const factor s = sigmoid_of(x * (LINEAR + CUBIC * x * x)); /* (1 + tanh(u)) / 2 = sigmoid(2u) */
@@ -53,7 +56,8 @@ void gpu_activate_forward(device *d, activation kind, matrix out, matrix up) {
 void gpu_activate_backward(device *d, activation kind, matrix d_out, matrix up) {
     const matrix gates = matrix_columns(up, 0, d_out.width), gated = gated_part(kind, up);
     for_each_vector(d, d_out, [=] __device__(int64_t row, int64_t column) {
-        const floats x = load(gates, row, column), y = load(gated, row, column, 1), gradient = load(d_out, row, column);
+        const floats x = load(gates, row, column), y = load(gated, row, column, 1),
+                     gradient = load(d_out, row, column);
         floats value, slope;
         EACH(i) {
             const factor f = factor_of(kind, x[i]);
@@ -83,7 +87,8 @@ void gpu_adamw(device *d, adamw_arrays a, adamw_step step) {
         const floats first = load(a.first, row, column) * step.beta1 + gradient * step.rest1;
         const floats second = load(a.second, row, column) * step.beta2 + gradient * gradient * step.rest2;
         floats values = load(a.values, row, column) * step.kept;
-        EACH(i) values[i] -= step.step_size * (first[i] / (sqrtf(second[i]) * step.second_scale + step.epsilon));
+        EACH(i)
+        values[i] -= step.step_size * (first[i] / (sqrtf(second[i]) * step.second_scale + step.epsilon));
         store(a.first, row, column, first);
         store(a.second, row, column, second);
         store(a.values, row, column, values);

@@ -23,7 +23,8 @@ int ascending(const void *a, const void *b) {
 
 } // namespace
 
-/* The host sorts the rows by their index, with a key that holds both. The first thread of each index sums its rows. */
+/* The host sorts the rows by their index, with a key that holds both. The first thread of each index sums its
+ * rows. */
 void gpu_add_rows(device *d, matrix table, matrix rows, const int64_t *indices, int64_t skipped) {
     auto *keys = static_cast<int64_t *>(rsp_allocate(rsp_min(rows.rows, GPU_INDICES), sizeof(int64_t)));
     if (!keys) rsp_keep(&queue_of(d)->failure, RSP_NO_MEMORY);

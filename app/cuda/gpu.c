@@ -1,4 +1,5 @@
-/* Opens and closes a GPU's device, and implements its operations on memory and those that are the library's. */
+/* Opens and closes a GPU's device, and implements its operations on memory and those that are the library's.
+ */
 #include "cuda/gpu.h"
 
 #include "base/memory.h"
@@ -34,8 +35,8 @@ static rsp_status read_bytes(device *d, void *to_host, const void *from, int64_t
 
 static rsp_status allocate_on_host(device *d, int64_t bytes, void **memory) {
     if (RSP_CUDA(cudaMallocHost, memory, (size_t)bytes) != RSP_OK)
-        return RSP_FAIL(RSP_NO_MEMORY, "could not pin %s of the host's memory for activations (%s)", SHOW_BYTES(bytes),
-                        rsp_last_error());
+        return RSP_FAIL(RSP_NO_MEMORY, "could not pin %s of the host's memory for activations (%s)",
+                        SHOW_BYTES(bytes), rsp_last_error());
     gpu_of(d)->on_host = *memory;
     return RSP_OK;
 }
@@ -53,7 +54,9 @@ static void wait_for_copies(device *d) {
 
 /* A row */
 
-static rsp_status reserve_attention(device *d, int64_t bytes) { return rsp_cuda_reserve(gpu_of(d)->attention, bytes); }
+static rsp_status reserve_attention(device *d, int64_t bytes) {
+    return rsp_cuda_reserve(gpu_of(d)->attention, bytes);
+}
 
 static rsp_status start_row(device *d, const rsp_plan *const plans[DEVICE_PLANS], const rsp_scores *scores,
                             const rsp_terms *terms) {
@@ -74,22 +77,24 @@ static void end_row(device *d) {
 }
 
 /* Its mark shows the monitor that the GPU is getting on. */
-static rsp_status attend(device *d, int plan, const rsp_scores *scores, const attention_tensors *t, bool backward) {
+static rsp_status attend(device *d, int plan, const rsp_scores *scores, const attention_tensors *t,
+                         bool backward) {
     gpu_device *gpu = gpu_of(d);
     queue_mark(&gpu->queue);
     RSP_TRY(rsp_recall(&gpu->queue.failure));
-    if (backward) return rsp_cuda_backward_with(gpu->plans[plan], scores, &t->qkv, &t->outputs, &t->gradients, NULL);
+    if (backward)
+        return rsp_cuda_backward_with(gpu->plans[plan], scores, &t->qkv, &t->outputs, &t->gradients, NULL);
     return rsp_cuda_forward_with(gpu->plans[plan], scores, &t->qkv, t->outputs.out, (float *)t->outputs.lse);
 }
 
-static void loss_gradients(device *d, const rsp_objective *objective, const rsp_loss_inputs *inputs, rsp_range terms,
-                           float *d_logprobs, float *d_entropy) {
-    rsp_keep(&queue_of(d)->failure,
-             rsp_cuda_loss_gradients(gpu_of(d)->terms, objective, inputs, terms.start, terms.end, d_logprobs, d_entropy));
+static void loss_gradients(device *d, const rsp_objective *objective, const rsp_loss_inputs *inputs,
+                           rsp_range terms, float *d_logprobs, float *d_entropy) {
+    rsp_keep(&queue_of(d)->failure, rsp_cuda_loss_gradients(gpu_of(d)->terms, objective, inputs, terms.start,
+                                                            terms.end, d_logprobs, d_entropy));
 }
 
-static rsp_status loss(device *d, const rsp_objective *objective, const rsp_loss_inputs *inputs, float *d_logprobs,
-                       float *d_entropy, rsp_metrics *sums) {
+static rsp_status loss(device *d, const rsp_objective *objective, const rsp_loss_inputs *inputs,
+                       float *d_logprobs, float *d_entropy, rsp_metrics *sums) {
     return rsp_cuda_loss(gpu_of(d)->terms, objective, inputs, d_logprobs, d_entropy, sums);
 }
 
@@ -167,7 +172,8 @@ static rsp_status set_up(gpu_device *gpu) {
     const rsp_group *group = q->table.group;
     int lowest, highest;
     RSP_TRY(monitor_start(gpu));
-    RSP_TRY(RSP_CUDA(cudaSetDevice, gpus->first + rsp_group_rank(group) * gpus->count / rsp_group_degree(group)));
+    RSP_TRY(
+        RSP_CUDA(cudaSetDevice, gpus->first + rsp_group_rank(group) * gpus->count / rsp_group_degree(group)));
     RSP_TRY(RSP_CUDA(cudaDeviceGetStreamPriorityRange, &lowest, &highest));
     RSP_TRY(RSP_CUDA(cudaStreamCreate, &q->stream));
     RSP_TRY(RSP_CUDA(cudaStreamCreateWithPriority, &gpu->copies, cudaStreamNonBlocking, lowest));

@@ -19,8 +19,9 @@ typedef struct gpu_device {
     void *on_host;
     cudaEvent_t ready; /* for each ordering of two streams that needs no event of its own */
 
-    /* With a GPU each, the ranks have NCCL, and FSDP's exchanges run on a stream of their own. Ranks that share GPUs
-     * have `copier` instead. Attention has a communicator too, so that its transfers do not queue behind these. */
+    /* With a GPU each, the ranks have NCCL, and FSDP's exchanges run on a stream of their own. Ranks that
+     * share GPUs have `copier` instead. Attention has a communicator too, so that its transfers do not queue
+     * behind these. */
     ncclComm_t all_ranks, replica;
     cudaStream_t exchanges;
     cudaEvent_t exchanged[DEVICE_EXCHANGES];
@@ -53,8 +54,8 @@ rsp_status gpu_start_exchange(device *d, const exchange *e);
 rsp_status gpu_finish_exchange(device *d, const exchange *e);
 rsp_status gpu_finish(device *d);
 
-/* monitor.c. It ends the process if the rank's GPU, or its thread, gets nowhere for the timeout. Once a rank has
- * reported a failure, the GPUs of the process's other ranks get only a few seconds. */
+/* monitor.c. It ends the process if the rank's GPU, or its thread, gets nowhere for the timeout. Once a rank
+ * has reported a failure, the GPUs of the process's other ranks get only a few seconds. */
 rsp_status monitor_start(gpu_device *gpu);
 void monitor_report_failure(const char *cause);
 

@@ -20,12 +20,16 @@ static matrix take(char **from, rsp_type type, int64_t rows, int64_t width) {
     return taken;
 }
 
-static float *from_term(const float *values, int64_t start) { return values ? (float *)values + start : NULL; }
+static float *from_term(const float *values, int64_t start) {
+    return values ? (float *)values + start : NULL;
+}
 
-static void run_chunk(device *d, const head_work *w, const rsp_fused_loss *loss, int64_t start, int64_t rows) {
+static void run_chunk(device *d, const head_work *w, const rsp_fused_loss *loss, int64_t start,
+                      int64_t rows) {
     char *memory = gpu_of(d)->chunk;
     matrix states = take(&memory, d->type, rows, w->weight.width);
-    matrix logits = take(&memory, RSP_F32, rows, w->weight.rows), d_logits = take(&memory, d->type, rows, w->weight.rows);
+    matrix logits = take(&memory, RSP_F32, rows, w->weight.rows),
+           d_logits = take(&memory, d->type, rows, w->weight.rows);
     int64_t *targets = (int64_t *)memory;
     const softmax_work softmax = {logits,
                                   d_logits,

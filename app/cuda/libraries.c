@@ -1,5 +1,5 @@
-/* Stands in for cuBLASLt and NCCL, and loads each when it is first needed. So the one binary also runs where they are
- * missing, and a run on CPUs does without the 150 MiB that they take. */
+/* Stands in for cuBLASLt and NCCL, and loads each when it is first needed. So the one binary also runs where
+ * they are missing, and a run on CPUs does without the 150 MiB that they take. */
 #include <dlfcn.h>
 
 #include "cuda/gpu.h"
@@ -18,11 +18,11 @@ rsp_status cublas_load(void) { return load(&cublas, "libcublasLt.so." AS_TEXT(CU
 rsp_status nccl_load(void) { return load(&nccl, "libnccl.so." AS_TEXT(NCCL_MAJOR)); }
 
 /* The parameters are named a, b, c and so on. */
-#define FORWARD(library, type, name, parameters, ...)                    \
-    type name parameters {                                               \
-        static __typeof__(name) *_Atomic found;                          \
-        if (!found) found = (__typeof__(name) *)dlsym(library, #name);   \
-        return found(__VA_ARGS__);                                       \
+#define FORWARD(library, type, name, parameters, ...)                  \
+    type name parameters {                                             \
+        static __typeof__(name) *_Atomic found;                        \
+        if (!found) found = (__typeof__(name) *)dlsym(library, #name); \
+        return found(__VA_ARGS__);                                     \
     }
 #define IN_CUBLAS(...) FORWARD(cublas, cublasStatus_t, __VA_ARGS__)
 #define IN_NCCL(...) FORWARD(nccl, ncclResult_t, __VA_ARGS__)

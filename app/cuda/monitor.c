@@ -1,5 +1,5 @@
-/* Watches a rank from another thread. A host that waits for its GPU keeps using the processor, and so do the threads of
- * CUDA and NCCL, so the launch's own watchdog sees no fault here. */
+/* Watches a rank from another thread. A host that waits for its GPU keeps using the processor, and so do the
+ * threads of CUDA and NCCL, so the launch's own watchdog sees no fault here. */
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -28,7 +28,8 @@ static void check(void *context, bool is_blocked) {
     double clock = rsp_read_clock(gpu->monitor.owner_clock);
     bool has_work = passed < __atomic_load_n(&gpu->queue.marks, __ATOMIC_RELAXED);
     bool thread_is_fine = clock != gpu->clock || rsp_group_is_waiting(group) || rsp_group_degree(group) == 1;
-    gpu->silence = passed != gpu->passed || (!has_work && thread_is_fine) ? 0 : gpu->silence + WATCHDOG_INTERVAL;
+    gpu->silence =
+        passed != gpu->passed || (!has_work && thread_is_fine) ? 0 : gpu->silence + WATCHDOG_INTERVAL;
     gpu->passed = passed, gpu->clock = clock;
     if (has_cause && gpu->silence >= SECONDS_AFTER_A_FAILURE) {
         atomic_files_remove();

@@ -13,7 +13,8 @@ bool gpu_is_present(void) {
 /* A launcher's process takes the GPU with its number on the machine, of those that it sees. */
 static rsp_status choose_gpus(const launch *l, gpu_placement *p) {
     int present = 0, earlier = 0, ranks = l->group ? 1 : launch_ranks(l);
-    /* Loading a kernel at its first use waits for the GPU, on which NCCL may be waiting for another thread. */
+    /* Loading a kernel at its first use waits for the GPU, on which NCCL may be waiting for another thread.
+     */
     if (ranks > 1) setenv("CUDA_MODULE_LOADING", "EAGER", 0);
     cudaError_t error = cudaGetDeviceCount(&present);
     if (error != cudaSuccess || present == 0)
@@ -32,8 +33,8 @@ static rsp_status survey(gpu_placement *p, uint64_t *identity) {
         size_t free_bytes, all_bytes;
         RSP_TRY(RSP_CUDA(cudaGetDeviceProperties, &gpu, number));
         if (gpu.major < 8)
-            return RSP_FAIL(RSP_UNSUPPORTED, "GPU %d is sm_%d%d, but bf16 needs sm_80 or later", number, gpu.major,
-                            gpu.minor);
+            return RSP_FAIL(RSP_UNSUPPORTED, "GPU %d is sm_%d%d, but bf16 needs sm_80 or later", number,
+                            gpu.major, gpu.minor);
         RSP_TRY(RSP_CUDA(cudaSetDevice, number));
         RSP_TRY(RSP_CUDA(cudaMemGetInfo, &free_bytes, &all_bytes));
         snprintf(p->name, sizeof p->name, "%.63s", gpu.name);
@@ -49,10 +50,11 @@ static rsp_status check_own_gpu(rsp_group *group, uint64_t *identities) {
     RSP_TRY(rsp_all_gather(group, identities, rsp_group_degree(group), sizeof *identities));
     for (int other = 0; other < rank; other++)
         if (identities[other] == identities[rank])
-            return RSP_FAIL(RSP_INVALID,
-                            "ranks %d and %d would share a GPU, which only threads can; start a process for each GPU, "
-                            "or leave the launcher out",
-                            other, rank);
+            return RSP_FAIL(
+                RSP_INVALID,
+                "ranks %d and %d would share a GPU, which only threads can; start a process for each GPU, "
+                "or leave the launcher out",
+                other, rank);
     return RSP_OK;
 }
 

@@ -38,7 +38,8 @@ void queue_write(device *d, void *to, const void *from_host, int64_t bytes) {
         if (!queue_has_passed(q, q->part_marks[part], INFINITY)) return;
         count = rsp_min(bytes - done, PART_BYTES - at % PART_BYTES);
         memcpy(q->staging + at, (const char *)from_host + done, (size_t)count);
-        QUEUE(q, cudaMemcpyAsync, (char *)to + done, q->staging + at, (size_t)count, cudaMemcpyHostToDevice, q->stream);
+        QUEUE(q, cudaMemcpyAsync, (char *)to + done, q->staging + at, (size_t)count, cudaMemcpyHostToDevice,
+              q->stream);
         q->staged += count;
         if (q->staged % PART_BYTES == 0) q->part_marks[part] = queue_mark(q);
     }

@@ -15,7 +15,8 @@ typedef struct gpu_queue {
     cudaStream_t stream;
     rsp_failure failure; /* after which nothing more is queued */
     char *scratch;       /* for one operation at a time */
-    /* The host leaves marks on the stream, and CUDA counts those that the GPU has passed. Other threads read both. */
+    /* The host leaves marks on the stream, and CUDA counts those that the GPU has passed. Other threads read
+     * both. */
     int64_t marks, passed;
     /* Writes go through a ring of pinned memory. A part of it is free again once its mark is passed. */
     char *staging;
@@ -25,8 +26,9 @@ typedef struct gpu_queue {
 static inline gpu_queue *queue_of(device *d) { return (gpu_queue *)d; }
 
 /* Makes a call of CUDA unless one has failed, and keeps its failure. */
-#define QUEUE(q, function, ...) \
-    ((q)->failure.status == RSP_OK ? rsp_keep(&(q)->failure, RSP_CUDA(function, __VA_ARGS__)) : rsp_recall(&(q)->failure))
+#define QUEUE(q, function, ...)                                                               \
+    ((q)->failure.status == RSP_OK ? rsp_keep(&(q)->failure, RSP_CUDA(function, __VA_ARGS__)) \
+                                   : rsp_recall(&(q)->failure))
 
 /* Returns the mark's number. */
 int64_t queue_mark(gpu_queue *q);

@@ -5,7 +5,8 @@
 
 static rsp_status from_nccl(ncclResult_t result, const char *function) {
     if (result == ncclSuccess) return RSP_OK;
-    return RSP_FAIL(RSP_TRANSPORT, "%s failed: %s. %s", function, ncclGetErrorString(result), ncclGetLastError(NULL));
+    return RSP_FAIL(RSP_TRANSPORT, "%s failed: %s. %s", function, ncclGetErrorString(result),
+                    ncclGetLastError(NULL));
 }
 
 #define NCCL(function, ...) from_nccl(function(__VA_ARGS__), #function)
@@ -17,7 +18,8 @@ static rsp_status join(rsp_group *all, rsp_group *part, ncclComm_t *communicator
     rsp_status status = nccl_load();
     RSP_TRY(rsp_group_agree(all, status == RSP_OK && is_root(part) ? NCCL(ncclGetUniqueId, &id) : status));
     RSP_TRY(rsp_broadcast(part, &id, sizeof id));
-    return rsp_group_agree(all, NCCL(ncclCommInitRank, communicator, rsp_group_degree(part), id, rsp_group_rank(part)));
+    return rsp_group_agree(
+        all, NCCL(ncclCommInitRank, communicator, rsp_group_degree(part), id, rsp_group_rank(part)));
 }
 
 rsp_status gpu_connect(gpu_device *gpu) {
@@ -28,7 +30,8 @@ rsp_status gpu_connect(gpu_device *gpu) {
     options.deterministic = gpu->settings->deterministic;
     if (device_reduces_by_transfers(gpu->settings)) {
         RSP_TRY(rsp_cuda_create_on_one_card(stream, d->group, &options, &gpu->copier));
-        return rsp_group_agree(d->group, rsp_cuda_create_on_one_card(stream, d->replica_group, &options, &gpu->attention));
+        return rsp_group_agree(
+            d->group, rsp_cuda_create_on_one_card(stream, d->replica_group, &options, &gpu->attention));
     }
     RSP_TRY(join(d->group, d->group, &gpu->all_ranks));
     RSP_TRY(join(d->group, d->replica_group, &gpu->replica));
@@ -49,7 +52,9 @@ void gpu_disconnect(gpu_device *gpu, bool is_broken) {
 
 /* Exchanges */
 
-static float *own_row(device *d, const exchange *e) { return matrix_at(e->whole, rsp_group_rank(d->group), 0); }
+static float *own_row(device *d, const exchange *e) {
+    return matrix_at(e->whole, rsp_group_rank(d->group), 0);
+}
 
 /* It starts after all work so far, which fills what is sent, or still reads what will be written over. */
 rsp_status gpu_start_exchange(device *d, const exchange *e) {
@@ -59,8 +64,8 @@ rsp_status gpu_start_exchange(device *d, const exchange *e) {
     if (gpu->copier) return transfers_start(d, rsp_cuda_transfers(gpu->copier), e);
     queue_order(&gpu->queue, gpu->exchanges, gpu->queue.stream, gpu->ready);
     RSP_TRY(rsp_recall(&gpu->queue.failure));
-    RSP_TRY(e->reduces ? NCCL(ncclReduceScatter, e->whole.data, own_row(d, e), count, type, ncclSum, gpu->all_ranks,
-                              gpu->exchanges)
+    RSP_TRY(e->reduces ? NCCL(ncclReduceScatter, e->whole.data, own_row(d, e), count, type, ncclSum,
+                              gpu->all_ranks, gpu->exchanges)
                        : NCCL(ncclAllGather, e->own.data, e->whole.data, count, type, gpu->all_ranks,
                               gpu->exchanges));
     return QUEUE(&gpu->queue, cudaEventRecord, gpu->exchanged[e->number], gpu->exchanges);

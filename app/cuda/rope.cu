@@ -1,5 +1,5 @@
-/* RoPE, together with the norm of each head where there is one. A few lanes share a head, and each holds a vector of
- * its first half and the vector of the second half that pairs with it. */
+/* RoPE, together with the norm of each head where there is one. A few lanes share a head, and each holds a
+ * vector of its first half and the vector of the second half that pairs with it. */
 #include "cuda/vectors.cuh"
 
 /* Whole turns are taken off in double precision, and the rest fits a float. */
@@ -12,7 +12,8 @@ void gpu_fill_angles(device *d, matrix angles, const rope_frequencies *rope, con
             const double turns = static_cast<double>(at[token]) * own.per_position[i] * (M_1_PI / 2);
             float sine, cosine, *to = reinterpret_cast<float *>(address_of(angles, first + token, i));
             sincospif(static_cast<float>(2 * (turns - rint(turns))), &sine, &cosine);
-            to[0] = static_cast<float>(own.amplitude) * cosine, to[own.count] = static_cast<float>(own.amplitude) * sine;
+            to[0] = static_cast<float>(own.amplitude) * cosine,
+            to[own.count] = static_cast<float>(own.amplitude) * sine;
         });
     }
 }
@@ -23,7 +24,8 @@ struct halves {
     floats low, high;
 };
 
-/* A lane's part of a head. One that is past the last token loads zeros and stores nothing, but meets its warp. */
+/* A lane's part of a head. One that is past the last token loads zeros and stores nothing, but meets its
+ * warp. */
 struct place {
     int64_t token, head, column, half; /* the head as its first column */
     bool exists;
@@ -107,5 +109,6 @@ void gpu_rotate_backward(device *d, rotation all) {
         at.put(r.d_x, halves{g.low - along.low, g.high - along.high} * scale);
         at.put(r.heads, gradient * u);
     });
-    gpu_add_folded_sums(d, all.d_weight, matrix_columns(all.heads, 0, all.count * all.head_stride), all.count);
+    gpu_add_folded_sums(d, all.d_weight, matrix_columns(all.heads, 0, all.count * all.head_stride),
+                        all.count);
 }

@@ -10,7 +10,8 @@ void sum_rows(device *d, matrix out, matrix addend, matrix terms, int64_t folds)
     for_each_vector(d, out, [=] __device__(int64_t row, int64_t column) {
         floats sum = {};
         for (int64_t at = row; at < terms.rows; at += out.rows)
-            for (int64_t fold = 0; fold < folds; fold++) sum = sum + load(terms, at, fold * out.width + column);
+            for (int64_t fold = 0; fold < folds; fold++)
+                sum = sum + load(terms, at, fold * out.width + column);
         store(out, row, column, sum + load(addend, row, column));
     });
 }

@@ -1,6 +1,6 @@
-/* What the kernels are written with. A thread works on eight neighbouring elements in fp32, whatever type they are
- * stored in. Threads meet only within a warp, so no kernel has shared memory or a barrier. nvcc builds this for a GPU,
- * and g++ for the emulator in tests/cuda. */
+/* What the kernels are written with. A thread works on eight neighbouring elements in fp32, whatever type
+ * they are stored in. Threads meet only within a warp, so no kernel has shared memory or a barrier. nvcc
+ * builds this for a GPU, and g++ for the emulator in tests/cuda. */
 #ifndef APP_CUDA_VECTORS_CUH
 #define APP_CUDA_VECTORS_CUH
 
@@ -18,7 +18,9 @@
 
 constexpr int WIDE = 8, WARP = 32, THREADS = 256;
 
-#define EACH(i) UNROLL for (int i = 0; (i) < WIDE; (i)++)
+#define EACH(i) \
+    UNROLL      \
+    for (int i = 0; (i) < WIDE; (i)++)
 
 struct floats {
     float at[WIDE];
@@ -50,7 +52,8 @@ DEVICE floats load(const matrix &m, int64_t row, int64_t column, float fill = 0)
                                      : rsp_from_bf16(reinterpret_cast<const uint16_t *>(from)[i]);
         }
     } else if (m.type == RSP_F32) {
-        const float4 a = reinterpret_cast<const float4 *>(from)[0], b = reinterpret_cast<const float4 *>(from)[1];
+        const float4 a = reinterpret_cast<const float4 *>(from)[0],
+                     b = reinterpret_cast<const float4 *>(from)[1];
         x = {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     } else {
         const uint4 word = *reinterpret_cast<const uint4 *>(from);
@@ -105,7 +108,9 @@ DEVICE floats operator-(floats a, float b) {
     return a;
 }
 
-DEVICE float total(const floats &x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
+DEVICE float total(const floats &x) {
+    return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
+}
 
 /* Over each run of so many lanes, a power of two. The whole warp must call it. */
 DEVICE float sum_over(int lanes, float x) {
@@ -120,7 +125,8 @@ template <typename Work> struct job {
     Work work;
 };
 
-template <typename Work> __global__ void __launch_bounds__(THREADS, 1) run_job(const __grid_constant__ job<Work> j) {
+template <typename Work>
+__global__ void __launch_bounds__(THREADS, 1) run_job(const __grid_constant__ job<Work> j) {
     const int64_t thread = int64_t{blockIdx.x} * THREADS + threadIdx.x, row = thread / j.items;
     if (row < j.rows) j.work(row, thread - row * j.items);
 }
@@ -131,7 +137,8 @@ template <typename Work> void for_each(device *d, int64_t rows, int64_t items, W
     void *arguments[] = {&j};
     const dim3 blocks(static_cast<unsigned>(rsp_divide_up(rows * items, THREADS)));
     gpu_queue *q = queue_of(d);
-    if (rows * items > 0) QUEUE(q, cudaLaunchKernel, run_job<Work>, blocks, dim3(THREADS), arguments, 0, q->stream);
+    if (rows * items > 0)
+        QUEUE(q, cudaLaunchKernel, run_job<Work>, blocks, dim3(THREADS), arguments, 0, q->stream);
 }
 
 template <typename Work> struct by_column {

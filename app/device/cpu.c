@@ -118,13 +118,15 @@ static void add_row(float *restrict to, const float *restrict from, int64_t widt
 
 static void take_rows(device *d, matrix out, matrix addend, matrix table, const int64_t *indices) {
     if (addend.data != out.data) d->copy(d, out, addend);
-    for (int64_t i = 0; i < out.rows; i++) add_row(matrix_at(out, i, 0), matrix_at(table, indices[i], 0), out.width);
+    for (int64_t i = 0; i < out.rows; i++)
+        add_row(matrix_at(out, i, 0), matrix_at(table, indices[i], 0), out.width);
 }
 
 static void add_rows(device *d, matrix table, matrix rows, const int64_t *indices, int64_t skipped) {
     (void)d;
     for (int64_t i = 0; i < rows.rows; i++)
-        if (indices[i] != skipped) add_row(matrix_at(table, indices[i], 0), matrix_at(rows, i, 0), rows.width);
+        if (indices[i] != skipped)
+            add_row(matrix_at(table, indices[i], 0), matrix_at(rows, i, 0), rows.width);
 }
 
 enum { TASK_TOKENS = 256 };

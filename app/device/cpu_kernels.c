@@ -67,8 +67,8 @@ static void norm_row(const job *j, int64_t row) {
     int64_t n = j->a.width;
     row_statistics s = statistics_of(x, n, j->norm);
     for (int64_t i = 0; i < n; i += LANES) {
-        vec y = vec_mul(vec_mul(centred(x + i, n - i, s.mean), vec_splat(s.scale)),
-                        vec_get(weight + i, n - i));
+        vec y =
+            vec_mul(vec_mul(centred(x + i, n - i, s.mean), vec_splat(s.scale)), vec_get(weight + i, n - i));
         if (bias) y = vec_add(y, vec_get(bias + i, n - i));
         vec_put(out + i, n - i, j->b.data ? vec_add(y, vec_get(row_of(j->b, row) + i, n - i)) : y);
     }
@@ -241,9 +241,9 @@ static rsp_matrix gemm_operand(matrix x) {
 
 static void gemm(device *d, matrix out, matrix a, matrix b, matrix addend, const void *bias) {
     if (bias || (addend.data && addend.data != out.data)) start_rows(d, out, addend, bias);
-    rsp_cpu_gemm(cpu_of(d)->threads, &(rsp_gemm){out.rows, out.width, a.is_transposed ? a.rows : a.width,
-                                                 gemm_operand(a), gemm_operand(b), out.data, out.stride,
-                                                 addend.data || bias});
+    rsp_cpu_gemm(cpu_of(d)->threads,
+                 &(rsp_gemm){out.rows, out.width, a.is_transposed ? a.rows : a.width, gemm_operand(a),
+                             gemm_operand(b), out.data, out.stride, addend.data || bias});
 }
 
 enum { STRIP_VECTORS = 8, STRIP = STRIP_VECTORS * LANES };
@@ -341,7 +341,8 @@ static void adamw_chunk(const job *j, int64_t chunk) {
 
 static void adamw(device *d, adamw_arrays a, adamw_step step) {
     run(d, rsp_divide_up(a.values.width, TASK_FLOATS), TASK_FLOATS,
-        (job){adamw_chunk, .a = a.values, .b = a.first, .c = a.second, .vector = a.gradients.data, .step = &step});
+        (job){adamw_chunk, .a = a.values, .b = a.first, .c = a.second, .vector = a.gradients.data,
+              .step = &step});
 }
 
 cpu_kernels FOR_THIS_ISA(add_cpu_kernels);

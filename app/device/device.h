@@ -1,6 +1,7 @@
 /* Declares a device: the table of operations through which one rank's decoder, step and checkpoints reach
- * their tensors. The CPU carries an operation out at once, and a GPU queues it. One that returns no status keeps
- * its failure for the next that does. Pointers are to the device's memory, unless a comment says otherwise. */
+ * their tensors. The CPU carries an operation out at once, and a GPU queues it. One that returns no status
+ * keeps its failure for the next that does. Pointers are to the device's memory, unless a comment says
+ * otherwise. */
 #ifndef APP_DEVICE_DEVICE_H
 #define APP_DEVICE_DEVICE_H
 
@@ -34,9 +35,9 @@ enum { DEVICE_EXCHANGES = 5 };
 typedef struct exchange {
     int number; /* at most one of each is under way */
     bool reduces;
-    matrix whole;    /* a row for each rank */
-    matrix own;      /* this rank's weights, or the gradients that the sum is added to */
-    float *received; /* for a reduction by transfers, as large as `whole` */
+    matrix whole;            /* a row for each rank */
+    matrix own;              /* this rank's weights, or the gradients that the sum is added to */
+    float *received;         /* for a reduction by transfers, as large as `whole` */
     rsp_transfer *transfers; /* on the host, two for each rank */
 } exchange;
 
@@ -64,8 +65,8 @@ struct device {
     rsp_status (*finish)(device *d);
     void (*close)(device *d);
 
-    /* Offloading, which only a GPU has. The host's memory is allocated once, and lasts until `close`. A copy to or
-     * from it starts after the work so far, and runs beside later work until that waits for it. */
+    /* Offloading, which only a GPU has. The host's memory is allocated once, and lasts until `close`. A copy
+     * to or from it starts after the work so far, and runs beside later work until that waits for it. */
 
     rsp_status (*allocate_on_host)(device *d, int64_t bytes, void **memory);
     void (*start_copy)(device *d, void *to, const void *from, int64_t bytes);
@@ -84,7 +85,8 @@ struct device {
     rsp_status (*start_row)(device *d, const rsp_plan *const plans[DEVICE_PLANS], const rsp_scores *scores,
                             const rsp_terms *terms);
     void (*end_row)(device *d);
-    rsp_status (*attend)(device *d, int plan, const rsp_scores *scores, const attention_tensors *t, bool backward);
+    rsp_status (*attend)(device *d, int plan, const rsp_scores *scores, const attention_tensors *t,
+                         bool backward);
     /* As rsp_logprobs_fused. */
     rsp_status (*head)(device *d, const head_work *work, const rsp_fused_loss *loss);
     /* As rsp_loss_gradients and rsp_loss. The ranks' `sums` together grow by the row's metrics. */
@@ -107,8 +109,8 @@ struct device {
     void (*add)(device *d, float *to, const float *from, int64_t count);
     void (*add_column_sums)(device *d, float *sums, matrix terms);
 
-    /* out[i] = addend[i] + table[indices[i]], and table[indices[i]] += rows[i] unless the index is `skipped`. The
-     * indices are the host's. */
+    /* out[i] = addend[i] + table[indices[i]], and table[indices[i]] += rows[i] unless the index is `skipped`.
+     * The indices are the host's. */
     void (*take_rows)(device *d, matrix out, matrix addend, matrix table, const int64_t *indices);
     void (*add_rows)(device *d, matrix table, matrix rows, const int64_t *indices, int64_t skipped);
 
@@ -117,8 +119,8 @@ struct device {
     /* Adds to d_x, and leaves in d_out the terms of the weight's gradient. */
     void (*norm_backward)(device *d, matrix d_x, matrix d_out, matrix x, norm_weights n);
 
-    /* The positions are the host's. Angles are taken in double precision, because at position 131,072 a float is a
-     * hundredth of a radian coarse. */
+    /* The positions are the host's. Angles are taken in double precision, because at position 131,072 a float
+     * is a hundredth of a radian coarse. */
     void (*fill_angles)(device *d, matrix angles, const rope_frequencies *rope, const int64_t *positions);
     void (*rotate_forward)(device *d, rotation r);
     void (*rotate_backward)(device *d, rotation r);

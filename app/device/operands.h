@@ -54,14 +54,14 @@ typedef struct rope_frequencies {
     double amplitude;                          /* YaRN also scales cosines and sines */
 } rope_frequencies;
 
-/* RoPE on queries or keys. As in transformers, element i of a head's rotated part pairs with element i of that
- * part's second half. The matrices are the first head's. */
+/* RoPE on queries or keys. As in transformers, element i of a head's rotated part pairs with element i of
+ * that part's second half. The matrices are the first head's. */
 typedef struct rotation {
     matrix heads; /* which are rotated in place; in backward, their gradient */
     int64_t count, head_stride;
     matrix angles; /* a token's cosines, and then its sines */
-    /* With a weight, each head is first made from `x` by RMSNorm, and all of it is rotated. Backward then writes
-     * d_x, adds to d_weight, and overwrites `heads`. */
+    /* With a weight, each head is first made from `x` by RMSNorm, and all of it is rotated. Backward then
+     * writes d_x, adds to d_weight, and overwrites `heads`. */
     norm_weights norm;
     matrix x, d_x;
     float *d_weight;
@@ -90,8 +90,8 @@ typedef struct step_totals {
     uint64_t worst_term; /* the highest term_rating */
 } step_totals;
 
-/* Rates a loss term by its gradient's size, and has its sample's number in the low half. A term whose own log-prob is
- * not finite is the model's fault, and is rated 0. */
+/* Rates a loss term by its gradient's size, and has its sample's number in the low half. A term whose own
+ * log-prob is not finite is the model's fault, and is rated 0. */
 RSP_INLINE uint64_t term_rating(float logprob, float d_logprob, int64_t number) {
     const uint32_t infinity = 0x7f800000, magnitude = 0x7fffffff;
     uint32_t size = rsp_float_bits(d_logprob) & magnitude;

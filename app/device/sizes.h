@@ -20,7 +20,8 @@ static inline bool device_reduces_by_transfers(const device_settings *s) {
 
 /* A row of a chunk has its state, its logits in fp32 and their gradient in bf16. */
 static inline int64_t gpu_head_row_bytes(int64_t hidden, int64_t vocabulary) {
-    return 2 * rsp_round_up(hidden, GPU_ALIGNMENT) + 6 * rsp_round_up(vocabulary, GPU_ALIGNMENT) + GPU_SOFTMAX_BYTES;
+    return 2 * rsp_round_up(hidden, GPU_ALIGNMENT) + 6 * rsp_round_up(vocabulary, GPU_ALIGNMENT) +
+           GPU_SOFTMAX_BYTES;
 }
 
 /* Each chunk reads and writes the weight's whole gradient, so a short one is slow. */
@@ -30,9 +31,11 @@ static inline int64_t gpu_head_rows(int64_t hidden, int64_t vocabulary, int64_t 
     return rsp_min(rsp_clamp(fitting, TILE, MOST_ROWS), rsp_max(targets, 1));
 }
 
-static inline int64_t device_head_bytes(device_kind kind, int64_t hidden, int64_t vocabulary, int64_t targets) {
-    return kind == DEVICE_CPU ? rsp_head_bytes(hidden, vocabulary, targets)
-                              : gpu_head_rows(hidden, vocabulary, targets) * gpu_head_row_bytes(hidden, vocabulary);
+static inline int64_t device_head_bytes(device_kind kind, int64_t hidden, int64_t vocabulary,
+                                        int64_t targets) {
+    return kind == DEVICE_CPU
+               ? rsp_head_bytes(hidden, vocabulary, targets)
+               : gpu_head_rows(hidden, vocabulary, targets) * gpu_head_row_bytes(hidden, vocabulary);
 }
 
 /* A rank's allowance for the code of cuBLAS, the plans' tables, and the buffers of two NCCL communicators. */

@@ -17,7 +17,9 @@ static matrix take_as(arena *from, rsp_type type, int64_t rows, int64_t width) {
     return taken;
 }
 
-static matrix take(arena *from, int64_t rows, int64_t width) { return take_as(from, from->type, rows, width); }
+static matrix take(arena *from, int64_t rows, int64_t width) {
+    return take_as(from, from->type, rows, width);
+}
 
 static void take_kept(arena *from, saved_activations *layer, const model_config *c, int64_t tokens,
                       bool attends) {
@@ -37,7 +39,8 @@ static int64_t lay_out(activations *a, const model_config *c, int64_t tokens) {
     for (int64_t i = 0; i <= c->layers; i++) {
         bool takes_turns = i >= 2 && i < a->plan.offloaded_layers + 2;
         if (takes_turns && a->layers) layer = a->layers[i - 2];
-        if (!takes_turns && (i == 0 || keep != KEEP_NOTHING)) take_kept(&all, &layer, c, tokens, i < c->layers);
+        if (!takes_turns && (i == 0 || keep != KEEP_NOTHING))
+            take_kept(&all, &layer, c, tokens, i < c->layers);
         if (i < (keep == KEEP_ALL ? c->layers : 1)) {
             layer.qkv = take(&all, tokens, qkv);
             layer.qk = norms_qk ? take(&all, tokens, qk) : layer.qkv;
@@ -82,7 +85,8 @@ rsp_status activations_init(activations *a, device *d, const model_config *confi
     RSP_TRY(d->allocate_on_host(d, activations_host_bytes(config, tokens, plan), &memory));
     RSP_TRY(RSP_NEW(a->on_host, plan.offloaded_layers));
     arena host = {memory, plan.type, 0};
-    for (int64_t i = 0; i < plan.offloaded_layers; i++) take_kept(&host, &a->on_host[i], config, tokens, true);
+    for (int64_t i = 0; i < plan.offloaded_layers; i++)
+        take_kept(&host, &a->on_host[i], config, tokens, true);
     return RSP_OK;
 }
 
@@ -98,6 +102,7 @@ void activations_move(const activations *a, device *d, int64_t layer, int64_t to
     const saved_activations *to = (to_host ? a->on_host : a->layers) + layer,
                             *from = (to_host ? a->layers : a->on_host) + layer;
     d->start_copy(d, to->input.data, from->input.data, matrix_bytes(matrix_rows(to->input, 0, tokens)));
-    d->start_copy(d, to->attended.data, from->attended.data, matrix_bytes(matrix_rows(to->attended, 0, tokens)));
+    d->start_copy(d, to->attended.data, from->attended.data,
+                  matrix_bytes(matrix_rows(to->attended, 0, tokens)));
     d->start_copy(d, to->lse.data, from->lse.data, matrix_bytes(matrix_rows(to->lse, 0, tokens)));
 }

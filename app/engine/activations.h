@@ -12,8 +12,8 @@ typedef struct activation_plan {
     keep_mode keep;
     rsp_type type;
     int64_t tile_tokens; /* on which the MLP works at a time */
-    /* With recomputation, so many first layers keep what they save on the host. They and the next two take turns
-     * in two places on the device. The last layer is never one of them. */
+    /* With recomputation, so many first layers keep what they save on the host. They and the next two take
+     * turns in two places on the device. The last layer is never one of them. */
     int64_t offloaded_layers;
 } activation_plan;
 
@@ -46,8 +46,8 @@ rsp_status activations_init(activations *a, device *d, const model_config *confi
                             activation_plan plan);
 void activations_free(activations *a, device *d);
 
-/* Starts to copy what a layer has saved of so many tokens to the host, or back, if it is offloaded. It first has
- * later work wait for the copy before, whose place on the device is the other one. */
+/* Starts to copy what a layer has saved of so many tokens to the host, or back, if it is offloaded. It first
+ * has later work wait for the copy before, whose place on the device is the other one. */
 void activations_move(const activations *a, device *d, int64_t layer, int64_t tokens, bool to_host);
 
 #endif

@@ -50,7 +50,8 @@ static rsp_status layer_forward(decoder *d, const shard *s, int64_t index) {
     layer_work l;
     timeline_mark(d->hooks.phases, "forward layer", index);
     RSP_TRY(acquire_layer(d, s, index, false, &l));
-    RSP_TRY(unit_prefetch(d->model, index + 1 < d->config->layers ? layer_unit(index + 1) : head_unit(d->config)));
+    RSP_TRY(unit_prefetch(d->model,
+                          index + 1 < d->config->layers ? layer_unit(index + 1) : head_unit(d->config)));
     layer_forward_to_attention(&l);
     RSP_TRY(attend(d, &l, false));
     activations_move(&d->memory, d->device, index, s->tokens, true);
@@ -147,7 +148,8 @@ rsp_status decoder_start_row(decoder *d, const shard *s) {
 
 rsp_status decoder_forward(decoder *d, const shard *s) {
     device *on = d->device;
-    if (s->dropout.is_on) on->write(on, d->memory.indices, s->dropout.indices, s->tokens * (int64_t)sizeof(int64_t));
+    if (s->dropout.is_on)
+        on->write(on, d->memory.indices, s->dropout.indices, s->tokens * (int64_t)sizeof(int64_t));
     on->fill_angles(on, matrix_rows(d->memory.angles, 0, s->tokens), &d->config->rope, s->positions);
     RSP_TRY(embedding_forward(d, s));
     for (int64_t index = 0; index < d->config->layers; index++) RSP_TRY(layer_forward(d, s, index));

@@ -6,7 +6,8 @@
 #include "engine/layer.h"
 #include "engine/timeline.h"
 
-/* One rank's shard of a row. Positions and targets were computed on the whole row. All of it is the host's. */
+/* One rank's shard of a row. Positions and targets were computed on the whole row. All of it is the host's.
+ */
 typedef struct shard {
     const rsp_plan *plans[MASK_KINDS]; /* one for each kind of mask that the layers use */
     int64_t tokens;
@@ -36,8 +37,8 @@ typedef struct decoder {
 } decoder;
 
 /* Allocates for shards of up to `tokens`. Free `d`, also after a failure. */
-rsp_status decoder_init(decoder *d, const model_config *config, sharded_model *model,
-                        int64_t tokens, activation_plan plan);
+rsp_status decoder_init(decoder *d, const model_config *config, sharded_model *model, int64_t tokens,
+                        activation_plan plan);
 void decoder_free(decoder *d);
 
 /* Collective over the replica. Gives the device the shard's plans and terms, until its end_row. */

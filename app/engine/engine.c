@@ -28,7 +28,8 @@ static rsp_status set_up(engine *e, const engine_settings *s) {
     RSP_TRY(sharded_model_init(&e->model, &s->source->parameters, &s->device, e->device,
                                s->rows.activations.keep != KEEP_NOTHING));
     RSP_TRY(runner_init(&e->runner, &s->rows, &s->source->config, &e->model));
-    return s->skips_initial_weights ? RSP_OK : shards_write(&e->model, e->model.values, read_part, (void *)s->source);
+    return s->skips_initial_weights ? RSP_OK
+                                    : shards_write(&e->model, e->model.values, read_part, (void *)s->source);
 }
 
 rsp_status engine_init(engine *e, rsp_group *group, const engine_settings *settings) {
@@ -86,7 +87,8 @@ static rsp_status read_totals(engine *e, step_result *result) {
     d->sum_squares(d, &e->totals->squares, e->model.gradients, e->model.count);
     RSP_TRY(d->finish(d));
     rsp_status status = d->read(d, &own, e->totals, sizeof own);
-    RSP_TRY(rsp_group_agree(e->group, status == RSP_OK ? find_worst_record(e, own.worst_term, result) : status));
+    RSP_TRY(
+        rsp_group_agree(e->group, status == RSP_OK ? find_worst_record(e, own.worst_term, result) : status));
     const rsp_metrics *m = &own.metrics;
     double sums[] = {m->loss, m->policy, m->kl, m->entropy, m->clipped, m->abs_log_ratio};
     RSP_TRY(rsp_all_reduce(e->group, sums, RSP_COUNT(sums)));

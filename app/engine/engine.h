@@ -46,8 +46,8 @@ typedef struct step_result {
     double largest_gradient; /* that gradient's size */
 } step_result;
 
-/* Collective. Runs forward and backward on all the rows, and leaves the gradients in the model's shards. The host
- * waits for the device once, at the end. */
+/* Collective. Runs forward and backward on all the rows, and leaves the gradients in the model's shards. The
+ * host waits for the device once, at the end. */
 rsp_status engine_step(engine *e, int64_t step, const row *rows, int64_t count, step_result *result);
 
 /* Collective. Adds the cross-entropy of the rows' targets to `*sum`. `runner` must use the engine's model. */

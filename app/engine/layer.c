@@ -13,8 +13,9 @@ static bool recomputes(const layer_work *l) { return l->memory->plan.keep != KEE
 /* As an operand of [outputs, inputs], however it is stored. */
 static matrix weight_of(const layer_work *l, slot linear, matrix x, matrix out) {
     const void *values = l->weights.value[linear];
-    return l->config->architecture->stores_transposed ? transposed(matrix_of(values, x.type, x.width, out.width))
-                                                      : matrix_of(values, x.type, out.width, x.width);
+    return l->config->architecture->stores_transposed
+               ? transposed(matrix_of(values, x.type, x.width, out.width))
+               : matrix_of(values, x.type, out.width, x.width);
 }
 
 /* out = residual + x weight^T + bias. The residual may have no data. */
@@ -55,9 +56,7 @@ static void norm_backward(const layer_work *l, matrix d_x, matrix d_out, matrix 
     l->device->add_column_sums(l->device, l->weights.gradient[weight], d_out);
 }
 
-static matrix zeroed(const layer_work *l, matrix t) {
-    return l->device->copy(l->device, t, NO_MATRIX), t;
-}
+static matrix zeroed(const layer_work *l, matrix t) { return l->device->copy(l->device, t, NO_MATRIX), t; }
 
 /* Dropout */
 
@@ -119,13 +118,18 @@ static matrix branch_gradient(const layer_work *l, matrix d_stream, matrix branc
 
 typedef enum projection { OF_QUERIES, OF_KEYS, OF_VALUES } projection;
 
-static int64_t head_stride(const model_config *c) { return (c->architecture->interleaves_qkv ? 3 : 1) * c->head_dim; }
-static int64_t head_count(const model_config *c, projection p) { return p == OF_QUERIES ? c->heads : c->kv_heads; }
+static int64_t head_stride(const model_config *c) {
+    return (c->architecture->interleaves_qkv ? 3 : 1) * c->head_dim;
+}
+static int64_t head_count(const model_config *c, projection p) {
+    return p == OF_QUERIES ? c->heads : c->kv_heads;
+}
 
 /* The first of these heads in a matrix that has all three kinds. */
 static matrix first_head(const layer_work *l, matrix qkv, projection p) {
     const model_config *c = l->config;
-    int64_t before = c->architecture->interleaves_qkv || p == OF_QUERIES ? p : c->heads + (p - 1) * c->kv_heads;
+    int64_t before =
+        c->architecture->interleaves_qkv || p == OF_QUERIES ? p : c->heads + (p - 1) * c->kv_heads;
     return matrix_columns(own(l, qkv), before * c->head_dim, c->head_dim);
 }
 
@@ -156,7 +160,8 @@ static matrix all_heads(const layer_work *l, matrix qkv, projection p) {
 
 static rotation rotation_of(const layer_work *l, matrix qk, projection p) {
     const model_config *c = l->config;
-    rotation r = {first_head(l, qk, p), head_count(c, p), head_stride(c), .angles = own(l, l->memory->angles)};
+    rotation r = {first_head(l, qk, p), head_count(c, p), head_stride(c),
+                  .angles = own(l, l->memory->angles)};
     if (c->qk_norm != QK_NORM_BY_HEAD) return r;
     r.norm = norm_of(l, norm_slot(p)), r.d_weight = l->weights.gradient[norm_slot(p)];
     r.x = first_head(l, saved_of(l)->qkv, p), r.d_x = first_head(l, l->memory->d_qkv, p);
@@ -169,14 +174,16 @@ void layer_forward_to_attention(const layer_work *l) {
     for (projection p = OF_QUERIES; p <= OF_KEYS; p++) {
         if (l->config->qk_norm == QK_NORM_WHOLE)
             norm_forward(l, all_heads(l, k->qk, p), NO_MATRIX, all_heads(l, k->qkv, p), norm_slot(p));
-        if (!config_embeds_positions(l->config)) l->device->rotate_forward(l->device, rotation_of(l, k->qk, p));
+        if (!config_embeds_positions(l->config))
+            l->device->rotate_forward(l->device, rotation_of(l, k->qk, p));
     }
 }
 
 void layer_backward_from_attention(const layer_work *l) {
     const activations *a = l->memory;
     for (projection p = OF_QUERIES; p <= OF_KEYS; p++) {
-        if (!config_embeds_positions(l->config)) l->device->rotate_backward(l->device, rotation_of(l, a->d_qk, p));
+        if (!config_embeds_positions(l->config))
+            l->device->rotate_backward(l->device, rotation_of(l, a->d_qk, p));
         if (l->config->qk_norm == QK_NORM_WHOLE)
             norm_backward(l, zeroed(l, all_heads(l, a->d_qkv, p)), all_heads(l, a->d_qk, p),
                           all_heads(l, saved_of(l)->qkv, p), norm_slot(p));
@@ -207,11 +214,14 @@ typedef struct mlp_tile {
     dropout_mask mask;
 } mlp_tile;
 
-static int64_t mlp_tiles(const layer_work *l) { return rsp_divide_up(l->tokens, l->memory->plan.tile_tokens); }
+static int64_t mlp_tiles(const layer_work *l) {
+    return rsp_divide_up(l->tokens, l->memory->plan.tile_tokens);
+}
 
 static mlp_tile tile_of(const layer_work *l, int64_t tile) {
     const saved_activations *k = saved_of(l);
-    int64_t first = rsp_cut(l->tokens, mlp_tiles(l), tile), tokens = rsp_cut(l->tokens, mlp_tiles(l), tile + 1) - first;
+    int64_t first = rsp_cut(l->tokens, mlp_tiles(l), tile),
+            tokens = rsp_cut(l->tokens, mlp_tiles(l), tile + 1) - first;
     dropout_mask mask = layer_dropout(l, DROP_MLP_OUT);
     if (mask.indices) mask.indices += first;
     return (mlp_tile){first,
@@ -234,8 +244,9 @@ static void activate(const layer_work *l, mlp_tile t) {
 static void mlp_forward(const layer_work *l, mlp_tile t) {
     project_up(l, t);
     activate(l, t);
-    add_branch(l, matrix_rows(saved_of(l)[1].input, t.first, t.tokens), matrix_rows(saved_of(l)->middle, t.first, t.tokens),
-               t.branch, t.inner, DOWN, MLP_NORM, t.mask);
+    add_branch(l, matrix_rows(saved_of(l)[1].input, t.first, t.tokens),
+               matrix_rows(saved_of(l)->middle, t.first, t.tokens), t.branch, t.inner, DOWN, MLP_NORM,
+               t.mask);
 }
 
 static void mlp_backward(const layer_work *l, mlp_tile t) {

@@ -10,14 +10,17 @@ enum { CPU_TILE_TOKENS = 1536, GPU_TILE_TOKENS = 16384, LEAST_GPU_TILE_TOKENS = 
 
 static bool on_gpu(const memory_plan *plan) { return plan->engine->device.kind == DEVICE_CUDA; }
 static bool fits_device(const memory_plan *plan) { return plan->total <= plan->allowed.bytes; }
-static bool fits(const memory_plan *plan) { return fits_device(plan) && plan->on_host <= plan->allowed_on_host.bytes; }
+static bool fits(const memory_plan *plan) {
+    return fits_device(plan) && plan->on_host <= plan->allowed_on_host.bytes;
+}
 
 /* Makes a runner's settings for a context-parallel degree, with attention's buffers sized. */
 static runner_settings runner_at(const memory_plan *plan, runner_settings r, int64_t cp) {
     rsp_shape shape = config_shape(&plan->engine->source->config, r.splitting.type);
     int64_t tokens = most_shard_tokens(r.most_row_tokens, (int)cp);
-    r.activations = (activation_plan){r.activations.keep == KEEP_NOTHING ? KEEP_NOTHING : KEEP_ALL, shape.type,
-                                      .tile_tokens = on_gpu(plan) ? GPU_TILE_TOKENS : CPU_TILE_TOKENS};
+    r.activations =
+        (activation_plan){r.activations.keep == KEEP_NOTHING ? KEEP_NOTHING : KEEP_ALL, shape.type,
+                          .tile_tokens = on_gpu(plan) ? GPU_TILE_TOKENS : CPU_TILE_TOKENS};
     r.splitting.plan.key_budget = plan->given_budget;
     if (cp != plan->launched_cp) r.splitting.plan.nodes = NULL;
     /* The run's options may be invalid at a degree that is only being tried, which then counts as not
@@ -34,11 +37,13 @@ typedef struct runner_bytes {
 static runner_bytes bytes_of(const memory_plan *plan, const runner_settings *r, int64_t cp) {
     const model_config *c = &plan->engine->source->config;
     int64_t tokens = most_shard_tokens(r->most_row_tokens, (int)cp);
-    int64_t on_device = activations_bytes(c, tokens, r->activations) + tokens * ROW_LOSS_FLOATS * (int64_t)sizeof(float);
+    int64_t on_device =
+        activations_bytes(c, tokens, r->activations) + tokens * ROW_LOSS_FLOATS * (int64_t)sizeof(float);
     int64_t on_host = activations_host_bytes(c, tokens, r->activations) + tokens * SHARD_TOKEN_BYTES +
                       r->most_row_tokens * ROW_TOKEN_BYTES;
     int64_t head = device_head_bytes(plan->engine->device.kind, c->hidden, c->vocabulary, tokens);
-    return on_gpu(plan) ? (runner_bytes){on_device, head, on_host} : (runner_bytes){on_device + on_host, head, 0};
+    return on_gpu(plan) ? (runner_bytes){on_device, head, on_host}
+                        : (runner_bytes){on_device + on_host, head, 0};
 }
 
 /* Evaluation has its own activations, and shares the rest. */
@@ -48,9 +53,11 @@ static void estimate(memory_plan *plan, const runner_settings *rows, int64_t cp)
     int64_t ranks = cp * s->replicas, slice = rsp_divide_up(s->source->parameters.count, ranks);
     int64_t slice_bytes = slice * (int64_t)sizeof(float);
     runner_bytes own = bytes_of(plan, rows, cp);
-    plan->parts[MODEL_STATE] = (trains ? 2 : 1) * slice_bytes + on_gpu(plan) * slice * rsp_type_bytes(RSP_BF16);
+    plan->parts[MODEL_STATE] =
+        (trains ? 2 : 1) * slice_bytes + on_gpu(plan) * slice * rsp_type_bytes(RSP_BF16);
     plan->parts[OPTIMIZER_STATE] = (trains ? 2 : 0) * slice_bytes;
-    plan->parts[GATHERED_UNITS] = sharded_model_buffer_bytes(&s->source->parameters, &s->device, ranks, trains);
+    plan->parts[GATHERED_UNITS] =
+        sharded_model_buffer_bytes(&s->source->parameters, &s->device, ranks, trains);
     plan->parts[ACTIVATIONS] = own.activations;
     plan->parts[ATTENTION_BUFFERS] = rows->attention_bytes;
     plan->parts[LOSS_CHUNK] = own.head;
@@ -67,7 +74,8 @@ static void estimate(memory_plan *plan, const runner_settings *rows, int64_t cp)
     for (int part = 0; part < MEMORY_PARTS; part++) plan->total += plan->parts[part];
 }
 
-/* Takes each way of saving memory only as far as it must: recomputation, then offloading, then smaller tiles. */
+/* Takes each way of saving memory only as far as it must: recomputation, then offloading, then smaller tiles.
+ */
 static runner_settings choose(memory_plan *plan, int64_t cp) {
     runner_settings rows = runner_at(plan, plan->engine->rows, cp);
     activation_plan *a = &rows.activations;
@@ -87,7 +95,8 @@ static runner_settings choose(memory_plan *plan, int64_t cp) {
         }
         a->offloaded_layers = most, estimate(plan, &rows, cp);
     }
-    while (!fits_device(plan) && a->tile_tokens > LEAST_GPU_TILE_TOKENS) a->tile_tokens /= 2, estimate(plan, &rows, cp);
+    while (!fits_device(plan) && a->tile_tokens > LEAST_GPU_TILE_TOKENS)
+        a->tile_tokens /= 2, estimate(plan, &rows, cp);
     return rows;
 }
 
@@ -97,14 +106,17 @@ static void limit_to(memory_limit *limit, int64_t bytes, const char *cause) {
 
 static void find_limits(memory_plan *plan, const launch *l) {
     const gpu_placement *gpus = &plan->engine->device.gpus;
-    int64_t ranks_in_process = l->group ? 1 : launch_ranks(l), held = system_resident_bytes() / ranks_in_process;
-    plan->program_bytes = held + plan->order_bytes + rsp_cpu_bytes(l->threads) + HOST_CHUNK_FLOATS * (int64_t)sizeof(float);
+    int64_t ranks_in_process = l->group ? 1 : launch_ranks(l),
+            held = system_resident_bytes() / ranks_in_process;
+    plan->program_bytes =
+        held + plan->order_bytes + rsp_cpu_bytes(l->threads) + HOST_CHUNK_FLOATS * (int64_t)sizeof(float);
     plan->allowed = plan->allowed_on_host = (memory_limit){INT64_MAX, "nothing"};
     if (plan->most_bytes > 0) limit_to(&plan->allowed, plan->most_bytes, "--max-memory");
     if (on_gpu(plan)) limit_to(&plan->allowed, gpus->free_bytes / gpus->ranks_each, gpus->name);
     if (on_gpu(plan) && !gpus->is_here) return;
     memory_limit *host = on_gpu(plan) ? &plan->allowed_on_host : &plan->allowed;
-    limit_to(host, held + system_free_bytes() / l->ranks_here, "the free memory, shared by the ranks on this machine");
+    limit_to(host, held + system_free_bytes() / l->ranks_here,
+             "the free memory, shared by the ranks on this machine");
     limit_to(host, held + process_free_bytes(ranks_in_process * l->threads - 1) / ranks_in_process,
              "the process's ulimit");
 }
@@ -126,13 +138,14 @@ rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
     if (fits(plan)) return RSP_OK;
     const activation_plan *a = &plan->engine->rows.activations;
     const char *length = plan->parts[EVALUATION] > plan->parts[ACTIVATIONS] ? "--eval-seq-len" : "--seq-len";
-    const char *even = a->offloaded_layers > 0            ? " even with recomputation and offloading"
+    const char *even = a->offloaded_layers > 0           ? " even with recomputation and offloading"
                        : a->keep == KEEP_FOR_RECOMPUTING ? " even with recomputation"
                                                          : "";
     memory_limit limit = fits_device(plan) ? plan->allowed_on_host : plan->allowed;
-    const char *reason = FORMAT(RSP_ERROR_BYTES, "a rank needs %s%s, but has %s (%s)",
-                                SHOW_BYTES(fits_device(plan) ? plan->on_host : plan->total),
-                                fits_device(plan) ? " on its host" : even, SHOW_BYTES(limit.bytes), limit.cause);
+    const char *reason =
+        FORMAT(RSP_ERROR_BYTES, "a rank needs %s%s, but has %s (%s)",
+               SHOW_BYTES(fits_device(plan) ? plan->on_host : plan->total),
+               fits_device(plan) ? " on its host" : even, SHOW_BYTES(limit.bytes), limit.cause);
     if (plan->recompute == NEVER && fits_with(*plan, ALWAYS, plan->offload))
         return RSP_FAIL(RSP_INVALID, "%s; it fits with --recompute on", reason);
     if (plan->offload != IF_NEEDED && fits_with(*plan, plan->recompute, IF_NEEDED))
@@ -167,7 +180,8 @@ void memory_plan_print(const memory_plan *plan, const launch *l) {
     printf(", %s recomputation, in MiB\n", a->keep == KEEP_FOR_RECOMPUTING ? "with" : "without");
     for (int part = 0; part < OVERHEAD; part++)
         if (part != EVALUATION || plan->evaluation) print_line(NAMES[part], plan->parts[part], NULL);
-    print_line(on_gpu(plan) ? "cuBLAS, NCCL and plans" : "program, data and threads", plan->parts[OVERHEAD], NULL);
+    print_line(on_gpu(plan) ? "cuBLAS, NCCL and plans" : "program, data and threads", plan->parts[OVERHEAD],
+               NULL);
     print_line("total", plan->total, NULL);
     print_line("allowed", plan->allowed.bytes, plan->allowed.cause);
     if (on_gpu(plan))

@@ -38,7 +38,8 @@ typedef struct memory_plan {
     int64_t program_bytes, given_budget, launched_cp;
 } memory_plan;
 
-/* Sets each runner's `attention_bytes`, key budget and activation plan. One that keeps nothing goes on doing so. */
+/* Sets each runner's `attention_bytes`, key budget and activation plan. One that keeps nothing goes on doing
+ * so. */
 void memory_plan_make(memory_plan *plan, const launch *l);
 
 /* Fails if the run does not fit, saying which degree would. */

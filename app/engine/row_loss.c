@@ -1,4 +1,5 @@
-/* Puts a row's old and reference log-probs and advantages on the device, and takes the head through the loss. */
+/* Puts a row's old and reference log-probs and advantages on the device, and takes the head through the loss.
+ */
 #include "engine/row_loss.h"
 
 #include <math.h>
@@ -12,14 +13,17 @@ static rsp_status reserve_floats(row_loss *loss, int64_t count) {
     return loss->device->allocate(loss->device, float_bytes(count), &loss->memory);
 }
 
-rsp_status row_loss_reserve(row_loss *loss, int64_t terms) { return reserve_floats(loss, ROW_LOSS_FLOATS * terms); }
+rsp_status row_loss_reserve(row_loss *loss, int64_t terms) {
+    return reserve_floats(loss, ROW_LOSS_FLOATS * terms);
+}
 
 void row_loss_free(row_loss *loss) {
     if (loss->memory) loss->device->release(loss->device, loss->memory);
     free(loss->on_host.items);
 }
 
-rsp_status row_loss_prepare(row_loss *loss, const rsp_terms *own, const row *whole, const row_content *content) {
+rsp_status row_loss_prepare(row_loss *loss, const rsp_terms *own, const row *whole,
+                            const row_content *content) {
     const rsp_terms_summary *terms = rsp_terms_summarize(own);
     device *d = loss->device;
     float **by_term[] = {&loss->logprobs,           &loss->entropy,
@@ -46,7 +50,8 @@ rsp_status row_loss_prepare(row_loss *loss, const rsp_terms *own, const row *who
 
 static void fill_missing_policies(const row_loss *loss, int64_t start, int64_t end) {
     for (policy p = 0; p < POLICIES; p++)
-        loss->device->fill_missing(loss->device, loss->others[p] + start, loss->logprobs + start, end - start);
+        loss->device->fill_missing(loss->device, loss->others[p] + start, loss->logprobs + start,
+                                   end - start);
 }
 
 static void fill_gradients(void *context, int64_t start, int64_t end) {
@@ -67,7 +72,8 @@ rsp_status row_loss_backward(row_loss *loss, decoder *d, const shard *own, const
     const rsp_fused_loss fused = {loss->logprobs,  loss->entropy,  loss->d_logprobs,
                                   loss->d_entropy, fill_gradients, loss};
     const rsp_fused_loss known = {.d_logprobs = loss->d_logprobs, .d_entropy = loss->d_entropy};
-    RSP_TRY(twice ? decoder_predict(d, own, loss->logprobs, loss->entropy) : decoder_backward(d, own, &fused));
+    RSP_TRY(twice ? decoder_predict(d, own, loss->logprobs, loss->entropy)
+                  : decoder_backward(d, own, &fused));
     if (twice) fill_missing_policies(loss, 0, terms->count);
     RSP_TRY(on->loss(on, objective, &loss->inputs, loss->d_logprobs, loss->d_entropy, &totals->metrics));
     on->rate_terms(on, &totals->worst_term, loss->logprobs, loss->d_logprobs, terms->sample_of, first_sample,

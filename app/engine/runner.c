@@ -56,8 +56,10 @@ rsp_status runner_predict(row_runner *r, predictions *made) {
     return end_pass(r, status);
 }
 
-rsp_status runner_train(row_runner *r, const rsp_objective *objective, int64_t first_sample, step_totals *totals) {
+rsp_status runner_train(row_runner *r, const rsp_objective *objective, int64_t first_sample,
+                        step_totals *totals) {
     rsp_status status = run_forward(r);
-    if (status == RSP_OK) status = row_loss_backward(&r->loss, &r->decoder, &r->own, objective, first_sample, totals);
+    if (status == RSP_OK)
+        status = row_loss_backward(&r->loss, &r->decoder, &r->own, objective, first_sample, totals);
     return end_pass(r, status);
 }

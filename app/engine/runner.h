@@ -40,6 +40,7 @@ typedef struct predictions {
 rsp_status runner_predict(row_runner *r, predictions *made);
 
 /* Collective. Runs forward and backward, and adds to the totals as row_loss_backward does. */
-rsp_status runner_train(row_runner *r, const rsp_objective *objective, int64_t first_sample, step_totals *totals);
+rsp_status runner_train(row_runner *r, const rsp_objective *objective, int64_t first_sample,
+                        step_totals *totals);
 
 #endif

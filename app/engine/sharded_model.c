@@ -19,7 +19,8 @@ static int buffer_index(const parameters *all, int64_t index) {
 static int64_t buffer_elements(const parameters *all, int64_t ranks, int which) {
     int64_t most = 0;
     for (int64_t i = 0; ranks > 1 && i < all->units.count; i++)
-        if (buffer_index(all, i) == which) most = rsp_max(most, ranks * unit_shard_size(&all->units.items[i], ranks));
+        if (buffer_index(all, i) == which)
+            most = rsp_max(most, ranks * unit_shard_size(&all->units.items[i], ranks));
     return most;
 }
 
@@ -28,10 +29,12 @@ static int64_t value_bytes(const parameters *all, const device_settings *on, int
     return rsp_type_bytes(is_wide ? RSP_F32 : device_type(on->kind));
 }
 
-int64_t sharded_model_buffer_bytes(const parameters *all, const device_settings *on, int64_t ranks, bool trains) {
+int64_t sharded_model_buffer_bytes(const parameters *all, const device_settings *on, int64_t ranks,
+                                   bool trains) {
     int64_t bytes = 0;
     for (int which = 0; which < UNIT_BUFFERS; which++)
-        bytes += buffer_elements(all, ranks, which) * (value_bytes(all, on, which, trains) + trains * (int64_t)sizeof(float));
+        bytes += buffer_elements(all, ranks, which) *
+                 (value_bytes(all, on, which, trains) + trains * (int64_t)sizeof(float));
     return bytes;
 }
 
@@ -42,8 +45,8 @@ rsp_status sharded_model_new_array(const sharded_model *m, float **array) {
     return RSP_OK;
 }
 
-rsp_status sharded_model_init(sharded_model *m, const parameters *all, const device_settings *settings, device *d,
-                              bool trains) {
+rsp_status sharded_model_init(sharded_model *m, const parameters *all, const device_settings *settings,
+                              device *d, bool trains) {
     *m = (sharded_model){.all = all, .device = d, .group = d->group};
     RSP_TRY(RSP_NEW(m->starts, all->units.count));
     for (int64_t i = 0; i < all->units.count; i++) m->starts[i] = m->count, m->count += shard_size(m, i);
@@ -81,7 +84,7 @@ void sharded_model_free(sharded_model *m) {
 
 /* This rank's shard of a unit's values as they are gathered, or of its gradients. */
 static matrix own_shard(const sharded_model *m, int64_t index, bool of_gradients) {
-    matrix flat = of_gradients                   ? sharded_model_flat(m, m->gradients)
+    matrix flat = of_gradients                  ? sharded_model_flat(m, m->gradients)
                   : index == m->all->norms_unit ? sharded_model_flat(m, m->values)
                                                 : m->rounded;
     return matrix_of(matrix_at(flat, 0, m->starts[index]), flat.type, 1, shard_size(m, index));
@@ -96,13 +99,14 @@ static matrix whole_unit(sharded_model *m, int64_t index, bool of_gradients) {
     const unit_buffer *b = buffer_of(m, index);
     matrix own = own_shard(m, index, of_gradients);
     if (is_alone(m)) return own;
-    return matrix_of(of_gradients ? b->gradients : b->values, own.type, rsp_group_degree(m->group), own.width);
+    return matrix_of(of_gradients ? b->gradients : b->values, own.type, rsp_group_degree(m->group),
+                     own.width);
 }
 
 static exchange exchange_of(sharded_model *m, const unit_buffer *b) {
     bool reduces = b->state == BUFFER_REDUCING;
-    return (exchange){(int)(b - m->buffers), reduces, whole_unit(m, b->unit, reduces), own_shard(m, b->unit, reduces),
-                      b->values, b->transfers};
+    return (exchange){(int)(b - m->buffers),          reduces,   whole_unit(m, b->unit, reduces),
+                      own_shard(m, b->unit, reduces), b->values, b->transfers};
 }
 
 static rsp_status start_exchange(sharded_model *m, const unit_buffer *b) {
@@ -153,7 +157,8 @@ rsp_status unit_acquire(sharded_model *m, int64_t index, int parts, unit_view *v
         int64_t holder = is_of_norm(place) ? m->all->norms_unit : index;
         if (!is_alone(m)) RSP_TRY(fill_buffer(m, holder, parts));
         if (parts & UNIT_VALUES) view->value[place] = matrix_at(whole_unit(m, holder, false), 0, at.start);
-        if (parts & UNIT_GRADIENTS) view->gradient[place] = matrix_at(whole_unit(m, holder, true), 0, at.start);
+        if (parts & UNIT_GRADIENTS)
+            view->gradient[place] = matrix_at(whole_unit(m, holder, true), 0, at.start);
     }
     return RSP_OK;
 }

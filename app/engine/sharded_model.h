@@ -1,7 +1,7 @@
 /* Declares the model's state, sharded as in FSDP. Each rank owns an equal part of every unit, and keeps its
- * parts in one flat array each for values, gradients and moments, in fp32 on its device. A unit is all-gathered just before its use,
- * and its gradients are reduce-scattered just after, both overlapped with computing. All calls are
- * collective. */
+ * parts in one flat array each for values, gradients and moments, in fp32 on its device. A unit is
+ * all-gathered just before its use, and its gradients are reduce-scattered just after, both overlapped with
+ * computing. All calls are collective. */
 #ifndef APP_ENGINE_SHARDED_MODEL_H
 #define APP_ENGINE_SHARDED_MODEL_H
 
@@ -14,7 +14,8 @@ typedef struct unit_view {
     float *gradient[SLOTS];
 } unit_view;
 
-/* A buffer for one gathered unit. In a reduce-scatter by transfers, `values` receives the other ranks' gradients. */
+/* A buffer for one gathered unit. In a reduce-scatter by transfers, `values` receives the other ranks'
+ * gradients. */
 typedef struct unit_buffer {
     int64_t unit;
     enum { BUFFER_EMPTY, BUFFER_GATHERING, BUFFER_GATHERED, BUFFER_REDUCING } state;
@@ -24,8 +25,8 @@ typedef struct unit_buffer {
     rsp_transfer *transfers;
 } unit_buffer;
 
-/* One buffer is for the embeddings and the head, and one for the norms. Layers rotate through the others: one is in use, the next is
- * being gathered, and the previous one's gradients are being reduced. */
+/* One buffer is for the embeddings and the head, and one for the norms. Layers rotate through the others: one
+ * is in use, the next is being gathered, and the previous one's gradients are being reduced. */
 enum { LAYER_BUFFERS = 3, UNIT_BUFFERS = 2 + LAYER_BUFFERS };
 
 enum { HOST_CHUNK_FLOATS = 1 << 18 };
@@ -43,11 +44,12 @@ typedef struct sharded_model {
 } sharded_model;
 
 /* The size of all unit buffers together. */
-int64_t sharded_model_buffer_bytes(const parameters *all, const device_settings *on, int64_t ranks, bool trains);
+int64_t sharded_model_buffer_bytes(const parameters *all, const device_settings *on, int64_t ranks,
+                                   bool trains);
 
 /* Not collective. All values are 0. Free `m`, also after a failure. */
-rsp_status sharded_model_init(sharded_model *m, const parameters *all, const device_settings *settings, device *d,
-                              bool trains);
+rsp_status sharded_model_init(sharded_model *m, const parameters *all, const device_settings *settings,
+                              device *d, bool trains);
 void sharded_model_free(sharded_model *m);
 
 /* Allocates another flat array of zeros. */
@@ -65,8 +67,8 @@ static inline int64_t unit_shard_size(const unit *u, int64_t ranks) {
 /* Starts to gather a unit that will soon be acquired. */
 rsp_status unit_prefetch(sharded_model *m, int64_t index);
 
-/* It includes the unit's norms. The view is valid until another unit is fetched into its buffer. Gradients last until
- * unit_reduce_gradients. */
+/* It includes the unit's norms. The view is valid until another unit is fetched into its buffer. Gradients
+ * last until unit_reduce_gradients. */
 enum { UNIT_VALUES = 1, UNIT_GRADIENTS = 2 };
 rsp_status unit_acquire(sharded_model *m, int64_t index, int parts, unit_view *view);
 

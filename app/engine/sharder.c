@@ -75,8 +75,7 @@ static void take_run(sharder *s, const row_content *content, rsp_run run, shard 
     }
 }
 
-static rsp_status take_terms(sharder *s, const rsp_layout *layout, const row_content *content,
-                             shard *made) {
+static rsp_status take_terms(sharder *s, const rsp_layout *layout, const row_content *content, shard *made) {
     for (int64_t i = 0; i < content->targets.count; i++)
         RSP_TRY(RSP_PUSH(s->loss_mask, content->targets.items[i] != NO_LABEL));
     RSP_TRY(rsp_terms_create(layout, s->rank, s->responses.items, s->responses.count, s->loss_mask.items,
@@ -119,7 +118,11 @@ rsp_status sharder_cut(sharder *s, const row *whole, const row_content *content,
     rsp_layout *layout = NULL;
     rsp_status status;
     RSP_TRY_OR_DONE(make_plans(s, masks, &layout));
-    *made = (shard){{s->plans[MASK_CAUSAL], s->plans[MASK_WINDOW]}, 0, s->ids, s->positions, .dropout.indices = s->indices};
+    *made = (shard){{s->plans[MASK_CAUSAL], s->plans[MASK_WINDOW]},
+                    0,
+                    s->ids,
+                    s->positions,
+                    .dropout.indices = s->indices};
     int64_t run_count;
     const rsp_run *runs = rsp_layout_runs(layout, s->rank, &run_count);
     for (int64_t i = 0; i < run_count; i++) take_run(s, content, runs[i], made);

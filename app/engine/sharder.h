@@ -37,7 +37,8 @@ typedef struct sharder {
     RSP_LIST(int64_t) targets;    /* by term */
 } sharder;
 
-/* The bytes per token: its id, position and index, and what the sharder and the loss hold on the host for its term. */
+/* The bytes per token: its id, position and index, and what the sharder and the loss hold on the host for its
+ * term. */
 enum { SHARD_TOKEN_BYTES = 24 + 8 + 24 + 8 };
 
 /* The most tokens of a row that any built-in layout gives one rank. */

@@ -13,7 +13,8 @@ typedef struct pass {
 
 /* The tensor's element at which a rank's shard of its unit starts, which may lie outside the tensor. */
 static int64_t first_element(const sharded_model *m, const named_tensor *tensor, int rank) {
-    return rank * unit_shard_size(&m->all->units.items[tensor->unit], rsp_group_degree(m->group)) - tensor->offset;
+    return rank * unit_shard_size(&m->all->units.items[tensor->unit], rsp_group_degree(m->group)) -
+           tensor->offset;
 }
 
 static rsp_status move(const sharded_model *m, bool sends, int peer, int64_t bytes) {
@@ -26,14 +27,19 @@ static rsp_status move(const sharded_model *m, bool sends, int peer, int64_t byt
 static rsp_status pass_chunk(pass *p, int64_t index, int owner, rsp_range chunk) {
     const sharded_model *m = p->model;
     const named_tensor *tensor = &m->all->tensors.items[index];
-    int rank = rsp_group_rank(m->group), from = p->reads ? owner : p->visiting, to = p->reads ? p->visiting : owner;
+    int rank = rsp_group_rank(m->group), from = p->reads ? owner : p->visiting,
+        to = p->reads ? p->visiting : owner;
     int64_t bytes = rsp_length(chunk) * (int64_t)sizeof(float);
-    float *own = rank == owner ? p->array + m->starts[tensor->unit] + (chunk.start - first_element(m, tensor, rank)) : NULL;
+    float *own = rank == owner
+                     ? p->array + m->starts[tensor->unit] + (chunk.start - first_element(m, tensor, rank))
+                     : NULL;
     if (rank == from && p->status == RSP_OK)
-        p->status = p->reads ? m->device->read(m->device, m->chunk, own, bytes) : p->visit(p->context, index, chunk, m->chunk);
+        p->status = p->reads ? m->device->read(m->device, m->chunk, own, bytes)
+                             : p->visit(p->context, index, chunk, m->chunk);
     if (from != to) RSP_TRY(move(m, rank == from, rank == from ? to : from, bytes));
     if (rank == to && !p->reads) m->device->write(m->device, own, m->chunk, bytes);
-    if (rank == to && p->reads && p->status == RSP_OK) p->status = p->visit(p->context, index, chunk, m->chunk);
+    if (rank == to && p->reads && p->status == RSP_OK)
+        p->status = p->visit(p->context, index, chunk, m->chunk);
     return RSP_OK;
 }
 

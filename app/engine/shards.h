@@ -11,8 +11,8 @@ typedef rsp_status part_visitor(void *context, int64_t tensor, rsp_range part, f
 rsp_status shards_read(const sharded_model *m, float *array, part_visitor *visit, void *context);
 rsp_status shards_write(const sharded_model *m, float *array, part_visitor *visit, void *context);
 
-/* Collective. Rank 0 visits every tensor in order, either to read what the ranks hold or to write what they are
- * to get. If the visitor fails, all ranks fail. */
+/* Collective. Rank 0 visits every tensor in order, either to read what the ranks hold or to write what they
+ * are to get. If the visitor fails, all ranks fail. */
 rsp_status shards_gather(const sharded_model *m, float *array, part_visitor *visit, void *context);
 rsp_status shards_scatter(const sharded_model *m, float *array, part_visitor *visit, void *context);
 

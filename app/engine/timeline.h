@@ -31,7 +31,8 @@ typedef struct timeline {
 rsp_status timeline_open(timeline *t, device *d, const char *path);
 void timeline_close(timeline *t);
 
-/* Collective. Waits for the device, ends the open phase and starts one. `t` may be NULL, and an index below 0 is not shown. */
+/* Collective. Waits for the device, ends the open phase and starts one. `t` may be NULL, and an index below 0
+ * is not shown. */
 void timeline_mark(timeline *t, const char *name, int64_t index);
 
 /* Collective. Ends the open phase, and has rank 0 append all ranks' intervals to the file. */

@@ -48,8 +48,8 @@ static rsp_status add_tensor(parameters *all, const model_config *c, int64_t ind
 }
 
 /* Gives a unit the slots from `first` to `last`. */
-static rsp_status fill_unit(parameters *all, const model_config *c, int64_t index, const char *prefix, slot first,
-                           slot last) {
+static rsp_status fill_unit(parameters *all, const model_config *c, int64_t index, const char *prefix,
+                            slot first, slot last) {
     const architecture *a = c->architecture;
     for (slot place = first; place <= last; place++)
         for (int64_t list = 0; list < RSP_COUNT(a->modules) && a->modules[list]; list++)
@@ -70,7 +70,8 @@ rsp_status parameters_describe(const model_config *config, parameters *all) {
     }
     RSP_TRY(fill_unit(all, config, all->norms_unit, a->body, FINAL_NORM, FINAL_NORM_BIAS));
     if (config->tied_head) return RSP_OK;
-    return add_tensor(all, config, head_unit(config), "", &(module_row){a->head, HEAD, VOCABULARY, HIDDEN}, HEAD);
+    return add_tensor(all, config, head_unit(config), "", &(module_row){a->head, HEAD, VOCABULARY, HIDDEN},
+                      HEAD);
 }
 
 void parameters_drop_head(parameters *all) {

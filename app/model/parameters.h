@@ -1,7 +1,7 @@
 /* Declares where a model's parameters lie. As in FSDP, each unit is one flat buffer, which holds its tensors
- * as their file stores them. The units are the embeddings, each layer without its norms, all norms together and,
- * unless it is tied, the head. Norms are apart because they stay in fp32 on a GPU: rounded, their weights near 1
- * would add up to half to the gradients' error. */
+ * as their file stores them. The units are the embeddings, each layer without its norms, all norms together
+ * and, unless it is tied, the head. Norms are apart because they stay in fp32 on a GPU: rounded, their
+ * weights near 1 would add up to half to the gradients' error. */
 #ifndef APP_MODEL_PARAMETERS_H
 #define APP_MODEL_PARAMETERS_H
 

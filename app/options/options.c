@@ -43,7 +43,7 @@ const option OPTIONS[] = {
 
     {"--init", NULL, OPTION_CHOICE, FIELD(random_init), "pretrained",
      .choices = NAMES("pretrained", "random"), .taken_by = TRAIN | VERIFY,
-     .help = "random needs only the model's config.json"},
+     .help = "random needs only the model's config.json, and is verify's default on GPUs"},
     {"--no-adapter", NULL, OPTION_SWITCH, FIELD(no_adapter), .taken_by = LAUNCHES,
      .help = "take the base model alone, without the adapter that --model holds"},
     {"--tokenizer-json-only", NULL, OPTION_SWITCH, FIELD(tokenizer_json_only),
@@ -155,11 +155,13 @@ const option OPTIONS[] = {
      .taken_by = TRAIN, .scope = OF_RANK,
      .help = "move what a GPU's layers keep for recomputation to the host; auto moves as little as it must"},
     {"--max-memory", "BYTES", OPTION_INTEGER, FIELD(max_memory), NULL, 1, INFINITY, .taken_by = TRAIN | SCORE,
-     .scope = OF_RANK, .help = "the memory that a rank may use on its device, as 8e9 (default: its share of what is free)"},
+     .scope = OF_RANK,
+     .help = "the memory that a rank may use on its device, as 8e9 (default: its share of what is free)"},
     {"--dry-run", NULL, OPTION_SWITCH, FIELD(dry_run), .taken_by = TRAIN, .scope = OF_CALL,
      .help = "check the inputs, print a rank's memory, and write nothing"},
-    {"--machine", NULL, OPTION_CHOICE, FIELD(machine), "this", .choices = NAMES("this", "h100", "h200", "b200", "a100", "a100-40gb"),
-     .taken_by = TRAIN, .scope = OF_CALL, .help = "for --dry-run: each rank has such a GPU, and none need be here"},
+    {"--machine", NULL, OPTION_CHOICE, FIELD(machine), "this",
+     .choices = NAMES("this", "h100", "h200", "b200", "a100", "a100-40gb"), .taken_by = TRAIN,
+     .scope = OF_CALL, .help = "for --dry-run: each rank has such a GPU, and none need be here"},
     {"--trace", "FILE", OPTION_TEXT, FIELD(trace), .taken_by = TRAIN, .scope = OF_JOB,
      .help = "write when each rank computes and waits, for ui.perfetto.dev"},
 
@@ -195,8 +197,9 @@ const option OPTIONS[] = {
     {"--svg", "FILE", OPTION_TEXT, FIELD(svg), .taken_by = PLAN,
      .help = "draw the mask by owner, and each rank's work, in a new file"},
 
-    {"--device", NULL, OPTION_CHOICE, FIELD(device), "cpu", .choices = NAMES("cpu", "cuda"), .taken_by = LAUNCHES,
-     .scope = OF_JOB, .help = "compute on CPUs in fp32, or on NVIDIA GPUs in bf16; ranks beyond their number share them"},
+    {"--device", NULL, OPTION_CHOICE, FIELD(device), "cpu", .choices = NAMES("cpu", "cuda"),
+     .taken_by = LAUNCHES, .scope = OF_JOB,
+     .help = "compute on CPUs in fp32, or on NVIDIA GPUs in bf16; ranks beyond their number share them"},
     {"--deterministic", NULL, OPTION_SWITCH, FIELD(deterministic), .taken_by = TRAIN, .scope = OF_JOB,
      .help = "on a GPU, take a slower backward pass of attention that repeats bit for bit"},
     {"--dp", "N", OPTION_INTEGER, FIELD(dp), "1", 1, 1 << 20, .taken_by = TRAIN, .scope = OF_JOB,
@@ -248,7 +251,8 @@ bool options_have(const options *given, const char *name) {
 void options_describe_machine(options *given) {
     if (given->machine != THIS_MACHINE) given->device = DEVICE_CUDA;
     if (given->device == DEVICE_CPU) return;
-    if (!options_have(given, "--ranks-per-node") && given->machine != THIS_MACHINE) given->plan.ranks_per_node = 8;
+    if (!options_have(given, "--ranks-per-node") && given->machine != THIS_MACHINE)
+        given->plan.ranks_per_node = 8;
     if (!options_have(given, "--flops")) given->plan.flops = 5e14;
     if (!options_have(given, "--bandwidth")) given->plan.bandwidth = 45e9;
     if (!options_have(given, "--node-bandwidth")) given->plan.node_bandwidth = 3e11;

@@ -13,7 +13,14 @@ enum { LAUNCHES = TRAIN | SCORE | VERIFY }; /* those that have ranks */
 enum { MOST_OPTIONS = 128 };
 
 /* What `plan` simulates, or a dry run plans for. */
-typedef enum machine { THIS_MACHINE, MACHINE_H100, MACHINE_H200, MACHINE_B200, MACHINE_A100, MACHINE_A100_40GB } machine;
+typedef enum machine {
+    THIS_MACHINE,
+    MACHINE_H100,
+    MACHINE_H200,
+    MACHINE_B200,
+    MACHINE_A100,
+    MACHINE_A100_40GB
+} machine;
 
 /* A field whose option has no default and was not given is zero. */
 typedef struct options {

@@ -8,10 +8,10 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/cuda_failure.h"
 #include "base/half.h"
 #include "cuda/cudnn/graph.h"
 #include "cuda/cudnn/support.h"
-#include "base/cuda_failure.h"
 #include "cuda/gpu.h"
 
 enum { ROUNDS = 7, MOST_DOCUMENTS = 4096, NOISE_VALUES = 1000003, CHECKED_ROWS = 16 };

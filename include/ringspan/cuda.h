@@ -59,7 +59,8 @@ RSP_API rsp_status rsp_cuda_destroy(rsp_cuda *cuda);
 RSP_API rsp_status rsp_cuda_reserve(rsp_cuda *cuda, int64_t bytes);
 
 /* For rsp_start_send and rsp_start_receive of the GPU's memory. rsp_poll starts them together, after all that
- * is on the stream by then, and rsp_wait has the stream wait, not the host. It is no group for other calls. */
+ * is on the stream by then, and rsp_wait has the stream wait, not the host. It is no group for other calls.
+ */
 RSP_API rsp_group *rsp_cuda_transfers(rsp_cuda *cuda);
 
 /* A plan with its tables on the GPU and its kernels built. It serves every layer with that mask and shape. */
@@ -101,9 +102,9 @@ typedef struct rsp_cuda_terms rsp_cuda_terms;
 RSP_API rsp_status rsp_cuda_terms_prepare(rsp_cuda *cuda, const rsp_terms *terms, rsp_cuda_terms **prepared);
 RSP_API rsp_status rsp_cuda_terms_destroy(rsp_cuda_terms *prepared);
 
-/* As rsp_loss and rsp_loss_gradients, for arrays on the GPU. They only queue work, so they neither compare the
- * ranks' arguments nor refuse a value that is not finite. This rank's share of each metric is added to `sums`,
- * which lies on the GPU too. Only GSPO is collective. */
+/* As rsp_loss and rsp_loss_gradients, for arrays on the GPU. They only queue work, so they neither compare
+ * the ranks' arguments nor refuse a value that is not finite. This rank's share of each metric is added to
+ * `sums`, which lies on the GPU too. Only GSPO is collective. */
 RSP_API rsp_status rsp_cuda_loss(const rsp_cuda_terms *terms, const rsp_objective *objective,
                                  const rsp_loss_inputs *inputs, float *d_logprobs, float *d_entropy,
                                  rsp_metrics *sums);

@@ -208,8 +208,7 @@ static rsp_status prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores
     RSP_TRY(check_past_calls(cuda));
     cuda->prepared++;
     rsp_status status = make_plan(cuda, plan, scores, prepared);
-    return status == RSP_OK ? check_same_plan(*prepared)
-                            : rsp_group_agree(cuda->hosts, status);
+    return status == RSP_OK ? check_same_plan(*prepared) : rsp_group_agree(cuda->hosts, status);
 }
 
 rsp_status rsp_cuda_prepare(rsp_cuda *cuda, const rsp_plan *plan, const rsp_scores *scores,

@@ -35,10 +35,11 @@ rsp_status rsp_gpu_context_reserve(rsp_gpu_context *context, int64_t bytes) {
 
 /* A copy from pageable memory has read it by the time it returns. For that it may wait for all that is on its
  * stream, so it gets one that has no kernels. */
-rsp_status rsp_gpu_context_upload(const rsp_gpu_context *context, const void *data, int64_t bytes, int64_t room,
-                                  char **on_gpu) {
+rsp_status rsp_gpu_context_upload(const rsp_gpu_context *context, const void *data, int64_t bytes,
+                                  int64_t room, char **on_gpu) {
     RSP_TRY(RSP_CUDA(cudaMallocAsync, (void **)on_gpu, (size_t)room, context->uploads));
-    RSP_TRY(RSP_CUDA(cudaMemcpyAsync, *on_gpu, data, (size_t)bytes, cudaMemcpyHostToDevice, context->uploads));
+    RSP_TRY(
+        RSP_CUDA(cudaMemcpyAsync, *on_gpu, data, (size_t)bytes, cudaMemcpyHostToDevice, context->uploads));
     RSP_TRY(RSP_CUDA(cudaEventRecord, context->uploaded, context->uploads));
     return RSP_CUDA(cudaStreamWaitEvent, context->stream, context->uploaded, 0);
 }
@@ -81,8 +82,8 @@ rsp_status rsp_gpu_context_load(rsp_gpu_context *context, rsp_loaded *loaded, co
         RSP_TRY(rsp_recall(&failure));
     }
     *pass = own;
-    return rsp_gpu_context_reserve(context,
-                   rsp_max(is_ours ? rsp_gpu_workspace_bytes(&own->pass, call) : own->workspace_bytes, 1));
+    return rsp_gpu_context_reserve(
+        context, rsp_max(is_ours ? rsp_gpu_workspace_bytes(&own->pass, call) : own->workspace_bytes, 1));
 }
 
 void rsp_gpu_context_unload(const rsp_gpu_context *context, rsp_loaded *loaded, rsp_failure *failure) {

@@ -43,8 +43,8 @@ rsp_status rsp_gpu_context_reserve(rsp_gpu_context *context, int64_t bytes);
 
 /* Allocates `room` bytes for the stream's later work, of which the first `bytes` are a copy of `data`. Free
  * them on the stream, also after a failure. */
-rsp_status rsp_gpu_context_upload(const rsp_gpu_context *context, const void *data, int64_t bytes, int64_t room,
-                                  char **on_gpu);
+rsp_status rsp_gpu_context_upload(const rsp_gpu_context *context, const void *data, int64_t bytes,
+                                  int64_t room, char **on_gpu);
 
 /* Makes, builds and allocates whatever the call needs and does not have yet. `loaded` starts zeroed, and is
  * to be unloaded also after a failure. */

@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "base/dropout.h"
 #include "base/cuda_failure.h"
+#include "base/dropout.h"
 
 /* Rows have 32-bit numbers, and a call of cuDNN may stage eight times the tokens. */
 static const int64_t MOST_TOKENS = (int64_t)1 << 27;

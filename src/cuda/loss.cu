@@ -40,8 +40,8 @@ __global__ void __launch_bounds__(THREADS) add_terms(const __grid_constant__ rsp
             double log_ratio = 0;
             for (int rank = 0; rank < job.degree; rank++)
                 log_ratio += job.log_ratio_sums[rank * job.samples + sample];
-            slope += rsp_add_sample(o, log_ratio / static_cast<double>(targets), job.inputs.advantages[sample], 1,
-                                    weight, &sums);
+            slope += rsp_add_sample(o, log_ratio / static_cast<double>(targets),
+                                    job.inputs.advantages[sample], 1, weight, &sums);
         }
         if (job.d_logprobs) job.d_logprobs[term] = static_cast<float>(slope);
         if (job.d_entropy) job.d_entropy[term] = static_cast<float>(-weight * o->entropy_coef);
@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(THREADS) add_partial_sums(const __grid_constan
     reinterpret_cast<double *>(job.sums)[threadIdx.x] += sum;
 }
 
-template <typename Job> cudaError_t launch(void (*kernel)(Job), Job job, int64_t threads, cudaStream_t stream) {
+template <typename Job>
+cudaError_t launch(void (*kernel)(Job), Job job, int64_t threads, cudaStream_t stream) {
     void *arguments[] = {&job};
     const auto blocks = static_cast<unsigned>(rsp_divide_up(threads, THREADS));
     return cudaLaunchKernel(kernel, dim3(blocks), dim3(THREADS), arguments, 0, stream);

@@ -26,7 +26,8 @@ static rsp_status upload_tables(rsp_cuda_terms *made) {
         tables[term] = s->sample_of[term], first_terms[s->sample_of[term] + 1]++;
     for (int64_t sample = 0; sample < s->samples; sample++)
         targets[sample] = s->sample_targets[sample], first_terms[sample + 1] += first_terms[sample];
-    rsp_status status = rsp_gpu_context_upload(&made->cuda->context, tables, bytes, bytes + buffer_bytes, &made->memory);
+    rsp_status status =
+        rsp_gpu_context_upload(&made->cuda->context, tables, bytes, bytes + buffer_bytes, &made->memory);
     free(tables);
     RSP_TRY(status);
     job->sample_of = (const int64_t *)made->memory;
@@ -42,7 +43,8 @@ rsp_status rsp_cuda_terms_prepare(rsp_cuda *cuda, const rsp_terms *terms, rsp_cu
     RSP_TRY(rsp_terms_check_items(cuda->hosts, terms, "rsp_cuda_loss", (rsp_check_item[RSP_TERMS_ITEMS]){0}));
     RSP_TRY(RSP_NEW(*prepared, 1));
     **prepared = (rsp_cuda_terms){
-        cuda, terms, .job = {.samples = terms->summary.samples, .rank = terms->rank, .degree = terms->degree}};
+        cuda, terms,
+        .job = {.samples = terms->summary.samples, .rank = terms->rank, .degree = terms->degree}};
     int callers;
     rsp_failure failure = {0};
     if (rsp_keep(&failure, enter(cuda->number, &callers)) == RSP_OK)
@@ -83,8 +85,9 @@ static rsp_status gather_log_ratio_sums(const rsp_cuda_terms *terms, const rsp_l
 
 static rsp_status queue_job(const rsp_cuda_terms *terms, const rsp_loss_job *job) {
     const rsp_loss_inputs *in = &job->inputs;
-    const void *arrays[] = {in->logprobs,        in->entropy,     in->old_logprobs, in->ref_logprobs, in->advantages,
-                            in->term_advantages, job->d_logprobs, job->d_entropy,   job->sums};
+    const void *arrays[] = {in->logprobs,     in->entropy,    in->old_logprobs,
+                            in->ref_logprobs, in->advantages, in->term_advantages,
+                            job->d_logprobs,  job->d_entropy, job->sums};
     for (int64_t i = 0; i < RSP_COUNT(arrays) && job->end > job->start; i++)
         RSP_TRY(check_place(terms->cuda, arrays[i], "an array of the loss"));
     if (job->objective.kind == RSP_OBJECTIVE_GSPO && job->samples > 0)

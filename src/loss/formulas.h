@@ -84,8 +84,8 @@ RSP_INLINE double rsp_add_term(const rsp_objective *o, const rsp_loss_inputs *in
 }
 
 /* Adds GSPO's policy loss for so many terms of a sample, and returns the gradient of each one's log-prob. */
-RSP_INLINE double rsp_add_sample(const rsp_objective *o, double mean_log_ratio, double advantage, double terms,
-                                 double weight, rsp_metrics *sums) {
+RSP_INLINE double rsp_add_sample(const rsp_objective *o, double mean_log_ratio, double advantage,
+                                 double terms, double weight, rsp_metrics *sums) {
     rsp_loss_part policy = rsp_clipped_loss(o, mean_log_ratio, advantage);
     sums->policy += terms * weight * policy.value;
     sums->clipped += terms * weight * policy.clipped;

@@ -27,8 +27,9 @@ static void add_samples(const rsp_terms *terms, const rsp_objective *o, const fl
     for (int64_t sample = 0, term = 0; sample < s->samples; sample++) {
         double targets = (double)s->sample_targets[sample];
         if (targets == 0) continue;
-        double slope = rsp_add_sample(o, log_ratio_sums[sample] / targets, advantages[sample], targets,
-                                      rsp_term_weight(o->reduction, o->step_count, s->sample_targets[sample]), sums);
+        double slope =
+            rsp_add_sample(o, log_ratio_sums[sample] / targets, advantages[sample], targets,
+                           rsp_term_weight(o->reduction, o->step_count, s->sample_targets[sample]), sums);
         for (; d_logprobs && term < s->count && s->sample_of[term] == sample; term++)
             d_logprobs[term] += (float)slope;
     }
@@ -98,7 +99,7 @@ static rsp_status check_finite(const rsp_terms_summary *s, const rsp_loss_inputs
 enum { OBJECTIVE_ITEMS = 10 };
 
 rsp_status rsp_take_loss_inputs(const rsp_terms *terms, const rsp_objective *given, const rsp_loss_inputs *in,
-                              rsp_objective *o) {
+                                rsp_objective *o) {
     if (!terms || !in) return RSP_FAIL(RSP_INVALID, "the %s are NULL", terms ? "inputs" : "terms");
     RSP_TRY(take_objective(given, o));
     RSP_TRY(rsp_take_reduction(terms, o->reduction, &o->step_count));

@@ -31,7 +31,8 @@ rsp_status rsp_reduce(rsp_group *group, const rsp_terms *terms, rsp_reduction re
     items[RSP_TERMS_ITEMS] = (rsp_check_item){"the reduction", RSP_ITEM_HASH, .hash = reduction};
     items[RSP_TERMS_ITEMS + 1] = (rsp_check_item){"step_count", RSP_ITEM_INTEGER, .integer = step_count};
     for (int64_t i = 0; status == RSP_OK && i < terms->summary.count; i++) {
-        double weight = rsp_term_weight(reduction, step_count, terms->summary.sample_targets[terms->summary.sample_of[i]]);
+        double weight = rsp_term_weight(reduction, step_count,
+                                        terms->summary.sample_targets[terms->summary.sample_of[i]]);
         sum += weight * values[i];
         if (weights) weights[i] = (float)weight;
     }

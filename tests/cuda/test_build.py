@@ -29,22 +29,40 @@ def test_plain_kernels_spill_nothing_and_general_ones_little(family, direction, 
         assert family != "hopper" or registers == "168"  # with fewer, setmaxnreg would wait for ever
 
 
-@pytest.mark.parametrize("source", [f"app_{path.stem}" for path in REPOSITORY.glob("app/cuda/*.cu")] + ["losses"])
+@pytest.mark.parametrize(
+    "source", [f"app_{path.stem}" for path in REPOSITORY.glob("app/cuda/*.cu")] + ["losses"]
+)
 def test_the_programs_kernels_spill_nothing(source):
-    kernels = re.findall(r"for '(sm_\w+)'.*?(\d+) bytes stack frame", (BUILD / f"ptxas/ringspan_{source}.txt").read_text(), re.S)
+    kernels = re.findall(
+        r"for '(sm_\w+)'.*?(\d+) bytes stack frame",
+        (BUILD / f"ptxas/ringspan_{source}.txt").read_text(),
+        re.S,
+    )
     assert sorted(set(kernels)) == [(architecture, "0") for architecture in ARCHITECTURES["portable"]]
 
 
 def test_the_program_needs_no_library_of_cuda_and_says_why_it_finds_no_gpu():
-    assert not re.search("cuda|cublas|nccl", " ".join(re.findall(r"NEEDED.*", subprocess.check_output(["readelf", "-d", PROGRAM], text=True))))
-    assert_fails(run("verify", "--model", "any", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": "-1"}), "finds no GPU")
+    assert not re.search(
+        "cuda|cublas|nccl",
+        " ".join(re.findall(r"NEEDED.*", subprocess.check_output(["readelf", "-d", PROGRAM], text=True))),
+    )
+    assert_fails(
+        run("verify", "--model", "any", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": "-1"}),
+        "finds no GPU",
+    )
 
 
 def test_all_that_the_program_loads_later_is_in_the_real_libraries():
-    names = re.findall(r"^(?:IN_\w+\(|FORWARD\(.*?\*, )(\w+)", (REPOSITORY / "app/cuda/libraries.c").read_text(), re.M)
-    folder = re.findall(r"RUNPATH.*\[([^:\]]+)", subprocess.check_output(["readelf", "-d", PROGRAM], text=True))[0]
+    names = re.findall(
+        r"^(?:IN_\w+\(|FORWARD\(.*?\*, )(\w+)", (REPOSITORY / "app/cuda/libraries.c").read_text(), re.M
+    )
+    folder = re.findall(
+        r"RUNPATH.*\[([^:\]]+)", subprocess.check_output(["readelf", "-d", PROGRAM], text=True)
+    )[0]
     cublas, nccl = (ctypes.CDLL(f"{folder}/lib{name}.so") for name in ("cublasLt", "nccl"))
-    assert len(names) > 20 and all(hasattr(nccl if name.startswith("nccl") else cublas, name) for name in names)
+    assert len(names) > 20 and all(
+        hasattr(nccl if name.startswith("nccl") else cublas, name) for name in names
+    )
 
 
 def test_the_packages_library_links_neither_cuda_nor_pytorch():

@@ -80,7 +80,8 @@ TEST(rope_angles_are_right_at_long_positions) {
     assert_ok(rsp_group_alone(&alone));
     assert_ok(cpu_open(&(device_settings){.threads = 1}, alone, alone, &cpu));
     float angles[3][2];
-    cpu->fill_angles(cpu, matrix_of(angles, RSP_F32, 3, 2), &(rope_frequencies){1, {1}, 1}, (int64_t[]){256, 257, 131071});
+    cpu->fill_angles(cpu, matrix_of(angles, RSP_F32, 3, 2), &(rope_frequencies){1, {1}, 1},
+                     (int64_t[]){256, 257, 131071});
     const double cosines[] = {-0.03979, 0.81931, -0.81798};
     for (int i = 0; i < 3; i++) assert_near(angles[i][0], cosines[i], 1e-5);
     cpu->close(cpu), rsp_group_destroy(alone);

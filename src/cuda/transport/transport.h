@@ -5,9 +5,9 @@
 
 #include <ringspan/cuda.h>
 
+#include "base/cuda_failure.h"
 #include "base/memory.h"
 #include "comm/group.h"
-#include "base/cuda_failure.h"
 
 /* A pass has fewer exchanges under way than this. If an event were reused, its wait would only be longer. */
 enum { RSP_EXCHANGE_EVENTS = 8 };

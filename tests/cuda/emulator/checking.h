@@ -1,5 +1,5 @@
-/* The emulator's settings. It plays CUDA's runtime, NCCL, cuBLASLt and cuDNN's attention in host memory, under
- * our own code and kernels.
+/* The emulator's settings. It plays CUDA's runtime, NCCL, cuBLASLt and cuDNN's attention in host memory,
+ * under our own code and kernels.
  *
  * A stream runs work only when something waits for it, so as late as events allow. Memory is NaN before it is
  * written and after it is freed. NCCL runs one group at a time, and moves a message only while both sides are
@@ -32,18 +32,18 @@ typedef struct checking_settings {
     int failing_site; /* from 1: an armed thread's first call from this place fails. Places count as they are
                          met. */
     void (*on_launch)(kernel_launch *launch); /* on the thread that queues it */
-    int dropped_kind; /* waits of this kind are ignored too */
-    int64_t most_bytes; /* that can be allocated on all GPUs, if not 0 */
-    int failing_gemm, hanging_gemm; /* on GPU 1, by its number from 1 */
-    bool is_one_process_of_many; /* NCCL's messages are then files */
+    int dropped_kind;                         /* waits of this kind are ignored too */
+    int64_t most_bytes;                       /* that can be allocated on all GPUs, if not 0 */
+    int failing_gemm, hanging_gemm;           /* on GPU 1, by its number from 1 */
+    bool is_one_process_of_many;              /* NCCL's messages are then files */
 } checking_settings;
 
-/* A wait's kind has three digits: 1 if it is for another thread's stream, the waiting stream's number in its thread,
- * and the other's. */
+/* A wait's kind has three digits: 1 if it is for another thread's stream, the waiting stream's number in its
+ * thread, and the other's. */
 enum { WAIT_KINDS = 200 };
 
 typedef struct checking_counts {
-    int64_t host_waits; /* for work that is new since the last one */
+    int64_t host_waits;        /* for work that is new since the last one */
     int64_t allocated, pinned; /* bytes, without regard to what is freed */
     bool waits[WAIT_KINDS];
 } checking_counts;

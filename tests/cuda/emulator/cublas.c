@@ -1,5 +1,5 @@
-/* cuBLASLt's GEMM as a plain loop, which refuses what its documentation does. The heuristic's kernel needs all the
- * alignment and workspace that the caller has promised, and leaves NaN in the workspace. */
+/* cuBLASLt's GEMM as a plain loop, which refuses what its documentation does. The heuristic's kernel needs
+ * all the alignment and workspace that the caller has promised, and leaves NaN in the workspace. */
 #include <cublasLt.h>
 #include <string.h>
 
@@ -51,7 +51,8 @@ cublasStatus_t cublasLtMatrixLayoutInit(cublasLtMatrixLayout_t layout, cudaDataT
     return invalid_unless(rows - 1 < INT32_MAX && columns - 1 < INT32_MAX && stride >= layout->rows);
 }
 
-cublasStatus_t cublasLtMatmulDescInit(cublasLtMatmulDesc_t operation, cublasComputeType_t compute, cudaDataType scale) {
+cublasStatus_t cublasLtMatmulDescInit(cublasLtMatmulDesc_t operation, cublasComputeType_t compute,
+                                      cudaDataType scale) {
     *operation = (cublasLtMatmulDescOpaque_t){0};
     return invalid_unless(compute == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F);
 }
@@ -66,19 +67,23 @@ static cublasStatus_t set(uint64_t *attribute, bool is_long, const void *value, 
     return *attribute = 0, memcpy(attribute, value, bytes), CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
-                                              const void *value, size_t bytes) {
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation,
+                                              cublasLtMatmulDescAttributes_t attribute, const void *value,
+                                              size_t bytes) {
     return set(&operation->values[attribute], attribute == CUBLASLT_MATMUL_DESC_BIAS_POINTER, value, bytes);
 }
 
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
-                                                    cublasLtMatmulPreferenceAttributes_t attribute, const void *value,
-                                                    size_t bytes) {
-    return set(&preference->values[attribute], attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, value, bytes);
+                                                    cublasLtMatmulPreferenceAttributes_t attribute,
+                                                    const void *value, size_t bytes) {
+    return set(&preference->values[attribute], attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, value,
+               bytes);
 }
 
 /* Whether an operand's depth runs along its columns, and so is contiguous. */
-static bool is_deep_first(const product *p, int which) { return (p->operation.values[which] == CUBLAS_OP_T) == (which == A); }
+static bool is_deep_first(const product *p, int which) {
+    return (p->operation.values[which] == CUBLAS_OP_T) == (which == A);
+}
 
 static int64_t depth_of(const product *p, int which) {
     return is_deep_first(p, which) ? p->layouts[which].rows : p->layouts[which].columns;
@@ -106,8 +111,9 @@ static cublasStatus_t check_sizes(cublasLtHandle_t handle, const product *p) {
 }
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation,
-                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c,
-                                              cublasLtMatrixLayout_t d, cublasLtMatmulPreference_t preference, int wanted,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t *results, int *found) {
     if (wanted < 1) return CUBLAS_STATUS_INVALID_VALUE;
     results->algo = *preference, *found = 1;
@@ -172,24 +178,32 @@ static bool overlaps_result(const product *p, int which) {
 static bool has_valid_memory(const product *p, const cublasLtMatmulAlgo_t *algo, size_t workspace_bytes) {
     bool is_in_place = p->data[C] == p->data[D] && p->layouts[C].stride == p->layouts[D].stride;
     lock_device();
-    bool is_valid = (uintptr_t)p->workspace % 256 == 0 && gpu_of(p->workspace, (int64_t)workspace_bytes) == current_gpu &&
+    bool is_valid = (uintptr_t)p->workspace % 256 == 0 &&
+                    gpu_of(p->workspace, (int64_t)workspace_bytes) == current_gpu &&
                     workspace_bytes >= algo->values[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES] &&
                     (!bias_of(p) || gpu_of(bias_of(p), 2 * p->layouts[D].rows) == current_gpu);
     for (int i = 0; i < OPERANDS; i++)
-        is_valid &= gpu_of(p->data[i], extent_of(p, i)) == current_gpu && (uintptr_t)p->data[i] % algo->values[i] == 0 &&
+        is_valid &= gpu_of(p->data[i], extent_of(p, i)) == current_gpu &&
+                    (uintptr_t)p->data[i] % algo->values[i] == 0 &&
                     (i == D || (i == C && is_in_place) || !overlaps_result(p, i));
     unlock_device();
     return is_valid;
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, const void *alpha, const void *a,
-                              cublasLtMatrixLayout_t a_layout, const void *b, cublasLtMatrixLayout_t b_layout,
-                              const void *beta, const void *c, cublasLtMatrixLayout_t c_layout, void *d,
-                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t *algo, void *workspace,
-                              size_t workspace_bytes, cudaStream_t stream) {
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t operation, const void *alpha,
+                              const void *a, cublasLtMatrixLayout_t a_layout, const void *b,
+                              cublasLtMatrixLayout_t b_layout, const void *beta, const void *c,
+                              cublasLtMatrixLayout_t c_layout, void *d, cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t *algo, void *workspace, size_t workspace_bytes,
+                              cudaStream_t stream) {
     int number = current_gpu == 1 ? ++handle->calls : -1;
-    const product p = {*operation, {*a_layout, *b_layout, *c_layout, *d_layout}, {a, b, c, d},
-                       *(const float *)alpha, *(const float *)beta, workspace, number == settings.hanging_gemm};
+    const product p = {*operation,
+                       {*a_layout, *b_layout, *c_layout, *d_layout},
+                       {a, b, c, d},
+                       *(const float *)alpha,
+                       *(const float *)beta,
+                       workspace,
+                       number == settings.hanging_gemm};
     cublasStatus_t status = check_sizes(handle, &p);
     if (status != CUBLAS_STATUS_SUCCESS) return status;
     if (number == settings.failing_gemm) return CUBLAS_STATUS_EXECUTION_FAILED;

@@ -70,7 +70,8 @@ cudaError_t cudaGetDeviceCount(int *count) {
 }
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int gpu) {
-    *properties = (struct cudaDeviceProp){"the emulator", gpu, emulated_capability() / 10, emulated_capability() % 10};
+    *properties =
+        (struct cudaDeviceProp){"the emulator", gpu, emulated_capability() / 10, emulated_capability() % 10};
     return emulated_capability() ? cudaSuccess : cudaErrorNoDevice;
 }
 
@@ -139,8 +140,8 @@ cudaError_t cudaMemsetAsync(void *data, int value, size_t bytes, cudaStream_t st
     return submit(stream, attempt_move, &(move){data, NULL, bytes, value}, sizeof(move));
 }
 
-/* Pageable memory is read at once, for which CUDA may wait for the stream. All else is read and written only when
- * the stream gets there. */
+/* Pageable memory is read at once, for which CUDA may wait for the stream. All else is read and written only
+ * when the stream gets there. */
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
     MAY_FAIL(cudaErrorUnknown);
@@ -152,7 +153,8 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaM
     if (source == PAGEABLE && stream && stream->follows_kernels) note_host_wait(stream);
     unlock_device();
     checking_stalls += target == PAGEABLE || source == PAGEABLE;
-    if (to_gpu && from_gpu && target != source) return cudaErrorInvalidValue; /* pools are private to their GPU */
+    if (to_gpu && from_gpu && target != source)
+        return cudaErrorInvalidValue; /* pools are private to their GPU */
     enum cudaMemcpyKind real = !from_gpu ? cudaMemcpyHostToDevice
                                : to_gpu  ? cudaMemcpyDeviceToDevice
                                          : cudaMemcpyDeviceToHost;
@@ -166,7 +168,8 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int to_gpu, const void *from, int from
     lock_device();
     bool is_valid = gpu_of(to, (int64_t)bytes) == to_gpu && gpu_of(from, (int64_t)bytes) == from_gpu;
     unlock_device();
-    return is_valid ? submit(stream, attempt_move, &(move){to, from, bytes, 0}, sizeof(move)) : cudaErrorInvalidValue;
+    return is_valid ? submit(stream, attempt_move, &(move){to, from, bytes, 0}, sizeof(move))
+                    : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *data) {

@@ -1,6 +1,6 @@
 /* NCCL's sends, receives and FSDP's two collectives, as strict as its documentation allows. */
-#include <nccl.h>
 #include <inttypes.h>
+#include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,7 +31,7 @@ struct ncclComm {
     int rank, degree, gpu;
     ncclUniqueId id;
     int64_t files[2][MOST_MESSAGES]; /* received from and sent to each peer */
-    exchange *oldest; /* that is not finished */
+    exchange *oldest;                /* that is not finished */
     ncclResult_t error;
     bool aborted;
 };
@@ -49,11 +49,13 @@ static void attempt_as_file(ncclComm_t self, message *own) {
     int64_t *number = &self->files[own->sending][own->peer];
     char path[200], partial[210];
     snprintf(path, sizeof path, "%s/emulated-nccl-%" PRId64 "-%p-%d-%d-%" PRId64, P_tmpdir, self->id.process,
-             (void *)self->id.world, own->sending ? self->rank : own->peer, own->sending ? own->peer : self->rank, *number);
+             (void *)self->id.world, own->sending ? self->rank : own->peer,
+             own->sending ? own->peer : self->rank, *number);
     snprintf(partial, sizeof partial, "%s.part", path);
     FILE *file = own->sending ? fopen(partial, "wb") : fopen(path, "rb");
     if (!file) return;
-    size_t moved = own->sending ? fwrite(own->data, 1, own->bytes, file) : fread(own->data, 1, own->bytes, file);
+    size_t moved =
+        own->sending ? fwrite(own->data, 1, own->bytes, file) : fread(own->data, 1, own->bytes, file);
     if (moved != own->bytes || (!own->sending && fgetc(file) != EOF)) self->error = ncclInvalidUsage;
     fclose(file);
     own->sending ? rename(partial, path) : remove(path);
@@ -62,7 +64,7 @@ static void attempt_as_file(ncclComm_t self, message *own) {
 }
 
 static void attempt_message(ncclComm_t self, message *own, bool force) {
-        ncclComm_t peer = &self->world[own->peer];
+    ncclComm_t peer = &self->world[own->peer];
     exchange *other = peer->oldest;
     if (peer->aborted) self->error = ncclRemoteError;
     if (peer->aborted || !other) return;
@@ -166,28 +168,32 @@ static ncclResult_t run_collective(char *whole, char *own, size_t bytes, bool re
     bool is_apart = own + bytes <= whole || own >= whole + self->degree * bytes;
     lock_device();
     bool is_valid = depth == 0 && (is_apart || own == mine) && stream->gpu == self->gpu &&
-                    gpu_of(whole, (int64_t)(self->degree * bytes)) == self->gpu && gpu_of(own, (int64_t)bytes) == self->gpu;
+                    gpu_of(whole, (int64_t)(self->degree * bytes)) == self->gpu &&
+                    gpu_of(own, (int64_t)bytes) == self->gpu;
     char *parts = reduces ? kept(self->degree * bytes) : whole;
     unlock_device();
     if (!is_valid) return ncclInvalidArgument;
     open_group.communicator = self, open_group.stream = stream;
     for (int peer = 0; peer < self->degree; peer++) {
         if (peer == self->rank) continue;
-        open_group.messages[open_group.count++] = (message){true, false, peer, reduces ? whole + peer * bytes : own, bytes};
+        open_group.messages[open_group.count++] =
+            (message){true, false, peer, reduces ? whole + peer * bytes : own, bytes};
         open_group.messages[open_group.count++] = (message){false, false, peer, parts + peer * bytes, bytes};
     }
     put_on_stream();
-    local_step step = {reduces ? own : mine, reduces ? mine : own, reduces ? (float *)parts : NULL, bytes, self->rank, self->degree};
-    return submit(stream, attempt_local_step, &step, sizeof step) == cudaSuccess ? ncclSuccess : ncclInvalidUsage;
+    local_step step = {reduces ? own : mine, reduces ? mine : own, reduces ? (float *)parts : NULL, bytes,
+                       self->rank,           self->degree};
+    return submit(stream, attempt_local_step, &step, sizeof step) == cudaSuccess ? ncclSuccess
+                                                                                 : ncclInvalidUsage;
 }
 
-ncclResult_t ncclAllGather(const void *own, void *whole, size_t count, ncclDataType_t type, ncclComm_t communicator,
-                           cudaStream_t stream) {
+ncclResult_t ncclAllGather(const void *own, void *whole, size_t count, ncclDataType_t type,
+                           ncclComm_t communicator, cudaStream_t stream) {
     return run_collective(whole, (char *)own, count * type, false, communicator, stream);
 }
 
-ncclResult_t ncclReduceScatter(const void *whole, void *own, size_t count, ncclDataType_t type, ncclRedOp_t operation,
-                               ncclComm_t communicator, cudaStream_t stream) {
+ncclResult_t ncclReduceScatter(const void *whole, void *own, size_t count, ncclDataType_t type,
+                               ncclRedOp_t operation, ncclComm_t communicator, cudaStream_t stream) {
     if (type != ncclFloat32 || operation != ncclSum) return ncclInvalidArgument;
     return run_collective((char *)whole, own, count * type, true, communicator, stream);
 }
@@ -226,7 +232,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t *communicator, int degree, ncclUniqueId
     ncclComm_t own = NULL, *world = settings.is_one_process_of_many ? &own : id.world;
     if (!*world) *world = kept((size_t)degree * sizeof **world);
     bool is_taken = false;
-    for (int peer = 0; peer < degree; peer++) is_taken |= (*world)[peer].world && (*world)[peer].gpu == current_gpu;
+    for (int peer = 0; peer < degree; peer++)
+        is_taken |= (*world)[peer].world && (*world)[peer].gpu == current_gpu;
     *communicator = &(*world)[rank];
     **communicator = (struct ncclComm){*world, rank, degree, current_gpu, .id = id};
     unlock_device();

@@ -1,5 +1,5 @@
-/* Gives the emulated program its settings, from words such as "eager=1 drop=102" in RINGSPAN_EMULATOR. With "report=1"
- * it prints a line of counts when it ends. */
+/* Gives the emulated program its settings, from words such as "eager=1 drop=102" in RINGSPAN_EMULATOR. With
+ * "report=1" it prints a line of counts when it ends. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,7 +19,8 @@ static int64_t setting(const char *name) {
 
 static void report(void) {
     const checking_counts *c = &checking_counted;
-    fprintf(stderr, "{\"host_waits\": %" PRId64 ", \"allocated\": %" PRId64 ", \"pinned\": %" PRId64 ", \"waits\": [",
+    fprintf(stderr,
+            "{\"host_waits\": %" PRId64 ", \"allocated\": %" PRId64 ", \"pinned\": %" PRId64 ", \"waits\": [",
             c->host_waits, c->allocated, c->pinned);
     for (int kind = 0, printed = 0; kind < WAIT_KINDS; kind++)
         if (c->waits[kind]) fprintf(stderr, printed++ ? ", %d" : "%d", kind);

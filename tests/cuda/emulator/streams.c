@@ -118,8 +118,8 @@ cudaError_t submit(cudaStream_t stream, attempt_function *attempt, const void *a
     return error;
 }
 
-/* One operation at a time, so that eager streams can follow each. Other processes cannot run our streams when they
- * need them, so all run once this one is blocked. */
+/* One operation at a time, so that eager streams can follow each. Other processes cannot run our streams when
+ * they need them, so all run once this one is blocked. */
 static bool finish(cudaStream_t stream) {
     lock_device();
     note_host_wait(stream);
@@ -129,7 +129,8 @@ static bool finish(cudaStream_t stream) {
         run_eager_streams();
     }
     bool is_done = !stream->first;
-    for (cudaStream_t other = streams; other && !is_done && settings.is_one_process_of_many; other = other->next)
+    for (cudaStream_t other = streams; other && !is_done && settings.is_one_process_of_many;
+         other = other->next)
         search_round++, advance(other, other->queued, true);
     unlock_device();
     return is_done;
@@ -139,8 +140,12 @@ static cudaError_t create(cudaStream_t *stream, bool is_second) {
     static _Thread_local int made;
     lock_device();
     *stream = kept(sizeof **stream);
-    **stream = (struct CUstream_st){
-        .follows_kernels = !is_second, .gpu = current_gpu, .number = made++ % 10, .owner = pthread_self(), .is_second = is_second, .next = streams};
+    **stream = (struct CUstream_st){.follows_kernels = !is_second,
+                                    .gpu = current_gpu,
+                                    .number = made++ % 10,
+                                    .owner = pthread_self(),
+                                    .is_second = is_second,
+                                    .next = streams};
     streams = *stream, alive++;
     unlock_device();
     return cudaSuccess;
@@ -232,7 +237,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     struct CUevent_st record = *event;
     unlock_device();
     if (!record.stream || flags) return cudaErrorInvalidValue;
-    int kind = 100 * !pthread_equal(stream->owner, record.stream->owner) + 10 * stream->number + record.stream->number;
+    int kind = 100 * !pthread_equal(stream->owner, record.stream->owner) + 10 * stream->number +
+               record.stream->number;
     lock_device();
     checking_counted.waits[kind] = stream->follows_kernels = true;
     unlock_device();

@@ -30,7 +30,7 @@ typedef bool attempt_function(void *argument, bool force);
 struct CUstream_st {
     struct operation *first, *last;
     int64_t queued, finished;
-    int64_t waited_for; /* by the host: so many operations */
+    int64_t waited_for;   /* by the host: so many operations */
     bool follows_kernels; /* it has some, or has waited for another stream */
     int gpu, number;
     pthread_t owner;

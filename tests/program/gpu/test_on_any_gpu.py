@@ -115,7 +115,9 @@ def test_dropout_has_the_cpus_masks(train, tmp_path, name):
 def test_every_objective(train, tiny, rollouts, objective, reduction, degree):  # noqa: F811
     """The clips are wide, since a ratio near one may fall on its other side in bf16."""
     settings = settings_of(objective, reduction)
-    settings |= {"clip_low": 0.9, "clip_high": 0.03 if objective == "gspo" else 9} if objective != "lm" else {}
+    settings |= (
+        {"clip_low": 0.9, "clip_high": 0.03 if objective == "gspo" else 9} if objective != "lm" else {}
+    )
     data = [record | {"advantage": i % 3 - 0.8} for i, record in enumerate(rollouts)]
     del data[0]["old_logprobs"]
 
@@ -126,7 +128,9 @@ def test_every_objective(train, tiny, rollouts, objective, reduction, degree):  
     want = metrics_of(exact)
     want["total"].backward()
     flags = {name.replace("reduction", "loss_reduction"): value for name, value in settings.items()}
-    training = train(tiny, data, cp=degree, temperature=TEMPERATURE, seq_len=110, global_batch_size=2, **flags)
+    training = train(
+        tiny, data, cp=degree, temperature=TEMPERATURE, seq_len=110, global_batch_size=2, **flags
+    )
     gradients = {name: parameter.grad for name, parameter in exact.named_parameters()}
     theirs = under_autocast(tiny, lambda model: metrics_of(model)["total"])
     assert_as_close_as_autocast(gradients_of(training), gradients, theirs)
@@ -150,7 +154,9 @@ def test_adamw_with_clipping_is_pytorchs_on_the_same_gradients(train, tiny):
         model.get_parameter(name).grad = gradient.double()
     assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0.2
     torch.optim.AdamW(model.parameters(), **settings).step()
-    oracle.assert_tensors_match(training.out / "model/model.safetensors", dict(model.named_parameters()), 1e-6)
+    oracle.assert_tensors_match(
+        training.out / "model/model.safetensors", dict(model.named_parameters()), 1e-6
+    )
 
 
 def test_checkpoints_move_between_devices(train, tiny, tmp_path):
@@ -166,7 +172,9 @@ def test_checkpoints_move_between_devices(train, tiny, tmp_path):
 
 
 def test_a_resumed_run_has_the_same_bits(train, tiny, tmp_path):
-    resume = functools.partial(train, tiny, RECORDS, "--deterministic", "--resume", cp=2, gradients=False, lr=1e-2)
+    resume = functools.partial(
+        train, tiny, RECORDS, "--deterministic", "--resume", cp=2, gradients=False, lr=1e-2
+    )
     resume(steps=1, out=tmp_path / "out")
     assert resume(steps=2, out=tmp_path / "out").weights == resume(steps=2).weights
 

@@ -39,7 +39,9 @@ def counts_of(training):
 @pytest.mark.parametrize(("env", "kinds"), [({}, 7), (ONE_GPU, 11)], ids=["nccl", "copies"])
 def test_removing_any_kind_of_wait_between_streams_changes_the_result(emulate, env, kinds):
     """Second streams run as late as they may, or else as early."""
-    step = functools.partial(emulate, offload="on", strategy="ring", steps=2, lr=1e-2, env=env, gradients=False)
+    step = functools.partial(
+        emulate, offload="on", strategy="ring", steps=2, lr=1e-2, env=env, gradients=False
+    )
     late, early = step(), step(emulator="eager=1")
     waits = counts_of(late)["waits"]
     assert early.weights == late.weights and len(waits) == kinds
@@ -49,7 +51,11 @@ def test_removing_any_kind_of_wait_between_streams_changes_the_result(emulate, e
         return training.result.returncode != 0 or training.weights != late.weights
 
     # FSDP's own order implies the library's wait for a peer's copy, which tests/cuda removes under attention.
-    assert [kind for kind in set(waits) - {133} if not any(is_missed(kind, eager) for eager in (kind > 9, kind <= 9))] == []
+    assert [
+        kind
+        for kind in set(waits) - {133}
+        if not any(is_missed(kind, eager) for eager in (kind > 9, kind <= 9))
+    ] == []
 
 
 @sweep(env=[{}, ONE_GPU])
@@ -63,7 +69,9 @@ def test_the_host_waits_only_at_the_end_of_a_step(emulate, env):
     assert three["left"] == 0
 
 
-@pytest.mark.parametrize("flags", few([{"offload": "on"}], [{"cp": 1}, {"dp": 2}, {"recompute": "on"}]), ids=str)
+@pytest.mark.parametrize(
+    "flags", few([{"offload": "on"}], [{"cp": 1}, {"dp": 2}, {"recompute": "on"}]), ids=str
+)
 def test_the_dry_run_has_what_is_allocated(emulate, flags):
     flags = {"seq_len": 364} | flags
     printed = emulate("--dry-run", **flags).result.stdout
@@ -90,7 +98,9 @@ def test_processes_under_mpirun(emulate, model):
 
 def test_a_trace_has_the_gpus_phases(emulate, tmp_path):
     assert emulate(trace=tmp_path / "trace.json").metrics
-    assert "backward layer 3" in {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())}
+    assert "backward layer 3" in {
+        event["name"] for event in json.loads((tmp_path / "trace.json").read_text())
+    }
 
 
 @sweep(way=[{}, {"env": {"CUDA_VISIBLE_DEVICES": "0,1"}, "cp": 3}, {"mpi": 2}])
@@ -115,7 +125,9 @@ def test_a_lack_of_memory_is_named(emulate):
 def test_a_signal_saves_the_last_step(emulate, model, tmp_path):
     data = oracle.write_records(tmp_path / "data.jsonl", RECORDS)
     flags = {"model": model, "data": data, "out": tmp_path / "out", "seq_len": 70, "cp": 2, "device": "cuda"}
-    with subprocess.Popen([PROGRAM, "train", *as_words(flags), "--steps", "999"], stderr=subprocess.PIPE, text=True) as job:
+    with subprocess.Popen(
+        [PROGRAM, "train", *as_words(flags), "--steps", "999"], stderr=subprocess.PIPE, text=True
+    ) as job:
         assert any(line.startswith("step 1/") for line in job.stderr)
         job.send_signal(signal.SIGTERM)
         saved = int(re.search(r"stopped by a signal, with step (\d+) of 999 saved", job.stderr.read())[1])

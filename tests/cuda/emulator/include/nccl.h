@@ -38,9 +38,9 @@ ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int p
                       cudaStream_t stream);
 ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream);
-ncclResult_t ncclAllGather(const void *own, void *whole, size_t count, ncclDataType_t type, ncclComm_t communicator,
-                           cudaStream_t stream);
-ncclResult_t ncclReduceScatter(const void *whole, void *own, size_t count, ncclDataType_t type, ncclRedOp_t operation,
-                               ncclComm_t communicator, cudaStream_t stream);
+ncclResult_t ncclAllGather(const void *own, void *whole, size_t count, ncclDataType_t type,
+                           ncclComm_t communicator, cudaStream_t stream);
+ncclResult_t ncclReduceScatter(const void *whole, void *own, size_t count, ncclDataType_t type,
+                               ncclRedOp_t operation, ncclComm_t communicator, cudaStream_t stream);
 
 #endif
