@@ -159,10 +159,11 @@ def compare(name: str, folder: Path, tokens: int, options: argparse.Namespace, p
     for run in [own, *[ours(folder, data, steps, "--recompute", "on") for _ in range("without" in own.way)]]:
         assert abs(run.loss / peer.loss - 1) < 2e-3, (run.loss, peer.loss)
         seconds, peers = statistics.median(run.seconds), statistics.median(peer.seconds)
+        tflops = useful_flops(config, tokens) / seconds / 1e12
         print(
             f"| {name}, {tokens} tokens | {seconds:.2f} s, {run.memory / 2**30:.1f} GiB ({run.way}) "
             f"| {peers:.2f} s, {peer.memory / 2**30:.1f} GiB ({peer.way}) | {peers / seconds:.2f} "
-            f"| {useful_flops(config, tokens) / seconds / peak / 1e12:.0%} | {run.memory / peer.memory:.2f} |",
+            f"| {tflops / peak:.0%} | {run.memory / peer.memory:.2f} |",
             flush=True,
         )
 
@@ -178,9 +179,8 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if options.device == "cuda" else "The emulator"
     peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in hardware), float("nan"))
     print(f"{hardware}, PyTorch {torch.__version__}\n")
-    print(
-        "| Work | ringspan | transformers | Times as fast | Of the peak | Of its memory |\n|---|---|---|---|---|---|"
-    )
+    print("| Work | ringspan | transformers | Times as fast | Of the peak | Of its memory |")
+    print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as root:
         models = MODELS if options.device == "cuda" else SMALL
         for name, (family, *sizes) in models.items():

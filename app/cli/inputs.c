@@ -59,6 +59,7 @@ rsp_status inputs_open_model(const options *given, unsigned subcommand, inputs *
                             .files = subcommand == VERIFY ? 0 : HUB_TOKENIZER | HUB_TEMPLATES,
                             .is_random = given->random_init,
                             .no_adapter = given->no_adapter,
+                            .will_train = subcommand == TRAIN,
                             .seed = given->packing.seed,
                             .rope = given->rope,
                             .positions = given->packing.seq_len};

@@ -18,9 +18,11 @@
 
 constexpr int WIDE = 8, WARP = 32, THREADS = 256;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): a name */
 #define EACH(i) \
     UNROLL      \
-    for (int i = 0; (i) < WIDE; (i)++)
+    for (int i = 0; i < WIDE; i++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 struct floats {
     float at[WIDE];

@@ -188,7 +188,8 @@ static rsp_status open_located(const model_request *wanted, model_location *at, 
     RSP_TRY(read_config(wanted, path, model));
     if (at->adapter) RSP_TRY(adapter_read_config(at->adapter, &model->adapter));
     RSP_TRY(model_fetch_rest(at));
-    return wanted->is_random ? check_nothing_is_discarded(at->base) : load_weights(at, notes, model);
+    if (!wanted->is_random) return load_weights(at, notes, model);
+    return wanted->will_train ? check_nothing_is_discarded(at->base) : RSP_OK;
 }
 
 static rsp_status open_named(const model_request *wanted, bool notes, char path[PATH_MAX],

@@ -11,6 +11,7 @@ typedef struct model_request {
     const char *name; /* a folder or a hub name; for random weights, also a config's file */
     int files;        /* what else to fetch */
     bool is_random, no_adapter;
+    bool will_train; /* so random weights would take the place of stored ones */
     int64_t seed;
     rope_change rope;
     int64_t positions; /* that a change of RoPE is to allow */

@@ -168,6 +168,7 @@ def test_checkpoints_move_between_devices(train, tiny, tmp_path):
         assert got.metrics[-1]["step"] == steps
     assert got.column("loss") == pytest.approx(want.column("loss"), abs=0.04)
     assert got.column("loss")[-1] < 0.7 * got.column("loss")[0]
+    assert run("verify", "--model", got.out / "model", "--device", "cuda", "--tokens", 20).returncode == 0
     assert got.metrics[-1]["eval_loss"] == pytest.approx(want.metrics[-1]["eval_loss"], abs=0.04)
 
 
