@@ -223,8 +223,9 @@ test-gpu-kernels: $(call unless_built,gpu-build)
 test-gpu-speed: $(call unless_built,gpu-build)
 	$(call with_package,build/gpu) timeout 170 $(PYTHON) bench/gpu_kernels.py
 
+# With one GPU there is no NCCL, so the many short runs can load their kernels lazily.
 test-gpu-program: $(call unless_built,gpu-build)
-	CUDA_MODULE_LOADING=LAZY $(call on_gpu,120) -s tests/program/gpu/test_on_any_gpu.py
+	$(if $(filter 1,$(shell nvidia-smi -L | wc -l)),CUDA_MODULE_LOADING=LAZY) $(call on_gpu,120) -s tests/program/gpu/test_on_any_gpu.py
 
 test-gpu-step: $(call unless_built,gpu-build)
 	RINGSPAN_BUILD=build/gpu timeout 290 $(PYTHON) bench/gpu_step.py

@@ -2,7 +2,8 @@
 
 transformers has fp32 weights under bf16 autocast, compiled layers and loss, fused AdamW, and the faster of
 cuDNN's and flash attention. It recomputes only as much as it must to fit. Both start from the same random
-weights, and their first losses are compared.
+weights, and their first losses are compared. Useful work is 6 FLOPs for a weight and a token, and 14 for a pair
+of tokens and an element of a query. The rows that save memory stand beside the same run of transformers.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import gc
 import json
 import re
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -34,6 +36,7 @@ MODELS = {
 SMALL = {"A tiny model": ("qwen3", 128, 32, 48, 2, 2, 1, 16)}
 PEAK_TFLOPS = {"H100": 989, "H200": 989, "A100": 312, "B200": 2250}  # dense bf16, of the SXM boards
 LOSS_TOKENS = 8192
+WAYS = ["no recomputation", "chunked loss", "chunked loss, checkpointing"]
 
 
 class Step(NamedTuple):
@@ -51,6 +54,7 @@ def ours(folder: Path, data: Path, steps: int, *flags: str) -> Step:
         output_of(*command)
         lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     way, total = re.findall(r"(with\w* recomputation).*total +([\d.]+)", plan, re.S)[0]
+    way += " and offloading" * ("(0 layers" not in plan)
     return Step(lines[0]["loss"], [line["seconds"] for line in lines[1:]], float(total) * MIB, way)
 
 
@@ -69,8 +73,12 @@ def fastest_attention(config: Any, tokens: int, device: str) -> SDPBackend:
     def seconds_of(backend: SDPBackend) -> float:
         for _ in range(2):
             start = now(device)
-            with sdpa_kernel(backend):
-                F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).backward(q)  # type: ignore[no-untyped-call]
+            try:
+                with sdpa_kernel(backend):
+                    F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).backward(q)  # type: ignore[no-untyped-call]
+            except RuntimeError as error:
+                print(f"{backend.name} does not take {tokens} tokens: {error}", file=sys.stderr)
+                return float("inf")
         return now(device) - start
 
     return min(
@@ -83,12 +91,12 @@ def summed_loss(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 def train(folder: Path, ids: Tensor, steps: int, recomputes: int) -> Step:
-    """At 1 it recomputes the layers, and at 2 also the logits, in chunks."""
+    """At 1 it recomputes the logits, in chunks, and at 2 also the layers."""
     device = ids.device.type
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")
     model.to(device).train()
     backend, loss_of = fastest_attention(model.config, len(ids), device), summed_loss
-    if recomputes:
+    if recomputes == 2:
         model.gradient_checkpointing_enable()
     if device == "cuda":
         torch.compiler.reset()
@@ -103,7 +111,7 @@ def train(folder: Path, ids: Tensor, steps: int, recomputes: int) -> Step:
         with sdpa_kernel(backend):
             with torch.autocast(device, torch.bfloat16):
                 states = model.model(ids[None], use_cache=False).last_hidden_state[0]
-                if recomputes < 2:
+                if recomputes == 0:
                     loss = loss_of(states, weight, targets)
                 else:
                     chunks = zip(
@@ -119,13 +127,12 @@ def train(folder: Path, ids: Tensor, steps: int, recomputes: int) -> Step:
         losses.append(loss.item() / (len(ids) - 1))
         seconds.append(now(device) - start)
     memory = torch.cuda.max_memory_allocated() if device == "cuda" else float("nan")
-    way = ("no recomputation", "checkpointing", "checkpointing, chunked loss")[recomputes]
-    return Step(losses[0], seconds[1:], memory, f"{backend.name.split('_')[0].lower()}, {way}")
+    return Step(losses[0], seconds[1:], memory, f"{backend.name.split('_')[0].lower()}, {WAYS[recomputes]}")
 
 
 def theirs(folder: Path, data: Path, steps: int, device: str) -> Step:
     ids = torch.tensor(json.loads(data.read_text())["input_ids"], device=device)
-    for recomputes in range(3):
+    for recomputes in range(len(WAYS)):
         step = None
         with contextlib.suppress(torch.OutOfMemoryError):
             step = train(folder, ids, steps, recomputes)
@@ -156,7 +163,8 @@ def compare(name: str, folder: Path, tokens: int, options: argparse.Namespace, p
         side[0]._replace(seconds=[x for step in side for x in step.seconds])
         for side in zip(*rounds, strict=True)
     )
-    for run in [own, *[ours(folder, data, steps, "--recompute", "on") for _ in range("without" in own.way)]]:
+    savings = ["--recompute"] * ("without" in own.way) + ["--offload"] * (tokens <= 32768)
+    for run in [own, *(ours(folder, data, steps, flag, "on") for flag in savings)]:
         assert abs(run.loss / peer.loss - 1) < 2e-3, (run.loss, peer.loss)
         seconds, peers = statistics.median(run.seconds), statistics.median(peer.seconds)
         tflops = useful_flops(config, tokens) / seconds / 1e12

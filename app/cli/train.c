@@ -156,6 +156,10 @@ static void warn(const job *j) {
         message_print("note: offloading %" PRId64
                       " layer%s to the host, since the run would not fit otherwise",
                       chosen->offloaded_layers, plural(chosen->offloaded_layers));
+    if (given->device == DEVICE_CUDA && chosen->tile_tokens < GPU_TILE_TOKENS)
+        message_print("note: the MLP takes %" PRId64
+                      " tokens at a time, since the run would not fit otherwise; that changes its rounding",
+                      chosen->tile_tokens);
     if (given->optimizer.warmup_steps >= given->optimizer.steps)
         message_print("warning: the run ends within its warm-up, so the rate never reaches --lr");
     if (given->packing.rows_per_step < given->dp)

@@ -9,7 +9,7 @@
 /* By device. Rounding stays below them, and a wrong mask or sum goes above. */
 static const struct tolerance {
     double loss, gradient;
-} TOLERANCES[] = {[DEVICE_CPU] = {1e-3, 1e-3}, [DEVICE_CUDA] = {1e-2, 0.25}};
+} TOLERANCES[] = {[DEVICE_CPU] = {1e-3, 1e-3}, [DEVICE_CUDA] = {2e-3, 0.25}};
 
 typedef struct check {
     engine_settings split, whole;

@@ -76,15 +76,18 @@ static void end_row(device *d) {
     rsp_set_error("%s", error);
 }
 
-/* Its mark shows the monitor that the GPU is getting on. */
+/* Its marks show the monitor that the GPU has work, and is getting on. */
 static rsp_status attend(device *d, int plan, const rsp_scores *scores, const attention_tensors *t,
                          bool backward) {
     gpu_device *gpu = gpu_of(d);
+    rsp_cuda_plan *on_gpu = gpu->plans[plan];
     queue_mark(&gpu->queue);
-    RSP_TRY(rsp_recall(&gpu->queue.failure));
-    if (backward)
-        return rsp_cuda_backward_with(gpu->plans[plan], scores, &t->qkv, &t->outputs, &t->gradients, NULL);
-    return rsp_cuda_forward_with(gpu->plans[plan], scores, &t->qkv, t->outputs.out, (float *)t->outputs.lse);
+    RSP_TRY(queue_failure(&gpu->queue));
+    RSP_TRY(backward
+                ? rsp_cuda_backward_with(on_gpu, scores, &t->qkv, &t->outputs, &t->gradients, NULL)
+                : rsp_cuda_forward_with(on_gpu, scores, &t->qkv, t->outputs.out, (float *)t->outputs.lse));
+    queue_mark(&gpu->queue);
+    return RSP_OK;
 }
 
 static void loss_gradients(device *d, const rsp_objective *objective, const rsp_loss_inputs *inputs,

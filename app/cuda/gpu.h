@@ -26,6 +26,7 @@ typedef struct gpu_device {
     cudaStream_t exchanges;
     cudaEvent_t exchanged[DEVICE_EXCHANGES];
     rsp_cuda *copier;
+    _Atomic bool is_connecting;
 
     rsp_cuda *attention;
     rsp_cuda_plan *plans[DEVICE_PLANS];
@@ -34,7 +35,7 @@ typedef struct gpu_device {
     /* The monitor's: what it saw last, and for how long that has been the same. */
     watchdog monitor;
     int64_t passed;
-    double clock, silence;
+    double clock, silence, since_failure;
 } gpu_device;
 
 static inline gpu_device *gpu_of(device *d) { return (gpu_device *)d; }

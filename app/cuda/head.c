@@ -54,7 +54,9 @@ static void run_chunk(device *d, const head_work *w, const rsp_fused_loss *loss,
 
 rsp_status gpu_head(device *d, const head_work *work, const rsp_fused_loss *loss) {
     int64_t most = gpu_of(d)->chunk_rows;
-    for (int64_t start = 0; start < work->count; start += most)
+    for (int64_t start = 0; start < work->count; start += most) {
         run_chunk(d, work, loss, start, rsp_min(work->count - start, most));
-    return rsp_recall(&queue_of(d)->failure);
+        queue_mark(queue_of(d)); /* for the monitor */
+    }
+    return queue_failure(queue_of(d));
 }

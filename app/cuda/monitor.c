@@ -26,19 +26,23 @@ static void check(void *context, bool is_blocked) {
     const rsp_group *group = gpu->queue.table.group;
     int64_t passed = __atomic_load_n(&gpu->queue.passed, __ATOMIC_RELAXED);
     double clock = rsp_read_clock(gpu->monitor.owner_clock);
-    bool has_work = passed < __atomic_load_n(&gpu->queue.marks, __ATOMIC_RELAXED);
+    bool is_connecting = gpu->is_connecting;
+    bool has_work = is_connecting || passed < __atomic_load_n(&gpu->queue.marks, __ATOMIC_RELAXED);
     bool thread_is_fine = clock != gpu->clock || rsp_group_is_waiting(group) || rsp_group_degree(group) == 1;
     gpu->silence =
         passed != gpu->passed || (!has_work && thread_is_fine) ? 0 : gpu->silence + WATCHDOG_INTERVAL;
     gpu->passed = passed, gpu->clock = clock;
-    if (has_cause && gpu->silence >= SECONDS_AFTER_A_FAILURE) {
+    if (has_cause) gpu->since_failure += WATCHDOG_INTERVAL;
+    if (gpu->since_failure >= SECONDS_AFTER_A_FAILURE) {
         atomic_files_remove();
         message_print("%s", first_cause);
         _exit(EXIT_FAILURE);
     }
     if (gpu->silence < gpu->monitor.timeout) return;
-    watchdog_report(rsp_group_rank(group), has_work ? "has seen its GPU finish no layer" : WATCHDOG_BLOCKED,
-                    gpu->monitor.timeout);
+    const char *fault = is_connecting ? "has waited for NCCL to connect"
+                        : has_work    ? "has seen its GPU finish no layer"
+                                      : WATCHDOG_BLOCKED;
+    watchdog_report(rsp_group_rank(group), fault, gpu->monitor.timeout);
     _exit(EXIT_FAILURE);
 }
 

@@ -13,9 +13,14 @@ bool gpu_is_present(void) {
 /* A launcher's process takes the GPU with its number on the machine, of those that it sees. */
 static rsp_status choose_gpus(const launch *l, gpu_placement *p) {
     int present = 0, earlier = 0, ranks = l->group ? 1 : launch_ranks(l);
-    /* Loading a kernel at its first use waits for the GPU, on which NCCL may be waiting for another thread.
-     */
-    if (ranks > 1) setenv("CUDA_MODULE_LOADING", "EAGER", 0);
+    if (ranks > 1) {
+        /* To load a kernel at its first use waits for the GPU, where NCCL may be waiting for another thread.
+         */
+        setenv("CUDA_MODULE_LOADING", "EAGER", 0);
+        /* Within a process, NCCL would write straight into a peer's buffers. Those of a pool are not mapped.
+         */
+        setenv("NCCL_P2P_DIRECT_DISABLE", "1", 0);
+    }
     cudaError_t error = cudaGetDeviceCount(&present);
     if (error != cudaSuccess || present == 0)
         return RSP_FAIL(RSP_UNSUPPORTED, "--device cuda finds no GPU, or no driver for CUDA %d (%s)",

@@ -7,6 +7,12 @@
 
 enum { PART_BYTES = GPU_STAGING_BYTES / STAGING_PARTS };
 
+rsp_status queue_failure(const gpu_queue *q) {
+    if (q->failure.status == RSP_OK) return RSP_OK;
+    return RSP_FAIL(q->failure.status, "on the GPU of rank %d, %s", rsp_group_rank(q->table.group),
+                    q->failure.error);
+}
+
 static void pass_mark(void *passed) { __atomic_add_fetch((int64_t *)passed, 1, __ATOMIC_RELEASE); }
 
 int64_t queue_mark(gpu_queue *q) {

@@ -30,6 +30,9 @@ static inline gpu_queue *queue_of(device *d) { return (gpu_queue *)d; }
     ((q)->failure.status == RSP_OK ? rsp_keep(&(q)->failure, RSP_CUDA(function, __VA_ARGS__)) \
                                    : rsp_recall(&(q)->failure))
 
+/* Returns the kept failure, if any, with the rank in its text. */
+rsp_status queue_failure(const gpu_queue *q);
+
 /* Returns the mark's number. */
 int64_t queue_mark(gpu_queue *q);
 

@@ -11,15 +11,20 @@ static rsp_status from_nccl(ncclResult_t result, const char *function) {
 
 #define NCCL(function, ...) from_nccl(function(__VA_ARGS__), #function)
 
-/* Collective over all ranks, each of which joins its own part. */
-static rsp_status join(rsp_group *all, rsp_group *part, ncclComm_t *communicator) {
+/* Collective over all ranks, each of which joins its own part. If one fails, NCCL keeps the others waiting,
+ * and only the monitor can end that. */
+static rsp_status join(gpu_device *gpu, rsp_group *part, ncclComm_t *communicator) {
+    rsp_group *all = gpu->queue.table.group;
     ncclUniqueId id = {0};
     if (rsp_group_degree(part) == 1) return RSP_OK;
     rsp_status status = nccl_load();
     RSP_TRY(rsp_group_agree(all, status == RSP_OK && is_root(part) ? NCCL(ncclGetUniqueId, &id) : status));
     RSP_TRY(rsp_broadcast(part, &id, sizeof id));
-    return rsp_group_agree(
-        all, NCCL(ncclCommInitRank, communicator, rsp_group_degree(part), id, rsp_group_rank(part)));
+    gpu->is_connecting = true;
+    status = NCCL(ncclCommInitRank, communicator, rsp_group_degree(part), id, rsp_group_rank(part));
+    gpu->is_connecting = false;
+    if (status != RSP_OK) monitor_report_failure(rsp_last_error());
+    return rsp_group_agree(all, status);
 }
 
 rsp_status gpu_connect(gpu_device *gpu) {
@@ -33,16 +38,23 @@ rsp_status gpu_connect(gpu_device *gpu) {
         return rsp_group_agree(
             d->group, rsp_cuda_create_on_one_card(stream, d->replica_group, &options, &gpu->attention));
     }
-    RSP_TRY(join(d->group, d->group, &gpu->all_ranks));
-    RSP_TRY(join(d->group, d->replica_group, &gpu->replica));
+    RSP_TRY(join(gpu, d->group, &gpu->all_ranks));
+    RSP_TRY(join(gpu, d->replica_group, &gpu->replica));
     options.hosts = d->replica_group;
     return rsp_group_agree(d->group, rsp_cuda_create(stream, gpu->replica, &options, &gpu->attention));
 }
 
+/* In one group, since an abort waits for the GPU, which the other communicator's kernel may still hold. */
+static void abort_both(const gpu_device *gpu) {
+    ncclGroupStart();
+    ncclCommAbort(gpu->all_ranks);
+    if (gpu->replica) ncclCommAbort(gpu->replica);
+    ncclGroupEnd();
+}
+
 void gpu_disconnect(gpu_device *gpu, bool is_broken) {
     const ncclComm_t communicators[] = {gpu->replica, gpu->all_ranks};
-    for (int i = 0; i < 2; i++)
-        if (communicators[i] && is_broken) ncclCommAbort(communicators[i]);
+    if (gpu->all_ranks && is_broken) abort_both(gpu);
     if (gpu->queue.stream) cudaStreamSynchronize(gpu->queue.stream);
     rsp_cuda_destroy(gpu->attention);
     rsp_cuda_destroy(gpu->copier);
@@ -63,7 +75,7 @@ rsp_status gpu_start_exchange(device *d, const exchange *e) {
     ncclDataType_t type = e->own.type == RSP_F32 ? ncclFloat32 : ncclBfloat16;
     if (gpu->copier) return transfers_start(d, rsp_cuda_transfers(gpu->copier), e);
     queue_order(&gpu->queue, gpu->exchanges, gpu->queue.stream, gpu->ready);
-    RSP_TRY(rsp_recall(&gpu->queue.failure));
+    RSP_TRY(queue_failure(&gpu->queue));
     RSP_TRY(e->reduces ? NCCL(ncclReduceScatter, e->whole.data, own_row(d, e), count, type, ncclSum,
                               gpu->all_ranks, gpu->exchanges)
                        : NCCL(ncclAllGather, e->own.data, e->whole.data, count, type, gpu->all_ranks,
@@ -97,7 +109,7 @@ rsp_status gpu_finish(device *d) {
         busy = !queue_has_passed(&gpu->queue, mark, seconds_between_meetings);
         rsp_keep(failure, check_transfers(gpu->all_ranks));
         rsp_keep(failure, check_transfers(gpu->replica));
-        if (failure->status != RSP_OK) return rsp_group_abort(d->group, rsp_recall(failure));
+        if (failure->status != RSP_OK) return rsp_group_abort(d->group, queue_failure(&gpu->queue));
         RSP_TRY(rsp_all_reduce(d->group, &busy, 1));
     }
     return RSP_OK;

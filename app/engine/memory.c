@@ -5,9 +5,6 @@
 #include "os/message.h"
 #include "os/resources.h"
 
-/* The MLP's tile. A CPU's stays in the cache, and a GPU's fills it with GEMMs. */
-enum { CPU_TILE_TOKENS = 1536, GPU_TILE_TOKENS = 16384, LEAST_GPU_TILE_TOKENS = 1024 };
-
 static bool on_gpu(const memory_plan *plan) { return plan->engine->device.kind == DEVICE_CUDA; }
 static bool fits_device(const memory_plan *plan) { return plan->total <= plan->allowed.bytes; }
 static bool fits(const memory_plan *plan) {
@@ -126,7 +123,11 @@ void memory_plan_make(memory_plan *plan, const launch *l) {
     plan->launched_cp = l->cp;
     find_limits(plan, l);
     plan->engine->rows = choose(plan, l->cp);
-    if (plan->evaluation) *plan->evaluation = runner_at(plan, *plan->evaluation, l->cp);
+    if (!plan->evaluation) return;
+    *plan->evaluation = runner_at(plan, *plan->evaluation, l->cp);
+    /* The two share attention's buffers. To enlarge those later would take the old and the new at once. */
+    plan->engine->rows.attention_bytes =
+        rsp_max(plan->engine->rows.attention_bytes, plan->evaluation->attention_bytes);
 }
 
 static bool fits_with(memory_plan plan, wish recompute, wish offload) {
@@ -170,11 +171,17 @@ static void print_line(const char *name, int64_t bytes, const char *remark) {
     printf(remark ? "  (%s)\n" : "\n", remark);
 }
 
+static int64_t ranks_on_a_host(const memory_plan *plan, const launch *l) {
+    if (plan->engine->device.gpus.is_here) return l->ranks_here;
+    return rsp_min(launch_ranks(l), plan->engine->rows.splitting.plan.ranks_per_node);
+}
+
 void memory_plan_print(const memory_plan *plan, const launch *l) {
     static const char *const NAMES[MEMORY_PARTS] = {
         "parameters and gradients", "optimizer moments", "gathered layers", "activations",
         "attention buffers",        "chunk of logits",   "evaluation"};
     const activation_plan *a = &plan->engine->rows.activations;
+    int64_t on_host = on_gpu(plan) ? ranks_on_a_host(plan, l) : 0;
     printf("Memory of a rank%s at --cp %d", on_gpu(plan) ? "'s GPU" : "", l->cp);
     if (l->dp > 1) printf(" --dp %d", l->dp);
     printf(", %s recomputation, in MiB\n", a->keep == KEEP_FOR_RECOMPUTING ? "with" : "without");
@@ -188,6 +195,8 @@ void memory_plan_print(const memory_plan *plan, const launch *l) {
         print_line("on its host", plan->on_host,
                    FORMAT(128, "%" PRId64 " layer%s offloaded; the MLP takes %" PRId64 " tokens at a time",
                           a->offloaded_layers, plural(a->offloaded_layers), a->tile_tokens));
-    else if (l->ranks_here > 1)
+    if (l->ranks_here > 1 && !on_gpu(plan))
         print_line("all ranks on this machine", plan->total * l->ranks_here, NULL);
+    else if (on_host > 1)
+        print_line("on a host for all its ranks", plan->on_host * on_host, NULL);
 }

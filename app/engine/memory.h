@@ -19,6 +19,9 @@ typedef enum memory_part {
     MEMORY_PARTS
 } memory_part;
 
+/* The MLP's tile. A CPU's stays in the cache, and a GPU's fills it with GEMMs. */
+enum { CPU_TILE_TOKENS = 1536, GPU_TILE_TOKENS = 16384, LEAST_GPU_TILE_TOKENS = 1024 };
+
 typedef struct memory_limit {
     int64_t bytes;
     const char *cause;

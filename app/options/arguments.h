@@ -44,6 +44,7 @@ typedef struct option {
     const char *help;
     option_scope scope;
     bool is_list;
+    bool follows_device; /* its default does, so it is among a run's settings only if it was given */
 } option;
 
 static inline bool option_is_taken(const option *entry, unsigned subcommand) {

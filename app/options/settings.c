@@ -122,6 +122,7 @@ static rsp_check_item check_item_of(const option *entry, const options *given) {
 }
 
 static rsp_status write_option(const option *entry, const options *given, json *all) {
+    if (entry->follows_device && !given->is_set[entry - OPTIONS]) return RSP_OK;
     if (!entry->default_value && entry->kind != OPTION_SWITCH && check_item_of(entry, given).hash == 0)
         return RSP_OK;
     if (!entry->is_list) return json_set(all, key_of(entry), new_value(entry, value_of(entry, given, 0)));

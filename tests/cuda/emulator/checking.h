@@ -34,8 +34,9 @@ typedef struct checking_settings {
     void (*on_launch)(kernel_launch *launch); /* on the thread that queues it */
     int dropped_kind;                         /* waits of this kind are ignored too */
     int64_t most_bytes;                       /* that can be allocated on all GPUs, if not 0 */
-    int failing_gemm, hanging_gemm;           /* on GPU 1, by its number from 1 */
-    bool is_one_process_of_many;              /* NCCL's messages are then files */
+    int stuck_joins;                /* ncclCommInitRank never returns; at 2, it fails on GPU 1 instead */
+    int failing_gemm, hanging_gemm; /* on GPU 1, by its number from 1 */
+    bool is_one_process_of_many;    /* NCCL's messages are then files */
 } checking_settings;
 
 /* A wait's kind has three digits: 1 if it is for another thread's stream, the waiting stream's number in its

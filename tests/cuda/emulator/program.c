@@ -31,6 +31,7 @@ __attribute__((constructor)) static void start(void) {
     checking_reset((checking_settings){.eager_transfers = setting("eager="),
                                        .dropped_kind = (int)setting("drop="),
                                        .most_bytes = setting("memory="),
+                                       .stuck_joins = (int)setting("stuck="),
                                        .failing_gemm = (int)setting("fail="),
                                        .hanging_gemm = (int)setting("hang="),
                                        .is_one_process_of_many = getenv("OMPI_COMM_WORLD_SIZE") != NULL});

@@ -91,6 +91,7 @@ def test_several_chunks_of_logits_and_tiles_of_the_mlp(train, tmp_path):
     flags = {"seq_len": 4300, "recompute": "on"}
     needed = train(model, data, "--dry-run", **flags).result.stdout.split("total")[1].split()[0]
     training = train(model, data, **flags, max_memory=int((float(needed) - 0.2) * 2**20))
+    assert "note: the MLP takes" in training.result.stderr
     check(training, model, data)
 
 

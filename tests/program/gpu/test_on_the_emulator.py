@@ -70,9 +70,14 @@ def test_the_host_waits_only_at_the_end_of_a_step(emulate, env):
 
 
 @pytest.mark.parametrize(
-    "flags", few([{"offload": "on"}], [{"cp": 1}, {"dp": 2}, {"recompute": "on"}]), ids=str
+    "flags", few([{"offload": "on"}, {"seq_len": 70}], [{"cp": 1}, {"dp": 2}, {"recompute": "on"}]), ids=str
 )
-def test_the_dry_run_has_what_is_allocated(emulate, flags):
+def test_the_dry_run_has_what_is_allocated(emulate, flags, tmp_path):
+    """The short rows get an evaluation that needs more than they do."""
+    if "seq_len" in flags:
+        flags = flags | {
+            "eval_data": oracle.write_records(tmp_path / "eval.jsonl", oracle.random_records(150))
+        }
     flags = {"seq_len": 364} | flags
     printed = emulate("--dry-run", **flags).result.stdout
     planned = {name: float(size) * 2**20 for name, size in re.findall(r"\n  (\D+?) +([\d.]+)", printed)}
@@ -80,6 +85,12 @@ def test_the_dry_run_has_what_is_allocated(emulate, flags):
     scratch = (32 + 4) << 20  # cuBLAS's and attention's, which the allowance covers
     allocated = counts_of(emulate(**flags))["allocated"] / ranks - scratch
     assert allocated == pytest.approx(planned["total"] - planned["cuBLAS, NCCL and plans"], abs=0.6 * 2**20)
+
+
+def test_saved_settings_keep_only_the_rates_that_were_given(emulate):
+    """The others must be the GPU's own, when the run goes on there."""
+    settings = json.loads((emulate(device="cpu", latency=1e-3).out / "settings.json").read_text())
+    assert settings["latency"] == 1e-3 and not {"flops", "bandwidth", "node-bandwidth"} & set(settings)
 
 
 def test_no_more_layers_are_offloaded_than_must_be(train, tmp_path):
@@ -106,7 +117,8 @@ def test_a_trace_has_the_gpus_phases(emulate, tmp_path):
 @sweep(way=[{}, {"env": {"CUDA_VISIBLE_DEVICES": "0,1"}, "cp": 3}, {"mpi": 2}])
 def test_a_failure_on_one_gpu_ends_all_ranks_and_leaves_the_checkpoint(emulate, way):
     training = emulate(emulator="fail=80", steps=2, save_every=1, gradients=False, **way)
-    assert training.result.returncode == 1 and "cublasLtMatmul failed" in training.result.stderr
+    assert training.result.returncode == 1
+    assert re.search(r"on the GPU of rank [12], cublasLtMatmul failed", training.result.stderr)
     resumed = emulate("--resume", out=training.out, steps=2, save_every=1, gradients=False, cp=1)
     assert resumed.column("step") == [1, 2] and "step 1/" not in resumed.result.stderr
 
@@ -114,6 +126,15 @@ def test_a_failure_on_one_gpu_ends_all_ranks_and_leaves_the_checkpoint(emulate, 
 def test_a_gpu_that_hangs_ends_the_job_at_the_timeout(emulate):
     result = emulate(emulator="hang=80", steps=3, timeout=3).result
     assert result.returncode == 1 and "its GPU finish no layer for 3 seconds" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("stuck", "timeout", "cause"),
+    few([(1, 2, "has waited for NCCL to connect for 2 seconds")], [(2, 600, "ncclCommInitRank failed")]),
+)
+def test_ranks_that_nccl_cannot_connect_end_the_job(emulate, stuck, timeout, cause):
+    result = emulate(emulator=f"stuck={stuck}", timeout=timeout).result
+    assert result.returncode == 1 and cause in result.stderr, result.stderr
 
 
 def test_a_lack_of_memory_is_named(emulate):
@@ -138,4 +159,4 @@ def test_a_signal_saves_the_last_step(emulate, model, tmp_path):
 @only_in_full
 def test_the_benchmark_of_a_step():
     command = [sys.executable, REPOSITORY / "bench/gpu_step.py", "--device", "cpu", "--tokens", "90"]
-    assert subprocess.check_output(command, text=True).count("| A tiny model, 90 tokens |") == 2
+    assert subprocess.check_output(command, text=True).count("| A tiny model, 90 tokens |") == 3
