@@ -22,7 +22,7 @@ PYTHON ?= $(if $(wildcard $(VENV)/bin/python),$(VENV)/bin/python,python3)
 DEMO_OUT ?= out/demo-$(shell date +%Y%m%d-%H%M%S)
 
 C_FILES = $(shell find include base src app tests bench examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-CUDA_FILES = $(filter app/cuda/% src/cuda/% src/python/gpu_% tests/cuda/% bench/cuda/% examples/cuda_%,$(C_FILES))
+CUDA_FILES = $(filter app/gpu/% src/cuda/% src/python/gpu_% tests/cuda/% bench/cuda/% examples/cuda_%,$(C_FILES))
 HAS_CUDA = $(shell nvcc -E -x c -include cudnn.h -include nccl.h /dev/null >/dev/null 2>&1 && echo yes)
 PYTEST = $(VENV)/bin/python -m pytest -q
 CTEST = ctest --output-on-failure --no-tests=error
@@ -163,7 +163,7 @@ endif
 with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 
 KERNEL_TESTS = $(addprefix tests/pytorch/test_,kernels.py fine_tuning.py ahead.py no_reads.py::test_losses_and_sums_over_terms)
-NEEDS_TOOLKIT = app/cuda/libraries.c tests/cuda/test_plans.c tests/cuda/test_no_gpu.c tests/cuda/absent_driver.c src/cuda/cudnn/graph.cpp
+NEEDS_TOOLKIT = app/gpu/libraries.c tests/cuda/test_plans.c tests/cuda/test_no_gpu.c tests/cuda/absent_driver.c src/cuda/cudnn/graph.cpp
 
 # clang-tidy 14 cannot read CUDA 13, so it reads the kernels as the emulator builds them, in one or two of their instances.
 KERNEL_FLAGS = -- -x c++ -std=c++17 $(addprefix -I$(CURDIR)/,. include src app tests/cuda tests/cuda/emulator tests/cuda/emulator/include)

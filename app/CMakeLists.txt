@@ -11,7 +11,7 @@ target_link_libraries(ringspan_app_headers INTERFACE ringspan_base_headers PkgCo
 
 # Every source is built once, but for those that are named below.
 file(GLOB sources CONFIGURE_DEPENDS */*.c */*.cpp)
-list(FILTER sources EXCLUDE REGEX "/(main|cpu_kernels|mpi_job|no_mpi|no_cuda|app/cuda/[^/]*)[.]c$")
+list(FILTER sources EXCLUDE REGEX "/(main|cpu_kernels|mpi_job|no_mpi|no_cuda|app/gpu/[^/]*)[.]c$")
 add_library(ringspan_app_objects OBJECT ${sources})
 target_link_libraries(ringspan_app_objects PRIVATE ringspan_app_headers)
 # RapidJSON's templates are too slow without inlining, also in a sanitized build.
@@ -28,7 +28,7 @@ else()
   target_sources(ringspan_app PRIVATE launch/no_mpi.c)
 endif()
 if(RINGSPAN_PROGRAM_CUDA)
-  add_subdirectory(cuda)
+  add_subdirectory(gpu)
 else()
   target_sources(ringspan_app PRIVATE device/no_cuda.c)
 endif()

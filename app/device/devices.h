@@ -10,7 +10,7 @@ typedef rsp_status device_opener(const device_settings *settings, rsp_group *gro
                                  device **d);
 device_opener cpu_open, gpu_open;
 
-/* app/cuda has gpu_open and these two. In a build without CUDA, no_cuda.c has. */
+/* app/gpu has gpu_open and these two. In a build without CUDA, no_cuda.c has. */
 
 /* Collective over a launcher's processes. Finds the GPUs of this process's ranks. */
 rsp_status gpu_place(const launch *l, gpu_placement *placement);

@@ -1,4 +1,4 @@
-/* Stands in for app/cuda in a build without CUDA. */
+/* Stands in for app/gpu in a build without CUDA. */
 #include <unistd.h>
 
 #include "device/devices.h"

@@ -70,15 +70,14 @@ static rsp_status start_micro_batch(engine *e, row_runner *runner) {
 /* The samples are numbered through this replica's micro-batches. */
 static rsp_status find_worst_record(engine *e, uint64_t rating, step_result *result) {
     int64_t number = (uint32_t)~rating;
-    row joined = {0};
     result->largest_gradient = rsp_bits_float((uint32_t)(rating >> 32));
     if (result->largest_gradient == 0) return RSP_OK;
-    for (int64_t micro_batch = 0; number >= joined.sample_count; micro_batch++) {
-        number -= joined.sample_count;
+    for (int64_t micro_batch = 0;; micro_batch++) {
+        row joined;
         RSP_TRY(micro_batches_join(&e->micro_batches, micro_batch, e->replica, &joined));
+        if (number < joined.sample_count) return result->worst_record = joined.samples[number].record, RSP_OK;
+        number -= joined.sample_count;
     }
-    result->worst_record = joined.samples[number].record;
-    return RSP_OK;
 }
 
 static rsp_status read_totals(engine *e, step_result *result) {

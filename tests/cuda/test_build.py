@@ -30,7 +30,7 @@ def test_plain_kernels_spill_nothing_and_general_ones_little(family, direction, 
 
 
 @pytest.mark.parametrize(
-    "source", [f"app_{path.stem}" for path in REPOSITORY.glob("app/cuda/*.cu")] + ["losses"]
+    "source", [f"app_{path.stem}" for path in REPOSITORY.glob("app/gpu/*.cu")] + ["losses"]
 )
 def test_the_programs_kernels_spill_nothing(source):
     kernels = re.findall(
@@ -54,7 +54,7 @@ def test_the_program_needs_no_library_of_cuda_and_says_why_it_finds_no_gpu():
 
 def test_all_that_the_program_loads_later_is_in_the_real_libraries():
     names = re.findall(
-        r"^(?:IN_\w+\(|FORWARD\(.*?\*, )(\w+)", (REPOSITORY / "app/cuda/libraries.c").read_text(), re.M
+        r"^(?:IN_\w+\(|FORWARD\(.*?\*, )(\w+)", (REPOSITORY / "app/gpu/libraries.c").read_text(), re.M
     )
     folder = re.findall(
         r"RUNPATH.*\[([^:\]]+)", subprocess.check_output(["readelf", "-d", PROGRAM], text=True)
@@ -75,7 +75,7 @@ def test_the_packages_library_links_neither_cuda_nor_pytorch():
 def test_the_c_library_exports_only_its_own_functions():
     names = subprocess.check_output(["nm", "-Dj", "--defined-only", BUILD / "libringspan_cuda.so"], text=True)
     header = (REPOSITORY / "include/ringspan/cuda.h").read_text()
-    assert set(names.split()) == set(re.findall(r"RSP_API \w+ (\w+)\(", header))
+    assert set(names.split()) == set(re.findall(r"RSP_API \w+ \*?(\w+)\(", header))
 
 
 def test_it_serves_cpus_and_says_why_not_a_gpu():

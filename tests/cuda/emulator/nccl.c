@@ -228,7 +228,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 
 /* It refuses two ranks on one GPU. */
 ncclResult_t ncclCommInitRank(ncclComm_t *communicator, int degree, ncclUniqueId id, int rank) {
-    if (settings.stuck_joins == 2 && current_gpu == 1) return ncclSystemError;
+    if (settings.stuck_joins == 2 && current_gpu == 1) return ncclInternalError;
     while (settings.stuck_joins) usleep(1000);
     lock_device();
     ncclComm_t own = NULL, *world = settings.is_one_process_of_many ? &own : id.world;

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "cuda/gpu.h"
 #include "emulator/checking.h"
+#include "gpu/gpu.h"
 
 /* Both are linked in. */
 rsp_status cublas_load(void) { return RSP_OK; }

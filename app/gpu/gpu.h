@@ -1,11 +1,11 @@
 /* Declares a GPU's device, which computes in bf16, for the files that fill in its table. */
-#ifndef APP_CUDA_GPU_H
-#define APP_CUDA_GPU_H
+#ifndef APP_GPU_GPU_H
+#define APP_GPU_GPU_H
 
 #include <cublasLt.h>
 #include <ringspan/cuda.h>
 
-#include "cuda/queue.h"
+#include "gpu/queue.h"
 #include "launch/watchdog.h"
 
 typedef struct gpu_device {

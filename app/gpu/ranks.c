@@ -1,6 +1,6 @@
 /* Connects the ranks' GPUs, exchanges FSDP's units between them, and waits for all of them. */
-#include "cuda/gpu.h"
 #include "device/transfers.h"
+#include "gpu/gpu.h"
 #include "launch/launch.h"
 
 static rsp_status from_nccl(ncclResult_t result, const char *function) {

@@ -2,7 +2,7 @@
  * they are missing, and a run on CPUs does without the 150 MiB that they take. */
 #include <dlfcn.h>
 
-#include "cuda/gpu.h"
+#include "gpu/gpu.h"
 
 static void *_Atomic cublas, *_Atomic nccl;
 

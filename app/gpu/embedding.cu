@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "cuda/vectors.cuh"
+#include "gpu/vectors.cuh"
 
 void gpu_take_rows(device *d, matrix out, matrix addend, matrix table, const int64_t *indices) {
     for (int64_t first = 0; first < out.rows; first += GPU_INDICES) {

@@ -1,10 +1,10 @@
 /* Opens and closes a GPU's device, and implements its operations on memory and those that are the library's.
  */
-#include "cuda/gpu.h"
+#include "gpu/gpu.h"
 
 #include "base/memory.h"
-#include "cuda/kernels.h"
 #include "device/devices.h"
+#include "gpu/kernels.h"
 #include "os/bytes.h"
 #include "os/message.h"
 

@@ -1,13 +1,13 @@
 /* What the kernels are written with. A thread works on eight neighbouring elements in fp32, whatever type
  * they are stored in. Threads meet only within a warp, so no kernel has shared memory or a barrier. nvcc
  * builds this for a GPU, and g++ for the emulator in tests/cuda. */
-#ifndef APP_CUDA_VECTORS_CUH
-#define APP_CUDA_VECTORS_CUH
+#ifndef APP_GPU_VECTORS_CUH
+#define APP_GPU_VECTORS_CUH
 
 #include <cuda_runtime.h>
 #include <math.h>
 
-#include "cuda/kernels.h"
+#include "gpu/kernels.h"
 
 #ifdef __CUDACC__
 #define DEVICE __device__ __forceinline__

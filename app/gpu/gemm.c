@@ -1,6 +1,6 @@
 /* Multiplies matrices with cuBLASLt. Its matrices are column-major, so it gets out^T = b^T a^T, for which a
  * row-major matrix already is its own transpose. */
-#include "cuda/gpu.h"
+#include "gpu/gpu.h"
 
 static rsp_status from_cublas(cublasStatus_t status, const char *function) {
     if (status == CUBLAS_STATUS_SUCCESS) return RSP_OK;

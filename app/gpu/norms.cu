@@ -1,5 +1,5 @@
 /* RMSNorm and LayerNorm, with a warp for each row. Its later passes over the row find it in the cache. */
-#include "cuda/vectors.cuh"
+#include "gpu/vectors.cuh"
 
 namespace {
 

@@ -1,5 +1,5 @@
 /* From a chunk of logits to log-probs and entropy and back, and the kernels on loss terms. */
-#include "cuda/vectors.cuh"
+#include "gpu/vectors.cuh"
 
 namespace {
 

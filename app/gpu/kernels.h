@@ -1,8 +1,8 @@
 /* Declares the GPU's kernels. device/device.h says what those with an operation's name do. */
-#ifndef APP_CUDA_KERNELS_H
-#define APP_CUDA_KERNELS_H
+#ifndef APP_GPU_KERNELS_H
+#define APP_GPU_KERNELS_H
 
-#include "cuda/queue.h"
+#include "gpu/queue.h"
 
 RSP_BEGIN_DECLARATIONS
 

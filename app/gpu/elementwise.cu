@@ -1,6 +1,6 @@
 /* The kernels in which an element depends on no other: copies, activations, dropout and AdamW. */
 #include "base/dropout.h"
-#include "cuda/vectors.cuh"
+#include "gpu/vectors.cuh"
 
 void gpu_copy(device *d, matrix out, matrix x) {
     for_each_vector(d, out, [=] __device__(int64_t row, int64_t column) {

@@ -1,5 +1,5 @@
 /* Sums over many rows. Each is a tree with a launch for every level, so its order is fixed. */
-#include "cuda/vectors.cuh"
+#include "gpu/vectors.cuh"
 
 namespace {
 

@@ -1,6 +1,6 @@
 /* Runs the output head on a chunk of targets at a time, so that the logits of no more than that exist. */
-#include "cuda/gpu.h"
-#include "cuda/kernels.h"
+#include "gpu/gpu.h"
+#include "gpu/kernels.h"
 
 rsp_status gpu_reserve_head(device *d, int64_t hidden, int64_t vocabulary, int64_t targets) {
     gpu_device *gpu = gpu_of(d);

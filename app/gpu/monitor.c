@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "cuda/gpu.h"
+#include "gpu/gpu.h"
 #include "os/atomic.h"
 #include "os/message.h"
 

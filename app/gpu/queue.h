@@ -1,6 +1,6 @@
 /* Declares a rank's stream of kernels, and how the host feeds and follows it without waiting for it. */
-#ifndef APP_CUDA_QUEUE_H
-#define APP_CUDA_QUEUE_H
+#ifndef APP_GPU_QUEUE_H
+#define APP_GPU_QUEUE_H
 
 #include "base/cuda_failure.h"
 #include "device/sizes.h"

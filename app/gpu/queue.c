@@ -1,5 +1,5 @@
 /* Leaves marks on the stream, orders streams, and copies from the host through pinned memory. */
-#include "cuda/queue.h"
+#include "gpu/queue.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 /* RoPE, together with the norm of each head where there is one. A few lanes share a head, and each holds a
  * vector of its first half and the vector of the second half that pairs with it. */
-#include "cuda/vectors.cuh"
+#include "gpu/vectors.cuh"
 
 /* Whole turns are taken off in double precision, and the rest fits a float. */
 void gpu_fill_angles(device *d, matrix angles, const rope_frequencies *rope, const int64_t *positions) {
