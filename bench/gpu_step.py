@@ -2,8 +2,8 @@
 
 transformers has fp32 weights under bf16 autocast, compiled layers and loss, fused AdamW, and the faster of
 cuDNN's and flash attention. It recomputes only as much as it must to fit. Both start from the same random
-weights, and their first losses are compared. Useful work is 6 FLOPs for a weight and a token, and 14 for a pair
-of tokens and an element of a query. The rows that save memory stand beside the same run of transformers.
+weights, and their first losses are compared. Useful work is 6 FLOPs for a weight and a token, and 14 for
+a pair of tokens and an element of a query. All rows of a work stand beside the same run of transformers.
 """
 
 import argparse

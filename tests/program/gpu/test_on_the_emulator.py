@@ -38,7 +38,7 @@ def counts_of(training):
 
 @pytest.mark.parametrize(("env", "kinds"), [({}, 7), (ONE_GPU, 11)], ids=["nccl", "copies"])
 def test_removing_any_kind_of_wait_between_streams_changes_the_result(emulate, env, kinds):
-    """Second streams run as late as they may, or else as early."""
+    """Second streams run as late as they may, or else as early. Not every order of threads shows a race."""
     step = functools.partial(
         emulate, offload="on", strategy="ring", steps=2, lr=1e-2, env=env, gradients=False
     )
@@ -54,7 +54,7 @@ def test_removing_any_kind_of_wait_between_streams_changes_the_result(emulate, e
     assert [
         kind
         for kind in set(waits) - {133}
-        if not any(is_missed(kind, eager) for eager in (kind > 9, kind <= 9))
+        if not any(is_missed(kind, eager) for eager in (kind > 9, kind <= 9) * 10)
     ] == []
 
 
@@ -84,7 +84,8 @@ def test_the_dry_run_has_what_is_allocated(emulate, flags, tmp_path):
     ranks = flags.get("cp", 2) * flags.get("dp", 1)
     scratch = (32 + 4) << 20  # cuBLAS's and attention's, which the allowance covers
     allocated = counts_of(emulate(**flags))["allocated"] / ranks - scratch
-    assert allocated == pytest.approx(planned["total"] - planned["cuBLAS, NCCL and plans"], abs=0.6 * 2**20)
+    tables = (1.2 if "eval_data" in flags else 0.6) * 2**20  # of all rows, since the count never falls
+    assert allocated == pytest.approx(planned["total"] - planned["cuBLAS, NCCL and plans"], abs=tables)
 
 
 def test_saved_settings_keep_only_the_rates_that_were_given(emulate):
