@@ -96,7 +96,7 @@ def test_commands(name, cache, tmp_path):
     on_gpus = "--device cuda" in SHELL[name]
     if not FULL and re.search(r"--device cuda|torchrun|python |bible |--steps (20|1000)", SHELL[name]):
         pytest.skip("a minute or so")
-    for folder in ("docs", "examples", "include"):
+    for folder in ("docs", "examples", "include", "python"):
         (tmp_path / folder).symlink_to(REPOSITORY / folder)
     (tmp_path / "build").symlink_to(BUILD)
     prelude = PRELUDE + f"PATH={BUILD / 'emulator'}:$PATH\n" * on_gpus
