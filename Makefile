@@ -124,14 +124,15 @@ test-oldest:
 SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF \
 	-DRINGSPAN_PORTABLE_FLAGS=$(if $(RINGSPAN_TEST_FULL),,-fno-sanitize=all)
 
-# The whole sweeps also put the CUDA library and its kernels under the sanitizers, on the emulator.
+# The whole sweeps also put the CUDA library, the program's GPU device and their kernels under the sanitizers, on the emulator.
 SANITIZED_CUDA = -DRINGSPAN_CUDA=$(if $(RINGSPAN_TEST_FULL),EMULATED,OFF)
 
 test-address:
 	$(call cmake,build/address,$(SANITIZED) $(SANITIZED_CUDA) -DRINGSPAN_SWEEP=40 -DRINGSPAN_SANITIZE='address$(comma)undefined')
 	$(CTEST) --test-dir build/address -E 'peer_shapes|cuda_'
 	$(if $(RINGSPAN_TEST_FULL),RINGSPAN_TEST_FULL= $(CTEST) --test-dir build/address -R cuda_ -E barriers)
-	RINGSPAN_BUILD=build/address $(PYTEST) tests/program -m sanitized -k 'not mpi'
+	CUDA_VISIBLE_DEVICES=-1 RINGSPAN_BUILD=build/address $(PYTEST) tests/program -m sanitized -k 'not mpi'
+	$(if $(RINGSPAN_TEST_FULL),RINGSPAN_TEST_FULL= RINGSPAN_BUILD=build/address $(PYTEST) tests/program/gpu/test_on_any_gpu.py)
 
 # ThreadSanitizer cannot map its shadow memory under some kernels' address randomisation.
 test-thread:
