@@ -124,7 +124,7 @@ test-oldest:
 SANITIZED = $(CHECKED) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-O1 -DRINGSPAN_MPI=OFF \
 	-DRINGSPAN_PORTABLE_FLAGS=$(if $(RINGSPAN_TEST_FULL),,-fno-sanitize=all)
 
-# The whole sweeps also put the CUDA library, the program's GPU device and their kernels under the sanitizers, on the emulator.
+# The whole sweeps also put the CUDA library and the program's GPU device under the sanitizers, on the emulator.
 SANITIZED_CUDA = -DRINGSPAN_CUDA=$(if $(RINGSPAN_TEST_FULL),EMULATED,OFF)
 
 test-address:

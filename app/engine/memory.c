@@ -172,7 +172,7 @@ static void print_line(const char *name, int64_t bytes, const char *remark) {
 }
 
 static int64_t ranks_on_a_host(const memory_plan *plan, const launch *l) {
-    if (plan->engine->device.gpus.is_here) return l->ranks_here;
+    if (!on_gpu(plan) || plan->engine->device.gpus.is_here) return l->ranks_here;
     return rsp_min(launch_ranks(l), plan->engine->rows.splitting.plan.ranks_per_node);
 }
 
@@ -181,7 +181,6 @@ void memory_plan_print(const memory_plan *plan, const launch *l) {
         "parameters and gradients", "optimizer moments", "gathered layers", "activations",
         "attention buffers",        "chunk of logits",   "evaluation"};
     const activation_plan *a = &plan->engine->rows.activations;
-    int64_t on_host = on_gpu(plan) ? ranks_on_a_host(plan, l) : 0;
     printf("Memory of a rank%s at --cp %d", on_gpu(plan) ? "'s GPU" : "", l->cp);
     if (l->dp > 1) printf(" --dp %d", l->dp);
     printf(", %s recomputation, in MiB\n", a->keep == KEEP_FOR_RECOMPUTING ? "with" : "without");
@@ -195,8 +194,6 @@ void memory_plan_print(const memory_plan *plan, const launch *l) {
         print_line("on its host", plan->on_host,
                    FORMAT(128, "%" PRId64 " layer%s offloaded; the MLP takes %" PRId64 " tokens at a time",
                           a->offloaded_layers, plural(a->offloaded_layers), a->tile_tokens));
-    if (l->ranks_here > 1 && !on_gpu(plan))
-        print_line("all ranks on this machine", plan->total * l->ranks_here, NULL);
-    else if (on_host > 1)
-        print_line("on a host for all its ranks", plan->on_host * on_host, NULL);
+    int64_t ranks = ranks_on_a_host(plan, l), each = on_gpu(plan) ? plan->on_host : plan->total;
+    if (ranks > 1) print_line("all ranks on this machine", ranks * each, on_gpu(plan) ? "on the host" : NULL);
 }

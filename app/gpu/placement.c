@@ -14,11 +14,9 @@ bool gpu_is_present(void) {
 static rsp_status choose_gpus(const launch *l, gpu_placement *p) {
     int present = 0, earlier = 0, ranks = l->group ? 1 : launch_ranks(l);
     if (ranks > 1) {
-        /* To load a kernel at its first use waits for the GPU, where NCCL may be waiting for another thread.
-         */
+        /* Loading a kernel waits for the GPU, where NCCL may be waiting for another thread. */
         setenv("CUDA_MODULE_LOADING", "EAGER", 0);
-        /* Within a process, NCCL would write straight into a peer's buffers. Those of a pool are not mapped.
-         */
+        /* NCCL would write straight into another thread's buffers, which only their own GPU has mapped. */
         setenv("NCCL_P2P_DIRECT_DISABLE", "1", 0);
     }
     cudaError_t error = cudaGetDeviceCount(&present);
