@@ -38,11 +38,13 @@ static void check(void *context, bool is_blocked) {
         message_print("%s", first_cause);
         _exit(EXIT_FAILURE);
     }
-    if (gpu->silence < gpu->monitor.timeout) return;
+    /* A GPU also stands still when another rank is lost, whose own timeout must come first and name it. */
+    double limit = (has_work ? 2 : 1) * gpu->monitor.timeout;
+    if (gpu->silence < limit) return;
     const char *fault = is_connecting ? "has waited for NCCL to connect"
                         : has_work    ? "has seen its GPU finish no layer"
                                       : WATCHDOG_BLOCKED;
-    watchdog_report(rsp_group_rank(group), fault, gpu->monitor.timeout);
+    watchdog_report(rsp_group_rank(group), fault, limit);
     _exit(EXIT_FAILURE);
 }
 

@@ -1,15 +1,18 @@
 """What only the emulator can show: missing waits, the host's waits, allocations, launchers and faults."""
 
 import functools
+import itertools
 import json
+import os
 import re
 import signal
 import subprocess
 import sys
+import time
 
 import oracle
 import pytest
-from program import PROGRAM, REPOSITORY, as_words, few, only_in_full, sweep
+from program import PROGRAM, REPOSITORY, as_words, few, mpirun, only_in_full, sweep
 from test_architectures import make
 from test_on_any_gpu import ALIGNED, ONE_GPU, check
 
@@ -125,13 +128,13 @@ def test_a_failure_on_one_gpu_ends_all_ranks_and_leaves_the_checkpoint(emulate, 
 
 
 def test_a_gpu_that_hangs_ends_the_job_at_the_timeout(emulate):
-    result = emulate(emulator="hang=80", steps=3, timeout=3).result
-    assert result.returncode == 1 and "its GPU finish no layer for 3 seconds" in result.stderr
+    result = emulate(emulator="hang=80", steps=3, timeout=2).result
+    assert result.returncode == 1 and "its GPU finish no layer for 4 seconds" in result.stderr
 
 
 @pytest.mark.parametrize(
     ("stuck", "timeout", "cause"),
-    few([(1, 2, "has waited for NCCL to connect for 2 seconds")], [(2, 600, "ncclCommInitRank failed")]),
+    few([(1, 2, "has waited for NCCL to connect for 4 seconds")], [(2, 600, "ncclCommInitRank failed")]),
 )
 def test_ranks_that_nccl_cannot_connect_end_the_job(emulate, stuck, timeout, cause):
     result = emulate(emulator=f"stuck={stuck}", timeout=timeout).result
@@ -144,12 +147,37 @@ def test_a_lack_of_memory_is_named(emulate):
     assert not (training.out / "metrics.jsonl").exists()
 
 
-def test_a_signal_saves_the_last_step(emulate, model, tmp_path):
+@pytest.fixture
+def start(model, tmp_path):
     data = oracle.write_records(tmp_path / "data.jsonl", RECORDS)
-    flags = {"model": model, "data": data, "out": tmp_path / "out", "seq_len": 70, "cp": 2, "device": "cuda"}
-    with subprocess.Popen(
-        [PROGRAM, "train", *as_words(flags), "--steps", "999"], stderr=subprocess.PIPE, text=True
-    ) as job:
+    usual = {"model": model, "data": data, "out": tmp_path / "out", "seq_len": 70, "cp": 2, "device": "cuda"}
+
+    def start_job(*launcher, **flags):
+        command = [*launcher, PROGRAM, "train", *as_words(usual | flags), "--steps", "999"]
+        return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+    return start_job
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(signal.SIGKILL, "process rank 1 "), (signal.SIGSTOP, "rank 1 has given no sign of life")],
+    ids=["killed", "stopped"],
+)
+def test_a_lost_rank_is_named_and_the_run_resumes(emulate, start, tmp_path, fault, cause):
+    with start(*mpirun(2), timeout=4, save_every=1) as job:
+        said = "".join(itertools.takewhile(lambda line: not line.startswith("step 2/"), job.stderr))
+        time.sleep(0.05)  # into the next step, where the other rank's GPU waits for this one
+        os.kill(int(re.search(r"rank 1 is process (\d+)", said)[1]), fault)
+        said = job.stderr.read()
+    assert job.returncode != 0 and cause in said, said
+    saved = max(int(folder.name[5:]) for folder in (tmp_path / "out/checkpoints").glob("step-????????"))
+    resumed = emulate("--resume", out=tmp_path / "out", steps=saved + 1, gradients=False)
+    assert resumed.column("step") == list(range(1, saved + 2))
+
+
+def test_a_signal_saves_the_last_step(emulate, start, tmp_path):
+    with start() as job:
         assert any(line.startswith("step 1/") for line in job.stderr)
         job.send_signal(signal.SIGTERM)
         saved = int(re.search(r"stopped by a signal, with step (\d+) of 999 saved", job.stderr.read())[1])
