@@ -1,5 +1,6 @@
 """What only the emulator can show: missing waits, the host's waits, allocations, launchers and faults."""
 
+import fcntl
 import functools
 import itertools
 import json
@@ -32,6 +33,14 @@ def emulate(train, model):
         return train(model, RECORDS, *switches, env=env, **{"device": "cuda", "cp": 2, "seq_len": 70} | flags)
 
     return run_emulated
+
+
+def once_unlocked(out):
+    """mpirun may return while a rank that it killed still holds the run's folder."""
+    folder = os.open(out, os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_EX)
+    os.close(folder)
+    return out
 
 
 def counts_of(training):
@@ -123,7 +132,9 @@ def test_a_failure_on_one_gpu_ends_all_ranks_and_leaves_the_checkpoint(emulate, 
     training = emulate(emulator="fail=80", steps=2, save_every=1, gradients=False, **way)
     assert training.result.returncode == 1
     assert re.search(r"on the GPU of rank [12], cublasLtMatmul failed", training.result.stderr)
-    resumed = emulate("--resume", out=training.out, steps=2, save_every=1, gradients=False, cp=1)
+    resumed = emulate(
+        "--resume", out=once_unlocked(training.out), steps=2, save_every=1, gradients=False, cp=1
+    )
     assert resumed.column("step") == [1, 2] and "step 1/" not in resumed.result.stderr
 
 
@@ -171,8 +182,9 @@ def test_a_lost_rank_is_named_and_the_run_resumes(emulate, start, tmp_path, faul
         os.kill(int(re.search(r"rank 1 is process (\d+)", said)[1]), fault)
         said = job.stderr.read()
     assert job.returncode != 0 and cause in said, said
-    saved = max(int(folder.name[5:]) for folder in (tmp_path / "out/checkpoints").glob("step-????????"))
-    resumed = emulate("--resume", out=tmp_path / "out", steps=saved + 1, gradients=False)
+    out = once_unlocked(tmp_path / "out")
+    saved = max(int(folder.name[5:]) for folder in out.glob("checkpoints/step-????????"))
+    resumed = emulate("--resume", out=out, steps=saved + 1, gradients=False)
     assert resumed.column("step") == list(range(1, saved + 2))
 
 
