@@ -8,18 +8,21 @@
 #include <ringspan/mpi.h>
 #include <ringspan/ringspan.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { FIRST = 301, TOKENS = 1000 };
 
+static rsp_group *group;
+
 static void check(rsp_status status) {
     if (status == RSP_OK) return;
+    if (group) rsp_group_abort(group, status); /* prints the error, and ends all ranks */
     fprintf(stderr, "%s\n", rsp_last_error());
-    MPI_Abort(MPI_COMM_WORLD, 1);
+    exit(EXIT_FAILURE);
 }
 
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
-    rsp_group *group;
     check(rsp_group_from_mpi(MPI_COMM_WORLD, &group));
     int rank = rsp_group_rank(group), degree = rsp_group_degree(group);
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "base/mpi_abort.h"
 #include "launch/watchdog.h"
 #include "os/message.h"
 
@@ -28,7 +29,7 @@ static struct {
 
 static void end_job(int rank, const char *fault) {
     watchdog_report(rank, fault, job.timeout);
-    MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
+    rsp_mpi_abort(MPI_COMM_WORLD);
 }
 
 static void receive_heartbeat(void) {
@@ -100,7 +101,7 @@ static void wait_for_all(rsp_status status) {
         usleep(1000000 / SLEEPS_A_SECOND);
         if (status == RSP_OK || sleeps < (int64_t)SECONDS_TO_FAIL_TOGETHER * SLEEPS_A_SECOND) continue;
         message_print("rank %d has failed alone, so the job ends", job.rank);
-        MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
+        rsp_mpi_abort(MPI_COMM_WORLD);
     }
 }
 

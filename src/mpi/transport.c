@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/mpi_abort.h"
 #include "comm/group.h"
 
 /* MPI counts are ints. Tests build this file with a small limit. */
@@ -87,7 +88,7 @@ static void abort_job(void *context, const char *reason) {
     int rank = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     fprintf(stderr, "ringspan: rank %d ends the job: %s\n", rank, reason);
-    MPI_Abort(((connection *)context)->communicator, 1);
+    rsp_mpi_abort(((connection *)context)->communicator);
 }
 
 static void destroy(void *context) {

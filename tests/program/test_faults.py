@@ -93,6 +93,21 @@ def test_a_rank_that_fails_where_it_cannot_tell_the_others_ends_the_job(start, l
     assert job.returncode != 0 and "could not start the thread" in said and "rank 1 has failed alone" in said
 
 
+@pytest.mark.parametrize("launcher", few(["mpich"], ["openmpi"]))
+@pytest.mark.parametrize(
+    ("fault", "seconds", "words"),
+    [
+        ("thread 1 2", 2, "rank 1 has failed alone"),
+        ("receive 1 50", 1, "rank 1 ends the job: a transfer with rank"),
+        (f"block 1 {WITHIN_A_STEP}", 3, "rank 1 has been blocked"),
+    ],
+)
+def test_a_launcher_that_is_late_still_shows_the_cause(start, launcher, fault, seconds, words):
+    job = start(launcher, f"{fault} {seconds}", timeout=2)
+    said = end_of(job)
+    assert job.returncode != 0 and words in said, said
+
+
 @pytest.mark.parametrize("launcher", few(["threads"], ["openmpi", "mpich"]))
 def test_a_slow_step_is_no_fault(start, launcher):
     job = start(launcher, f"slow 1 {WITHIN_A_STEP}", timeout=2)
