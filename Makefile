@@ -163,7 +163,8 @@ endif
 # $(call with_package,FOLDER): lets Python import the package from the checkout, on that build.
 with_package = PYTHONPATH=python RINGSPAN_LIBRARY=$1/libringspan_python.so
 
-KERNEL_TESTS = $(addprefix tests/pytorch/test_,kernels.py fine_tuning.py ahead.py no_reads.py::test_losses_and_sums_over_terms)
+KERNEL_TESTS = $(addprefix tests/pytorch/test_,kernels.py fine_tuning.py ahead.py \
+	$(addprefix no_reads.py::test_,losses_and_sums_over_terms a_models_step_from_shard_to_backward))
 NEEDS_TOOLKIT = app/gpu/libraries.c tests/cuda/test_plans.c tests/cuda/test_no_gpu.c tests/cuda/absent_driver.c src/cuda/cudnn/graph.cpp
 
 # clang-tidy 14 cannot read CUDA 13, so it reads the kernels as the emulator builds them, in one or two of their instances.

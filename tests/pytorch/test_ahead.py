@@ -51,7 +51,8 @@ def step(plan, x):
 
 
 def test_a_plan_made_ahead_is_uploaded_in_one_copy_and_its_calls_plan_nothing(planners, monkeypatch):
-    x, windows = torch.randn(2, 2, 61, 16).to(DEVICE, torch.bfloat16), [None, 5, None]
+    """x is small, or each query would see only itself, and its gradient would be mostly rounding."""
+    x, windows = torch.randn(2, 2, 61, 16).to(DEVICE, torch.bfloat16) / 2, [None, 5, None]
     first, second = (Plan([Mask(lengths, sliding_window=w) for w in windows]) for lengths in ([61], [20, 41]))
     for layer in range(3):
         step(first[layer], x)
@@ -138,8 +139,9 @@ def test_what_a_graph_could_not_replay_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("rate", [0, 0.5])
 def test_a_model_is_captured_only_after_a_call_that_drew_nothing(monkeypatch, rate):
-    model = models.make("gpt2", resid_pdrop=rate).train()
-    batch = ringspan.parallelize(model, None, "sum").shard(**models.packed(models.documents(9)))
+    model = models.make("gpt2", torch.bfloat16, resid_pdrop=rate).train()
+    cp = ringspan.parallelize(model, None, "sum", backend=BACKEND)
+    batch = cp.shard(**models.packed(models.documents(9)))
     expected = model(**batch).loss
     monkeypatch.setattr(decoder, "is_capturing", lambda device: True)
     monkeypatch.setattr(decoder.randomness, "fork", None)  # PyTorch refuses a new seed while it captures

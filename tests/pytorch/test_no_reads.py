@@ -22,6 +22,7 @@ from thread_ranks import on_threads
 import ringspan
 from ringspan import Mask, Plan, Terms
 from ringspan._loss import head_tiled
+from ringspan._native import HAS_GPU_KERNELS
 
 
 @pytest.fixture(autouse=True)
@@ -74,27 +75,33 @@ def test_attention_on_a_new_plan(backend):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_models_step_from_shard_to_backward(family):
+    """Our kernels run under autocast. In fp32, a GPU would spend the test's time on compiling flex."""
     docs, reference = models.documents(41, 1, 26), models.exact(family)
     want, copies = models.solve(reference, docs), [models.make(family) for _ in range(3)]
 
+    def step(model, batch):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=HAS_GPU_KERNELS):
+            loss = model(**batch).loss
+        loss.backward()
+        return loss
+
     def work(group, watched):
         model = copies[group.rank]
-        cp = ringspan.parallelize(model, group, "sum")
-        model(**cp.shard(**models.packed(docs[:1]))).loss.backward()
+        cp = ringspan.parallelize(model, group, "sum", backend="cuda" if HAS_GPU_KERNELS else "cpu")
+        step(model, cp.shard(**models.packed(docs[:1])))
         model.zero_grad()
         mark(*model.parameters(), *model.buffers())
         with watched():
             batch = cp.shard(**models.packed(docs))
             shard = batch.shard
             mark(*filter(torch.is_tensor, batch.values()), shard.rows, shard.targets, shard.weight)
-            loss = model(**batch).loss
-            loss.backward()
-            total = cp.reduce(loss)
+            total = cp.reduce(step(model, batch))
         return total.item()
 
-    assert on_three_ranks(work) == [pytest.approx(want, rel=1e-5 if DEVICE == "cpu" else 1e-3)] * 3
+    assert on_three_ranks(work) == [pytest.approx(want, rel=3e-3 if HAS_GPU_KERNELS else 1e-5)] * 3
     shares = list(map(models.gradients_of, copies))
-    models.assert_gradients({name: sum(each[name] for each in shares) for name in shares[0]}, reference, 1e-3)
+    summed = {name: sum(each[name] for each in shares) for name in shares[0]}
+    models.assert_gradients(summed, reference, 0.1 if HAS_GPU_KERNELS else 1e-3)
 
 
 @pytest.mark.parametrize("softcap", [{}, {"softcap": 3.0}])
