@@ -2,13 +2,16 @@
 lets one GPU run every strategy. All threads use one stream, so the GPU works in the host's order."""
 
 import queue
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor
 
+from ringspan._backends.flex import FlexCall
 from ringspan._distributed.communicator import Communicator, Transfer, Work
 
 Result = TypeVar("Result")
@@ -51,6 +54,19 @@ class ThreadCommunicator(Communicator):
         return self._exchange(list(words))
 
 
+_flex_lock = threading.RLock()
+
+
+def _in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A call of flex may compile, and meanwhile PyTorch refuses to run compiled code on other threads."""
+
+    def call(*arguments: Any) -> Any:
+        with _flex_lock:
+            return method(*arguments)
+
+    return call
+
+
 def on_threads(degree: int, work: Callable[[Any], Result], on_gpus: bool = False) -> list[Result]:
     """Calls `work(group)` on each rank."""
     sent: Channels = [[queue.SimpleQueue() for _ in range(degree)] for _ in range(degree)]
@@ -66,7 +82,12 @@ def on_threads(degree: int, work: Callable[[Any], Result], on_gpus: bool = False
                 channel.put(error)
             raise
 
-    with ThreadPoolExecutor(degree) as threads:
+    with (
+        mock.patch.multiple(
+            FlexCall, forward=_in_turn(FlexCall.forward), backward=_in_turn(FlexCall.backward)
+        ),
+        ThreadPoolExecutor(degree) as threads,
+    ):
         futures = [threads.submit(run, rank) for rank in range(degree)]
     futures_by_cause = sorted(futures, key=lambda future: isinstance(future.exception(), ConnectionError))
     for future in futures_by_cause:

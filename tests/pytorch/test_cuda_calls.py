@@ -1,5 +1,7 @@
 """The CUDA path without a GPU: the choice of a backend, and its calls on fake tensors."""
 
+import threading
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -210,6 +212,24 @@ def test_the_flex_adapter_of_a_gpu_gives_the_reference_gradients_on_pytorchs_own
     )
     problem = Problem.of([170, 31], lse_in_loss=True, scores={"softcap": 2.0}, plan={"layout": "zigzag"})
     on_threads(3 if WHOLE else 1, lambda group: check(problem, group, backend="flex"))
+
+
+def test_a_thread_calls_flex_while_another_compiles_it(monkeypatch):
+    """Inductor traces with FX for seconds, and a short trace stands in for that."""
+    kernel, is_tracing = torch.compile(lambda x: x + 1, backend="eager"), threading.Event()
+    kernel(torch.ones(1))
+
+    def forward(call, rank):
+        if rank == 0:
+            torch.fx.symbolic_trace(lambda: (is_tracing.set(), time.sleep(0.1)))
+        return kernel(torch.ones(1)).item()
+
+    def work(group):
+        assert group.rank == 0 or is_tracing.wait(60)
+        return flex.FlexCall.forward(None, group.rank)
+
+    monkeypatch.setattr(flex.FlexCall, "forward", forward)
+    assert on_threads(3, work) == [2] * 3
 
 
 def test_pytorchs_switches_turn_backends_off():
