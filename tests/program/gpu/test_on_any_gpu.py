@@ -114,7 +114,8 @@ def test_dropout_has_the_cpus_masks(train, tmp_path, name):
 
 @sweep(objective=["lm", "grpo", "gspo"], reduction=["token", "sample"], degree=[1, 3, 3])
 def test_every_objective(train, tiny, rollouts, objective, reduction, degree):  # noqa: F811
-    """The clips are wide, since a ratio near one may fall on its other side in bf16."""
+    """The clips are wide, since a ratio near one may fall on its other side in bf16. A log-prob is off by
+    about 0.025 under autocast too, and two responses of one token are a quarter of a mean over samples."""
     settings = settings_of(objective, reduction)
     settings |= (
         {"clip_low": 0.9, "clip_high": 0.03 if objective == "gspo" else 9} if objective != "lm" else {}
@@ -136,7 +137,7 @@ def test_every_objective(train, tiny, rollouts, objective, reduction, degree):  
     theirs = under_autocast(tiny, lambda model: metrics_of(model)["total"])
     assert_as_close_as_autocast(gradients_of(training), gradients, theirs)
     for name, value in want.items():
-        assert training.metrics[0][LOGGED.get(name, name)] == pytest.approx(value.item(), rel=0.03, abs=3e-3)
+        assert training.metrics[0][LOGGED.get(name, name)] == pytest.approx(value.item(), rel=0.03, abs=6e-3)
 
 
 def test_a_step_that_is_not_finite_names_its_record(train, tiny, rollouts):  # noqa: F811
