@@ -24,6 +24,7 @@ import ringspan
 from ringspan.verify import Attend, differentiate
 
 Run = Callable[[], object]
+Contender = Callable[["Workload", torch.device], Attend | None]
 WARM_SECONDS, ROUNDS, RANKS = 0.15, 5, 8
 PYTORCH_KERNELS = ("cuDNN", "flash", "flex")
 
@@ -35,7 +36,7 @@ class Workload:
     name: str
     lengths: list[int]
     target: float
-    baselines: Sequence[str] = PYTORCH_KERNELS  # the target is against the fastest of these
+    baselines: Sequence[str] = PYTORCH_KERNELS  # the target holds against each of these
     window: int | None = None
     softcap: float | None = None
     shares_prompt: bool = False
@@ -173,7 +174,7 @@ class Bench:
         width: int = self.options.heads * self.options.dim
         return 2 * gemms * work.mask.pairs * width / seconds / 1e12
 
-    def beside_pytorch(self, work: Workload) -> str:
+    def beside_pytorch(self, work: Workload, kernels: dict[str, Contender]) -> str:
         inputs, attend = self.draw(sum(work.lengths)), ours(work)
         expected = differentiate(attend, inputs)
         runs: dict[str, Run] = {
@@ -181,7 +182,7 @@ class Bench:
             "forward": lambda: attend(*inputs[:3]),
         }
         failed = []
-        for name, make in zip(PYTORCH_KERNELS, (cudnn, flash, flex), strict=True):
+        for name, make in kernels.items():
             try:
                 if baseline := make(work, self.device):
                     require_close(name, differentiate(baseline, inputs), expected)
@@ -193,9 +194,7 @@ class Bench:
         speeds = {name: self.tflops(work, each) for name, each in seconds.items()}
         fastest = min((seconds[name] for name in work.baselines if name in seconds), default=float("nan"))
         own = f"{speeds['ours']:.0f} (forward {self.tflops(work, seconds['forward'], 2):.0f})"
-        others = ", ".join(
-            [f"{name} {speeds[name]:.0f}" for name in PYTORCH_KERNELS if name in speeds] + failed
-        )
+        others = ", ".join([f"{name} {speeds[name]:.0f}" for name in kernels if name in speeds] + failed)
         return row(work, own + missed(speeds["ours"], work.least_tflops), others, fastest / seconds["ours"])
 
     def split(self, work: Workload) -> str:
@@ -217,10 +216,17 @@ class Bench:
         return row(work, f"{own:.0f}", f"our usual one {other:.0f}", own / other)
 
     def rows(self) -> Iterator[str]:
+        """flex comes last, since it compiles for each work."""
         tokens = self.options.tokens
+        works = workloads(tokens)
+        for work in works:
+            if "cuDNN" in work.baselines:
+                yield self.beside_pytorch(work, {"cuDNN": cudnn, "flash": flash})
         yield self.split(Workload(f"A ring of {RANKS} ranks on one GPU", [2 * tokens], 0.95))
         yield self.exact(Workload("Exact mode's forward", [tokens], 0.9))
-        yield from map(self.beside_pytorch, workloads(tokens))  # last, since flex compiles for each
+        for work in reversed(works):
+            if "flex" in work.baselines:
+                yield self.beside_pytorch(work, {"flex": flex})
 
 
 def missed(value: float, target: float) -> str:

@@ -47,7 +47,7 @@ class Step(NamedTuple):
 
 
 def ours(folder: Path, data: Path, steps: int, *flags: str) -> Step:
-    """It allocates what its dry run says."""
+    """It allocates what its dry run says. It reports at once, since transformers may compile for minutes."""
     with tempfile.TemporaryDirectory() as out:
         command = train_command(folder, data, out, steps, "--device", "cuda", "--save-type", "bf16", *flags)
         plan = output_of(*command, "--dry-run")
@@ -55,7 +55,9 @@ def ours(folder: Path, data: Path, steps: int, *flags: str) -> Step:
         lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     way, total = re.findall(r"(with\w* recomputation).*total +([\d.]+)", plan, re.S)[0]
     way += " and offloading" * ("(0 layers" not in plan)
-    return Step(lines[0]["loss"], [line["seconds"] for line in lines[1:]], float(total) * MIB, way)
+    step = Step(lines[0]["loss"], [line["seconds"] for line in lines[1:]], float(total) * MIB, way)
+    print(f"ringspan, {folder.name}: {step}", file=sys.stderr, flush=True)
+    return step
 
 
 def now(device: str) -> float:

@@ -300,10 +300,9 @@ def test_the_benchmark_checks_and_times_every_row(capsys, monkeypatch):
         )
     rows = capsys.readouterr().out.splitlines()[5:]
     baselines = [re.findall(r"(cuDNN|flash|flex|usual one) \d", row) for row in rows]
-    flash_and_flex, usual = ["flash", "flex"], ["usual one"]
-    expected = [usual, usual, flash_and_flex, ["cuDNN", *flash_and_flex], flash_and_flex, ["flex"], ["flex"]]
-    assert baselines == expected[: None if FULL else 4]
-    assert "cuDNN failed" in rows[2]  # PyTorch picks it for no CPU tensor
+    uncompiled = [["flash"], ["cuDNN", "flash"], *[["flash"]] * FULL]
+    assert baselines == uncompiled + [["usual one"]] * 2 + [["flex"]] * (4 if FULL else 1)
+    assert "cuDNN failed" in rows[0]  # PyTorch picks it for no CPU tensor
 
 
 def test_one_launch_serves_rows_with_their_own_biases(architecture):
