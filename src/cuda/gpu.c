@@ -42,7 +42,7 @@ rsp_status rsp_gpu_check(int capability, const rsp_mask *mask, const rsp_shape *
     return RSP_OK;
 }
 
-/* Add an architecture here, and to "What has run" in docs/backends.md, once it has passed. */
+/* Add an architecture once the kernels have passed on it, and were no slower than cuDNN's and PyTorch's. */
 bool rsp_gpu_is_proven(int capability) {
     static const int proven[] = {0};
     const int *each = proven;
