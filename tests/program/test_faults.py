@@ -103,7 +103,8 @@ def test_a_rank_that_fails_where_it_cannot_tell_the_others_ends_the_job(start, l
     ],
 )
 def test_a_launcher_that_is_late_still_shows_the_cause(start, launcher, fault, seconds, words):
-    job = start(launcher, f"{fault} {seconds}", timeout=2)
+    """Only a blocked rank needs the timeout, which would race with the other causes."""
+    job = start(launcher, f"{fault} {seconds}", **{"timeout": 2} if "block" in fault else {})
     said = end_of(job)
     assert job.returncode != 0 and words in said, said
 

@@ -136,8 +136,9 @@ def test_every_objective(train, tiny, rollouts, objective, reduction, degree):  
     gradients = {name: parameter.grad for name, parameter in exact.named_parameters()}
     theirs = under_autocast(tiny, lambda model: metrics_of(model)["total"])
     assert_as_close_as_autocast(gradients_of(training), gradients, theirs)
+    bounds = {"rel": 0.03, "abs": 6e-3 if reduction == "sample" else 3e-3}
     for name, value in want.items():
-        assert training.metrics[0][LOGGED.get(name, name)] == pytest.approx(value.item(), rel=0.03, abs=6e-3)
+        assert training.metrics[0][LOGGED.get(name, name)] == pytest.approx(value.item(), **bounds)
 
 
 def test_a_step_that_is_not_finite_names_its_record(train, tiny, rollouts):  # noqa: F811
