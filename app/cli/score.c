@@ -243,7 +243,7 @@ static rsp_status score(const options *given, inputs *in) {
     run.engine.rows.activations.keep = KEEP_NOTHING, run.engine.rows.ignores_labels = true;
     RSP_TRY(rsp_group_agree(l->group, engine_check(&run.engine, l->cp)));
     memory_plan memory = {&run.engine, NULL, NEVER, .most_bytes = given->max_memory};
-    memory_plan_make(&memory, l);
+    RSP_TRY(rsp_group_agree(l->group, memory_plan_make(&memory, l)));
     RSP_TRY(rsp_group_agree(l->group, memory_plan_check(&memory, l)));
     if (is_root(l->group)) inputs_describe(in);
     return given->out ? score_into_file(l, &run) : launch_run(l, score_rank, &run);

@@ -199,7 +199,7 @@ static rsp_status train(job *j) {
     memory_plan memory = {&run->engine,      run->eval_data.sources.count > 0 ? &run->eval_rows : NULL,
                           given->recompute,  given->offload,
                           given->max_memory, .order_bytes = packer_order_bytes(&j->in.data)};
-    memory_plan_make(&memory, l);
+    RSP_TRY(rsp_group_agree(l->group, memory_plan_make(&memory, l)));
     if (given->dry_run && is_root(l->group)) memory_plan_print(&memory, l);
     RSP_TRY(rsp_group_agree(l->group, memory_plan_check(&memory, l)));
     if (is_root(l->group)) inputs_describe(&j->in), warn(j);

@@ -110,11 +110,11 @@ done:
     return status;
 }
 
-static memory_plan plan_without_optimizer(const launch *l, engine_settings *settings) {
-    memory_plan plan = {settings, .recompute = NEVER};
-    memory_plan_make(&plan, l);
-    plan.total -= plan.parts[OPTIMIZER_STATE];
-    return plan;
+static rsp_status plan_without_optimizer(const launch *l, engine_settings *settings, memory_plan *plan) {
+    *plan = (memory_plan){settings, .recompute = NEVER};
+    RSP_TRY(memory_plan_make(plan, l));
+    plan->total -= plan->parts[OPTIMIZER_STATE];
+    return RSP_OK;
 }
 
 /* Rank 0's host also holds the unsplit model. */
@@ -123,8 +123,9 @@ static rsp_status check_memory(const launch *l, check *c) {
     alone.cp = 1, alone.group = NULL, alone.ranks_here = 1;
     c->whole = c->split, c->whole.device.kind = DEVICE_CPU;
     c->whole.rows.splitting = (splitting){RSP_LAYOUT_CONTIGUOUS, RSP_PLAN_DEFAULTS, RSP_F32};
-    memory_plan whole = plan_without_optimizer(&alone, &c->whole),
-                split = plan_without_optimizer(l, &c->split);
+    memory_plan whole, split;
+    RSP_TRY(plan_without_optimizer(&alone, &c->whole, &whole));
+    RSP_TRY(plan_without_optimizer(l, &c->split, &split));
     *(c->split.device.kind == DEVICE_CPU ? &split.total : &split.on_host) +=
         (whole.total - whole.parts[OVERHEAD]) / l->ranks_here;
     bool fits_device = split.total <= split.allowed.bytes;

@@ -12,7 +12,7 @@ static bool fits(const memory_plan *plan) {
 }
 
 /* Makes a runner's settings for a context-parallel degree, with attention's buffers sized. */
-static runner_settings runner_at(const memory_plan *plan, runner_settings r, int64_t cp) {
+static runner_settings runner_at(memory_plan *plan, runner_settings r, int64_t cp) {
     rsp_shape shape = config_shape(&plan->engine->source->config, r.splitting.type);
     int64_t tokens = most_shard_tokens(r.most_row_tokens, (int)cp);
     r.activations =
@@ -20,10 +20,8 @@ static runner_settings runner_at(const memory_plan *plan, runner_settings r, int
                           .tile_tokens = on_gpu(plan) ? GPU_TILE_TOKENS : CPU_TILE_TOKENS};
     r.splitting.plan.key_budget = plan->given_budget;
     if (cp != plan->launched_cp) r.splitting.plan.nodes = NULL;
-    /* The run's options may be invalid at a degree that is only being tried, which then counts as not
-     * fitting. */
-    if (rsp_workspace_bound(&shape, (int)cp, tokens, &r.splitting.plan, &r.attention_bytes) != RSP_OK)
-        r.attention_bytes = INT64_MAX / 4;
+    rsp_status status = rsp_workspace_bound(&shape, (int)cp, tokens, &r.splitting.plan, &r.attention_bytes);
+    if (status != RSP_OK) plan->failure = status;
     return r;
 }
 
@@ -118,21 +116,22 @@ static void find_limits(memory_plan *plan, const launch *l) {
              "the process's ulimit");
 }
 
-void memory_plan_make(memory_plan *plan, const launch *l) {
+rsp_status memory_plan_make(memory_plan *plan, const launch *l) {
     plan->given_budget = plan->engine->rows.splitting.plan.key_budget;
     plan->launched_cp = l->cp;
     find_limits(plan, l);
     plan->engine->rows = choose(plan, l->cp);
-    if (!plan->evaluation) return;
+    if (!plan->evaluation) return plan->failure;
     *plan->evaluation = runner_at(plan, *plan->evaluation, l->cp);
     /* The two share attention's buffers. To enlarge those later would take the old and the new at once. */
     plan->engine->rows.attention_bytes =
         rsp_max(plan->engine->rows.attention_bytes, plan->evaluation->attention_bytes);
+    return plan->failure;
 }
 
 static bool fits_with(memory_plan plan, wish recompute, wish offload) {
     plan.recompute = recompute, plan.offload = offload;
-    return choose(&plan, plan.launched_cp), fits(&plan);
+    return choose(&plan, plan.launched_cp), plan.failure == RSP_OK && fits(&plan);
 }
 
 rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
@@ -154,8 +153,9 @@ rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
 
     memory_plan other = *plan;
     for (int64_t cp = l->cp + 1; cp <= RSP_MAX_DEGREE; cp += 1 + cp / 32) {
+        other.failure = RSP_OK; /* the run's options may be invalid at another degree */
         choose(&other, cp);
-        if (fits(&other))
+        if (other.failure == RSP_OK && fits(&other))
             return RSP_FAIL(RSP_INVALID,
                             "%s; at --cp %" PRId64
                             " a rank needs %s, which fits if each still has %s, or else lower %s",

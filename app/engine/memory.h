@@ -39,11 +39,12 @@ typedef struct memory_plan {
     int64_t parts[MEMORY_PARTS], total, on_host;
     memory_limit allowed, allowed_on_host;
     int64_t program_bytes, given_budget, launched_cp;
+    rsp_status failure; /* of an estimate, whose figures then mean nothing */
 } memory_plan;
 
 /* Sets each runner's `attention_bytes`, key budget and activation plan. One that keeps nothing goes on doing
  * so. */
-void memory_plan_make(memory_plan *plan, const launch *l);
+rsp_status memory_plan_make(memory_plan *plan, const launch *l);
 
 /* Fails if the run does not fit, saying which degree would. */
 rsp_status memory_plan_check(const memory_plan *plan, const launch *l);

@@ -1,5 +1,6 @@
 """One rank goes wrong: the whole job ends, and says which. tests/program/faults.c makes the faults."""
 
+import bisect
 import itertools
 import json
 import os
@@ -23,13 +24,13 @@ def start(tiny, tmp_path):
     data = oracle.write_records(tmp_path / "data.jsonl", oracle.random_records(30, 7, 21, 40))
     numbers, started = itertools.count(), []
 
-    def start_job(launcher, fault=None, subcommand="train", stdout=subprocess.DEVNULL, **flags):
+    def start_job(launcher, fault=None, subcommand="train", *switches, stdout=subprocess.DEVNULL, **flags):
         usual = {"model": tiny, "data": data, "cp": 3}
         if subcommand == "train":
             usual |= {"out": tmp_path / f"run{next(numbers)}", "seq_len": 40, "steps": 40}
         *before, program = LAUNCHERS[launcher]
         preload = ["env", f"LD_PRELOAD={BUILD / 'libfaults.so'}", f"FAULT={fault}"] if fault else []
-        command = [*before, *preload, program, subcommand, *as_words(usual | flags)]
+        command = [*before, *preload, program, subcommand, *as_words(usual | flags), *switches]
         started.append(subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, text=True))
         return started[-1]
 
@@ -184,6 +185,18 @@ def test_a_rank_without_memory_ends_the_job_wherever_that_happens(
         is_named = re.search(rf"rank {rank}(:| has failed alone| ends the job)", said)
         assert is_named or (launcher, rank) == ("threads", 0), (number, said)
     assert job.returncode == 0 and number > 50, said
+
+
+def test_a_failure_while_memory_is_estimated_is_not_taken_for_a_run_that_does_not_fit(start, tmp_path):
+    """The estimate has a dry run's last allocations."""
+
+    def dry_run(number):
+        job = start("threads", f"fail 0 {number}", "train", "--dry-run", eval_data=tmp_path / "data.jsonl")
+        return end_of(job), job.returncode
+
+    end = bisect.bisect(range(4096), False, lo=1, key=lambda number: "strikes" not in dry_run(number)[0])
+    for said, status in map(dry_run, range(end - 30, end)):
+        assert status == 1 and "out of memory" in said, said
 
 
 def resident_kib(process):
