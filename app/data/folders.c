@@ -128,7 +128,8 @@ static rsp_status check_dataset_card(const char *folder) {
     byte_list card = {0};
     bool holds_out = false;
     const char *path = PATH_IN(folder, "README.md");
-    if (path_exists(path) && text_read_file(path, &card) == RSP_OK && card.items)
+    rsp_status status = path_exists(path) ? text_read_file(path, &card) : RSP_OK;
+    if (status == RSP_OK && card.items)
         for (const char *at = card.items; !holds_out && (at = strstr(at, " split:")); at++) {
             const char *word = at + strlen(" split:") + strspn(at + strlen(" split:"), " \"'");
             bool is_key = at > card.items && strchr("- ", at[-1]);
@@ -136,6 +137,7 @@ static rsp_status check_dataset_card(const char *folder) {
             holds_out = split == SPLIT_VALIDATION || split == SPLIT_TEST;
         }
     free(card.items);
+    if (status == RSP_NO_MEMORY) return status;
     return holds_out
                ? RSP_FAIL(RSP_INVALID, "%s has splits that the files' names do not show; " NAME_FILES, path)
                : RSP_OK;

@@ -75,7 +75,7 @@ rsp_status read_megatron_file(reader *in, const char *index_path);
 /* Whether a text is an array of objects, or its first line is a record. One of over LONG_FIRST_LINE bytes
  * need only start like one. */
 enum { LONG_FIRST_LINE = 1 << 20 };
-bool starts_with_record(reader *in, byte_span text);
+rsp_status starts_with_record(reader *in, byte_span text, bool *does);
 
 /* Adds the records of an open file, of which `start` has been read. */
 rsp_status read_records(reader *in, text_stream *stream, byte_span start);

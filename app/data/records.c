@@ -163,19 +163,21 @@ static const char *skip_space(const char *text) { return text + strspn(text, " \
 
 static bool opens_object(const char *text) { return text[0] == '{' && skip_space(text + 1)[0] == '"'; }
 
-bool starts_with_record(reader *in, byte_span text) {
+rsp_status starts_with_record(reader *in, byte_span text, bool *does) {
     byte_list line = {0};
     json *first = NULL;
     const char *start = skip_space(text.bytes), *end = strchr(start, '\n');
-    if (start[0] == '[') return opens_object(skip_space(start + 1));
-    if (!opens_object(start)) return false;
-    bool parses = bytes_append(&line, text.bytes, end ? end - text.bytes : text.length) == RSP_OK &&
-                  json_parse(in->file, span_of(&line), &first) == RSP_OK &&
-                  fields_take(&in->fields, first) == RSP_OK;
+    *does = start[0] == '[' && opens_object(skip_space(start + 1));
+    if (!opens_object(start)) return RSP_OK;
+    rsp_status status = bytes_append(&line, text.bytes, end ? end - text.bytes : text.length);
+    if (status == RSP_OK) status = json_parse(in->file, span_of(&line), &first);
+    if (status == RSP_OK) status = fields_take(&in->fields, first);
+    bool parses = status == RSP_OK;
     bool is_known =
         parses && (has(in, FIELD_TEXT) || has(in, FIELD_INPUT_IDS) || has(in, FIELD_RESPONSE_IDS) ||
                    has(in, FIELD_MESSAGES) || has(in, FIELD_COMPLETION));
     json_free(first);
     free(line.items);
-    return is_known || (end ? parses && opens_object(skip_space(end)) : text.length >= LONG_FIRST_LINE);
+    *does = is_known || (end ? parses && opens_object(skip_space(end)) : text.length >= LONG_FIRST_LINE);
+    return status == RSP_NO_MEMORY ? status : RSP_OK;
 }

@@ -44,9 +44,10 @@ static rsp_status read_parts(reader *in, text_stream *stream, byte_list *text) {
 /* The content decides, since records also come through pipes and in files such as "a.jsonl.txt". */
 static rsp_status read_stream(reader *in, text_stream *stream, byte_list *text) {
     RSP_TRY(text_read(stream, PART_BYTES, text));
-    if (in->how.conventions != 1 && text->count > 0 && starts_with_record(in, span_of(text)))
-        return read_records(in, stream, span_of(text));
-    return read_parts(in, stream, text);
+    bool has_records = false;
+    if (in->how.conventions != 1 && text->count > 0)
+        RSP_TRY(starts_with_record(in, span_of(text), &has_records));
+    return has_records ? read_records(in, stream, span_of(text)) : read_parts(in, stream, text);
 }
 
 rsp_status read_text_file(reader *in) {

@@ -52,9 +52,10 @@ bool snapshot_knows(const snapshot *s, const char *name) {
 rsp_status snapshot_check_listed(const snapshot *s, const char *name) {
     json *tree;
     size_t length = strlen(name);
-    rsp_status status = RSP_OK;
     const char *path = PATH("%s/trees/%s.json", s->root, s->commit);
-    if (!path_exists(path) || json_read_file(path, &tree) != RSP_OK) return RSP_OK;
+    if (!path_exists(path)) return RSP_OK;
+    rsp_status status = json_read_file(path, &tree);
+    if (status != RSP_OK) return status == RSP_NO_MEMORY ? status : RSP_OK;
     JSON_EACH (json_get(tree, "files"), file) {
         bool is_meant = string_starts_with(file.key, name) && (!file.key[length] || file.key[length] == '/');
         if (status == RSP_OK && file.value && is_meant && !snapshot_has(s, file.key))

@@ -148,9 +148,10 @@ static rsp_status check_nothing_is_discarded(const char *folder) {
     safetensors_file file;
     const char *path = PATH_IN(folder, WEIGHTS_FILE);
     if (!path_exists(path)) return RSP_OK;
-    int64_t step = safetensors_open(path, &file) == RSP_OK ? safetensors_step(&file) : 0;
+    rsp_status status = safetensors_open(path, &file);
+    int64_t step = status == RSP_OK ? safetensors_step(&file) : 0;
     safetensors_close(&file);
-    if (step == 0) return RSP_OK;
+    if (step == 0) return status == RSP_NO_MEMORY ? status : RSP_OK;
     return RSP_FAIL(RSP_INVALID,
                     "--init random would discard the weights in %s, which are from step %" PRId64
                     " of a run; give --init pretrained to go on from them, or its " CONFIG_FILE " as --model",

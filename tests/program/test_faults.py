@@ -1,11 +1,11 @@
 """One rank goes wrong: the whole job ends, and says which. tests/program/faults.c makes the faults."""
 
-import bisect
 import itertools
 import json
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -187,16 +187,17 @@ def test_a_rank_without_memory_ends_the_job_wherever_that_happens(
     assert job.returncode == 0 and number > 50, said
 
 
-def test_a_failure_while_memory_is_estimated_is_not_taken_for_a_run_that_does_not_fit(start, tmp_path):
-    """The estimate has a dry run's last allocations."""
-
-    def dry_run(number):
-        job = start("threads", f"fail 0 {number}", "train", "--dry-run", eval_data=tmp_path / "data.jsonl")
-        return end_of(job), job.returncode
-
-    end = bisect.bisect(range(4096), False, lo=1, key=lambda number: "strikes" not in dry_run(number)[0])
-    for said, status in map(dry_run, range(end - 30, end)):
-        assert status == 1 and "out of memory" in said, said
+def test_no_failed_allocation_is_taken_for_an_answer(start, tmp_path):
+    """A dry run asks whether a card has splits, whether a text has records, and whether the run fits."""
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "README.md").write_text("A card.")
+    shutil.copy(tmp_path / "data.jsonl", folder / "a.jsonl.txt")
+    for number in itertools.count(1):
+        job = start("threads", f"fail 0 {number}", "train", "--dry-run", "--init=random", data=folder)
+        if "the fault strikes" not in (said := end_of(job)):
+            break
+        assert job.returncode != 0 and "out of memory" in said, (number, said)
+    assert job.returncode == 0 and number > 50, said
 
 
 def resident_kib(process):
