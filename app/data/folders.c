@@ -137,10 +137,9 @@ static rsp_status check_dataset_card(const char *folder) {
             holds_out = split == SPLIT_VALIDATION || split == SPLIT_TEST;
         }
     free(card.items);
-    if (status == RSP_NO_MEMORY) return status;
     return holds_out
                ? RSP_FAIL(RSP_INVALID, "%s has splits that the files' names do not show; " NAME_FILES, path)
-               : RSP_OK;
+               : only_lack_of_memory(status);
 }
 
 static rsp_status choose_split(const char *folder, const read_options *how, const char *const *examples,

@@ -3,6 +3,7 @@
 #include <ctype.h>
 
 #include "data/reader.h"
+#include "os/message.h"
 
 /* Fields that cannot be honoured */
 
@@ -179,5 +180,5 @@ rsp_status starts_with_record(reader *in, byte_span text, bool *does) {
     json_free(first);
     free(line.items);
     *does = is_known || (end ? parses && opens_object(skip_space(end)) : text.length >= LONG_FIRST_LINE);
-    return status == RSP_NO_MEMORY ? status : RSP_OK;
+    return only_lack_of_memory(status);
 }

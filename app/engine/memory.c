@@ -8,7 +8,7 @@
 static bool on_gpu(const memory_plan *plan) { return plan->engine->device.kind == DEVICE_CUDA; }
 static bool fits_device(const memory_plan *plan) { return plan->total <= plan->allowed.bytes; }
 static bool fits(const memory_plan *plan) {
-    return fits_device(plan) && plan->on_host <= plan->allowed_on_host.bytes;
+    return plan->failure == RSP_OK && fits_device(plan) && plan->on_host <= plan->allowed_on_host.bytes;
 }
 
 /* Makes a runner's settings for a context-parallel degree, with attention's buffers sized. */
@@ -131,7 +131,7 @@ rsp_status memory_plan_make(memory_plan *plan, const launch *l) {
 
 static bool fits_with(memory_plan plan, wish recompute, wish offload) {
     plan.recompute = recompute, plan.offload = offload;
-    return choose(&plan, plan.launched_cp), plan.failure == RSP_OK && fits(&plan);
+    return choose(&plan, plan.launched_cp), fits(&plan);
 }
 
 rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
@@ -155,7 +155,7 @@ rsp_status memory_plan_check(const memory_plan *plan, const launch *l) {
     for (int64_t cp = l->cp + 1; cp <= RSP_MAX_DEGREE; cp += 1 + cp / 32) {
         other.failure = RSP_OK; /* the run's options may be invalid at another degree */
         choose(&other, cp);
-        if (other.failure == RSP_OK && fits(&other))
+        if (fits(&other))
             return RSP_FAIL(RSP_INVALID,
                             "%s; at --cp %" PRId64
                             " a rank needs %s, which fits if each still has %s, or else lower %s",

@@ -9,6 +9,7 @@
 
 #include "formats/model_folder.h"
 #include "formats/text.h"
+#include "os/message.h"
 
 /* Reading */
 
@@ -55,7 +56,7 @@ rsp_status snapshot_check_listed(const snapshot *s, const char *name) {
     const char *path = PATH("%s/trees/%s.json", s->root, s->commit);
     if (!path_exists(path)) return RSP_OK;
     rsp_status status = json_read_file(path, &tree);
-    if (status != RSP_OK) return status == RSP_NO_MEMORY ? status : RSP_OK;
+    if (status != RSP_OK) return only_lack_of_memory(status);
     JSON_EACH (json_get(tree, "files"), file) {
         bool is_meant = string_starts_with(file.key, name) && (!file.key[length] || file.key[length] == '/');
         if (status == RSP_OK && file.value && is_meant && !snapshot_has(s, file.key))

@@ -151,7 +151,7 @@ static rsp_status check_nothing_is_discarded(const char *folder) {
     rsp_status status = safetensors_open(path, &file);
     int64_t step = status == RSP_OK ? safetensors_step(&file) : 0;
     safetensors_close(&file);
-    if (step == 0) return status == RSP_NO_MEMORY ? status : RSP_OK;
+    if (step == 0) return only_lack_of_memory(status);
     return RSP_FAIL(RSP_INVALID,
                     "--init random would discard the weights in %s, which are from step %" PRId64
                     " of a run; give --init pretrained to go on from them, or its " CONFIG_FILE " as --model",

@@ -12,6 +12,11 @@ static inline rsp_status error_in(const char *place, rsp_status status) {
     return status == RSP_OK ? RSP_OK : RSP_FAIL(status, "%s: %s", place, rsp_last_error());
 }
 
+/* For a probe whose failure is an answer, such as "this is no record". A lack of memory answers nothing. */
+static inline rsp_status only_lack_of_memory(rsp_status status) {
+    return status == RSP_NO_MEMORY ? status : RSP_OK;
+}
+
 static inline const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
 
 /* Gives a size as "1.5 GiB". The text lasts until the end of the enclosing block. */
