@@ -113,7 +113,7 @@ test-pytorch:
 # The oldest transformers and Accelerate that pyproject.toml allows, in a folder ahead of the environment's own.
 # The newer packages behind them announce pytest plugins that the older ones lack.
 OLDEST ?= $(CACHE)/oldest
-ON_TRANSFORMERS = $(addprefix tests/pytorch/test_,models.py new_families.py router.py vision.py layers.py replicas.py composing.py trainer.py prepare.py)
+ON_TRANSFORMERS = $(addprefix tests/pytorch/test_,models.py new_families.py router.py vision.py layers.py replicas.py composing.py trainer.py prepare.py prepare_files.py)
 
 test-oldest:
 	@scripts/install-python $(VENV) $(OLDEST)
